@@ -1,0 +1,1 @@
+"""The decode worker: pulls a prompt's KV, or computes it, and generates."""

@@ -1,0 +1,1 @@
+"""What an operator runs: plan, sweep, bench, report."""

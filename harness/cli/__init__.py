@@ -1,0 +1,1 @@
+"""The `splitserve` command line: one module a command."""

@@ -1,0 +1,134 @@
+"""Flags made from the spec's keys, so that the two cannot drift apart."""
+
+import argparse
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from splitserve.errors import BadInput
+from splitserve.spec import Spec
+
+MODEL_KEYS = ("model", "checkpoint", "weights")
+MACHINE_KEYS = ("device", "devices", "link", "calibration")
+WORKLOAD_KEYS = ("workload", "columns", "max_output_tokens", "ignore_eos", "seed")
+BOUND_KEYS = ("scenario", "ttft_ms", "tpot_ms", "percentile")
+RUN_KEYS = ("min_duration_s", "min_queries")
+LAYOUT_KEYS = ("layouts", "oversubscribe")
+BACKEND_KEYS = ("backend", "router", "stock_mode", "worker_python", "engine")
+ENGINE_KEYS = (
+    "max_batch_size",
+    "max_num_tokens",
+    "max_seq_len",
+    "block_size",
+    "kv_blocks",
+    "kv_fraction",
+    "stream_interval",
+)
+NETWORK_KEYS = (
+    "host",
+    "port",
+    "no_auth",
+    "etcd",
+    "nats",
+    "request_plane",
+    "advertise",
+    "namespace",
+)
+PLAN_KEYS = MODEL_KEYS + MACHINE_KEYS + WORKLOAD_KEYS + BOUND_KEYS + LAYOUT_KEYS + ENGINE_KEYS
+DEPLOYMENT_KEYS = PLAN_KEYS + BACKEND_KEYS
+
+# A key that holds a list has a flag in the singular, which is repeated.
+_SINGULAR = {"layouts": "layout", "columns": "column"}
+_PREFIX = "spec_key_"
+
+
+def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> None:
+    """Add the optional spec file, and a flag for each of `keys`."""
+    parser.add_argument("spec", nargs="?", type=Path, help="a TOML spec; flags override its keys")
+    info = inspect.type_info(Spec)
+    assert isinstance(info, inspect.StructType)
+    fields = {field.name: field for field in info.fields}
+    for key in dict.fromkeys(keys):
+        parser.add_argument(_flag(key), dest=_PREFIX + key, default=None, **_options(fields[key]))
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document on stdout")
+
+
+def add_state_dir_argument(parser: argparse.ArgumentParser) -> None:
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    parser.add_argument(
+        "--state-dir",
+        type=Path,
+        default=state_home / "splitserve",
+        metavar="DIR",
+        help="holds a deployment's socket and logs (default: ~/.local/state/splitserve)",
+    )
+
+
+def spec_from(args: argparse.Namespace, base: Spec | None = None) -> Spec:
+    """The spec file's keys (or `base`'s, or the defaults), overridden by the flags given."""
+    if args.spec is not None:
+        from harness.spec_file import read_spec
+
+        base = read_spec(args.spec)
+    spec = base or Spec()
+    for name, value in vars(args).items():
+        if name.startswith(_PREFIX) and value is not None:
+            key = name.removeprefix(_PREFIX)
+            given = _with_engine_keys(spec.engine, value) if key == "engine" else value
+            try:
+                spec = msgspec.convert(msgspec.to_builtins(spec) | {key: given}, Spec)
+            except msgspec.ValidationError as error:
+                reason = str(error).partition(" - at ")[0].replace("`", "")
+                raise BadInput(f"{_flag(key)} {value}: {reason.lower()}") from error
+    return spec
+
+
+def _flag(key: str) -> str:
+    return "--" + _SINGULAR.get(key, key).replace("_", "-")
+
+
+def _options(field: inspect.Field) -> dict[str, Any]:
+    assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
+    description = field.type.extra_json_schema["description"]
+    kind = field.type.type
+    if isinstance(kind, inspect.UnionType):
+        kind = kind.types[0]
+    if isinstance(kind, inspect.BoolType):
+        return {"action": argparse.BooleanOptionalAction, "help": description}
+    if isinstance(kind, inspect.VarTupleType | inspect.DictType):
+        return {"action": "append", "metavar": "TEXT", "help": f"{description} (repeatable)"}
+    if field.default is not None:
+        description += f" (default: {field.default})"
+    if isinstance(kind, inspect.LiteralType):
+        return {"choices": kind.values, "type": str.lower, "help": description}
+    numbers: dict[type, type] = {inspect.IntType: int, inspect.FloatType: float}
+    convert = numbers.get(type(kind), str)
+    return {"type": convert, "metavar": "TEXT" if convert is str else "N", "help": description}
+
+
+def _with_engine_keys(engine: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    merged: dict[str, Any] = msgspec.to_builtins(engine)
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        if not equals or not path:
+            raise BadInput(f"--engine {assignment}: write it as key=value")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        *parents, leaf = path.split(".")
+        table = merged
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise BadInput(f"--engine {assignment}: {parent} is a value, not a table")
+        table[leaf] = value
+    return merged

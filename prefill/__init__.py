@@ -1,0 +1,1 @@
+"""The prefill worker: runs a prompt and leases its KV."""

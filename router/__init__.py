@@ -1,0 +1,1 @@
+"""The frontend and the routing component."""

@@ -1,0 +1,1 @@
+"""What the router, the workers and the harness share. The offered Python API is empty."""

@@ -1,0 +1,39 @@
+"""The step-cost table: how long a worker takes over a step or a hand-off. Pure."""
+
+import msgspec
+import numpy as np
+
+
+class StepWork(msgspec.Struct, frozen=True):
+    """What one engine step computes."""
+
+    num_prefill_tokens: int = 0
+    # Query-key pairs of the prefill chunks: the sum of count * (start + count / 2).
+    num_prefill_pairs: float = 0.0
+    num_decodes: int = 0
+    # KV tokens that the decodes read: the sum of their lengths, the token being fed included.
+    num_context_tokens: int = 0
+    # Requests that compute their first step on this worker, local or handed over.
+    num_new_requests: int = 0
+
+
+class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
+    token_counts: tuple[int, ...]
+    dense_ms: tuple[float, ...]
+    pair_ms: float
+    context_token_ms: float
+    request_ms: float
+    transfer_base_ms: float
+    transfer_token_ms: float
+
+    def step_ms(self, work: StepWork) -> float:
+        tokens = work.num_prefill_tokens + work.num_decodes
+        return (
+            float(np.interp(tokens, self.token_counts, self.dense_ms))
+            + work.num_prefill_pairs * self.pair_ms
+            + work.num_context_tokens * self.context_token_ms
+            + work.num_new_requests * self.request_ms
+        )
+
+    def transfer_ms(self, num_tokens: int) -> float:
+        return self.transfer_base_ms + num_tokens * self.transfer_token_ms

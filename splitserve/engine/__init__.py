@@ -1,0 +1,1 @@
+"""The embedded engine: scheduler, paged KV, model, kernels and sampler."""

@@ -1,0 +1,107 @@
+"""What a user asks for. Each key is a TOML key and a flag; `None` leaves the choice to us."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Device = Literal[
+    "cpu", "rtx-pro-6000", "h100", "h200", "b200", "b300", "gb200", "gb300", "l40s", "a100"
+]
+Backend = Literal["trtllm", "embedded", "emulated"]
+Weights = Literal["nvfp4", "fp8", "bf16", "int8"]
+Scenario = Literal["server", "interactive", "offline"]
+RouterKind = Literal["splitserve", "dynamo"]
+StockMode = Literal["round-robin", "least-loaded"]
+Link = Literal["pcie", "nvlink", "network"]
+RequestPlane = Literal["tcp", "nats"]
+
+Count = Annotated[int, Meta(ge=1, le=2**24)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Fraction = Annotated[float, Meta(gt=0, lt=1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class PoolSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `[prefill]` and `[decode]` tables, which override the spec's keys for one pool."""
+
+    max_batch_size: Count | None = None
+    max_num_tokens: Count | None = None
+    kv_blocks: Count | None = None
+    engine: dict[str, Any] = {}
+
+
+class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal[1] = 1
+
+    # The model and the machine.
+    model: Annotated[str, _doc("llama2-70b, llama3.1-8b, a hub id or a folder")] = DEFAULT_MODEL
+    checkpoint: Annotated[str | None, _doc("where the weights are: hub id or folder")] = None
+    weights: Annotated[Weights | None, _doc("precision of the weights")] = None
+    device: Annotated[Device, _doc("kind of device")] = "cpu"
+    devices: Annotated[Count | None, _doc("how many devices; a CPU device is one core")] = None
+    link: Annotated[Link | None, _doc("what carries the KV between workers")] = None
+    price: Annotated[Positive | None, _doc("price of one device for one hour")] = None
+    calibration: Annotated[str | None, _doc("a file written by `splitserve calibrate`")] = None
+
+    # The traffic and its bounds.
+    workload: Annotated[str | None, _doc("sample, openorca, cnndm, 4000:500 or a file")] = None
+    columns: Annotated[tuple[str, ...], _doc("name a workload's column: prompt=question")] = ()
+    max_output_tokens: Annotated[Count | None, _doc("longest answer")] = None
+    ignore_eos: Annotated[bool, _doc("make every answer run to its longest")] = False
+    scenario: Annotated[Scenario, _doc("MLPerf scenario")] = "server"
+    ttft_ms: Annotated[Positive | None, _doc("bound on the time to the first token")] = None
+    tpot_ms: Annotated[Positive | None, _doc("bound on the time per output token")] = None
+    percentile: Annotated[
+        Annotated[float, Meta(ge=50, le=99.9)], _doc("percentile that must meet the bounds")
+    ] = 99.0
+    min_duration_s: Annotated[Positive | None, _doc("shortest trial, in seconds")] = None
+    min_queries: Annotated[Count | None, _doc("fewest queries in a trial")] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**32 - 1)], _doc("seed of made-up prompts and arrivals")
+    ] = 0
+
+    # The deployment.
+    layouts: Annotated[tuple[str, ...], _doc("a layout such as 8A, 3P+5D or 2P+3Dtp2")] = ()
+    oversubscribe: Annotated[bool, _doc("let workers share devices")] = False
+    backend: Annotated[Backend | None, _doc("embedded on a CPU and trtllm on GPUs")] = None
+    router: Annotated[RouterKind, _doc("our router, or Dynamo's stock routing")] = "splitserve"
+    stock_mode: Annotated[StockMode, _doc("how Dynamo's stock routing chooses")] = "round-robin"
+    worker_python: Annotated[str | None, _doc("the Python that has TensorRT-LLM")] = None
+
+    # The engines.
+    max_batch_size: Annotated[Count | None, _doc("most requests in a step")] = None
+    max_num_tokens: Annotated[Count | None, _doc("most tokens in a step")] = None
+    max_seq_len: Annotated[Count | None, _doc("longest prompt plus answer")] = None
+    block_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, _doc("tokens in a KV block")
+    ] = None
+    kv_blocks: Annotated[Count | None, _doc("KV blocks in a worker")] = None
+    kv_fraction: Annotated[Fraction | None, _doc("share of free GPU memory for the KV")] = None
+    stream_interval: Annotated[Count | None, _doc("tokens in a streamed chunk")] = None
+    engine: Annotated[dict[str, Any], _doc("a further TensorRT-LLM key: a.b=value")] = {}
+    prefill: PoolSpec = PoolSpec()
+    decode: PoolSpec = PoolSpec()
+
+    # The network.
+    host: Annotated[str, _doc("address of the endpoint")] = "127.0.0.1"
+    port: Annotated[Port, _doc("port of the endpoint; 0 takes a free one")] = 8000
+    no_auth: Annotated[bool, _doc("listen beyond loopback without an API key")] = False
+    etcd: Annotated[str | None, _doc("etcd's URL, for several machines")] = None
+    nats: Annotated[str | None, _doc("NATS's URL, for several machines")] = None
+    request_plane: Annotated[RequestPlane, _doc("what carries requests to workers")] = "tcp"
+    advertise: Annotated[str | None, _doc("this machine's address, as the others see it")] = None
+    namespace: Annotated[
+        Annotated[str, Meta(pattern=r"^[a-z][a-z0-9-]{0,39}$")],
+        _doc("name that keeps deployments apart in one etcd"),
+    ] = "splitserve"
+
+    @property
+    def resolved_backend(self) -> Backend:
+        return self.backend or ("embedded" if self.device == "cpu" else "trtllm")
