@@ -1,0 +1,44 @@
+"""The one table of figures, docs/benchmarks.md. Each benchmark rewrites its own section."""
+
+import fcntl
+import os
+import re
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+_HEADER = ("Measure", "splitserve", "Peer", "Machine's limit", "Ratio", "Target", "Basis")
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    ours: str
+    peer: str
+    limit: str
+    ratio: str
+    target: str
+    basis: str  # measured, emulated or predicted
+
+
+def record(name: str, rows: list[Row]) -> None:
+    """Print the rows of `python -m benchmarks.<name>`, and put them in the page."""
+    lines = [_HEADER, ("---",) * len(_HEADER), *map(astuple, rows)]
+    table = "".join("| " + " | ".join(line) + " |\n" for line in lines)
+    print(table)
+    opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->\n"
+    section = f"{opening}{table}\n`python -m benchmarks.{name}` on {_machine()}.\n{closing}"
+    with PAGE.open("r+") as page:
+        fcntl.flock(page, fcntl.LOCK_EX)
+        before, found, rest = page.read().partition(opening)
+        text = before + section + rest.partition(closing)[2] if found else f"{before}\n{section}"
+        page.seek(0)
+        page.write(text)
+        page.truncate()
+
+
+def _machine() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = " (AVX-512)" if "avx512f" in info else " (AVX2)" if "avx2" in info else ""
+    return f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else 'a CPU'}{vectors}"
