@@ -1,0 +1,1 @@
+"""MLPerf Inference: its rules, LoadGen trials, accuracy and submissions."""

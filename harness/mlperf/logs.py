@@ -1,0 +1,134 @@
+"""LoadGen's summary log, ours or anyone's."""
+
+import codecs
+import math
+import re
+from pathlib import Path
+
+import msgspec
+
+from splitserve.errors import BadInput
+
+SUMMARY_FILE = "mlperf_log_summary.txt"
+DETAIL_FILE = "mlperf_log_detail.txt"
+ACCURACY_FILE = "mlperf_log_accuracy.json"
+MAX_SUMMARY_BYTES = 2**20
+
+
+class Latencies(msgspec.Struct, frozen=True, kw_only=True):
+    mean_ms: float
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """A performance run. Offline has no TTFT, TPOT or scheduled rate."""
+
+    scenario: str  # server or offline; Interactive is Server with tighter bounds
+    valid: bool  # LoadGen's word, which ignores `num_errors`
+    unmet: tuple[str, ...]  # the conditions that it answers NO to, such as "early stopping"
+    target_qps: float
+    scheduled_qps: float | None
+    completed_qps: float
+    tokens_per_s: float
+    ttft: Latencies | None
+    tpot: Latencies | None
+    ttft_bound_ms: float
+    tpot_bound_ms: float
+    min_duration_s: float
+    num_errors: int
+
+    @property
+    def tokens_per_sample(self) -> float:
+        return self.tokens_per_s / self.completed_qps if self.completed_qps else 0.0
+
+
+def read_log_text(path: Path, max_bytes: int) -> str:
+    """A log's text, even after an editor or PowerShell has saved it again."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise BadInput(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+
+def read_summary(path: Path) -> Summary:
+    """Read a summary, or the one in a folder."""
+    path = path / SUMMARY_FILE if path.is_dir() else path
+    text = read_log_text(path, MAX_SUMMARY_BYTES)
+    fields = _Fields(path, text)
+    scenario = fields.word("scenario", "server", "offline")
+    is_server = scenario == "server"
+    completed = "completed " if is_server else ""
+    errors = re.search(r"(\d+)\s+errors?\s+encountered", text, re.IGNORECASE)
+    return Summary(
+        scenario=scenario,
+        valid=fields.word("result is", "valid", "invalid") == "valid",
+        unmet=tuple(
+            key.removesuffix(" satisfied")
+            for key, (_, value) in fields.found.items()
+            if key.endswith(" satisfied") and value == "no"
+        ),
+        target_qps=fields.number("target_qps"),
+        scheduled_qps=fields.number("scheduled samples per second") if is_server else None,
+        completed_qps=fields.number(f"{completed}samples per second"),
+        tokens_per_s=fields.number(f"{completed}tokens per second"),
+        ttft=fields.latencies("first token latency") if is_server else None,
+        tpot=fields.latencies("time to output token") if is_server else None,
+        ttft_bound_ms=fields.number("ttft_latency (ns)") / 1e6,
+        tpot_bound_ms=fields.number("tpot_latency (ns)") / 1e6,
+        min_duration_s=fields.number("min_duration (ms)") / 1e3,
+        num_errors=int(errors[1]) if errors else 0,
+    )
+
+
+class _Fields:
+    """The `name : value` lines, in lower case, each with its line number."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self._path = path
+        self.found: dict[str, tuple[int, str]] = {}
+        for number, line in enumerate(text.lower().splitlines(), start=1):
+            name, colon, value = line.partition(":")
+            # LoadGen's versions, and even its lines, disagree on this name.
+            name = " ".join(name.split()).replace("time per output", "time to output")
+            if name == "result is" and name in self.found:
+                raise BadInput(f"{path}, line {number}: a second run begins; give one run a file")
+            if colon:
+                self.found.setdefault(name, (number, value.strip()))
+
+    def _get(self, name: str) -> tuple[int, str]:
+        if name not in self.found:
+            raise BadInput(
+                f"{self._path} is not the whole summary of a LoadGen performance run "
+                f"with token latencies: it has no {name!r} line"
+            )
+        return self.found[name]
+
+    def word(self, name: str, *choices: str) -> str:
+        line, value = self._get(name)
+        if value not in choices:
+            raise BadInput(
+                f"{self._path}, line {line}: {name} {value!r} is not {' or '.join(choices)}"
+            )
+        return value
+
+    def number(self, name: str) -> float:
+        line, value = self._get(name)
+        try:
+            if math.isfinite(number := float(value)):
+                return number
+        except ValueError:
+            pass
+        raise BadInput(f"{self._path}, line {line}: {name} {value!r} is not a number")
+
+    def latencies(self, name: str) -> Latencies:
+        mean, p50, p90, p99 = (
+            self.number(f"{statistic} {name} (ns)") / 1e6
+            for statistic in ("mean", "50.00 percentile", "90.00 percentile", "99.00 percentile")
+        )
+        return Latencies(mean_ms=mean, p50_ms=p50, p90_ms=p90, p99_ms=p99)

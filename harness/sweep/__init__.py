@@ -1,0 +1,1 @@
+"""Measuring layouts one after another, and surviving interruptions."""
