@@ -1,0 +1,1 @@
+"""The traffic that a layout is planned for and measured with."""

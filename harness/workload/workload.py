@@ -1,0 +1,45 @@
+"""A workload: how long each request is, and perhaps what it says and when it comes."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Lengths = NDArray[np.int32]
+Seconds = NDArray[np.float64]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Workload:
+    """Every array and sequence has one entry a sample."""
+
+    name: str
+    prompt_lens: Lengths
+    output_lens: Lengths  # what the model is expected to generate, at most `max_output_tokens`
+    max_output_tokens: int
+    longest_request: int  # the prompt plus answer that an engine must be able to hold
+    # True if every answer is forced to its `output_lens`; else the model may stop where it likes.
+    ignore_eos: bool = True
+    prompts: Sequence[Lengths] | None = None  # token ids; None if only the lengths are known
+    references: Sequence[str | None] | None = None
+    arrivals_s: Seconds | None = None  # a trace's own times, ascending from 0
+    official: bool = False  # MLPerf's own data for this model, with its own limit on answers
+    notes: tuple[str, ...] = ()  # what was assumed or left out, for the user to read
+
+    def __len__(self) -> int:
+        return len(self.prompt_lens)
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with the requests, and not with the name or form of the file."""
+        digest = hashlib.sha256(f"{self.max_output_tokens} {self.ignore_eos}".encode())
+        for array in (self.prompt_lens, self.output_lens, *(self.prompts or ())):
+            digest.update(array.tobytes())
+        if self.arrivals_s is not None:
+            digest.update(np.rint(self.arrivals_s * 1e6).tobytes())
+        for reference in self.references or ():
+            digest.update(f"{reference or ''}\0".encode(errors="replace"))
+        return digest.hexdigest()[:16]
