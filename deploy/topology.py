@@ -122,7 +122,7 @@ def place(layout: Layout, gpus: Sequence[str], links: Links) -> list[tuple[str, 
         )
     if sum(sizes) > len(gpus) or not links:
         return _cut(list(islice(cycle(gpus), sum(sizes))), sizes)
-    apart = {pair: distance(links.get(pair)) for pair in product(gpus, repeat=2)}
+    apart = {(a, b): distance(links.get((a, b))) for a in gpus for b in gpus}
     num_prefill = layout.prefill.num_devices if layout.prefill else 0
 
     def cost(order: list[str]) -> tuple[int, int]:

@@ -14,7 +14,9 @@ from splitserve.errors import BadInput
 from splitserve.files import write_atomically
 from splitserve.layout import Role
 
-IMAGE = "nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:1.6.1"
+DYNAMO_VERSION = "1.6.1"
+TRTLLM_VERSION = "1.3.0rc29"  # the one that this Dynamo pins
+IMAGE = f"nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:{DYNAMO_VERSION}"
 
 WORKER_ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order of nvidia-smi, whose indices we pass on

@@ -1,0 +1,30 @@
+"""Checks of the machine that a spec is to run on, each fault with its remedy."""
+
+from deploy.doctor.findings import Findings
+from deploy.doctor.gpus import check_gpus, read_gpus
+from deploy.doctor.link import check_link
+from deploy.doctor.software import check_descriptors, check_packages, check_worker_python
+from splitserve.spec import Spec
+
+__all__ = ["Findings", "examine"]
+
+
+def examine(spec: Spec) -> Findings:
+    needs_gpus = spec.device != "cpu" and spec.resolved_backend != "emulated"
+    gpus = read_gpus()
+    checks = [check_packages(), check_descriptors(), *check_gpus(spec, gpus, needs_gpus)]
+    if spec.resolved_backend == "trtllm":
+        checks.append(check_worker_python(spec.worker_python))
+    link_check, link = check_link(on_gpus=needs_gpus and bool(gpus))
+    checks.append(link_check)
+    return Findings(
+        ok=all(check.state != "fault" for check in checks),
+        checks=tuple(checks),
+        gpus=gpus,
+        link=link,
+        warnings=tuple(
+            f"{check.name}: {check.detail}. {check.remedy}"
+            for check in checks
+            if check.state != "ok"
+        ),
+    )

@@ -1,0 +1,34 @@
+"""`splitserve doctor`: check this machine against a spec."""
+
+import argparse
+import textwrap
+
+from deploy.doctor import examine
+from harness.cli.flags import LAYOUT_KEYS, add_json_argument, add_spec_arguments, spec_from
+from splitserve.files import to_json
+from splitserve.layout import parse_layout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_spec_arguments(parser, ("device", "devices", *LAYOUT_KEYS, "backend", "worker_python"))
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = spec_from(args)
+    for layout in spec.layouts:
+        parse_layout(layout)
+    findings = examine(spec)
+    if args.json:
+        print(to_json(findings), end="")
+    else:
+        for check in findings.checks:
+            _print(f"{check.state:8} {check.name:14} ", check.detail)
+            if check.remedy:
+                _print(f"{'':8} {'remedy':14} ", check.remedy)
+    return 0 if findings.ok else 1
+
+
+def _print(label: str, text: str) -> None:
+    lines = textwrap.wrap(text, 100 - len(label), break_long_words=False, break_on_hyphens=False)
+    print(label + ("\n" + " " * len(label)).join(lines))
