@@ -1,0 +1,91 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from deploy.doctor.gpus import check_gpus, read_gpus
+from deploy.doctor.link import check_link
+from deploy.doctor.software import check_worker_python
+from splitserve.spec import Spec
+from tests.deploy.nvidia import install_nvidia_smi
+
+
+def doctor(*arguments, limit="-n hard"):
+    command = [sys.executable, "-c", "from harness.cli.main import main; exit(main())", "doctor"]
+    script = f'ulimit {limit}; exec "$@"'
+    return subprocess.run(
+        ["bash", "-c", script, "-", *command, *arguments], capture_output=True, text=True
+    )
+
+
+def gpu_checks(**spec):
+    checks = check_gpus(Spec(**{"device": "rtx-pro-6000"} | spec), read_gpus(), needed=True)
+    return {check.name: check for check in checks}
+
+
+def test_a_real_nixl_read_is_timed_and_a_low_descriptor_limit_warns():
+    done = doctor("--json", limit="-n 1024")
+    findings = json.loads(done.stdout)
+    assert (done.returncode, findings["format"], findings["ok"]) == (0, 1, True)
+    assert findings["link"]["nixl_gb_per_s"] > 0 < findings["link"]["copy_gb_per_s"]
+    assert any("512 streams" in line and "--ulimit" in line for line in findings["warnings"])
+
+
+def test_a_gpu_spec_on_a_machine_without_gpus_fails_with_remedies(tmp_path, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch, count=0)
+    done = doctor("--device", "h100")
+    assert done.returncode == 1
+    assert "--gpus all" in done.stdout
+    assert "lacks" in done.stdout and "--worker-python" in done.stdout
+
+
+def test_a_link_that_falls_back_to_tcp_is_named(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    check, rate = check_link(on_gpus=False)
+    assert rate.over_tcp
+    assert check.state == "warning"
+    assert "fallen back to TCP" in check.detail and "UCX_TLS" in check.remedy
+
+
+def test_a_link_that_cannot_be_made_is_a_fault_with_nixls_own_error(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "no-such-transport")
+    check, rate = check_link(on_gpus=False)
+    assert (check.state, rate) == ("fault", None)
+    assert "NIXL_ERR" in check.detail
+
+
+def test_a_sound_gpu_machine_passes(tmp_path, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch)
+    checks = gpu_checks(devices=8)
+    assert {check.state for check in checks.values()} == {"ok"}
+    assert checks["topology"].detail == "pairs by link: 4 PIX, 8 NODE, 16 SYS"
+
+
+@pytest.mark.parametrize(
+    ("machine", "spec", "name", "state"),
+    [
+        ({"driver": "570.86.10"}, {}, "driver", "fault"),
+        ({"count": 4}, {"layouts": ("3P+5D",)}, "gpus", "fault"),
+        ({}, {"device": "b200"}, "gpus", "warning"),
+        ({"used_mib": 40000}, {}, "gpu memory", "warning"),
+        ({"reads": "CNS"}, {}, "topology", "warning"),
+    ],
+)
+def test_each_fault_is_found_alone_and_has_a_remedy(
+    tmp_path, monkeypatch, machine, spec, name, state
+):
+    install_nvidia_smi(tmp_path, monkeypatch, **machine)
+    [found] = [check for check in gpu_checks(**spec).values() if check.state != "ok"]
+    assert (found.name, found.state) == (name, state)
+    assert found.remedy
+
+
+@pytest.mark.parametrize(("trtllm", "state"), [("1.3.0rc29", "ok"), ("1.1.0", "warning")])
+def test_the_workers_python_is_asked_for_its_versions(tmp_path, monkeypatch, trtllm, state):
+    for name, version in (("ai_dynamo", "1.6.1"), ("tensorrt_llm", trtllm)):
+        (tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (tmp_path / f"{name}-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert check_worker_python(None).state == state
+    assert check_worker_python(str(tmp_path / "missing")).state == "fault"

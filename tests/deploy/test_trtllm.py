@@ -1,0 +1,162 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deploy.checkpoint import check_precision
+from deploy.trtllm import engine_config, flatten, worker_launch
+from splitserve.errors import BadInput
+from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
+
+# Each was looked up in NVIDIA/TensorRT-LLM's tensorrt_llm/usage/llm_args_golden_manifest.json
+# (commit 00043967), with its type or its allowed values. Look up a new key before adding it.
+TRTLLM_KEYS = {
+    "backend": {"pytorch"},
+    "cache_transceiver_config.backend": {"NIXL"},
+    "cache_transceiver_config.kv_transfer_timeout_ms": int,
+    "cache_transceiver_config.max_tokens_in_buffer": int,
+    "context_parallel_size": int,
+    "cuda_graph_config": {None},
+    "cuda_graph_config.enable_padding": bool,
+    "cuda_graph_config.max_batch_size": int,
+    "disable_overlap_scheduler": bool,
+    "enable_chunked_prefill": bool,
+    "kv_cache_config.dtype": {"auto", "fp8"},
+    "kv_cache_config.enable_block_reuse": bool,
+    "kv_cache_config.free_gpu_memory_fraction": float,
+    "kv_cache_config.tokens_per_block": int,
+    "max_batch_size": int,
+    "max_num_tokens": int,
+    "max_seq_len": int,
+    "pipeline_parallel_size": int,
+    "scheduler_config.capacity_scheduler_policy": {"GUARANTEED_NO_EVICT", "MAX_UTILIZATION"},
+    "stream_interval": int,
+    "tensor_parallel_size": int,
+}
+
+
+def decode_config(extra, **changes):
+    deployment = deployment_of("3P+5D", engine={"extra": extra}, **changes)
+    return engine_config(deployment, deployment.groups[1])
+
+
+@needs_ai_dynamo
+@pytest.mark.parametrize("name", [AWKWARD, "--help"])
+@pytest.mark.parametrize(
+    ("layout", "roles"),
+    [
+        ("8A", [("AGGREGATED", "backend")]),
+        ("2P+3Dtp2", [("PREFILL", "prefill"), ("DECODE", "backend")]),
+        ("2P+6A", [("PREFILL", "prefill"), ("DECODE", "backend")]),
+    ],
+)
+def test_dynamos_own_parser_reads_each_command_as_meant(tmp_path, monkeypatch, layout, roles, name):
+    monkeypatch.setenv("DYN_NAMESPACE_WORKER_SUFFIX", "added-by-the-operator")
+    deployment = deployment_of(layout, model=name, checkpoint=f"/models/{AWKWARD}")
+    for group, role in zip(deployment.groups, roles, strict=True):
+        command, environment = worker_launch(deployment, group, ["4", "5"], tmp_path / AWKWARD)
+        parsed = parse_with_dynamo(command[1:])
+        assert (parsed.disaggregation_mode.name, parsed.component) == role
+        assert (parsed.namespace, parsed.endpoint) == ("splitserve-pool", "generate")
+        assert (parsed.model, parsed.served_model_name) == (deployment.checkpoint, name)
+        written = yaml.safe_load(Path(parsed.extra_engine_args).read_text())
+        assert written == engine_config(deployment, group)
+        assert environment["CUDA_VISIBLE_DEVICES"] == "4,5"
+
+
+@needs_ai_dynamo
+def test_dynamos_parser_does_refuse_an_unknown_flag():
+    with pytest.raises(SystemExit):
+        parse_with_dynamo(["-m", "dynamo.trtllm", "--no-such-flag", "1"])
+
+
+def test_every_engine_key_is_one_of_tensorrt_llms():
+    seen = set()
+    for deployment in (deployment_of("2P+3Dtp2"), deployment_of("8A", weights="bf16")):
+        for group in deployment.groups:
+            for key, value in flatten(engine_config(deployment, group)):
+                allowed = TRTLLM_KEYS[key]
+                assert value in allowed if isinstance(allowed, set) else type(value) is allowed
+                seen.add(key)
+    assert seen == set(TRTLLM_KEYS)
+
+
+def test_engine_settings_are_those_planned():
+    deployment = deployment_of("2P+3Dtp2")
+    prefill, decode = (engine_config(deployment, group) for group in deployment.groups)
+    keys = ("tensor_parallel_size", "max_batch_size", "max_num_tokens", "max_seq_len")
+    assert [prefill[key] for key in keys] == [1, 64, 4096, 2048]
+    assert [decode[key] for key in keys] == [2, 768, 1280, 2048]
+    assert prefill["disable_overlap_scheduler"] and not decode["disable_overlap_scheduler"]
+    assert decode["cuda_graph_config"]["max_batch_size"] == 768
+    assert prefill["cache_transceiver_config"] == decode["cache_transceiver_config"]
+    assert decode["kv_cache_config"] == {
+        "dtype": "fp8",
+        "free_gpu_memory_fraction": 0.93,
+        "tokens_per_block": 32,
+        "enable_block_reuse": False,
+    }
+
+
+def test_further_keys_merge_into_the_planned_tables():
+    config = decode_config(
+        {
+            "print_iter_log": True,
+            "max_batch_size": 768,
+            "kv_cache_config": {"enable_block_reuse": True},
+            "cuda_graph_config": {"batch_sizes": [1, 64]},
+        }
+    )
+    assert config["print_iter_log"]
+    assert config["kv_cache_config"]["enable_block_reuse"]
+    assert config["kv_cache_config"]["free_gpu_memory_fraction"] == 0.93
+    assert config["cuda_graph_config"] == {"enable_padding": True, "batch_sizes": [1, 64]}
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"max_batch_size": 8}, "--max-batch-size"),
+        ({"tensor_parallel_size": 2}, "the layout"),
+        ({"model": "other"}, "--checkpoint"),
+        ({"kv_cache_config": {"free_gpu_memory_fraction": 0.5}}, "--kv-fraction"),
+        ({"kv_cache_config": 3}, "dropped"),
+        ({"kv_cache_config": {"enable_block_reuse": True}}, "MLPerf forbids"),
+        ({"enable_chunked_prefill": False}, "the longest prompt would not fit"),
+        ({"kv_cache_config.dtype": "auto"}, "has a dot"),
+    ],
+)
+def test_a_key_that_contradicts_the_plan_is_refused_with_the_way_to_set_it(extra, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        decode_config(extra, benchmark=True)
+
+
+def test_a_block_size_that_tensorrt_llm_cannot_use_is_refused():
+    deployment = deployment_of("8A", engine={"block_size": 48})
+    with pytest.raises(BadInput, match="power of two"):
+        engine_config(deployment, deployment.groups[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "held"),
+    [
+        ("config.json", {}, "bf16"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "nvfp4"),
+    ],
+)
+def test_a_checkpoint_of_another_precision_than_planned_is_refused(tmp_path, name, content, held):
+    (tmp_path / name).write_text(json.dumps(content))
+    check_precision("owner/model", tmp_path, held)
+    with pytest.raises(BadInput, match=f"holds {held} weights, but the settings are for int8"):
+        check_precision("owner/model", tmp_path, "int8")
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"quantization": 4}', b'{"\xff": 1}'])
+def test_a_damaged_quantisation_record_is_named(tmp_path, content):
+    (tmp_path / "hf_quant_config.json").write_bytes(content)
+    with pytest.raises(BadInput, match=r"hf_quant_config\.json is damaged"):
+        check_precision("owner/model", tmp_path, "nvfp4")
