@@ -22,6 +22,7 @@ OFFICIAL_DURATION_S = 600.0
 DEFAULT_DURATION_S = 60.0  # of a run that is not one of MLPerf's benchmarks
 OFFLINE_SLACK = 1.1  # LoadGen issues this much more than the expected rate would finish
 SCHEDULE_SEED = 16159082839903944936  # from mlperf.conf in LoadGen 6.0.17
+MAX_QUERIES = 10_000_000
 _RISK = 0.01
 _FEWEST_OFFLINE_SAMPLES = 32
 
@@ -96,7 +97,7 @@ def run_length(spec: Spec, workload: Workload, qps: float) -> int:
     expected = qps * rules.min_duration_s
     if spec.scenario == "offline":
         count = int(OFFLINE_SLACK * qps * rules.min_duration_s)
-    elif workload.arrivals_s is not None:
+    elif workload.arrivals_s is not None or expected > MAX_QUERIES:
         count = math.ceil(expected) + 1
     else:  # up to the first query that is scheduled after the minimum duration
         arrivals_s = poisson_arrivals_s(spec.seed, qps, int(expected + 8 * expected**0.5) + 32)
@@ -112,4 +113,4 @@ def poisson_arrivals_s(seed: int, qps: float, count: int) -> NDArray[np.float64]
     generator = np.random.RandomState((SCHEDULE_SEED + seed) % 2**32)
     words = generator.randint(0, 2**32, size=(count, 2), dtype=np.uint32)
     gaps_s = -np.log1p(-(words[:, 0] + words[:, 1] * 2.0**32) / 2.0**64) / qps
-    return np.concatenate(([0.0], np.cumsum(gaps_s)))[:count]
+    return np.concatenate(([0.0], np.cumsum(np.floor(gaps_s * 1e9)) / 1e9))[:count]

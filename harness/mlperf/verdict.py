@@ -1,0 +1,183 @@
+"""Judging a performance run. LoadGen's VALID is necessary, but it overlooks failures. Pure."""
+
+from typing import Literal
+
+import msgspec
+
+from harness.mlperf import rules
+from harness.mlperf.job import Spread, Tally
+from harness.mlperf.logs import Latencies, Summary
+from harness.models import PRESETS, bounds_of
+from harness.results import LoadPoint
+from harness.workload.workload import Workload
+from splitserve.deployment import Bounds
+from splitserve.spec import Spec
+
+Outcome = Literal["valid", "too slow", "too few queries", "too short", "failed", "refused"]
+
+_SATURATED_CPU_SHARE = 0.85
+_SATURATED_LAG_SHARE = 0.1  # of the TTFT bound
+_SMALLEST_LAG_MS = 20.0
+_REPLAY_NOTE = (
+    "Unofficial: LoadGen's arrivals are always Poisson, so the trace was replayed without it, "
+    "and judged by its rules."
+)
+
+
+class Trial(LoadPoint, frozen=True, kw_only=True):
+    """One run, judged. In Offline `qps` is the rate achieved; elsewhere, the rate offered."""
+
+    format: int = 1
+    outcome: Outcome
+    reason: str
+    notes: tuple[str, ...] = ()
+    official: bool = False
+    saturated: bool = False  # the load generator may have been the limit
+    uncontended: bool = False  # requests hardly overlapped, so a lower rate would be no faster
+    pressure: float = 0.0  # the larger of TTFT and TPOT, as a share of its bound
+    wall_s: float = 0.0
+
+    def as_point(self) -> LoadPoint:
+        return LoadPoint(**{name: getattr(self, name) for name in LoadPoint.__struct_fields__})
+
+
+def departures(spec: Spec, workload: Workload) -> list[str]:
+    """What makes a run differ from MLPerf's own. An official run has none."""
+    bounds = bounds_of(spec)
+    usual = bounds_of(Spec(model=spec.model, scenario=spec.scenario))
+    kept = {
+        "model": spec.model in PRESETS and spec.backend != "emulated",
+        "data": workload.official,
+        "bounds": spec.scenario == "offline" or bounds == usual,
+        "run length": rules.run_rules(spec, workload).whole_passes,
+        "seed": spec.seed == 0,
+    }
+    return [name for name, is_kept in kept.items() if not is_kept]
+
+
+def judge(
+    spec: Spec,
+    workload: Workload,
+    qps: float,
+    tally: Tally,
+    summary: Summary | None,
+    *,
+    wall_s: float,
+) -> Trial:
+    """`summary` is None for a run that was replayed or did not finish."""
+    bounds, is_offline = bounds_of(spec), spec.scenario == "offline"
+    ttft = _merged(tally.ttft, summary.ttft if summary else None, bounds)
+    # LoadGen gives a one-token answer a negative TPOT, which spoils its statistics.
+    trusts_tpot = summary is not None and not tally.num_one_token
+    tpot = _merged(tally.tpot, summary.tpot if summary and trusts_tpot else None, bounds)
+    outcome, reason = _outcome(spec, tally, summary, ttft, tpot)
+    is_finished = tally.ending == "finished"
+    if summary:
+        tokens_per_s, completed_qps = summary.tokens_per_s, summary.completed_qps
+    else:
+        span_s = tally.last_issued_done_s if is_finished else tally.elapsed_s
+        tokens_per_s, completed_qps = tally.num_tokens / span_s, tally.num_done / span_s
+    saturation = _saturation(tally, None if is_offline else bounds)
+    oddities = _oddities(tally)
+    replayed = [_REPLAY_NOTE] if workload.arrivals_s is not None and not is_offline else []
+    return Trial(
+        valid=outcome == "valid",
+        qps=completed_qps if is_offline else qps,
+        tokens_per_s=tokens_per_s,
+        ttft_p99_ms=ttft.p99_ms if ttft else None,
+        tpot_p99_ms=tpot.p99_ms if tpot else None,
+        ttft_mean_ms=ttft.mean_ms if ttft else None,
+        tpot_mean_ms=tpot.mean_ms if tpot else None,
+        ttft_at_percentile_ms=ttft.at_percentile_ms if ttft else None,
+        tpot_at_percentile_ms=tpot.at_percentile_ms if tpot else None,
+        num_queries=tally.num_issued,
+        outcome=outcome,
+        reason=reason,
+        notes=(*saturation, *oddities, *replayed),
+        official=not (departures(spec, workload) or oddities or replayed),
+        saturated=bool(saturation),
+        uncontended=tally.peak_open <= 1 or tally.mean_open < 0.3,
+        pressure=max(
+            ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0,
+            tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0,
+        ),
+        wall_s=wall_s,
+    )
+
+
+def _merged(ours: Spread | None, loadgens: Latencies | None, bounds: Bounds) -> Spread | None:
+    """LoadGen's figures, wherever its summary has them."""
+    if ours is None or loadgens is None:
+        return ours
+    listed = {50.0: loadgens.p50_ms, 90.0: loadgens.p90_ms, 99.0: loadgens.p99_ms}
+    return msgspec.structs.replace(
+        ours,
+        mean_ms=loadgens.mean_ms,
+        p99_ms=loadgens.p99_ms,
+        at_percentile_ms=listed.get(bounds.percentile, ours.at_percentile_ms),
+    )
+
+
+def _outcome(
+    spec: Spec, tally: Tally, summary: Summary | None, ttft: Spread | None, tpot: Spread | None
+) -> tuple[Outcome, str]:
+    if tally.ending == "failed" or tally.ending == "refused":
+        return tally.ending, tally.failure
+    if summary and summary.num_errors > tally.num_one_token:
+        return "failed", f"LoadGen logged {summary.num_errors} errors: see its detail log"
+    if summary and tally.num_one_token == tally.num_done:
+        return "refused", "no answer had two tokens, and LoadGen counts no shorter one"
+    if summary and spec.scenario == "offline":
+        if summary.valid:
+            return "valid", f"{tally.num_done:,} samples in {tally.elapsed_s:.0f} s"
+        took = f"it took {tally.elapsed_s:.1f} s of the {summary.min_duration_s:g} s required"
+        return "too short", f"{took}: expect more than {summary.completed_qps:.3g} queries/s"
+    bounds, count = bounds_of(spec), tally.num_issued
+    latencies = [("TTFT", ttft, bounds.ttft_ms), ("TPOT", tpot, bounds.tpot_ms)]
+    num_late, name, bound_ms, at_percentile_ms = max(
+        ((each.num_late, name, ms, each.at_percentile_ms) for name, each, ms in latencies if each),
+        key=lambda late: (late[0], late[3] / late[2]),
+    )
+    late = f"{name}: {num_late:,} of {count:,} queries over {bound_ms:g} ms"
+    if tally.ending == "hopeless":
+        return "too slow", f"{late}, so the run was stopped early"
+    allowed = rules.max_late(count, bounds.percentile)
+    if summary.valid if summary else allowed is not None and num_late <= allowed:
+        return "valid", f"{name} p{bounds.percentile:g} {at_percentile_ms:,.0f} of {bound_ms:g} ms"
+    if allowed is None and at_percentile_ms <= bound_ms:
+        needed = rules.min_queries(0, bounds.percentile)
+        return "too few queries", (
+            f"too few queries: {count}, and VALID at p{bounds.percentile:g} needs {needed}; "
+            "raise --min-queries, or lower --percentile"
+        )
+    return "too slow", f"{late}, where {allowed or 0} may be"
+
+
+def _saturation(tally: Tally, bounds: Bounds | None) -> list[str]:
+    lag_ms = max(_SMALLEST_LAG_MS, _SATURATED_LAG_SHARE * bounds.ttft_ms) if bounds else None
+    if tally.cpu_share < _SATURATED_CPU_SHARE and (lag_ms is None or tally.lag_p99_ms < lag_ms):
+        return []
+    return [
+        f"The load generator was saturated: it used {tally.cpu_share:.0%} of a core and ran "
+        f"{tally.lag_p99_ms:.0f} ms behind at p99, so the server may be faster than measured. "
+        "Give it a free core, or stream more tokens a chunk."
+    ]
+
+
+def _oddities(tally: Tally) -> list[str]:
+    counted = {
+        "had fewer than two tokens: they have no TPOT, and LoadGen logs an error for each and "
+        "leaves it out of tokens/s": tally.num_one_token,
+        "did not have the length asked for: does the endpoint honour ignore_eos?": (
+            tally.num_wrong_length
+        ),
+        "used a cached prompt, which MLPerf forbids": tally.num_cached,
+        "came with neither token ids nor usage, so a chunk was counted as one token": (
+            tally.num_uncounted
+        ),
+    }
+    return [
+        f"{count:,} of {tally.num_done:,} answers {what}{'' if what.endswith('?') else '.'}"
+        for what, count in counted.items()
+        if count
+    ]

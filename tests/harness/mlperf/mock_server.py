@@ -1,0 +1,144 @@
+"""A small OpenAI-compatible server on loopback, with the habits and faults of real ones."""
+
+import asyncio
+import json
+import threading
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
+
+
+@dataclass
+class Mock:
+    dialect: str = "dynamo"  # or vllm, trtllm, llamacpp, text-only, bare
+    model: str = "mock"
+    api_key: str | None = None
+    prefill_s: float = 0.0
+    token_s: float = 0.0
+    serial: bool = False  # one prefill at a time, which gives the server a capacity
+    tokens_a_chunk: int = 1
+    faults: dict[int, str] = field(default_factory=dict)  # by the number of the request
+    url: str = ""
+    requests: list[dict] = field(default_factory=list)  # but for the client's two-token probes
+    arrivals_s: list[float] = field(default_factory=list)
+    num_open: int = 0
+    peak_open: int = 0
+
+
+def answer_to(prompt, count):
+    return [40 + (sum(prompt) + 7 * position) % 50 for position in range(count)]
+
+
+def _refusal(mock, body):
+    extra = set(body) - OPENAI_FIELDS - {"ignore_eos"}
+    if mock.dialect == "trtllm" and extra - {"detokenize"}:
+        return "Extra inputs are not permitted"
+    if mock.dialect == "text-only" and not isinstance(body["prompt"], str):
+        return "prompt must be a string"
+    return None
+
+
+def _chunk(mock, body, ids, finish_reason):
+    choice = {"index": 0, "text": "w " * len(ids), "finish_reason": finish_reason}
+    chunk = {"choices": [choice]}
+    if mock.dialect == "dynamo" and "nvext" in body:
+        chunk["nvext"] = {"completion_token_ids": ids}
+    if mock.dialect == "vllm" and body.get("return_token_ids"):
+        choice["token_ids"] = ids
+    if mock.dialect == "trtllm" and body.get("detokenize") is False:
+        choice |= {"token_ids": ids, "text": ""}
+    return chunk
+
+
+async def _stream(mock, request, body, fault, prefill_slot):
+    async def send(event):
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    async with prefill_slot if mock.serial else nullcontext():
+        await asyncio.sleep(mock.prefill_s)
+    prompt = body["prompt"]
+    count = 1 if fault == "one token" else body["max_tokens"]
+    ids = answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
+    starts = [0, *range(1, count, mock.tokens_a_chunk), count]
+    for start, end in zip(starts, starts[1:], strict=False):
+        if start and mock.token_s:
+            await asyncio.sleep(mock.token_s * (end - start))
+        await send(_chunk(mock, body, ids[start:end], "length" if end == count else None))
+        if fault == "cut":
+            return response
+        if fault == "error event":
+            await send({"error": {"message": "the worker died"}})
+        while fault == "stall":
+            await response.write(b": still here\n\n")
+            await asyncio.sleep(0.1)
+    if mock.dialect != "bare":
+        cached = {"cached_tokens": 8 if fault == "cached" else 0}
+        usage = {"completion_tokens": count, "prompt_tokens_details": cached}
+        await send({"choices": [], "usage": usage})
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+def _application(mock):
+    prefill_slot = asyncio.Lock()
+
+    @web.middleware
+    async def check_key(request, handler):
+        if mock.api_key and request.headers.get("Authorization") != f"Bearer {mock.api_key}":
+            return web.json_response({"error": {"message": "wrong key"}}, status=401)
+        return await handler(request)
+
+    async def models(_):
+        return web.json_response({"data": [{"id": mock.model, "owned_by": mock.dialect}]})
+
+    async def completions(request):
+        body = await request.json()
+        if refusal := _refusal(mock, body):
+            return web.json_response({"message": refusal}, status=400)
+        fault = None
+        if body["max_tokens"] != 2:
+            fault = mock.faults.get(len(mock.requests))
+            mock.requests.append(body)
+            mock.arrivals_s.append(time.monotonic())
+        if fault and fault.isdigit():
+            echo = request.headers.get("Authorization", "")
+            return web.json_response({"error": {"message": f"no {echo}"}}, status=int(fault))
+        mock.num_open += 1
+        mock.peak_open = max(mock.peak_open, mock.num_open)
+        try:
+            return await _stream(mock, request, body, fault, prefill_slot)
+        except ConnectionError:
+            return web.Response()
+        finally:
+            mock.num_open -= 1
+
+    application = web.Application(middlewares=[check_key])
+    application.add_routes([web.get("/v1/models", models)])
+    application.add_routes([web.post("/v1/completions", completions)])
+    return application
+
+
+@contextmanager
+def serving(**settings):
+    mock, loop = Mock(**settings), asyncio.new_event_loop()
+    runner = web.AppRunner(
+        _application(mock), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+    )
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start())
+    mock.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield mock
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
