@@ -2,6 +2,7 @@
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 
 class StepWork(msgspec.Struct, frozen=True):
@@ -18,6 +19,9 @@ class StepWork(msgspec.Struct, frozen=True):
 
 
 class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker's whole time for a step, its host's included."""
+
+    # What depends only on the number of tokens in the step, as points to interpolate between.
     token_counts: tuple[int, ...]
     dense_ms: tuple[float, ...]
     pair_ms: float
@@ -25,12 +29,21 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     request_ms: float
     transfer_base_ms: float
     transfer_token_ms: float
+    prefill_token_ms: float = 0.0
+    decode_ms: float = 0.0
+
+    def dense_ms_at(self, num_tokens: ArrayLike) -> NDArray[np.float64]:
+        """Past the last point, time is proportional to tokens."""
+        beyond = np.maximum(1, np.divide(num_tokens, self.token_counts[-1]))
+        within = np.interp(np.asarray(num_tokens, np.float64), self.token_counts, self.dense_ms)
+        return np.asarray(within * beyond)
 
     def step_ms(self, work: StepWork) -> float:
-        tokens = work.num_prefill_tokens + work.num_decodes
         return (
-            float(np.interp(tokens, self.token_counts, self.dense_ms))
+            float(self.dense_ms_at(work.num_prefill_tokens + work.num_decodes))
+            + work.num_prefill_tokens * self.prefill_token_ms
             + work.num_prefill_pairs * self.pair_ms
+            + work.num_decodes * self.decode_ms
             + work.num_context_tokens * self.context_token_ms
             + work.num_new_requests * self.request_ms
         )

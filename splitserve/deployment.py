@@ -58,6 +58,17 @@ class Network(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.namespace}-front"
 
 
+class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
+    heartbeat_s: float = 0.5
+    silence_s: float = 3.0  # without a heartbeat, before the router goes around a worker
+    frozen_s: float = 8.0  # without an answer, before the supervisor restarts a process
+    call_s: float = 2.0  # for a prefill worker to answer a claim, renewal or release
+    read_s: float = 10.0  # for a transfer
+    lease_s: float = 10.0  # before a lease that nobody renews is swept
+    vacancy_s: float = 30.0  # for a request to wait when no decode worker is left
+    drain_s: float = 30.0
+
+
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     backend: Backend
@@ -73,6 +84,8 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     router: RouterKind = "splitserve"
     stock_mode: StockMode = "round-robin"
     network: Network = Network()
+    max_queued: int = 1024
+    deadlines: Deadlines = Deadlines()
     worker_python: str | None = None
     # A benchmark measures this layout or fails: nothing is shed, restarted or worked around.
     benchmark: bool = False
@@ -88,6 +101,11 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_seq_len(self) -> int:
         return min(group.engine.max_seq_len for group in self.groups)
+
+    @property
+    def has_own_workers(self) -> bool:
+        """Ours have a heartbeat, and leases that can be given back. NVIDIA's have neither."""
+        return self.backend != "trtllm"
 
     def group(self, role: Role) -> WorkerGroup:
         return next(group for group in self.groups if group.pool.role is role)

@@ -15,3 +15,15 @@ class BadInput(SplitserveError):
 
 class RunFailed(SplitserveError):
     """The input was fine, but a process or a measurement failed."""
+
+
+class Overloaded(SplitserveError):
+    """A request is refused for now (HTTP 429)."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Unavailable(SplitserveError):
+    """A worker is gone, frozen or failing; another may do better (HTTP 503 if none is left)."""

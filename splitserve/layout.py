@@ -20,6 +20,11 @@ class Role(StrEnum):
     def letter(self) -> str:
         return self.value[0].upper()
 
+    @property
+    def component(self) -> str:
+        """Dynamo's name for the workers of this role."""
+        return "prefill" if self is Role.PREFILL else "backend"
+
 
 class Pool(msgspec.Struct, frozen=True):
     """`count` workers of one role, with `tp` devices each."""

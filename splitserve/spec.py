@@ -63,6 +63,12 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = 99.0
     min_duration_s: Annotated[Positive | None, _doc("shortest trial, in seconds")] = None
     min_queries: Annotated[Count | None, _doc("fewest queries in a trial")] = None
+    budget: Annotated[
+        str | Positive | None, _doc("longest a sweep or search may take: 90s, 20m or 3h")
+    ] = None
+    precision: Annotated[
+        Fraction, _doc("a rate search ends when a valid and an invalid rate are this close")
+    ] = 0.05
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**32 - 1)], _doc("seed of made-up prompts and arrivals")
     ] = 0
@@ -73,6 +79,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     backend: Annotated[Backend | None, _doc("embedded on a CPU and trtllm on GPUs")] = None
     router: Annotated[RouterKind, _doc("our router, or Dynamo's stock routing")] = "splitserve"
     stock_mode: Annotated[StockMode, _doc("how Dynamo's stock routing chooses")] = "round-robin"
+    max_queued: Annotated[
+        Count | None, _doc("requests that may wait for each decode worker before a 429")
+    ] = None
     worker_python: Annotated[str | None, _doc("the Python that has TensorRT-LLM")] = None
 
     # The engines.

@@ -19,7 +19,7 @@ WORKLOAD_KEYS = ("workload", "columns", "max_output_tokens", "ignore_eos", "seed
 BOUND_KEYS = ("scenario", "ttft_ms", "tpot_ms", "percentile")
 RUN_KEYS = ("min_duration_s", "min_queries")
 LAYOUT_KEYS = ("layouts", "oversubscribe")
-BACKEND_KEYS = ("backend", "router", "stock_mode", "worker_python", "engine")
+BACKEND_KEYS = ("backend", "router", "stock_mode", "max_queued", "worker_python", "engine")
 ENGINE_KEYS = (
     "max_batch_size",
     "max_num_tokens",
@@ -100,7 +100,8 @@ def _options(field: inspect.Field) -> dict[str, Any]:
     description = field.type.extra_json_schema["description"]
     kind = field.type.type
     if isinstance(kind, inspect.UnionType):
-        kind = kind.types[0]
+        textual = [each for each in kind.types if isinstance(each, inspect.StrType)]
+        kind = (textual or kind.types)[0]
     if isinstance(kind, inspect.BoolType):
         return {"action": argparse.BooleanOptionalAction, "help": description}
     if isinstance(kind, inspect.VarTupleType | inspect.DictType):

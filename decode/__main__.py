@@ -1,0 +1,11 @@
+from splitserve.child import Service, run_child
+from splitserve.deployment import Deployment
+
+
+def _make_worker(deployment: Deployment) -> Service:
+    from decode.worker import DecodeWorker  # Dynamo reads its settings on import
+
+    return DecodeWorker(deployment)
+
+
+run_child(_make_worker)

@@ -1,0 +1,78 @@
+"""Pull a prompt's KV into reserved blocks, while the engine keeps stepping."""
+
+import asyncio
+import logging
+import time
+
+from decode.claims import Claims, HandoffRefused
+from splitserve.child import Background
+from splitserve.engine.emulated import EmulatedRunner
+from splitserve.engine.loop import Stream
+from splitserve.messages import Handoff
+from splitserve.transfer import TransferFailed, TransferStuck
+from splitserve.worker import Worker
+
+_log = logging.getLogger(__name__)
+
+
+class Puller:
+    def __init__(self, worker: Worker, claims: Claims) -> None:
+        self._worker = worker
+        self._claims = claims
+        self._stuck = Background()
+        self.num_done = 0
+        self.num_failed = 0
+        self.kv_bytes = 0
+        self.total_s = 0.0
+
+    @property
+    def num_under_way(self) -> int:
+        return len(self._worker.engine.scheduler.pulling) + len(self._stuck)
+
+    async def pull(self, stream: Stream, handoff: Handoff, peer_name: str) -> str | None:
+        """Read, release the lease, and return the sequence to the scheduler.
+
+        Returns why the KV did not arrive, in which case the scheduler computes it.
+        """
+        failure = await self._read(stream, handoff, peer_name)
+        try:
+            await self._claims.release(handoff)
+        except HandoffRefused as error:
+            failure = failure or str(error)
+        if failure:
+            self.num_failed += 1
+            _log.warning("transfer of lease %s failed: %s", handoff.lease_id, failure)
+        self._worker.engine.end_pull(stream, arrived=failure is None)
+        return failure
+
+    async def _read(self, stream: Stream, handoff: Handoff, peer_name: str) -> str | None:
+        worker, sequence, started = self._worker, stream.sequence, time.monotonic()
+        blocks = sequence.blocks[: len(handoff.blocks)]
+        timeout_s = worker.deployment.deadlines.read_s
+        try:
+            await asyncio.to_thread(worker.agent.read, peer_name, blocks, handoff.blocks, timeout_s)
+        except TransferStuck as stuck:
+            self._stuck.start(self._quarantine(stuck, sequence.blocks))
+            sequence.blocks = []
+            return str(stuck)
+        except TransferFailed as error:
+            if not self._stuck:
+                await self._claims.forget_peer(handoff.prefill_id)
+            return str(error)
+        if isinstance(worker.runner, EmulatedRunner):
+            assert worker.group.costs
+            prompt = sequence.tokens[:-1]
+            due = started + worker.group.costs.transfer_ms(len(prompt)) / 1000
+            await asyncio.sleep(max(due - time.monotonic(), 0))
+            if not worker.runner.holds(prompt, blocks):
+                return "the emulated payload arrived damaged"
+        self.num_done += 1
+        self.kv_bytes += len(blocks) * worker.runner.kv.block_bytes
+        self.total_s += time.monotonic() - started
+        return None
+
+    async def _quarantine(self, stuck: TransferStuck, blocks: list[int]) -> None:
+        """Own the blocks of an overdue read for as long as its bytes could still land in them."""
+        while not await asyncio.to_thread(self._worker.agent.has_ended, stuck):
+            await asyncio.sleep(0.1)
+        self._worker.engine.free(blocks)

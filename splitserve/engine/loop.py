@@ -1,0 +1,138 @@
+"""The engine loop: schedule, run, record, and tell each request's owner."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.costs import StepWork
+from splitserve.deployment import WorkerGroup
+from splitserve.engine.blocks import BlockAllocator
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import FinishReason, Sequence
+from splitserve.engine.stepper import Stepper
+
+# The steps of about this many busy seconds decide the slowdown.
+_SLOWDOWN_WINDOW_S = 3.0
+
+
+class Delivery(NamedTuple):
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    prefill_ms: float | None  # with a first token that was computed here: how long that took
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    """A sequence in the engine, and where its tokens go."""
+
+    sequence: Sequence
+    deliver: Callable[[Delivery], None]
+    num_delivered: int  # of `sequence.tokens`, the prompt included
+    finished: asyncio.Event
+    # Called once an inbound sequence has blocks. The callee must end with `Engine.end_pull`.
+    on_blocks: Callable[[], object] | None = None
+    first_run_at: float | None = None  # until the first token has been delivered
+
+
+class Engine:
+    def __init__(self, stepper: Stepper, group: WorkerGroup) -> None:
+        settings = group.engine
+        self.allocator = BlockAllocator(settings.num_blocks, settings.block_size)
+        self.scheduler = Scheduler(self.allocator, settings.max_batch_size, settings.max_num_tokens)
+        self.stepper = stepper
+        self.prefill_tokens = 0
+        self.generated_tokens = 0
+        self.step_s = 0.0
+        self._costs = group.costs
+        self._stream_interval = settings.stream_interval
+        self._streams: dict[Sequence, Stream] = {}
+        self._wake = asyncio.Event()
+        self._recent_s = self._recent_predicted_s = 0.1
+
+    @property
+    def slowdown(self) -> float:
+        return self._recent_s / self._recent_predicted_s
+
+    def add(
+        self,
+        sequence: Sequence,
+        deliver: Callable[[Delivery], None],
+        on_blocks: Callable[[], object] | None = None,
+    ) -> Stream:
+        """With `on_blocks`, the sequence is inbound. The caller must end with `remove`."""
+        num_prompt = len(sequence.tokens) - sequence.num_generated
+        stream = Stream(sequence, deliver, num_prompt, asyncio.Event(), on_blocks)
+        self._streams[sequence] = stream
+        (self.scheduler.add_inbound if on_blocks else self.scheduler.add)(sequence)
+        self._wake.set()
+        return stream
+
+    def remove(self, stream: Stream) -> None:
+        """Forget a stream, cancelling its sequence if that has not finished."""
+        del self._streams[stream.sequence]
+        self.scheduler.cancel(stream.sequence)
+        self._wake.set()
+
+    def end_pull(self, stream: Stream, *, arrived: bool) -> None:
+        self.scheduler.end_pull(stream.sequence, arrived=arrived)
+        if not stream.sequence.finish_reason:
+            self._flush(stream)  # Dynamo's contract: decode repeats the first token
+        self._wake.set()
+
+    def free(self, blocks: list[int]) -> None:
+        """Take back blocks that outlived their sequence."""
+        self.allocator.give_back(blocks)
+        self._wake.set()
+
+    async def run(self) -> None:
+        was_idle = True
+        while True:
+            self._wake.clear()
+            preemptions = self.scheduler.num_preemptions
+            step = self.scheduler.schedule()
+            for sequence in step.to_pull:
+                on_blocks = self._streams[sequence].on_blocks
+                assert on_blocks
+                on_blocks()
+            if not step.chunks:
+                if self.scheduler.num_preemptions == preemptions:
+                    was_idle = True
+                    await self._wake.wait()
+                continue
+            started, work = time.monotonic(), step.work()
+            if work.num_prefill_tokens:
+                for sequence in step.sequences:
+                    if not sequence.num_computed and not sequence.num_generated:
+                        self._streams[sequence].first_run_at = started
+            tokens = await self.stepper.run(step.chunks, work, was_idle)
+            was_idle = False
+            self._count(work, time.monotonic() - started, len(tokens))
+            for sequence in self.scheduler.record(step, tokens):
+                if (
+                    sequence.finish_reason
+                    or sequence.num_generated == 1
+                    or sequence.num_generated % self._stream_interval == 0
+                ):
+                    self._flush(self._streams[sequence])
+
+    def _flush(self, stream: Stream) -> None:
+        sequence = stream.sequence
+        fresh = sequence.tokens[stream.num_delivered :]
+        stream.num_delivered = len(sequence.tokens)
+        began, stream.first_run_at = stream.first_run_at, None
+        prefill_ms = None if began is None else (time.monotonic() - began) * 1000
+        stream.deliver(Delivery(fresh, sequence.finish_reason, prefill_ms))
+        if sequence.finish_reason:
+            stream.finished.set()
+
+    def _count(self, work: StepWork, step_s: float, num_sampled: int) -> None:
+        self.prefill_tokens += work.num_prefill_tokens
+        self.generated_tokens += num_sampled
+        self.step_s += step_s
+        if self._costs:
+            kept = max(1 - step_s / _SLOWDOWN_WINDOW_S, 0.5)
+            self._recent_s = self._recent_s * kept + step_s
+            predicted_s = self._costs.step_ms(work) / 1000
+            self._recent_predicted_s = self._recent_predicted_s * kept + predicted_s

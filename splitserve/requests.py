@@ -1,0 +1,123 @@
+"""Dynamo's requests and chunks: what they mean, and which requests we refuse."""
+
+import secrets
+from typing import Any
+
+import msgspec
+
+from splitserve.engine.runner import Sampling
+from splitserve.engine.sequence import Sequence
+from splitserve.errors import BadInput
+
+BYPASS = "x-bypass-remote-prefill"
+# Options that we lack, with the value at which each changes nothing.
+_NEUTRAL = {
+    "n": 1,
+    "best_of": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "length_penalty": 1,
+    "min_p": 0,
+    "use_beam_search": False,
+}
+_SUPPORTED = ("temperature", "top_k", "top_p", "seed", "include_stop_str_in_output")
+_PUBLIC_NAMES = {
+    "guided_decoding": "guided decoding (response_format, tool_choice, guided_*)",
+    "prompt_logprobs": "echo or prompt_logprobs",
+}
+
+
+class StopConditions(msgspec.Struct, frozen=True):
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
+    stop_token_ids_hidden: list[int] | None = None
+
+
+class Instructions(msgspec.Struct, frozen=True):
+    """From our router to our prefill worker, under a key that no client can set."""
+
+    lease_id: str | None  # None when the request ends with its first token
+
+
+class Request(msgspec.Struct, frozen=True):
+    token_ids: list[int]
+    stop_conditions: StopConditions = StopConditions()
+    sampling_options: dict[str, Any] = {}
+    output_options: dict[str, Any] = {}
+    extra_args: dict[str, Any] | None = None
+    prefill_result: dict[str, Any] | None = None
+    prompt_embeds: Any = None
+    multi_modal_data: Any = None
+    splitserve: Instructions | None = None
+
+    @property
+    def is_random(self) -> bool:
+        return self.sampling_options.get("temperature") != 0
+
+    def max_tokens(self, max_seq_len: int) -> int:
+        """How long the answer may be. Refuses a request that the engines could not hold."""
+        prompt, wanted = len(self.token_ids), self.stop_conditions.max_tokens
+        if not prompt:
+            raise BadInput("the prompt is empty")
+        if prompt + (wanted or 1) > max_seq_len:
+            raise BadInput(
+                f"the prompt's {prompt} tokens plus {wanted or 1} for the answer are over the "
+                f"limit of {max_seq_len} tokens (max_seq_len)"
+            )
+        return wanted or max_seq_len - prompt
+
+    def check_options(self) -> None:
+        """Refuse whatever our engine would otherwise ignore."""
+        given = self.sampling_options | ((self.extra_args or {}).get("sampling_options") or {})
+        given |= {name: self.output_options.get(name) for name in ("logprobs", "prompt_logprobs")}
+        given |= {"prompt_embeds": self.prompt_embeds, "images and audio": self.multi_modal_data}
+        if not self.stop_conditions.ignore_eos:
+            given["min_tokens"] = self.stop_conditions.min_tokens or None
+        for name, value in given.items():
+            if value is not None and name not in _SUPPORTED and value != _NEUTRAL.get(name):
+                raise BadInput(
+                    f"{_PUBLIC_NAMES.get(name, name)} is not supported; the sampling options are "
+                    "temperature, top_k, top_p and seed"
+                )
+
+    def to_sequence(self, max_seq_len: int, vocab_size: int) -> Sequence:
+        self.check_options()
+        max_tokens = self.max_tokens(max_seq_len)
+        if min(self.token_ids) < 0 or max(self.token_ids) >= vocab_size:
+            raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")
+        options = {name: value for name, value in self.sampling_options.items() if value is not None}
+        sampling = Sampling(
+            temperature=options.get("temperature", 1.0),
+            top_k=options["top_k"] if options.get("top_k", 0) > 0 else None,
+            top_p=options.get("top_p", 1.0),
+            seed=options["seed"] % 2**64 if "seed" in options else fresh_seed(),
+        )
+        # Under `ignore_eos` the frontend has already left the end-of-sequence ids out.
+        stops = self.stop_conditions
+        stop_ids = frozenset((stops.stop_token_ids or []) + (stops.stop_token_ids_hidden or []))
+        return Sequence(list(self.token_ids), max_tokens, sampling, stop_ids)
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(31)
+
+
+def read_request(body: object) -> Request:
+    try:
+        return msgspec.convert(body, Request)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"malformed request: {error}") from error
+
+
+def token_chunk(
+    token_ids: list[int], finish_reason: str | None = None, prefill_ms: float | None = None
+) -> dict[str, Any]:
+    chunk: dict[str, Any] = {"token_ids": token_ids, "index": 0}
+    if finish_reason is not None:
+        chunk["finish_reason"] = finish_reason
+    if prefill_ms is not None:
+        chunk["engine_data"] = {"prefill_ms": prefill_ms}
+    return chunk
