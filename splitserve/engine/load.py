@@ -36,12 +36,10 @@ def load_runner(
     if cuda:
         runner = _cuda_runner(checkpoint, num_blocks, block_size)
     else:
-        import torch
+        from splitserve.engine.cpu.runner import CpuRunner
 
-        from splitserve.engine.torch_runner import TorchRunner
-
-        torch.set_num_threads(num_threads)
-        runner = TorchRunner(checkpoint, num_blocks, block_size, torch.device("cpu"))
+        int8 = weights == "int8"
+        runner = CpuRunner(checkpoint, num_blocks, block_size, int8=int8, num_threads=num_threads)
     runner.run([Chunk([0], 0, [0], Sampling())])
     return runner
 

@@ -1,0 +1,1 @@
+"""The kernels' source. Only the process that compiles them imports this, and numba with it."""

@@ -1,0 +1,66 @@
+"""One pass over the model's program, in one call that holds no GIL."""
+
+from splitserve.engine.cpu.kernels.attention import attend, rotate_and_store
+from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
+from splitserve.engine.cpu.kernels.primitives import (
+    fetch_and_add,
+    ints,
+    kernel,
+    read_counter,
+    reader,
+    yield_core,
+)
+from splitserve.engine.cpu.kernels.rowwise import add_and_norm, swiglu
+from splitserve.engine.cpu.records import COUNTERS_PER_OP, Batch, Kind, Model, Op, Span
+
+read_model, read_batch, read_op, read_span = map(reader, (Model, Batch, Op, Span))
+_SPINS_BEFORE_YIELDING = 20_000
+
+
+@kernel
+def forward(model_address: int, batch_address: int, thread: int) -> None:
+    """Every thread of a worker calls this with the same batch.
+
+    Threads take an op's items as they come free, and go on once all are done. So a thread that
+    is late, or has lost its core between items, holds nobody up.
+    """
+    model, batch = read_model(model_address, 0), read_batch(batch_address, 0)
+    for index in range(model.num_ops):
+        op = read_op(model.ops, index)
+        num_rows = batch.num_sampled if op.sampled_only else batch.num_rows
+        num_spans = batch.num_sampled if op.sampled_only else batch.num_spans
+        if num_rows == 0:
+            return
+        num_items, num_shares = num_rows, model.num_threads
+        if op.kind == Kind.MULTIPLY:
+            num_items = op.width // strip_columns(num_rows)
+        elif op.kind == Kind.ROTATE_AND_STORE or op.kind == Kind.ATTEND:
+            num_items = num_shares = num_spans * model.num_kv_heads
+        share = (num_items + num_shares - 1) // num_shares
+        taken = ints(batch.counters) + index * COUNTERS_PER_OP
+        done = taken + COUNTERS_PER_OP // 2
+
+        while True:
+            first = fetch_and_add(taken, share)
+            if first >= num_items:
+                break
+            end = min(first + share, num_items)
+            if op.kind == Kind.MULTIPLY:
+                multiply(op, num_rows, first, end)
+            elif op.kind == Kind.ADD_AND_NORM:
+                add_and_norm(op, model, first, end)
+            elif op.kind == Kind.SWIGLU:
+                swiglu(op, first, end)
+            else:
+                span, head = read_span(batch.spans, first % num_spans), first // num_spans
+                if op.kind == Kind.ROTATE_AND_STORE:
+                    rotate_and_store(op, model, batch, span, head)
+                else:
+                    attend(op, model, batch, span, head, thread)
+            fetch_and_add(done, end - first)
+
+        spins = 0
+        while read_counter(done) < num_items:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELDING:
+                yield_core()

@@ -1,0 +1,106 @@
+"""Llama, written as a list of ops over fixed buffers."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.engine.checkpoint import FINAL_NORM, Checkpoint
+from splitserve.engine.cpu.memory import Arena, address_of
+from splitserve.engine.cpu.records import Kind, Op
+from splitserve.engine.cpu.target import padded
+from splitserve.engine.cpu.weights import pack, packed_bytes, read_rows, to_fp32
+from splitserve.engine.tensor_files import StoredTensor
+
+# Longer steps run as several passes, which keeps the buffers small and in cache.
+MAX_ROWS = 240
+_MATRICES = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+
+Buffer = NDArray[np.float32]
+
+
+def weight_bytes(checkpoint: Checkpoint, *, int8: bool) -> int:
+    layers = range(checkpoint.config.num_hidden_layers)
+    matrices = [[checkpoint.head], *(m for layer in layers for m in _matrices(checkpoint, layer))]
+    return sum(packed_bytes(parts, int8=int8) for parts in matrices)
+
+
+class Program:
+    """Owns all that its ops point to. Input: embeddings in `update`, zeros in `residual`."""
+
+    def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
+        config = checkpoint.config
+        self._int8 = int8
+        self._arena = Arena(weight_bytes(checkpoint, int8=int8))
+        self._ops: list[Op] = []
+        self._owned: list[object] = [pool]
+        self._sampled_only = False
+
+        q_width = padded(config.num_attention_heads * config.head_size)
+        kv_width = padded(config.num_kv_heads * config.head_size)
+        self.key_column, self.value_column = q_width, q_width + kv_width
+        self.residual, self.update, normed = (_buffer(config.hidden_size) for _ in range(3))
+        qkv, attended = _buffer(q_width + 2 * kv_width), _buffer(q_width)
+        mlp_width = padded(config.intermediate_size)
+        gate_up, gated = _buffer(2 * mlp_width), _buffer(mlp_width)
+        self.logits = _buffer(config.vocab_size)
+
+        for layer in range(config.num_hidden_layers):
+            to_qkv, to_output, to_gate_up, to_down = _matrices(checkpoint, layer)
+            kv = address_of(pool[0, layer])
+            self._add_and_norm(checkpoint.layer(layer, "input_layernorm"), normed)
+            self._multiply(normed, to_qkv, qkv)
+            self._append(Kind.ROTATE_AND_STORE, qkv, qkv, kv=kv)
+            self._sampled_only = layer == config.num_hidden_layers - 1
+            self._append(Kind.ATTEND, qkv, attended, kv=kv)
+            self._multiply(attended, to_output, self.update)
+            self._add_and_norm(checkpoint.layer(layer, "post_attention_layernorm"), normed)
+            self._multiply(normed, to_gate_up, gate_up)
+            self._append(Kind.SWIGLU, gate_up, gated)
+            self._multiply(gated, to_down, self.update)
+        self._add_and_norm(checkpoint.tensors[FINAL_NORM], normed)
+        self._multiply(normed, [checkpoint.head], self.logits)
+        self.ops = np.array(self._ops, np.int64)
+
+    def _add_and_norm(self, tensor: StoredTensor, target: Buffer) -> None:
+        weights = np.zeros(target.shape[1], np.float32)
+        weights[: tensor.shape[0]] = to_fp32(read_rows(tensor))
+        self._owned.append(weights)
+        self._append(Kind.ADD_AND_NORM, self.update, target, weights=address_of(weights))
+
+    def _multiply(self, source: Buffer, parts: list[StoredTensor], target: Buffer) -> None:
+        matrix = pack(parts, self._arena, int8=self._int8)
+        self._owned.append(matrix)
+        weights, scales = address_of(matrix.panels), address_of(matrix.scales)
+        self._append(
+            Kind.MULTIPLY, source, target, weights=weights, format=matrix.format, scales=scales
+        )
+
+    def _append(self, kind: Kind, source: Buffer, target: Buffer, **fields: int) -> None:
+        self._owned += [source, target]
+        self._ops.append(
+            Op(
+                kind,
+                self._sampled_only,
+                source=address_of(source),
+                source_stride=source.strides[0] // source.itemsize,
+                target=address_of(target),
+                target_stride=target.strides[0] // target.itemsize,
+                width=target.shape[1],
+                depth=source.shape[1],
+                **fields,
+            )
+        )
+
+
+def _matrices(checkpoint: Checkpoint, layer: int) -> list[list[StoredTensor]]:
+    return [[checkpoint.layer(layer, name) for name in names] for names in _MATRICES]
+
+
+def _buffer(columns: int) -> Buffer:
+    """Rows are an odd number of cache lines apart, so that a tile's rows share no cache set."""
+    stride = padded(columns) + 16
+    return Arena(4 * MAX_ROWS * stride).take((MAX_ROWS, stride))[:, : padded(columns)]

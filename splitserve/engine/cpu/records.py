@@ -1,0 +1,92 @@
+"""What the runner hands to the kernels. Addresses are in bytes, strides in floats."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+from splitserve.engine.cpu.target import ATTENTION_ROWS
+
+ENTRY_POINT = "splitserve_forward"
+COUNTERS_PER_OP = 16  # items taken and items done, on a cache line each
+# A thread's scratch: a tile's queries, scores and results, then three tables of two rows each.
+SCRATCH_ROWS = 3 * ATTENTION_ROWS + 6
+
+
+class Format(IntEnum):
+    BF16 = 0  # columns i and i + LANES of a panel share a 32-bit lane
+    FP16 = 1
+    FP32 = 2
+    INT8 = 3  # with one fp32 scale for each output column
+
+
+WEIGHT_BYTES = (2, 2, 4, 1)  # by format
+
+
+class Kind(IntEnum):
+    ADD_AND_NORM = 0
+    MULTIPLY = 1
+    ROTATE_AND_STORE = 2
+    ATTEND = 3
+    SWIGLU = 4
+
+
+class Op(NamedTuple):
+    """One instruction of the model's program."""
+
+    kind: int
+    sampled_only: int  # no later step reads its result, so only rows that sample need it
+    source: int
+    source_stride: int
+    target: int = 0
+    target_stride: int = 0
+    width: int = 0  # padded columns of the target
+    depth: int = 0  # padded columns of the source
+    weights: int = 0
+    format: int = 0
+    scales: int = 0
+    kv: int = 0  # this layer's part of block 0
+
+
+class Model(NamedTuple):
+    ops: int
+    num_ops: int
+    width: int
+    norm_epsilon: float
+    num_kv_heads: int
+    group_size: int  # query heads for each KV head
+    head_size: int
+    key_column: int  # where keys start in a row of queries, keys and values
+    value_column: int
+    block_size: int
+    block_stride: int
+    residual: int
+    num_threads: int
+
+
+class Span(NamedTuple):
+    """Neighbouring rows that hold neighbouring tokens of one sequence."""
+
+    row: int
+    num_rows: int
+    position: int
+    table: int  # where the sequence's block table starts in `Batch.tables`
+
+
+class Batch(NamedTuple):
+    """One pass over the model. Rows that sample come first, each a span of its own."""
+
+    num_rows: int
+    num_sampled: int
+    num_spans: int
+    spans: int
+    counters: int  # [ops, COUNTERS_PER_OP], zeroed
+    tables: int
+    rotations: int  # [rows, head size]: the cosines, then the sines
+    scratch: int  # [threads, SCRATCH_ROWS, scratch_stride]
+    scratch_stride: int
+
+
+def to_bytes(record: Model | Batch) -> bytes:
+    """Every field takes 8 bytes, as `primitives.reader` expects."""
+    kinds = type(record).__annotations__.values()
+    return struct.pack("".join("d" if kind is float else "q" for kind in kinds), *record)

@@ -1,0 +1,39 @@
+"""What the kernels are shaped to: this CPU, or the one that numba's variables name."""
+
+import os
+import platform
+from typing import Any
+
+import llvmlite.binding as llvm
+
+CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES: str = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+
+# Shapes change the speed but never a result, since a lane's arithmetic is its own. The variable
+# lets any CPU run the shapes of another, which is how both are tested on one machine.
+_HAS_AVX512 = "+avx512f" in FEATURES.split(",")
+LANES = {"8": 8, "16": 16}.get(os.environ.get("SPLITSERVE_LANES", ""), 16 if _HAS_AVX512 else 8)
+# Sums fill the registers, less those for operands: 24 of AVX-512's 32, and 12 of AVX2's 16.
+MATMUL_ROWS = 12 if LANES == 16 else 6
+ATTENTION_ROWS = 6
+ATTENTION_VECTORS = 4 if LANES == 16 else 2
+
+PANEL_COLUMNS = 2 * LANES
+# Matrices and activations are padded with zeros to a multiple of this many columns.
+PADDED_COLUMNS = 64
+
+WIDENS_FP16 = platform.machine() != "x86_64" or "+f16c" in FEATURES.split(",")
+
+
+def padded(columns: int) -> int:
+    return -(-columns // PADDED_COLUMNS) * PADDED_COLUMNS
+
+
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(
+        CPU_NAME, FEATURES, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
+    )
