@@ -1,18 +1,176 @@
-"""A spec from its TOML file."""
+"""A spec from its TOML file, forgiving of spelling where only one thing can be meant."""
 
+import difflib
+import os
+import re
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec import inspect
 
+from harness.models import PRESETS
+from harness.text_file import is_damaged, open_text
+from harness.workload.load import is_built_in
 from splitserve.errors import BadInput
+from splitserve.files import FORMAT
 from splitserve.spec import Spec
+
+MAX_SPEC_CHARACTERS = 100_000
+_SINGULARS = {"layout": "layouts", "column": "columns"}
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_ASSIGNMENT = re.compile(r"(\s*[\w.-]+\s*=\s*)([^#]*?)\s*(#.*)?")
+_MAX_LINE_MENDED = 1000
 
 
 def read_spec(path: Path) -> Spec:
+    text = _read_text(path)
     try:
-        return msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), Spec)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, msgspec.ValidationError) as error:
-        raise BadInput(f"{path}: {error}") from error
+        table = _parse(text)
+        if table.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+            raise BadInput(
+                f"it has format {table['format']}; this splitserve reads format {FORMAT}"
+            )
+        keys = _checked(table, Spec, text.split("\n"))
+    except BadInput as error:
+        raise BadInput(f"spec {path}: {error}") from error
+    return _with_paths_from(msgspec.convert(keys, Spec), path.parent)
+
+
+def _read_text(path: Path) -> str:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise BadInput(f"spec {path} is a folder or a pipe: give a TOML file")
+    try:
+        with open_text(path) as file:
+            text = file.read(MAX_SPEC_CHARACTERS + 1)
+    except (OSError, EOFError) as error:
+        raise BadInput(f"cannot read spec {path}: {getattr(error, 'strerror', error)}") from error
+    if len(text) > MAX_SPEC_CHARACTERS:
+        raise BadInput(f"spec {path} has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
+    if not text.strip():
+        raise BadInput(f"spec {path} is empty")
+    return text
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """Only a line that TOML refuses is mended, so a sound file means just what TOML says."""
+    lines = text.split("\n")
+    while True:
+        try:
+            return tomllib.loads("\n".join(lines) + "\n")
+        except (RecursionError, ValueError) as error:
+            at = re.search(r" \(at line (\d+), column \d+\)", str(error))
+            if not at:
+                raise BadInput(f"it is not TOML: {error}") from error
+            index = int(at[1]) - 1
+            mended = _mend(lines[index])
+            if mended == lines[index] or lines[index] != text.split("\n")[index]:
+                shown = text.split("\n")[index].strip()[:80]
+                raise BadInput(
+                    f"line {at[1]}, {shown!r}, is not TOML: {str(error)[: at.start()].lower()}. "
+                    'Write each key once, like devices = 8 or layouts = ["8A", "3P+5D"]'
+                ) from error
+            lines[index] = mended
+
+
+def _mend(line: str) -> str:
+    """Undo what word processors do to spaces and quotes, and quote a bare word."""
+    line = line.translate({0xA0: " ", 0xDCA0: " ", 0xFEFF: "", 0x201C: '"', 0x201D: '"'})
+    match = _ASSIGNMENT.fullmatch(line) if len(line) < _MAX_LINE_MENDED else None
+    if not match or not re.fullmatch(r"[\w./~][\w./~:+-]*", match[2]):
+        return line
+    try:
+        tomllib.loads(line)
+    except tomllib.TOMLDecodeError:
+        return f'{match[1]}"{match[2]}"'
+    return line
+
+
+def _checked(
+    table: dict[str, Any], struct: type, lines: list[str], start: int = 0
+) -> dict[str, Any]:
+    """`table` with the struct's own spellings and types. It begins at line index `start`."""
+    fields = {field.name: field for field in msgspec.structs.fields(struct)}
+    checked: dict[str, Any] = {}
+    for written, value in table.items():
+        key = re.sub(r"[-\s]+", "_", written.strip().lower())
+        key = _SINGULARS.get(key, key)
+        index = _line_of(written, lines, start)
+        where = f"line {index + 1}: "
+        if key not in fields:
+            raise BadInput(f"{where}unknown key {written!r}{_hint(key, struct)}")
+        if key in checked:
+            raise BadInput(f"{where}{key} is given twice")
+        kind = fields[key].type
+        if isinstance(value, dict) and isinstance(fields[key].default, msgspec.Struct):
+            checked[key] = _checked(value, kind, lines, index)
+            continue
+        if is_damaged(str(value) if isinstance(value, str) else ""):
+            raise BadInput(f"{where}{key} is not in UTF-8: save the file as UTF-8")
+        expected = _bare(inspect.type_info(kind))
+        try:
+            checked[key] = msgspec.convert(_coerced(value, expected), kind, strict=False)
+            msgspec.json.encode(checked[key])
+        except (msgspec.ValidationError, UnicodeError) as error:
+            reason = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
+            if isinstance(expected, inspect.LiteralType):
+                reason = f"choose from {', '.join(map(str, expected.values))}"
+            raise BadInput(f"{where}{written} = {value!r:.80}: {reason.lower()}") from error
+    return checked
+
+
+def _line_of(key: str, lines: list[str], start: int) -> int:
+    pattern = re.compile(rf"""[^#]*?(?<![\w-])["']?{re.escape(key)}["']?\s*[=.\]]""")
+    found = (i for i in range(start, len(lines)) if pattern.match(lines[i][:_MAX_LINE_MENDED]))
+    return next(found, start)
+
+
+def _hint(key: str, struct: type) -> str:
+    names = [field.name for field in msgspec.structs.fields(struct)]
+    if struct is not Spec and _SINGULARS.get(key, key) in Spec.__struct_fields__:
+        return " in this table: move it above the first [table]"
+    close = difflib.get_close_matches(key[:100], names, 1)
+    return f"; did you mean {close[0]}?" if close else f"; the keys are {', '.join(names)}"
+
+
+def _bare(kind: inspect.Type) -> inspect.Type:
+    if isinstance(kind, inspect.Metadata):
+        return _bare(kind.type)
+    return _bare(kind.types[0]) if isinstance(kind, inspect.UnionType) else kind
+
+
+def _coerced(value: Any, expected: inspect.Type) -> Any:
+    if isinstance(expected, inspect.VarTupleType):
+        if isinstance(value, dict):  # columns = {prompt = "question"}
+            return [f"{key}={each}" for key, each in value.items()]
+        return [value] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    value = value.strip()
+    if isinstance(expected, inspect.LiteralType):
+        return re.sub(r"[_\s]+", "-", value.lower())
+    return _TRUTH.get(value.lower(), value) if isinstance(expected, inspect.BoolType) else value
+
+
+def _with_paths_from(spec: Spec, folder: Path) -> Spec:
+    """A relative path is relative to the spec's folder, wherever the command runs."""
+
+    def beside(name: str) -> str:
+        # Not `resolve()`: a virtual environment's Python is a link that must stay one.
+        return os.path.abspath(folder / os.path.expanduser(name))
+
+    changes = {}
+    for key in ("model", "checkpoint"):
+        name = getattr(spec, key)
+        if name and name.lower() in PRESETS and key == "model":
+            changes[key] = name.lower()
+        elif name and (name.startswith((".", "~")) or os.path.exists(beside(name))):
+            changes[key] = beside(name)
+    if spec.workload and not is_built_in(spec.workload):
+        changes["workload"] = beside(spec.workload)
+    if spec.calibration:
+        changes["calibration"] = beside(spec.calibration)
+    if spec.worker_python and "/" in spec.worker_python:
+        changes["worker_python"] = beside(spec.worker_python)
+    return msgspec.structs.replace(spec, **changes)

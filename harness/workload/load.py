@@ -1,18 +1,25 @@
 """From a spec's `workload` key to the workload."""
 
-import json
+import dataclasses
+import difflib
+import os
 import re
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from harness.models import PRESETS, weights_of
+from harness.workload.columns import parse_chosen
 from harness.workload.context import context_of
+from harness.workload.from_table import of_lengths, of_prompts
 from harness.workload.mlperf_sets import MLPERF_SETS, MlperfSet
+from harness.workload.table import read_table
 from harness.workload.workload import Workload
 from splitserve.errors import BadInput
 from splitserve.spec import Spec
 
+_NAMES = ("sample", *MLPERF_SETS)
 _FIXED = re.compile(r"\s*(\d{1,12})\s*:\s*(\d{1,12})\s*", re.ASCII)
 _FIXED_SAMPLES = 1024  # distinct made-up prompts, so that no server's prefix cache is flattered
 _SAMPLE_FILE = Path(__file__).with_name("sample.jsonl")
@@ -23,34 +30,47 @@ def load_workload(spec: Spec) -> Workload:
     """The spec's workload; else the preset's; else the sample prompts."""
     preset = PRESETS.get(spec.model)
     name = spec.workload or (preset.workload if preset else "sample")
+    if spec.columns and is_built_in(name):
+        raise BadInput(f"--column is for a workload file, and {name} is built in")
     if name.lower() in MLPERF_SETS:
         return _mlperf_lengths(MLPERF_SETS[name.lower()], spec)
     if fixed := _FIXED.fullmatch(name):
         return _fixed_lengths(int(fixed[1]), int(fixed[2]), spec)
     if name.lower() == "sample":
         return _sample(spec)
-    raise BadInput(f"unknown workload {name!r}")
+    return _from_file(Path(name).expanduser(), spec)
+
+
+def is_built_in(name: str) -> bool:
+    return name.lower() in _NAMES or _FIXED.fullmatch(name) is not None
+
+
+def _from_file(path: Path, spec: Spec) -> Workload:
+    if not os.path.isfile(path):
+        if os.path.exists(path):
+            raise BadInput(f"workload {path} is a folder or a pipe: give a file")
+        close = difflib.get_close_matches(path.name.lower(), _NAMES, 1)
+        raise BadInput(
+            f"unknown workload {str(path)!r}: it is not a file, {', '.join(_NAMES)} or lengths "
+            "such as 1000:500" + (f"; did you mean {close[0]}?" if close else "")
+        )
+    chosen, context = parse_chosen(spec.columns), context_of(spec)
+    try:
+        table = read_table(path, chosen)
+        build = of_prompts if table.prompts else of_lengths
+        return build(path.name, table, spec, context)
+    except BadInput as error:
+        raise BadInput(f"workload {path}: {error}") from error
 
 
 def _sample(spec: Spec) -> Workload:
-    from harness.workload.tokenizer import load_tokenizer
-
-    tokenizer = load_tokenizer(spec)
-    rows = [json.loads(line) for line in _SAMPLE_FILE.read_text().splitlines()]
-    chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
-    prompts = [np.array(tokenizer.chat(chat), np.int32) for chat in chats]
-    prompt_lens = np.array([len(prompt) for prompt in prompts], np.int32)
     cap = spec.max_output_tokens or _SAMPLE_OUTPUT_TOKENS
-    context_of(spec).check("the longest request of sample", int(prompt_lens.max()), cap)
-    return Workload(
-        name="sample",
-        prompt_lens=prompt_lens,
-        output_lens=np.full(len(rows), cap, np.int32),
-        max_output_tokens=cap,
-        longest_request=int(prompt_lens.max()) + cap,
-        ignore_eos=spec.ignore_eos,
-        prompts=prompts,
-        references=[row["reference"] for row in rows],
+    # Small models write far more than these references do, so every answer is expected to be cut.
+    workload = _from_file(
+        _SAMPLE_FILE, structs.replace(spec, max_output_tokens=cap, ignore_eos=True)
+    )
+    return dataclasses.replace(
+        workload, name="sample", ignore_eos=spec.ignore_eos or workload.prompts is None
     )
 
 

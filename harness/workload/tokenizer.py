@@ -62,8 +62,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_each(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
-        batch = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of texts that have their special tokens already."""
+        batch = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in batch]
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:

@@ -1,0 +1,1 @@
+"""Readers of workload files. Each yields batches of the columns that it recognises."""

@@ -1,0 +1,131 @@
+"""CSV and its kin: any usual separator, below a title or above a total."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from harness.text_file import open_text
+from harness.workload.columns import (
+    BATCH_ROWS,
+    Batch,
+    Chosen,
+    Column,
+    Field,
+    has_requests,
+    recognise,
+    select,
+)
+from harness.workload.limits import MAX_FILE_BYTES
+from splitserve.errors import BadInput
+
+_SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a separator that no text has, so that commas in a lone column are text
+_HEADER_WITHIN_LINES = 50
+_MAX_HEADER_CHARACTERS = 20_000
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|average|mean):?\s*", re.IGNORECASE)
+_UNIT = re.compile(r"\W*(tokens?|count|n|s|ms|secs?|seconds|utc|)\W*", re.IGNORECASE)
+
+
+class Header(msgspec.Struct, frozen=True):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def find_header(path: Path, chosen: Chosen) -> Header | None:
+    """The first line that names a column of requests. A lone name yields to a later, wider one."""
+    lone = None
+    for header in _possible_headers(path):
+        found = recognise(header.names, chosen)
+        if has_requests(found):
+            if len(header.names) > 1 and (lone is None or len(found) > 1):
+                return header
+            lone = lone or Header(header.line, _ONE_COLUMN, header.names)
+    return lone
+
+
+def read_delimited(path: Path, chosen: Chosen) -> Iterator[Batch]:
+    header = find_header(path, chosen) or max(
+        _possible_headers(path), key=lambda each: len(each.names), default=Header(1, ",", [])
+    )
+    try:
+        found = select(header.names, chosen)
+    except BadInput as error:
+        raise BadInput(f"line {header.line}: {error}") from error
+    for number, (lines, rows, is_last) in enumerate(_rows(path, header)):
+        if number == 0 and Field.PROMPT not in found and _is_units(rows[0], found):
+            del lines[0], rows[0]
+        if is_last and rows and _is_total(rows[-1], found):
+            del lines[-1], rows[-1]
+        if rows:
+            yield {
+                field: Column(header.names[i], [row[i] for row in rows], lines, "line")
+                for field, i in found.items()
+            }
+
+
+def _possible_headers(path: Path) -> Iterator[Header]:
+    with open_text(path) as file:
+        for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1):
+            if not line.strip() or len(line) > _MAX_HEADER_CHARACTERS:
+                continue
+            for separator in [each for each in _SEPARATORS if each in line] or [_ONE_COLUMN]:
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                yield Header(number, separator, [cell.strip() for cell in cells])
+
+
+def _rows(path: Path, header: Header) -> Iterator[tuple[list[int], list[list[str]], bool]]:
+    """Batches of rows as wide as the header, with their line numbers; and which is the last."""
+    csv.field_size_limit(MAX_FILE_BYTES)
+    width = len(header.names)
+    lines: list[int] = []
+    rows: list[list[str]] = []
+    with open_text(path) as file:
+        below = islice(file, header.line, None)
+        reader = csv.reader(below, delimiter=header.separator, skipinitialspace=True, strict=True)
+        line = header.line + 1
+        try:
+            for row in reader:
+                if (row and row[0].strip()) or "".join(row).strip():
+                    if len(rows) == BATCH_ROWS:
+                        yield lines, rows, False
+                        lines, rows = [], []
+                    lines.append(line)
+                    rows.append(row if len(row) == width else _fit(row, width, line))
+                line = header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise BadInput(
+                f"line {line}: a quote is not closed, or text follows it; "
+                'put the whole cell in quotes, and write a quote inside it as ""'
+            ) from error
+    if rows:
+        yield lines, rows, True
+
+
+def _fit(row: list[str], width: int, line: int) -> list[str]:
+    if "".join(row[width:]).strip():
+        raise BadInput(
+            f"line {line} has {len(row)} cells and the header has {width}: "
+            "put quotes around a cell that holds the separator"
+        )
+    return row + [""] * (width - len(row))
+
+
+def _is_units(row: list[str], found: dict[Field, int]) -> bool:
+    return all(len(row[i]) < 20 and _UNIT.fullmatch(row[i]) for i in found.values()) and any(
+        row[i] for i in found.values()
+    )
+
+
+def _is_total(row: list[str], found: dict[Field, int]) -> bool:
+    """Among prompts, `Total` is a label only if it is the prompt and what follows is numbers."""
+    label, *rest = (cell for cell in row if cell.strip())
+    if Field.PROMPT in found and not (rest and all(cell.strip()[0].isdigit() for cell in rest)):
+        return False
+    return bool(_TOTAL.fullmatch(label)) and (
+        Field.PROMPT not in found or row[found[Field.PROMPT]].strip() in ("", label.strip())
+    )

@@ -1,0 +1,91 @@
+"""Which reader a file needs. Content decides where it can, since names mislead."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.text_file import encoding_of, is_gzipped, open_bytes, open_text
+from harness.workload.columns import Batch, Chosen, recognise
+from harness.workload.formats.delimited import find_header, read_delimited
+from harness.workload.formats.json_files import read_json_file
+from harness.workload.formats.records import batches_of
+from harness.workload.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
+from splitserve.errors import BadInput
+
+_NOT_READ = {
+    b"PK\x03\x04": "it is a spreadsheet or a zip archive: save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "it is a spreadsheet: save it as CSV",
+    b"\x28\xb5\x2f\xfd": "it is compressed with zstd: unpack it, or use gzip",
+    b"\xfd7zXZ": "it is compressed with xz: unpack it, or use gzip",
+    b"BZh91AY": "it is compressed with bzip2: unpack it, or use gzip",
+    b"version https://git-lfs": "it is a Git LFS pointer: fetch the data with `git lfs pull`",
+}
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{)')
+_NUMBERS_ONLY = re.compile(r"[\d\s,;:.|-]+")
+
+
+def read_batches(path: Path, chosen: Chosen) -> Iterator[Batch]:
+    num_rows = 0
+    try:
+        _check_size(path)
+        for batch in _reader(path, chosen):
+            size = len(next(iter(batch.values())).cells)
+            num_rows += size
+            check_limit(num_rows, MAX_ROWS, "rows")
+            if size:
+                yield batch
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise BadInput(f"it is a damaged gzip file: {error}") from error
+    except OSError as error:
+        raise BadInput(f"it cannot be read: {error.strerror or error}") from error
+    if not num_rows:
+        raise BadInput("it has no requests")
+
+
+def _check_size(path: Path) -> None:
+    check_limit(path.stat().st_size, MAX_FILE_BYTES, "bytes")
+    if is_gzipped(path):
+        with open_bytes(path) as file:
+            while file.read(2**20):
+                check_limit(file.tell(), MAX_FILE_BYTES, "bytes when unpacked")
+
+
+def _reader(path: Path, chosen: Chosen) -> Iterator[Batch]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    if not head.strip():
+        return iter(())
+    if head.startswith(b"PAR1"):
+        from harness.workload.formats.parquet import read_parquet
+
+        return read_parquet(path, chosen)
+    for magic, why in _NOT_READ.items():
+        if head.startswith(magic):
+            raise BadInput(why)
+    if re.match(rb"\x80[\x02-\x05]", head) or suffix in (".pkl", ".pickle"):
+        from harness.workload.formats.pandas_pickle import read_pickle
+
+        return read_pickle(path, chosen)
+    text = head.decode(encoding_of(head), "replace")
+    if len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > max(4, len(text) // 50):
+        raise BadInput("it is not text, Parquet or a pickle")
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
+        return read_json_file(path, chosen)
+    if suffix in (".csv", ".tsv") or chosen or _is_table(path) or _NUMBERS_ONLY.fullmatch(text):
+        return read_delimited(path, chosen)
+    return batches_of(_prompt_lines(path), "line", chosen)
+
+
+def _is_table(path: Path) -> bool:
+    header = find_header(path, {})
+    return header is not None and len(recognise(header.names, {})) > 1
+
+
+def _prompt_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield number, line.removesuffix("\n")

@@ -1,0 +1,146 @@
+"""A file's rows as a workload for one model: how long the answers are, and which requests fit."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.models import PRESETS, weights_of
+from harness.workload.context import Context
+from harness.workload.mlperf_sets import MLPERF_SETS
+from harness.workload.table import Table
+from harness.workload.workload import Lengths, Seconds, Workload
+from splitserve.errors import BadInput
+from splitserve.spec import Spec
+
+DEFAULT_MAX_OUTPUT_TOKENS = 256
+Rows = NDArray[np.intp]
+
+
+def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workload:
+    assert table.prompt_lens is not None
+    prompt_lens, output_lens = table.prompt_lens, table.output_lens
+    notes = list(table.notes)
+    if output_lens is None:
+        if not spec.max_output_tokens:
+            raise BadInput(
+                "it has no column of answer lengths: name one with --column output_tokens=NAME, "
+                "or give all answers one length with --max-output-tokens"
+            )
+        output_lens = np.full_like(prompt_lens, spec.max_output_tokens)
+    output_lens = _capped(output_lens, spec.max_output_tokens, notes)
+    notes += [
+        f"These look like the prompts of MLPerf's {data.name}. Its reference answers are shorter "
+        f"than the model's own, which --workload {data.name} has."
+        for data in MLPERF_SETS.values()
+        if data.matches(prompt_lens)
+    ]
+    rows = _usable_rows(table, prompt_lens, output_lens, context, notes)
+    rows, arrivals_s = _in_time_order(table, rows, notes)
+    return Workload(
+        name=name,
+        prompt_lens=prompt_lens[rows],
+        output_lens=output_lens[rows],
+        max_output_tokens=int(output_lens[rows].max()),
+        longest_request=int((prompt_lens + output_lens)[rows].max()),
+        arrivals_s=arrivals_s,
+        notes=tuple(notes),
+    )
+
+
+def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workload:
+    from harness.workload.tokenized import tokenize
+
+    tokens = tokenize(table, spec, context)
+    notes = [*table.notes, *tokens.notes]
+    preset = PRESETS.get(spec.model)
+    usual_cap = preset.max_output_tokens if preset else DEFAULT_MAX_OUTPUT_TOKENS
+    cap = spec.max_output_tokens or usual_cap
+    data = MLPERF_SETS[preset.workload] if preset else None
+    given_as_ids = all(isinstance(prompt, np.ndarray) for prompt in table.prompts)
+    is_mlperf = data is not None and given_as_ids and data.matches(tokens.prompt_lens)
+    forced = spec.ignore_eos or tokens.prompts is None
+
+    if table.output_lens is not None:
+        output_lens = _capped(table.output_lens, spec.max_output_tokens, notes)
+        cap = int(output_lens.max())
+        # Answers that are to be scored must be left to end by themselves.
+        forced = forced or not any(table.references)
+    elif spec.ignore_eos:
+        output_lens = np.full_like(tokens.prompt_lens, cap)
+    elif data and is_mlperf:
+        output_lens = np.minimum(data.output_lens(weights_of(spec)), cap)
+        notes.append(data.answers_note(weights_of(spec)))
+    else:
+        known = tokens.reference_lens > 0
+        output_lens = np.where(known, np.minimum(tokens.reference_lens + 1, cap), cap)  # with EOS
+        guess = "as long as its reference, up to" if known.any() else "as long as its limit of"
+        notes.append(f"Predictions take each answer to be {guess} {cap:,} tokens.")
+
+    room = output_lens if forced else np.full_like(output_lens, cap)
+    if table.times_s is None:
+        _check_all_fit(table, tokens.prompt_lens, room, context)
+    rows = _usable_rows(table, tokens.prompt_lens, room, context, notes)
+    rows, arrivals_s = _in_time_order(table, rows, notes)
+    scorable = tokens.prompts is not None and any(table.references)
+    return Workload(
+        name=name,
+        prompt_lens=tokens.prompt_lens[rows],
+        output_lens=np.maximum(output_lens[rows], 1),
+        max_output_tokens=cap,
+        longest_request=int((tokens.prompt_lens + room)[rows].max()),
+        ignore_eos=forced,
+        prompts=[tokens.prompts[row] for row in rows] if tokens.prompts else None,
+        references=[table.references[row] for row in rows] if scorable else None,
+        arrivals_s=arrivals_s,
+        official=is_mlperf and cap == usual_cap and not forced and table.times_s is None,
+        notes=tuple(notes),
+    )
+
+
+def _capped(output_lens: Lengths, cap: int | None, notes: list[str]) -> Lengths:
+    if cap is None or output_lens.max() <= cap:
+        return output_lens
+    num_cut = int((output_lens > cap).sum())
+    notes.append(
+        f"--max-output-tokens cuts {num_cut:,} of {len(output_lens):,} answers to {cap:,}."
+    )
+    return np.minimum(output_lens, cap)
+
+
+def _check_all_fit(table: Table, prompt_lens: Lengths, room: Lengths, context: Context) -> None:
+    """A set of prompts is a test that must be taken whole, so none is dropped."""
+    totals = prompt_lens + room
+    row, num_over = int(totals.argmax()), int((totals > context.num_tokens).sum())
+    among = f", the longest of {num_over:,} that do not fit," if num_over > 1 else ""
+    context.check(table.place(row) + among, int(prompt_lens[row]), int(room[row]))
+
+
+def _usable_rows(
+    table: Table, prompt_lens: Lengths, room: Lengths, context: Context, notes: list[str]
+) -> Rows:
+    """Traffic was recorded on another model, so what cannot be sent is counted and left out."""
+    empty = (prompt_lens == 0) | (room == 0)
+    too_long = ~empty & (prompt_lens + room > context.num_tokens)
+    if (empty | too_long).all():
+        row = int(too_long.argmax())
+        context.check(f"no request fits: {table.place(row)}", int(prompt_lens[row]), int(room[row]))
+        raise BadInput("every request has a prompt or an answer of no tokens")
+    reasons = ("have no prompt or no answer", empty), (f"exceed {context.described}", too_long)
+    for reason, left_out in reasons:
+        if count := int(left_out.sum()):
+            notes.append(
+                f"Left out {count:,} of {len(room):,} requests ({count / len(room):.1%}), "
+                f"which {reason}."
+            )
+    return np.flatnonzero(~empty & ~too_long)
+
+
+def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Seconds | None]:
+    if table.times_s is None:
+        return rows, None
+    rows = rows[np.argsort(table.times_s[rows], kind="stable")]
+    arrivals_s = table.times_s[rows] - table.times_s[rows[0]]
+    if arrivals_s[-1] == 0:
+        notes.append("All requests have the same time, so arrivals are Poisson.")
+        return rows, None
+    notes.append("Requests arrive as in the trace, with its clock stretched to each rate.")
+    return rows, arrivals_s

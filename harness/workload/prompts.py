@@ -1,0 +1,145 @@
+"""From a row's cells to its prompt: token ids, or a conversation that is still to be tokenized."""
+
+import ast
+import json
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from harness.text_file import is_damaged
+from harness.workload.columns import STRUCTURED_NAMES, Batch, Column, Field, plain_name
+from harness.workload.context import MAX_TOKENS
+from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS, MAX_TOKEN_IDS, check_limit
+from harness.workload.workload import Lengths
+
+Chat = list[dict[str, str]]
+Prompt = Lengths | str | Chat  # token ids, one user's words, or messages
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+# Western text has its accents one or two at a time. Other legacy encodings have long runs.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
+_EXPECTED = "where text, chat messages or token ids should be"
+
+
+class PromptReader:
+    def __init__(self) -> None:
+        self.prompts: list[Prompt] = []
+        self.references: list[str | None] = []
+        self.guessed_encoding = False
+        self._num_characters = 0
+        self._num_token_ids = 0
+
+    def add(self, batch: Batch) -> None:
+        column = batch[Field.PROMPT]
+        check_limit(len(self.prompts) + len(column.cells), MAX_PROMPTS, "prompts")
+        if not self.prompts and all(map(_is_number, column.cells)):
+            flags = f"--column prompt_tokens={column.name} --column output_tokens=NAME"
+            raise column.refusal(0, f"and holds only numbers: if they are lengths, add {flags}")
+        structured = plain_name(column.name.rpartition(".")[2]) in STRUCTURED_NAMES
+        for index, cell in enumerate(column.cells):
+            if structured and isinstance(cell, str):
+                cell = _parse_list(cell)
+            prompt = self._prompt(cell, batch, index)
+            reference = self._optional_text(batch, Field.REFERENCE, index)
+            if isinstance(prompt, list):
+                if prompt[-1]["role"] == "assistant":
+                    answer = prompt.pop()["content"]
+                    reference = reference or answer
+                if not any(message["content"] for message in prompt):
+                    raise column.refusal(index, "which has no message for the model to answer")
+            self.prompts.append(prompt)
+            self.references.append(reference or None)
+
+    def _prompt(self, cell: Any, batch: Batch, index: int) -> Prompt:
+        column = batch[Field.PROMPT]
+        if isinstance(cell, list | tuple | np.ndarray) and len(cell):
+            if isinstance(cell[0], dict):
+                chat = [self._message(each, column, index) for each in cell]
+                return chat if chat[0]["role"] == "system" else self._system(batch, index) + chat
+            if plain_name(column.name) != "turns":
+                return self._token_ids(cell, column, index)
+            cell = cell[0]  # later turns follow answers that the file does not have
+        text = self._text(cell, column, index)
+        if not text.strip():
+            raise column.refusal(index, _EXPECTED)
+        if context := self._optional_text(batch, Field.CONTEXT, index):
+            text = f"{text.strip()}\n\n{context}"
+        system = self._system(batch, index)
+        return [*system, {"role": "user", "content": text.strip()}] if system else text
+
+    def _system(self, batch: Batch, index: int) -> Chat:
+        content = self._optional_text(batch, Field.SYSTEM, index)
+        return [{"role": "system", "content": content}] if content else []
+
+    def _message(self, message: Any, column: Column, index: int) -> dict[str, str]:
+        """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+        keys = {str(k).lower(): v for k, v in message.items()} if isinstance(message, dict) else {}
+        role, content = keys.get("role", keys.get("from")), keys.get("content", keys.get("value"))
+        if isinstance(content, list):
+            content = [part.get("text") if isinstance(part, dict) else part for part in content]
+            if all(isinstance(part, str) for part in content):
+                content = "\n".join(content)
+        if not isinstance(role, str) or not isinstance(content, str):
+            raise column.refusal(index, "but each message needs a role, and content that is text")
+        role = self._text(role, column, index).strip().lower()
+        return {
+            "role": _ROLES.get(role, role),
+            "content": self._text(content, column, index).strip(),
+        }
+
+    def _token_ids(self, cell: Any, column: Column, index: int) -> Lengths:
+        self._num_token_ids += len(cell)
+        check_limit(self._num_token_ids, MAX_TOKEN_IDS, "token ids")
+        try:
+            if np.ndim(cell[0]) == 0:
+                ids = np.fromiter(cell, np.float64, len(cell))
+                if ((ids >= 0) & (ids < MAX_TOKENS) & (ids == np.rint(ids))).all():
+                    return ids.astype(np.int32)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise column.refusal(index, "but a list must hold chat messages, or whole token ids")
+
+    def _optional_text(self, batch: Batch, field: Field, index: int) -> str:
+        if field not in batch:
+            return ""
+        cell = batch[field].cells[index]
+        if isinstance(cell, list):  # several accepted answers
+            cell = cell[0] if cell else None
+        if cell is None or (isinstance(cell, float) and np.isnan(cell)):
+            return ""
+        text = str(cell) if isinstance(cell, int | float) else cell
+        return self._text(text, batch[field], index).strip()
+
+    def _text(self, cell: Any, column: Column, index: int) -> str:
+        if not isinstance(cell, str):
+            raise column.refusal(index, _EXPECTED)
+        self._num_characters += len(cell)
+        check_limit(self._num_characters, MAX_CHARACTERS, "characters of text")
+        text = self._mended(cell, column, index) if is_damaged(cell) else cell
+        return unicodedata.normalize("NFC", text).replace("\0", "")
+
+    def _mended(self, text: str, column: Column, index: int) -> str:
+        try:
+            raw = text.encode(errors="surrogateescape")
+        except UnicodeEncodeError:  # an emoji that was cut in half
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if _NOT_WESTERN.search(raw):
+            raise column.refusal(index, "which is not in UTF-8: save the file as UTF-8")
+        self.guessed_encoding = True
+        return raw.decode("cp1252")
+
+
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, int | float) or (isinstance(cell, str) and cell.strip().isdigit())
+
+
+def _parse_list(text: str) -> Any:
+    """A list that a CSV cell holds, as JSON or as pandas prints it."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text) if text.lstrip().startswith("[") else text
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    return None

@@ -1,0 +1,83 @@
+"""A workload file's rows, read and checked, before any model has a say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from harness.workload.columns import Batch, Chosen, Field, plain_name
+from harness.workload.formats.detect import read_batches
+from harness.workload.numbers import to_lengths
+from harness.workload.prompts import Prompt, PromptReader
+from harness.workload.times import TimeReader
+from harness.workload.workload import Lengths, Seconds
+from splitserve.errors import BadInput
+
+_NEEDED_THROUGHOUT = {Field.PROMPT, Field.PROMPT_TOKENS, Field.OUTPUT_TOKENS, Field.TIME}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """It has `prompts` or `prompt_lens`."""
+
+    unit: str
+    places: Lengths  # each row's line or number in the file
+    prompts: list[Prompt]
+    references: list[str | None]
+    prompt_lens: Lengths | None
+    output_lens: Lengths | None
+    times_s: Seconds | None
+    notes: tuple[str, ...]
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.places[row]}"
+
+
+def read_table(path: Path, chosen: Chosen) -> Table:
+    prompts = PromptReader()
+    times: TimeReader | None = None
+    lengths: dict[Field, list[Lengths]] = {Field.PROMPT_TOKENS: [], Field.OUTPUT_TOKENS: []}
+    places = []
+    first: Batch = {}
+    for batch in read_batches(path, chosen):
+        first = first or batch
+        some = next(iter(batch.values()))
+        if changed := (first.keys() ^ batch.keys()) & _NEEDED_THROUGHOUT:
+            raise BadInput(f"{some.unit} {some.places[0]}: only some rows have {min(changed)}")
+        places.append(np.array(some.places, np.int32))
+        if Field.PROMPT in batch:
+            prompts.add(batch)
+        for field in lengths.keys() & batch.keys():
+            lengths[field].append(to_lengths(batch[field]))
+        if Field.TIME in batch:
+            times = times or TimeReader(bare_unit_s=1e-3 if _is_mooncake(batch) else 1)
+            times.add(batch[Field.TIME])
+    prompt_lens, output_lens = (np.concatenate(each) if each else None for each in lengths.values())
+    guessed = f"{path.name} is not in UTF-8, and was read as Windows-1252."
+    table = Table(
+        unit=some.unit,
+        places=np.concatenate(places),
+        prompts=prompts.prompts,
+        references=prompts.references,
+        prompt_lens=prompt_lens,
+        output_lens=output_lens,
+        times_s=times.seconds() if times else None,
+        notes=(guessed,) if prompts.guessed_encoding else (),
+    )
+    _refuse_a_total(table)
+    return table
+
+
+def _is_mooncake(batch: Batch) -> bool:
+    """Mooncake's `timestamp` is in milliseconds, and does not say so."""
+    return {"timestamp", "inputlength"} <= {plain_name(column.name) for column in batch.values()}
+
+
+def _refuse_a_total(table: Table) -> None:
+    columns = [each for each in (table.prompt_lens, table.output_lens) if each is not None]
+    if (
+        len(table.places) > 3
+        and len(columns) == 2
+        and all(0 < c[-1] == c[:-1].sum() for c in columns)
+    ):
+        raise BadInput(f"{table.place(-1)} is the sum of the rows above it: remove the total")

@@ -1,0 +1,149 @@
+"""A trace's times, whether numbers, clock times or dates in any usual spelling."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache
+from itertools import repeat
+from operator import sub
+
+import numpy as np
+
+from harness.workload.columns import Column, plain_name
+from harness.workload.numbers import to_numbers
+from harness.workload.workload import Seconds
+from splitserve.errors import BadInput
+
+_DAY_S = 86400
+_EPOCH = datetime(1970, 1, 1)
+_DATED = re.compile(r":|[A-Za-z]{3}.*\d|\d[-/]\d|\d\.\d+\.\d{4}|\dT\d")
+_STAMP = re.compile(
+    r"(?P<date>[^:]*?)[\sT,_]*"
+    r"(?:(?<!\d)(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?"
+    r"\s*(?P<half>[AP]M)?\s*(?:Z|UTC|GMT)?\s*(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?",
+    re.IGNORECASE,
+)
+_UNAMBIGUOUS = (
+    "%Y %m %d",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%b %d %Y",
+    "%B %d %Y",
+    "%d %b %y",
+    "%a %d %b %Y",
+)
+_UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}
+
+
+class TimeReader:
+    """Takes a column batch by batch, because only all of it can settle what 01/02/2024 means."""
+
+    def __init__(self, *, bare_unit_s: float) -> None:
+        self._bare_unit_s = bare_unit_s
+        self._day_first: list[Seconds] = []
+        self._month_first: list[Seconds] = []
+        self._dated: bool | None = None
+        self._name = ""
+        self._doubt: BadInput | None = None
+
+    def add(self, column: Column) -> None:
+        if self._dated is None:
+            first = column.cells[0]
+            self._dated = isinstance(first, datetime) or (
+                isinstance(first, str) and bool(_DATED.search(first[:100]))
+            )
+            self._name = column.name
+        if not self._dated:
+            day_first = month_first = to_numbers(column, whole=False)
+        elif (iso := _iso_seconds(column.cells)) is not None:
+            day_first = month_first = iso
+        else:
+            day_first, month_first = self._both_readings(column)
+        self._day_first.append(day_first)
+        self._month_first.append(month_first)
+
+    def seconds(self) -> Seconds:
+        """Each row's time since the earliest, to the microsecond."""
+        readings = [np.concatenate(each) for each in (self._day_first, self._month_first)]
+        possible = [times - times.min() for times in readings if not np.isnan(times).any()]
+        if not possible or not np.allclose(possible[0], possible[-1], rtol=0, atol=1e-3):
+            assert self._doubt
+            raise self._doubt
+        times: Seconds = possible[0]
+        if not self._dated:
+            times *= self._unit_s(float(readings[0].min()))
+        elif readings[0].max() < _DAY_S:  # clock times alone, which may pass midnight
+            times = np.unwrap(times, period=_DAY_S)
+            times -= times.min()
+        return times.round(6)
+
+    def _unit_s(self, earliest: float) -> float:
+        for unit, seconds in _UNITS_S.items():
+            named = plain_name(re.sub(r"[()\[\]]", "", self._name)).endswith(unit)
+            if named or 1e9 < earliest * seconds < 1e10:  # a time since 1970 shows its unit
+                return seconds
+        return 1 if earliest > 1e9 else self._bare_unit_s
+
+    def _both_readings(self, column: Column) -> tuple[Seconds, Seconds]:
+        stamps = [_stamp_seconds(cell) for cell in column.cells]
+        day_first, month_first = np.array(stamps).T
+        unread = np.isnan(day_first) & np.isnan(month_first)
+        if unread.any():
+            why = "which is not a time: write it like 2024-01-31 18:15:46.68, or in seconds"
+            raise column.refusal(int(unread.argmax()), why)
+        if self._doubt is None and (day_first != month_first).any():
+            why = "and the file leaves open whether day or month is first: write it like 2024-01-31"
+            self._doubt = column.refusal(int((day_first != month_first).argmax()), why)
+        return day_first, month_first
+
+
+def _iso_seconds(cells: Sequence[str]) -> Seconds | None:
+    """The quick way, for a batch that is all ISO 8601, and all with a zone or all without."""
+    try:
+        stamps = list(map(datetime.fromisoformat, cells))
+        epoch = _EPOCH if stamps[0].tzinfo is None else datetime.fromisoformat("1970-01-01T00:00Z")
+        since = map(sub, stamps, repeat(epoch))
+        return np.fromiter(map(timedelta.total_seconds, since), np.float64, len(stamps))
+    except (ValueError, TypeError):
+        return None
+
+
+def _stamp_seconds(cell: object) -> tuple[float, float]:
+    """Seconds since 1970 if the day comes first, and if the month does; NaN where it cannot."""
+    text = str(cell).strip() if isinstance(cell, str | datetime) else ""
+    match = _STAMP.fullmatch(text) if 0 < len(text) < 100 else None
+    if not match:
+        return np.nan, np.nan
+    date, hour, minute, second, half, zone, zone_minute = match.groups()
+    hours = int(hour or 0)
+    if half:
+        hours = hours % 12 + (12 if half.upper() == "PM" else 0)
+    minutes = hours * 60 + int(minute or 0)
+    if zone:
+        minutes -= int(zone) * 60 + int(zone[0] + (zone_minute or "0"))
+    # Cut at microseconds, as `fromisoformat` does, so that every spelling gives the same time.
+    clock_s = minutes * 60 + (float(second[:9].replace(",", ".")) if second else 0)
+    day_first, month_first = _date_seconds(date)
+    return day_first + clock_s, month_first + clock_s
+
+
+@lru_cache(maxsize=1024)
+def _date_seconds(date: str) -> tuple[float, float]:
+    if not date:
+        return 0, 0
+    words = " ".join(re.findall(r"[^\W_]+", date))
+    return (
+        _first_reading(words, (*_UNAMBIGUOUS, "%d %m %Y", "%d %m %y")),
+        _first_reading(
+            words, _UNAMBIGUOUS if "." in date else (*_UNAMBIGUOUS, "%m %d %Y", "%m %d %y")
+        ),
+    )
+
+
+def _first_reading(words: str, formats: Sequence[str]) -> float:
+    for date_format in formats:
+        try:
+            return (datetime.strptime(words, date_format) - _EPOCH).total_seconds()
+        except ValueError:
+            continue
+    return np.nan
