@@ -1,0 +1,42 @@
+"""What a line chart draws, in the data's own units."""
+
+from dataclasses import dataclass
+
+from harness.report.axis import Axis
+from splitserve.deployment import Basis
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    tip: str
+    valid: bool = True
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    style: str  # a class of the style sheet
+    marks: list[Mark]  # from left to right
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A level to compare with: a bound, the baseline or the published result."""
+
+    value: float
+    label: str
+    style: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    title: str
+    x_title: str
+    x: Axis
+    y: Axis
+    series: list[Series]
+    rules: list[Rule]
+    bases: list[Basis]

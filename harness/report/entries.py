@@ -1,0 +1,66 @@
+"""Each layout's result with its shape, and which layouts a figure has room for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.report.wording import counted
+from harness.results import LayoutResult, Results
+from splitserve.deployment import Basis
+from splitserve.layout import Layout, parse_layout
+
+Kind = Literal["aggregated", "split", "hybrid"]
+KINDS: tuple[Kind, ...] = ("aggregated", "split", "hybrid")
+BASES: tuple[Basis, ...] = ("measured", "emulated", "predicted")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    result: LayoutResult
+    layout: Layout
+    is_best: bool
+
+    @property
+    def name(self) -> str:
+        return self.result.layout
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.layout)
+
+    @property
+    def in_words(self) -> str:
+        return " and ".join(
+            counted(pool.count, f"{pool.role} worker")
+            + (f" of {pool.tp} devices" if pool.tp > 1 else "")
+            for pool in self.layout.pools
+        )
+
+
+def kind_of(layout: Layout) -> Kind:
+    return "aggregated" if layout.prefill is None else "hybrid" if layout.is_hybrid else "split"
+
+
+def entries_of(results: Results) -> list[Entry]:
+    """Best first, as in the results."""
+    return [
+        Entry(each, parse_layout(each.layout), each.layout == results.best)
+        for each in results.layouts
+    ]
+
+
+def best_of(entries: Iterable[Entry], *kinds: Kind) -> Entry | None:
+    """The first valid layout of one of these kinds."""
+    return next((each for each in entries if each.result.valid and each.kind in kinds), None)
+
+
+def leaders(entries: Sequence[Entry], room: int) -> list[Entry]:
+    """The first of each kind, however far down it is, and the first of the rest; in order."""
+    firsts = {each.kind: each for each in reversed(entries)}.values()
+    kept = list(dict.fromkeys([*firsts, *entries]))[:room]
+    return [each for each in entries if each in kept]
+
+
+def bases_of(entries: Iterable[Entry]) -> list[Basis]:
+    found = {each.result.basis for each in entries}
+    return [basis for basis in BASES if basis in found]

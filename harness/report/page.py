@@ -1,0 +1,60 @@
+"""The page: figures from the results, put into a template that escapes all text."""
+
+from pathlib import Path
+
+import jinja2
+
+from harness.report import summary, throughput, wording
+from harness.report.entries import bases_of, entries_of
+from harness.report.latency import latency_charts, latency_ms
+from harness.report.stages import timelines
+from harness.report.winner_map import grid_of
+from harness.results import Results
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def render_page(results: Results) -> str:
+    entries = entries_of(results)
+    rules = throughput.reference_rules(entries, results.published)
+    offline = results.spec.scenario == "offline"
+    compared = [e for e in entries if e.result.predicted and e.result.basis != "predicted"]
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            results=results,
+            entries=entries,
+            offline=offline,
+            title=summary.title_of(results, entries),
+            conditions=summary.conditions_of(results),
+            tiles=summary.tiles_of(results, entries),
+            given_keys=summary.given_keys(results.spec),
+            rules=rules,
+            curve=throughput.split_curve(entries, rules),
+            ranking=throughput.ranking(entries, rules),
+            latency_charts=[] if offline else latency_charts(entries, results.bounds),
+            timelines=timelines(entries),
+            compared=[each for each in compared if each.result.tokens_per_s > 0],
+            grid=grid_of(results.winner_map),
+        )
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bases": bases_of,
+        "change": wording.change,
+        "counted": wording.counted,
+        "duration": wording.duration,
+        "latency_ms": latency_ms,
+        "number": wording.number,
+    }
+    return environment

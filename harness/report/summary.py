@@ -1,0 +1,103 @@
+"""What the page says before any chart: the question that was asked, and the headline figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from harness.models import PRESETS
+from harness.report.entries import Entry, best_of
+from harness.report.wording import change, counted, duration, number, without_folders
+from harness.results import Results
+from splitserve.spec import Spec
+
+# Addresses may hold passwords, and none of these changes a result.
+_PRIVATE_KEYS = {"host", "port", "no_auth", "etcd", "nats", "advertise", "namespace"}
+_PATH_KEYS = {"model", "checkpoint", "workload", "calibration", "worker_python"}
+
+
+@dataclass(frozen=True)
+class Tile:
+    value: str
+    caption: str
+
+
+def title_of(results: Results, entries: Sequence[Entry]) -> str:
+    spec = results.spec
+    count = spec.devices or max((each.layout.num_devices for each in entries), default=1)
+    device = spec.device.upper().replace("-", " ")
+    machine = counted(count, "CPU core") if spec.device == "cpu" else f"{count} \u00d7 {device}"
+    return f"{without_folders(spec.model)} on {machine}"
+
+
+def conditions_of(results: Results) -> list[str]:
+    spec, bounds = results.spec, results.bounds
+    preset = PRESETS.get(spec.model)
+    workload = spec.workload or (preset.workload if preset else "sample")
+    conditions = [f"{spec.scenario.capitalize()} scenario", f"workload {without_folders(workload)}"]
+    if spec.scenario == "offline":
+        return [*conditions, "no latency bounds"]
+    return [
+        *conditions,
+        f"p{bounds.percentile:g} TTFT \u2264 {duration(bounds.ttft_ms)}",
+        f"p{bounds.percentile:g} TPOT \u2264 {duration(bounds.tpot_ms)}",
+    ]
+
+
+def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
+    best = next((each for each in entries if each.is_best), None)
+    if best is None:
+        return []
+    result = best.result
+    tiles = [
+        Tile(best.name, best.in_words),
+        Tile(number(result.tokens_per_s), f"tokens/s at {number(result.qps)} queries/s"),
+    ]
+    if best.kind == "aggregated":
+        rival, role = best_of(entries, "split", "hybrid"), "split"
+    else:
+        rival, role = best_of(entries, "aggregated"), "aggregated layout"
+    if rival:
+        caption = f"against the best {role}, {rival.name}"
+        caption += f" ({rival.result.basis})" if rival.result.basis != result.basis else ""
+        caption += ": too close to call" if rival.result.too_close_to_call else ""
+        tiles.append(Tile(change(result.tokens_per_s, rival.result.tokens_per_s), caption))
+    if results.published:
+        published = results.published.tokens_per_s
+        caption = f"against the published {number(published)} tokens/s"
+        tiles.append(Tile(change(result.tokens_per_s, published), caption))
+    if result.cost_per_million_tokens is not None:
+        tiles.append(Tile(number(result.cost_per_million_tokens), "cost of a million tokens"))
+    return tiles
+
+
+def given_keys(spec: Spec) -> dict[str, str]:
+    """The keys that differ from their defaults."""
+    defaults = msgspec.to_builtins(Spec())
+    given = {}
+    for key, value in msgspec.to_builtins(spec).items():
+        if value == defaults[key] or key in _PRIVATE_KEYS:
+            continue
+        if isinstance(value, dict):
+            given |= _flattened(key, value)
+        else:
+            given[key] = _text(without_folders(value) if key in _PATH_KEYS else value)
+    return given
+
+
+def _flattened(prefix: str, table: dict[str, object]) -> dict[str, str]:
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= _flattened(f"{prefix}.{key}", value)
+        elif value is not None:
+            flat[f"{prefix}.{key}"] = _text(value)
+    return flat
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value))
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

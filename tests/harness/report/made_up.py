@@ -1,0 +1,143 @@
+"""Results of every shape that the page must cope with. Their figures are made up."""
+
+from msgspec import structs
+
+from harness.results import LayoutResult, LoadPoint, MapCell, Published, Results, Stages
+from splitserve.deployment import Bounds, EngineSettings, WorkerGroup
+from splitserve.layout import parse_layout
+from splitserve.spec import Spec
+
+BOUNDS = Bounds(2000, 200)
+MARKUP = "</title></style><script>alert(1)</script><img src=x onerror=alert(1)>\"'&amp;"
+_ENGINE = EngineSettings(
+    max_batch_size=1024, max_num_tokens=1280, max_seq_len=2048, block_size=32, num_blocks=9000
+)
+
+
+def point(best_qps, load):
+    return LoadPoint(
+        valid=load <= 1,
+        qps=best_qps * load,
+        tokens_per_s=270 * best_qps * min(load, 1.02),
+        ttft_p99_ms=200 + 1500 * load**16,
+        tpot_p99_ms=40 + 150 * load**3,
+        stages=Stages(queue_ms=300 * load, prefill_ms=150, handoff_ms=12, decode_ms=400 * best_qps),
+    )
+
+
+def layout_result(layout, qps, basis="predicted", **changes):
+    fields = structs.asdict(point(qps, 1)) | {
+        "layout": layout,
+        "basis": basis,
+        "limited_by": "prefill 98% busy while decode idles 40%",
+        "groups": tuple(WorkerGroup(pool=p, engine=_ENGINE) for p in parse_layout(layout).pools),
+        "points": tuple(point(qps, load) for load in (1.25, 0.3, 0.6, 0.9, 1, 1.04)),
+        "tokens_per_s_per_device": 270 * qps / 8,
+    }
+    return LayoutResult(**fields | changes)
+
+
+def results_of(layouts, basis="predicted", **changes):
+    layouts = sorted(layouts, key=lambda each: (not each.valid, -each.tokens_per_s))
+    best = layouts[0].layout if layouts and layouts[0].valid else None
+    fields = {
+        "basis": basis,
+        "best": best,
+        "verdict": f"{best} is best, since its pools are in balance." if best else "All miss.",
+        "layouts": tuple(layouts),
+        "spec": Spec(model="llama2-70b", device="rtx-pro-6000", devices=8),
+        "bounds": BOUNDS,
+    }
+    return Results(**fields | changes)
+
+
+def failed(layout, error="decode-0 exited with status 1:\nCUDA out of memory"):
+    return LayoutResult(
+        layout=layout,
+        basis="measured",
+        valid=False,
+        qps=0,
+        tokens_per_s=0,
+        limited_by="it could not start",
+        error=error,
+        log="logs/decode-0.log",
+    )
+
+
+def plan():
+    splits = [layout_result(f"{p}P+{8 - p}D", min(38 * p, 22 * (8 - p))) for p in range(1, 8)]
+    cells = [
+        MapCell(
+            prompt_tokens=prompt,
+            output_tokens=256,
+            tpot_ms=bound,
+            best=None if bound == 20 else "3P+5D" if prompt > 8 * bound else "8A",
+            tokens_per_s=1000 + prompt / bound * 10,
+            aggregated_tokens_per_s=1000,
+            too_close_to_call=prompt == 1024 and bound == 100,
+        )
+        for prompt in (128, 512, 1024, 2048, 3500)
+        for bound in (20, 40, 100, 200)
+    ]
+    return results_of(
+        [layout_result("8A", 100), layout_result("2P+6A", 104), *splits],
+        published=Published(tokens_per_s=28973.3, source="a results table"),
+        winner_map=tuple(cells),
+    )
+
+
+def sweep():
+    ran = [
+        layout_result(name, qps, "measured", stages=None, predicted=point(1.1 * qps, 1))
+        for name, qps in (("8A", 100), ("3P+5D", 90))
+    ]
+    return results_of([*ran, failed("2P+3Dtp2")], "measured", notes=("One layout failed.",))
+
+
+def single():
+    return results_of([layout_result("1A", 0.4, "emulated", points=())], "emulated", spec=Spec())
+
+
+def hundred():
+    splits = [layout_result(f"{p}P+{72 - p}D", min(38 * p, 22 * (72 - p))) for p in range(1, 72)]
+    wide = [layout_result(f"{p}Ptp2+{36 - p}Dtp2", 25 * p) for p in range(1, 29)]
+    spec = Spec(model="llama2-70b", device="gb200", devices=72)
+    return results_of([*splits, *wide, layout_result("72A", 100)], spec=spec)
+
+
+def nothing_valid():
+    missed = [
+        layout_result(name, 3, valid=False, points=(), ttft_p99_ms=90_000 * n)
+        for n, name in enumerate(("8A", "4P+4D"), 1)
+    ]
+    return results_of(missed, notes=("A TTFT bound of 95 s would be met.",))
+
+
+def offline():
+    bare = {"points": (), "ttft_p99_ms": None, "tpot_p99_ms": None, "stages": None}
+    layouts = [layout_result("8A", 110, **bare), layout_result("3P+5D", 100, **bare)]
+    return results_of(layouts, spec=Spec(model="llama2-70b", device="h200", scenario="offline"))
+
+
+def all_failed():
+    return results_of([failed("8A"), failed("4P+4D")], "measured")
+
+
+def with_text(text):
+    """`text` wherever a user's or a worker's words can reach."""
+    return results_of(
+        [
+            layout_result("8A", 100, limited_by=text),
+            structs.replace(failed("1P+1D", text), log=text),
+        ],
+        verdict=text,
+        notes=(text,),
+        spec=Spec(model=text, workload=text, columns=(text,), engine={text: text}),
+        published=Published(tokens_per_s=1, source=text),
+    )
+
+
+SHAPES = {
+    each.__name__: each
+    for each in (plan, sweep, single, hundred, nothing_valid, offline, all_failed)
+} | {"markup": lambda: with_text(MARKUP * 3), "empty": lambda: results_of([])}
