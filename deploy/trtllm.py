@@ -53,6 +53,8 @@ def worker_launch(
     python = os.path.expanduser(deployment.worker_python or sys.executable)
     environment = {name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    # As under Dynamo's operator: /health passes once the worker takes requests.
+    environment["DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS"] = '["generate"]'
     return [python, *worker_arguments(deployment, group, str(config))], environment
 
 
