@@ -29,6 +29,7 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     request_ms: float
     transfer_base_ms: float
     transfer_token_ms: float
+    prefill_step_ms: float = 0.0  # once in a step that has any prompt tokens
     prefill_token_ms: float = 0.0
     decode_ms: float = 0.0
 
@@ -41,6 +42,7 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     def step_ms(self, work: StepWork) -> float:
         return (
             float(self.dense_ms_at(work.num_prefill_tokens + work.num_decodes))
+            + (work.num_prefill_tokens > 0) * self.prefill_step_ms
             + work.num_prefill_tokens * self.prefill_token_ms
             + work.num_prefill_pairs * self.pair_ms
             + work.num_decodes * self.decode_ms

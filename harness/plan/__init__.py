@@ -1,0 +1,1 @@
+"""The planner: step costs, a simulator, and a search over layouts."""

@@ -1,0 +1,58 @@
+"""The file that `splitserve calibrate` writes: two corrections to the predicted step costs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, structs
+
+from splitserve.costs import StepCosts
+from splitserve.errors import BadInput
+from splitserve.files import read_json
+from splitserve.spec import Device, Spec, Weights
+
+Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
+
+
+class Correction(msgspec.Struct, frozen=True, kw_only=True):
+    step_factor: Factor = 1.0  # on the time of the smallest step, which is mostly reading weights
+    work_factor: Factor = 1.0  # on all that tokens and requests add to that
+
+    def apply(self, costs: StepCosts) -> StepCosts:
+        least_ms, work = costs.dense_ms[0], self.work_factor
+        return structs.replace(
+            costs,
+            dense_ms=tuple(
+                least_ms * self.step_factor + (ms - least_ms) * work for ms in costs.dense_ms
+            ),
+            prefill_step_ms=costs.prefill_step_ms * work,
+            prefill_token_ms=costs.prefill_token_ms * work,
+            pair_ms=costs.pair_ms * work,
+            decode_ms=costs.decode_ms * work,
+            context_token_ms=costs.context_token_ms * work,
+            request_ms=costs.request_ms * work,
+        )
+
+
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    model: str
+    weights: Weights
+    device: Device
+    correction: Correction
+    num_runs: int
+    # The median relative error over those runs.
+    error_before: float
+    error_after: float
+
+
+def read_calibration(spec: Spec) -> Calibration | None:
+    if spec.calibration is None:
+        return None
+    found = read_json(Path(spec.calibration).expanduser(), Calibration)
+    if found.device != spec.device:
+        raise BadInput(
+            f"calibration {spec.calibration} was measured on {found.device}, "
+            f"so it does not hold for --device {spec.device}"
+        )
+    return found
