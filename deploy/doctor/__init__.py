@@ -1,8 +1,11 @@
 """Checks of the machine that a spec is to run on, each fault with its remedy."""
 
+import os
+
 from deploy.doctor.findings import Findings
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
+from deploy.doctor.network import check_network
 from deploy.doctor.software import check_descriptors, check_packages, check_worker_python
 from splitserve.spec import Spec
 
@@ -13,9 +16,14 @@ def examine(spec: Spec) -> Findings:
     needs_gpus = spec.device != "cpu" and spec.resolved_backend != "emulated"
     gpus = read_gpus()
     checks = [check_packages(), check_descriptors(), *check_gpus(spec, gpus, needs_gpus)]
+    python = None
     if spec.resolved_backend == "trtllm":
         checks.append(check_worker_python(spec.worker_python))
-    link_check, link = check_link(on_gpus=needs_gpus and bool(gpus))
+        if spec.worker_python and checks[-1].state != "fault":
+            python = os.path.expanduser(spec.worker_python)
+    if spec.etcd or spec.nats or spec.advertise:
+        checks.append(check_network(spec))
+    link_check, link = check_link(on_gpus=needs_gpus and bool(gpus), python=python)
     checks.append(link_check)
     return Findings(
         ok=all(check.state != "fault" for check in checks),

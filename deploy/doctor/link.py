@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import IO
 
 import msgspec
 
-from deploy.doctor.findings import Check, LinkRate
+from deploy.doctor.findings import Check, LinkRate, State
 from deploy.topology import distance, read_links, visible_gpus
 from deploy.trtllm import WORKER_ENVIRONMENT
 from splitserve.errors import RunFailed
@@ -25,18 +26,24 @@ _REMEDIES = {
 }
 
 
-def check_link(*, on_gpus: bool) -> tuple[Check, LinkRate | None]:
+def check_link(*, on_gpus: bool, python: str | None = None) -> tuple[Check, LinkRate | None]:
+    """With the `python` of NVIDIA's workers, it is their torch, NIXL and UCX that are timed."""
     wanted = "gpu" if on_gpus else "host"
     try:
-        rate = time_link(_farthest_gpus() if on_gpus else None)
+        rate = time_link(_farthest_gpus() if on_gpus else None, python or sys.executable)
     except RunFailed as error:
-        return Check("kv link", "fault", f"a NIXL read failed: {error}", _REMEDIES[wanted]), None
+        # NVIDIA's workers call NIXL in a way of their own, which may work where the probe's fails.
+        state: State = "warning" if python else "fault"
+        return Check("kv link", state, f"a NIXL read failed: {error}", _REMEDIES[wanted]), None
     detail = (
         f"NIXL read {rate.memory} memory at {rate.nixl_gb_per_s:.1f} GB/s, "
         f"and a plain copy at {rate.copy_gb_per_s:.1f} (measured)"
     )
     if rate.memory != wanted:
-        remedy = "To time the GPUs' link, install a CUDA build of torch beside splitserve."
+        remedy = (
+            "To time the GPUs' link, name a Python that has a CUDA build of torch with "
+            "--worker-python, or install one beside splitserve."
+        )
         return Check("kv link", "warning", f"torch cannot use the GPUs, so {detail}", remedy), rate
     if rate.over_tcp:
         detail = f"it has fallen back to TCP: {detail}"
@@ -47,14 +54,14 @@ def check_link(*, on_gpus: bool) -> tuple[Check, LinkRate | None]:
     return Check("kv link", "warning", detail, _REMEDIES[wanted]), rate
 
 
-def time_link(gpus: tuple[str, str] | None) -> LinkRate:
+def time_link(gpus: tuple[str, str] | None, python: str) -> LinkRate:
     """Read from one process into another: between two GPUs, or in host memory."""
     environment = WORKER_ENVIRONMENT | {"UCX_NET_DEVICES": "lo"} | os.environ
     memory = "gpu" if gpus else "host"
 
     def start(side: str, visible: tuple[str, ...], log: IO[bytes]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "deploy.doctor.probe", side, memory, folder],
+            [python, "-m", "deploy.doctor.probe", side, memory, folder],
             stdin=subprocess.PIPE,  # a probe ends when this closes, however we end
             stdout=log,
             stderr=log,
@@ -62,6 +69,11 @@ def time_link(gpus: tuple[str, str] | None) -> LinkRate:
         )
 
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        # Our two packages alone: their neighbours would shadow those of another environment.
+        for package in ("splitserve", "deploy"):
+            Path(folder, package).symlink_to(Path(__file__).parents[2] / package)
+        inherited = filter(None, [environment.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
         # The owner sees one GPU, as a worker does. The reader needs both for the plain copy.
         with (
             start("own", gpus[1:] if gpus else (), log) as owner,

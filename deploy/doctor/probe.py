@@ -1,6 +1,8 @@
 """One side of the doctor's timed read: `python -m deploy.doctor.probe own|read host|gpu FOLDER`."""
 
 import contextlib
+import importlib
+import importlib.util
 import os
 import socket
 import struct
@@ -119,6 +121,8 @@ def _exit_with_parent() -> None:
 def main() -> None:
     side, memory, folder = sys.argv[1:]
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if importlib.util.find_spec("nixl_cu13"):  # the same API, as NVIDIA's image has it
+        sys.modules["nixl_cu12"] = importlib.import_module("nixl_cu13")
     num_gpus = 0
     if memory == "gpu":
         import torch

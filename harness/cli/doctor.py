@@ -10,7 +10,8 @@ from splitserve.layout import parse_layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_spec_arguments(parser, ("device", "devices", *LAYOUT_KEYS, "backend", "worker_python"))
+    machine = ("device", "devices", *LAYOUT_KEYS, "backend", "worker_python")
+    add_spec_arguments(parser, (*machine, "etcd", "nats", "advertise"))
     add_json_argument(parser)
 
 

@@ -1,11 +1,14 @@
 import json
+import socket
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
+from deploy.doctor.network import check_network
 from deploy.doctor.software import check_worker_python
 from splitserve.spec import Spec
 from tests.deploy.nvidia import install_nvidia_smi
@@ -89,3 +92,27 @@ def test_the_workers_python_is_asked_for_its_versions(tmp_path, monkeypatch, trt
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert check_worker_python(None).state == state
     assert check_worker_python(str(tmp_path / "missing")).state == "fault"
+
+
+def test_the_link_is_timed_in_the_workers_own_python(tmp_path):
+    """One that has our dependencies but, as in NVIDIA's image, not splitserve."""
+    python = tmp_path / "their python"
+    packages = sysconfig.get_path("purelib")  # without `site`, its editable installs are not seen
+    python.write_text(
+        f'#!/bin/sh\necho ran >> "$0.log"\n'
+        f'PYTHONPATH="$PYTHONPATH:{packages}" exec "{sys.executable}" -S "$@"\n'
+    )
+    python.chmod(0o755)
+    _, rate = check_link(on_gpus=False, python=str(python))
+    assert rate.nixl_gb_per_s > 0
+    assert (tmp_path / "their python.log").read_text() == "ran\nran\n"
+
+
+def test_a_service_that_does_not_listen_is_a_fault():
+    with socket.socket() as etcd:
+        etcd.bind(("127.0.0.1", 0))
+        spec = Spec(etcd=f"http://127.0.0.1:{etcd.getsockname()[1]}")
+        check = check_network(spec)
+        assert (check.state, "Connection refused" in check.detail) == ("fault", True)
+        etcd.listen()
+        assert check_network(spec).state == "ok"

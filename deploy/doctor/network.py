@@ -1,0 +1,25 @@
+"""The check of a machine that is to join others: its own address, etcd and NATS."""
+
+from pathlib import Path
+
+from deploy.doctor.findings import Check
+from splitserve.deployment import Network
+from splitserve.dynamo_settings import check_services, dynamo_environment
+from splitserve.errors import BadInput, RunFailed
+from splitserve.spec import Spec
+
+
+def check_network(spec: Spec) -> Check:
+    network = Network(
+        etcd=spec.etcd, nats=spec.nats, advertise=spec.advertise, request_plane=spec.request_plane
+    )
+    try:
+        devices = dynamo_environment(network, Path())["UCX_NET_DEVICES"]
+        check_services(network)
+    except BadInput as error:
+        return Check("network", "fault", str(error), "Correct the flag; see docs/machines.md.")
+    except RunFailed as error:
+        remedy = "Start it on an address that this machine can reach, and open its port."
+        return Check("network", "fault", str(error), remedy)
+    reached = " and ".join(filter(None, (spec.etcd, spec.nats)))
+    return Check("network", "ok", f"reached {reached}; KV from other machines uses {devices}")
