@@ -13,7 +13,10 @@ ETCD = "http://127.0.0.1:2379"
 
 def test_one_machine_stays_on_loopback_and_needs_no_service():
     settings = dynamo_environment(Network(), Path("/state"))
-    assert {value for name, value in settings.items() if "HOST" in name} == {"127.0.0.1", "lo"}
+    assert {value for name, value in settings.items() if name.endswith("_HOST")} == {
+        "127.0.0.1",
+        "lo",
+    }
     assert (settings["DYN_DISCOVERY_BACKEND"], settings["DYN_FILE_KV"]) == ("file", "/state")
     assert "NATS_SERVER" not in settings
 
