@@ -8,4 +8,4 @@ def _make_worker(deployment: Deployment) -> Service:
     return DecodeWorker(deployment)
 
 
-run_child(_make_worker)
+run_child(_make_worker, needs_weights=True)

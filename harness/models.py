@@ -1,19 +1,16 @@
 """Models by name: the MLPerf presets, hub ids and folders."""
 
-import logging
 from pathlib import Path
 
 import msgspec
 
 from splitserve.deployment import Bounds
-from splitserve.errors import BadInput
-from splitserve.files import cache_dir, write_atomically
+from splitserve.hub import locate as locate
 from splitserve.model_config import ModelConfig, read_model_config
 from splitserve.spec import Spec, Weights
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 DEFAULT_INTERACTIVE_BOUNDS = Bounds(ttft_ms=450, tpot_ms=40)
-_WITHOUT_WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 
 class Preset(msgspec.Struct, frozen=True, kw_only=True):
@@ -101,42 +98,3 @@ def config_of(spec: Spec) -> ModelConfig:
     if source.name == "config.json" and source.is_file():
         return read_model_config(source.parent)
     return read_model_config(locate(checkpoint_of(spec), with_weights=False))
-
-
-def locate(checkpoint: str, *, with_weights: bool) -> Path:
-    """The local folder of a checkpoint, downloaded if it is a hub id. `HF_TOKEN` is honoured."""
-    folder = Path(checkpoint).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if checkpoint.startswith(("/", ".", "~")) or checkpoint.count("/") != 1:
-        raise BadInput(
-            f"unknown model {checkpoint!r}: it is not a folder, a hub id (owner/name) "
-            f"or a preset ({', '.join(PRESETS)})"
-        )
-    return _download(checkpoint, with_weights)
-
-
-def _download(hub_id: str, with_weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    patterns = _WITHOUT_WEIGHTS + (["*.safetensors"] if with_weights else [])
-    # Only what was fetched whole is trusted offline, and a cut download leaves no mark of its own.
-    mark = cache_dir() / "hub" / hub_id / ("weights" if with_weights else "config")
-    if mark.is_file() and (Path(mark.read_text()) / "config.json").is_file():
-        return Path(mark.read_text())
-    try:
-        folder = snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"])
-    except GatedRepoError as error:
-        raise BadInput(
-            f"model {hub_id!r} is gated: accept its licence on the hub and set HF_TOKEN, "
-            "or give a folder with --checkpoint"
-        ) from error
-    except Exception as error:  # the hub client raises its own errors and its HTTP library's
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise BadInput(
-            f"unknown model {hub_id!r}: no such folder, and the hub said: {reason}"
-        ) from error
-    write_atomically(mark, folder)
-    return Path(folder)

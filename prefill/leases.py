@@ -38,7 +38,9 @@ class LeaseTable:
         self._leases[handoff.lease_id] = _Lease(handoff, prompt_checksum, now + self._lease_s)
         return True
 
-    def claim(self, handoff: Handoff, prompt_checksum: int, claimant: int, now: float) -> str | None:
+    def claim(
+        self, handoff: Handoff, prompt_checksum: int, claimant: int, now: float
+    ) -> str | None:
         """Returns the reason for a refusal."""
         lease = self._leases.get(handoff.lease_id)
         if lease is None:

@@ -21,13 +21,18 @@ from splitserve.deployment import Deployment
 from splitserve.dynamo_settings import dynamo_environment
 from splitserve.errors import RunFailed, SplitserveError
 from splitserve.files import read_json
+from splitserve.hub import locate
 from splitserve.messages import Poll, Report
 
 if TYPE_CHECKING:
     from splitserve.dynamo_adapter import Endpoint
 
 CONTROL_FD = "SPLITSERVE_CONTROL_FD"
+LISTEN_FD = "SPLITSERVE_LISTEN_FD"
+RESTARTED = "SPLITSERVE_RESTARTED"
 MAX_CONTROL_BYTES = 2**26
+# Requests that were routed here just before we left discovery arrive within this time.
+LAST_ARRIVALS_S = 0.3
 _UNLISTED_S = 3
 
 _log = logging.getLogger(__name__)
@@ -43,8 +48,17 @@ class Service(Protocol):
     def report(self, poll: Poll) -> Report: ...
 
 
-def run_child(make_service: Callable[[Deployment], Service]) -> NoReturn:
-    parser = argparse.ArgumentParser()
+def is_restart() -> bool:
+    return RESTARTED in os.environ
+
+
+def run_child(
+    make_service: Callable[[Deployment], Service],
+    *,
+    needs_weights: bool,
+    parser: argparse.ArgumentParser | None = None,
+) -> NoReturn:
+    parser = parser or argparse.ArgumentParser()
     parser.add_argument("--deployment", type=Path, required=True)
     path = parser.parse_args().deployment
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -53,6 +67,9 @@ def run_child(make_service: Callable[[Deployment], Service]) -> NoReturn:
     exit_code = 0
     try:
         deployment = read_json(path, Deployment)
+        with_weights = needs_weights and deployment.backend == "embedded"
+        folder = locate(deployment.checkpoint, with_weights=with_weights)
+        deployment = msgspec.structs.replace(deployment, checkpoint=str(folder))
         _set_dynamo_defaults(deployment)
         service = make_service(deployment)
         # Not `uvloop.run`, which would wait for every task and thread on the way out.
@@ -77,6 +94,8 @@ async def together(*parts: Awaitable[object]) -> None:
 
 async def stay_listed(endpoint: "Endpoint", is_leaving: Callable[[], bool]) -> None:
     """Fail if discovery drops us: Dynamo never registers again, so only a restart helps."""
+    if os.environ["DYN_DISCOVERY_BACKEND"] == "kubernetes":
+        await asyncio.Future()  # it has no lease, and lists a pod only after its probe has passed
     peers = await endpoint.peers()
     missing_s = 0
     while missing_s <= _UNLISTED_S:

@@ -60,13 +60,18 @@ class LeaseAnswer(msgspec.Struct, frozen=True):
     peer: PeerInfo | None = None
 
 
+class StatusQuery(msgspec.Struct, frozen=True):
+    repeat: bool = False  # answer again and again, as a heartbeat
+    refusal: str | None = None  # why the router will never use this worker
+
+
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     """A counter is None if the worker does not keep it, or did not answer."""
 
     role: Role
     pid: int | None
     name: str = ""
-    state: str = "ready"  # or starting, draining, stalled, silent, down
+    state: str = "ready"  # or starting, draining, stalled, silent or down
     restarts: int = 0
     devices: tuple[str, ...] = ()
     instance_id: int | None = None
@@ -90,6 +95,18 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: Fingerprint | None = None
 
 
+class StageTimes(msgspec.Struct, frozen=True, kw_only=True):
+    """Where one request's time went."""
+
+    queue_ms: float
+    prefill_ms: float
+    handoff_ms: float  # from the first token until decode has the KV
+    decode_ms: float
+
+    def as_dict(self) -> dict[str, float]:
+        return {name: round(getattr(self, name), 3) for name in self.__struct_fields__}
+
+
 class StageTotals(msgspec.Struct, kw_only=True):
     """Time by stage, summed over `num_requests` finished requests."""
 
@@ -98,6 +115,11 @@ class StageTotals(msgspec.Struct, kw_only=True):
     prefill_ms: float = 0.0
     handoff_ms: float = 0.0
     decode_ms: float = 0.0
+
+    def add(self, times: StageTimes) -> None:
+        self.num_requests += 1
+        for name in times.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(times, name))
 
 
 class RouterStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -21,7 +21,9 @@ _NEUTRAL = {
     "min_p": 0,
     "use_beam_search": False,
 }
-_SUPPORTED = ("temperature", "top_k", "top_p", "seed", "include_stop_str_in_output")
+_SUPPORTED = ("temperature", "top_k", "top_p", "seed")
+_IN_TRTLLM = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "min_tokens")
+_FRONTENDS_OWN = "include_stop_str_in_output"
 _PUBLIC_NAMES = {
     "guided_decoding": "guided decoding (response_format, tool_choice, guided_*)",
     "prompt_logprobs": "echo or prompt_logprobs",
@@ -53,10 +55,6 @@ class Request(msgspec.Struct, frozen=True):
     multi_modal_data: Any = None
     splitserve: Instructions | None = None
 
-    @property
-    def is_random(self) -> bool:
-        return self.sampling_options.get("temperature") != 0
-
     def max_tokens(self, max_seq_len: int) -> int:
         """How long the answer may be. Refuses a request that the engines could not hold."""
         prompt, wanted = len(self.token_ids), self.stop_conditions.max_tokens
@@ -69,18 +67,19 @@ class Request(msgspec.Struct, frozen=True):
             )
         return wanted or max_seq_len - prompt
 
-    def check_options(self) -> None:
-        """Refuse whatever our engine would otherwise ignore."""
+    def check_options(self, *, own_engine: bool = True) -> None:
+        """Refuse whatever our router, or our engine, would otherwise ignore."""
         given = self.sampling_options | ((self.extra_args or {}).get("sampling_options") or {})
         given |= {name: self.output_options.get(name) for name in ("logprobs", "prompt_logprobs")}
         given |= {"prompt_embeds": self.prompt_embeds, "images and audio": self.multi_modal_data}
         if not self.stop_conditions.ignore_eos:
             given["min_tokens"] = self.stop_conditions.min_tokens or None
+        supported = _SUPPORTED if own_engine else _SUPPORTED + _IN_TRTLLM
         for name, value in given.items():
-            if value is not None and name not in _SUPPORTED and value != _NEUTRAL.get(name):
+            if name not in (*supported, _FRONTENDS_OWN) and value not in (None, _NEUTRAL.get(name)):
                 raise BadInput(
-                    f"{_PUBLIC_NAMES.get(name, name)} is not supported; the sampling options are "
-                    "temperature, top_k, top_p and seed"
+                    f"{_PUBLIC_NAMES.get(name, name)} is not supported; "
+                    f"the sampling options are {', '.join(supported)}"
                 )
 
     def to_sequence(self, max_seq_len: int, vocab_size: int) -> Sequence:
@@ -88,7 +87,9 @@ class Request(msgspec.Struct, frozen=True):
         max_tokens = self.max_tokens(max_seq_len)
         if min(self.token_ids) < 0 or max(self.token_ids) >= vocab_size:
             raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")
-        options = {name: value for name, value in self.sampling_options.items() if value is not None}
+        options = {
+            name: value for name, value in self.sampling_options.items() if value is not None
+        }
         sampling = Sampling(
             temperature=options.get("temperature", 1.0),
             top_k=options["top_k"] if options.get("top_k", 0) > 0 else None,

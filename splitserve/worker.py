@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.child import stay_listed, together
+from splitserve.child import LAST_ARRIVALS_S, stay_listed, together
 from splitserve.deployment import Deployment, WorkerGroup
 from splitserve.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.engine.emulated import EmulatedRunner
@@ -19,13 +19,11 @@ from splitserve.engine.loop import Engine
 from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
-from splitserve.messages import Fingerprint, Poll, Report, WorkerStatus
+from splitserve.errors import BadInput
+from splitserve.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.model_config import read_model_config
 from splitserve.requests import Request, read_request
 from splitserve.transfer import KvAgent
-
-# Requests that were routed here just before we left discovery arrive within this time.
-_LAST_ARRIVALS_S = 0.3
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +51,7 @@ class Worker(ABC):
         self._endpoint: Endpoint | None = None  # set once the worker is announced
         self._in_flight = 0
         self._draining = False
+        self._refusals: asyncio.Queue[str] = asyncio.Queue()
 
     @abstractmethod
     async def generate(self, request: Request, sequence: Sequence, send: Send) -> None: ...
@@ -81,6 +80,7 @@ class Worker(ABC):
             endpoint.serving,
             heartbeat.serving,
             stay_listed(endpoint, lambda: self._draining),
+            self._leave_if_refused(endpoint),
             *handoffs,
         )
 
@@ -88,7 +88,7 @@ class Worker(ABC):
         self._draining = True
         if self._endpoint:
             await self._endpoint.withdraw()
-            await asyncio.sleep(_LAST_ARRIVALS_S)
+            await asyncio.sleep(LAST_ARRIVALS_S)
             # A lease or a transfer holds blocks after its request has ended.
             allocator = self.engine.allocator
             while self._in_flight or allocator.num_free < allocator.num_blocks:
@@ -128,11 +128,18 @@ class Worker(ABC):
             self._in_flight -= 1
 
     async def _heartbeat(self, body: Body, send: Send) -> None:
-        """Send the status once or, if asked to repeat, for as long as the caller listens."""
+        query = msgspec.convert(body, StatusQuery)
         send(msgspec.to_builtins(self._status()))
-        while body.get("repeat"):
+        if query.refusal:
+            self._refusals.put_nowait(query.refusal)
+        while query.repeat:
             await asyncio.sleep(self.deployment.deadlines.heartbeat_s)
             send(msgspec.to_builtins(self._status()))
+
+    async def _leave_if_refused(self, endpoint: Endpoint) -> None:
+        refusal = await self._refusals.get()
+        await endpoint.withdraw()
+        raise BadInput(f"the router refused this worker: {refusal}")
 
     def _status(self) -> WorkerStatus:
         engine = self.engine

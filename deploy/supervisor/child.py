@@ -1,0 +1,155 @@
+"""A child that is kept alive: restarted, with back-off, when it crashes or freezes."""
+
+import asyncio
+import contextlib
+import dataclasses
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from deploy.supervisor.process import Launch, Process
+from splitserve.child import RESTARTED
+from splitserve.deployment import Deadlines, WorkerGroup
+from splitserve.errors import BadInput, RunFailed, SplitserveError
+from splitserve.messages import Poll, Report
+
+_POLL_S = 1.0
+_STARTING_POLL_S = 0.05
+_FIRST_BACK_OFF_S = 0.1
+_LONGEST_BACK_OFF_S = 30.0
+# A child that has served this long has ended its run of crashes.
+_STABLE_S = 3.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Care:
+    """What all of a supervisor's children share."""
+
+    log_dir: Path
+    mark: str
+    deadlines: Deadlines
+    restarts: bool
+    progress: Callable[[str], None]
+
+
+class Child:
+    def __init__(
+        self,
+        name: str,
+        launch: Launch,
+        care: Care,
+        group: WorkerGroup | None = None,
+        devices: tuple[str, ...] = (),
+    ) -> None:
+        self.name = name
+        self.group = group  # None for the router, the frontend and the proxy
+        self.devices = devices
+        self.hands_off = False  # whether it was started for a layout with prefill workers
+        self.state = "starting"
+        self.restarts = 0
+        self.failure: SplitserveError | None = None  # once set, it is not started again
+        self.process: Process | None = None
+        self._launch = launch
+        self._care = care
+        self._ready_at: float | None = None
+        self._has_served = False
+        self._stopping = asyncio.Event()
+        self._drain_s = 0.0
+        self._task = asyncio.create_task(self._keep_running())
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    async def ask(self, poll: Poll) -> Report | None:
+        return await self.process.ask(poll, _POLL_S) if self.process else None
+
+    async def stop(self, drain_s: float) -> None:
+        """Let it finish its requests for so long. A later call can shorten the time."""
+        self._drain_s = drain_s
+        self._stopping.set()
+        await asyncio.shield(self._task)
+
+    async def _keep_running(self) -> None:
+        back_off_s = _FIRST_BACK_OFF_S
+        while not self._stopping.is_set():
+            try:
+                error = await self._run_once()
+            except BadInput as refusal:
+                error = refusal
+            if error is None:
+                break
+            self.state = "down"
+            if not (self._has_served and self._care.restarts):
+                self.failure = error
+                break
+            if self._ready_at and time.monotonic() - self._ready_at > _STABLE_S:
+                back_off_s = _FIRST_BACK_OFF_S
+            self._care.progress(f"{error}; restarting it in {back_off_s:g} s")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), back_off_s)
+            back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
+            self.restarts += 1
+
+    async def _run_once(self) -> SplitserveError | None:
+        """How the run failed, or None if it was told to stop."""
+        launch = self._launch
+        if self.restarts:
+            launch = dataclasses.replace(launch, environment=launch.environment | {RESTARTED: "1"})
+        process = Process(launch, self._care.log_dir / f"{self.name}.log", self._care.mark)
+        await process.start()
+        self.process, self.state, self._ready_at = process, "starting", None
+        watch = asyncio.create_task(self._until_frozen(process))
+        others = [asyncio.create_task(event.wait()) for event in (process.exited, self._stopping)]
+        await asyncio.wait([watch, *others], return_when=asyncio.FIRST_COMPLETED)
+        is_frozen = watch.done()
+        for task in (watch, *others):
+            task.cancel()
+        if self._stopping.is_set() and self.state == "ready":
+            await self._drain(process)
+        self.process = None
+        await process.end()
+        if self._stopping.is_set():
+            return None
+        return self._explain(process, is_frozen)
+
+    async def _drain(self, process: Process) -> None:
+        self.state, began = "draining", time.monotonic()
+        if self._drain_s:
+            process.terminate()
+        while time.monotonic() - began < self._drain_s and not process.exited.is_set():
+            if process.is_stopped():
+                return
+            await asyncio.sleep(0.02)
+
+    async def _until_frozen(self, process: Process) -> None:
+        """Loading may take any time. Silence is counted in polls, in case we were stopped too."""
+        unwell_s, has_answered = 0.0, False
+        while unwell_s < self._care.deadlines.frozen_s:
+            began = time.monotonic()
+            report = await process.ask(Poll(), _POLL_S)
+            has_answered |= report is not None
+            is_stalled = bool(report and report.worker and report.worker.state == "stalled")
+            if report and report.ready:
+                self.state, self._has_served = "ready", True
+                self._ready_at = self._ready_at or time.monotonic()
+            elif self._ready_at:
+                self.state = "stalled" if is_stalled else "waiting" if report else "silent"
+            period_s = _POLL_S if self._ready_at else _STARTING_POLL_S
+            await asyncio.sleep(max(began + period_s - time.monotonic(), 0))
+            is_unwell = is_stalled or (report is None and (has_answered or process.is_stopped()))
+            unwell_s = unwell_s + min(time.monotonic() - began, _POLL_S) if is_unwell else 0
+
+    def _explain(self, process: Process, is_frozen: bool) -> SplitserveError:
+        code, where = process.exit_code or 0, f"(see {process.log.path})"
+        if is_frozen:
+            return RunFailed(f"{self.name} froze for {self._care.deadlines.frozen_s:g} s {where}")
+        if code < 0:
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+            return RunFailed(f"{self.name} died: {signal.strsignal(-code)}{hint} {where}")
+        if code == 0:
+            return RunFailed(f"{self.name} exited {where}")
+        is_ours = self._launch.probe == "control"
+        kind = BadInput if is_ours and code == BadInput.exit_code else RunFailed
+        return kind(f"{self.name} failed: {process.log.last_error()} {where}")

@@ -1,0 +1,51 @@
+"""A child's output: bounded on disk, with its last lines at hand."""
+
+import asyncio
+import contextlib
+import re
+from collections import deque
+from pathlib import Path
+
+MAX_LOG_BYTES = 4 * 2**20  # for each of two files
+_MAX_LINE_BYTES = 2000
+_ESCAPE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+# Dynamo writes these for every request, whatever its log level.
+_PER_REQUEST = re.compile(rb"\bINFO\b.*\brequest_id=")
+# Dynamo quotes a request that it cannot parse, and with it the prompt.
+_QUOTED = re.compile(rb'\b(string|variant|field) (\\*"|`).*')
+_ERROR = re.compile(r"^error: |^[\w.]*(Error|Exception)\b|\bERROR\b|: error: ")
+
+
+class Log(asyncio.Protocol):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tail: deque[str] = deque(maxlen=40)
+        self.ended = asyncio.Event()
+        self._partial = b""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
+        self._partial = partial[:_MAX_LINE_BYTES]
+        self._keep(lines)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._keep([self._partial])
+        self.ended.set()
+
+    def last_error(self) -> str:
+        """The child's own account of its failure."""
+        errors = [line for line in self.tail if _ERROR.search(line)]
+        return (errors or list(self.tail) or ["it wrote nothing"])[-1].removeprefix("error: ")
+
+    def _keep(self, lines: list[bytes]) -> None:
+        plain = (_ESCAPE.sub(b"", line[:_MAX_LINE_BYTES]) for line in lines if line.strip())
+        kept = [_QUOTED.sub(rb"\1 ...", line) for line in plain if not _PER_REQUEST.search(line)]
+        if not kept:
+            return
+        self.tail.extend(line.decode(errors="replace") for line in kept)
+        with contextlib.suppress(OSError):  # a full disk must not stop the serving
+            with self.path.open("ab") as file:
+                file.write(b"\n".join(kept) + b"\n")
+                is_full = file.tell() > MAX_LOG_BYTES
+            if is_full:
+                self.path.replace(self.path.with_suffix(".log.1"))

@@ -1,0 +1,60 @@
+"""A deployment's status, from fresh answers of its children."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from deploy.supervisor.child import Child
+from splitserve.deployment import Deployment
+from splitserve.messages import DeploymentStatus, Poll, ProcessStatus, Report, WorkerStatus
+
+
+async def status_of(
+    deployment: Deployment, url: str | None, workers: Sequence[Child], front: Sequence[Child]
+) -> DeploymentStatus:
+    children = [*workers, *front]
+    answers = await asyncio.gather(*(_ask(child) for child in children))
+    reports = dict(zip(children, answers, strict=True))
+    states = {child: _state_of(child, report) for child, report in reports.items()}
+    by_role = sorted(workers, key=lambda child: not child.name.startswith("prefill"))
+    return DeploymentStatus(
+        model=deployment.model,
+        layout=str(deployment.layout),
+        backend=deployment.backend,
+        basis=deployment.basis,
+        url=url,
+        pid=os.getpid(),
+        ready=bool(children) and all(state == "ready" for state in states.values()),
+        workers=tuple(_worker(child, states[child], reports[child]) for child in by_role),
+        processes=tuple(
+            ProcessStatus(name=c.name, pid=_pid_of(c), state=states[c], restarts=c.restarts)
+            for c in front
+        ),
+        router=next((report.router for report in answers if report and report.router), None),
+    )
+
+
+async def _ask(child: Child) -> Report | None:
+    return None if child.state in ("starting", "down") else await child.ask(Poll())
+
+
+def _state_of(child: Child, report: Report | None) -> str:
+    if child.state in ("starting", "draining", "down"):
+        return child.state
+    if report is None:
+        return "silent"
+    return report.worker.state if report.worker else "ready" if report.ready else "waiting"
+
+
+def _pid_of(child: Child) -> int | None:
+    return child.process.pid if child.process else None
+
+
+def _worker(child: Child, state: str, report: Report | None) -> WorkerStatus:
+    assert child.group
+    own = (report and report.worker) or WorkerStatus(role=child.group.pool.role, pid=_pid_of(child))
+    return msgspec.structs.replace(
+        own, name=child.name, state=state, restarts=child.restarts, devices=child.devices
+    )

@@ -1,0 +1,207 @@
+"""A deployment's processes on this machine, from start to stop."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from deploy.proxy import api_key
+from deploy.supervisor.child import Care, Child
+from deploy.supervisor.devices import Devices
+from deploy.supervisor.launches import Launches, reachable
+from deploy.supervisor.resplit import moves
+from deploy.supervisor.status import status_of
+from splitserve.deployment import Deployment, WorkerGroup
+from splitserve.dynamo_settings import is_loopback
+from splitserve.errors import BadInput, RunFailed, SplitserveError
+from splitserve.layout import Role
+from splitserve.messages import DeploymentStatus, Poll
+from splitserve.ports import listen
+
+PARTS = ("router", "prefill", "decode")
+_PROGRESS_S = 15.0
+# Beyond a child's own drain deadline, for it to exit in.
+_EXIT_S = 5.0
+
+
+class Supervisor:
+    def __init__(
+        self, deployment: Deployment, run_dir: Path, care: Care, parts: Collection[str]
+    ) -> None:
+        self.deployment = deployment
+        self.url: str | None = None
+        self._care = care
+        self._parts = parts
+        self._launches = Launches(deployment, run_dir)
+        self._groups = [group for group in deployment.groups if _part_of(group) in parts]
+        self._devices = Devices(deployment, [group.pool for group in self._groups])
+        self._workers: list[Child] = []
+        self._front: dict[str, Child] = {}  # the proxy, the frontend and the router, in that order
+        self._listener: socket.socket | None = None
+        self._is_serving = False
+        self._is_resplitting = False
+
+    @property
+    def _children(self) -> list[Child]:
+        return [*self._workers, *self._front.values()]
+
+    async def start(self) -> None:
+        """Return once everything serves. `stop` must follow, whatever happens."""
+        if "router" in self._parts:
+            self._start_front()
+        placement = iter(self._devices.first_placement)
+        for group in self._groups:
+            for _ in range(group.pool.count):
+                self._start_worker(self.deployment, group, next(placement))
+        await self._until_ready(self._children)
+        self._is_serving = True
+
+    async def stop(self, *, drain: bool) -> None:
+        """The endpoint closes first; once its requests are done, nothing else has any."""
+        self._is_serving = False
+        drain_s = self.deployment.deadlines.drain_s + _EXIT_S if drain else 0
+        if "proxy" in self._front:
+            await self._front["proxy"].stop(drain_s)
+        if self._listener:
+            self._listener.close()
+            await self._front["frontend"].stop(drain_s)
+        # On several machines, other routers and frontends may still be using the rest.
+        is_shared = self.deployment.network.etcd is not None
+        if is_shared and "router" in self._front:
+            await self._front["router"].stop(drain_s)
+        await asyncio.gather(*(child.stop(drain_s if is_shared else 0) for child in self._children))
+
+    def check(self) -> None:
+        for child in self._children:
+            if child.failure:
+                raise child.failure
+
+    async def status(self) -> DeploymentStatus:
+        front = list(self._front.values())
+        return await status_of(self.deployment, self.url, list(self._workers), front)
+
+    async def resplit(self, target: Deployment) -> None:
+        """If a new worker cannot start, the old layout is restored."""
+        self._check_resplit(target)
+        before, self._is_resplitting = self.deployment, True
+        try:
+            await self._become(target)
+        except SplitserveError as error:
+            if self._is_serving:
+                await self._become(before)
+            raise RunFailed(f"{error}; the layout is {before.layout} again") from error
+        finally:
+            self._is_resplitting = False
+
+    def _check_resplit(self, target: Deployment) -> None:
+        layout = self.deployment.layout
+        if not self._is_serving or self._is_resplitting:
+            raise RunFailed("the deployment is starting, stopping or changing: try again later")
+        if set(self._parts) != set(PARTS):
+            raise BadInput(
+                "this machine runs only part of the layout: start or stop workers by hand"
+            )
+        if target.router == "dynamo" and bool(layout.prefill) != bool(target.layout.prefill):
+            raise BadInput(
+                f"Dynamo's stock router cannot go from {layout} to {target.layout} while serving"
+            )
+
+    async def _become(self, target: Deployment) -> None:
+        if not target.layout.prefill:
+            await self._adopt(target)  # no more hand-offs from now on
+        # NVIDIA's workers are started either for hand-offs or without them.
+        outdated = [
+            child
+            for child in self._workers
+            if not target.has_own_workers and child.hands_off != bool(target.layout.prefill)
+        ]
+        running = [_shape_of(child) for child in self._workers]
+        for move in moves(running, target.layout, len(self._devices.names), keep=not outdated):
+            if not self._is_serving:
+                raise RunFailed("the deployment is stopping")
+            if move.starts:
+                await self._add_worker(target, target.group(move.role))
+            else:
+                alike = [child for child in self._workers if _shape_of(child) == move[1:]]
+                await self._remove_worker(next((c for c in outdated if c in alike), alike[-1]))
+        await self._adopt(target)
+
+    async def _adopt(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self._launches.adopt(deployment)
+        if router := self._front.get("router"):
+            await router.ask(Poll(deployment))
+
+    async def _add_worker(self, deployment: Deployment, group: WorkerGroup) -> None:
+        devices = self._devices.take(group.pool, (child.devices for child in self._workers))
+        child = self._start_worker(deployment, group, devices)
+        self._care.progress(f"starting {child.name}")
+        try:
+            await self._until_ready([child])
+        except SplitserveError:
+            await self._remove_worker(child)
+            raise
+
+    async def _remove_worker(self, child: Child) -> None:
+        self._care.progress(f"draining {child.name}")
+        await child.stop(self.deployment.deadlines.drain_s + _EXIT_S)
+        self._workers.remove(child)
+
+    def _start_worker(
+        self, deployment: Deployment, group: WorkerGroup, devices: tuple[str, ...]
+    ) -> Child:
+        names = (f"{group.pool.role}-{index}" for index in itertools.count())
+        name = next(name for name in names if all(c.name != name for c in self._workers))
+        launch = self._launches.worker(name, deployment, group, devices)
+        child = Child(name, launch, self._care, group, devices)
+        child.hands_off = deployment.layout.prefill is not None
+        self._workers.append(child)
+        return child
+
+    def _start_front(self) -> None:
+        network, launches = self.deployment.network, {}
+        is_direct = is_loopback(network.host) or network.no_auth
+        if not is_direct:
+            api_key()
+        listener = listen(network.host, network.port)
+        port = listener.getsockname()[1]
+        if not is_direct:
+            listener.close()  # it is the proxy's to listen on
+            listener = listen("127.0.0.1", 0)
+            launches["proxy"] = self._launches.proxy(network.host, port, listener.getsockname()[1])
+        launches["frontend"] = self._launches.frontend(listener)
+        if self.deployment.router == "splitserve":
+            launches["router"] = self._launches.router()
+        self._front = {name: Child(name, launch, self._care) for name, launch in launches.items()}
+        self._listener, host = listener, reachable(network.host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def _until_ready(self, children: Sequence[Child]) -> None:
+        began = told = time.monotonic()
+        while waiting := [child for child in children if child.state != "ready"]:
+            for child in waiting:
+                if child.failure or child.is_stopping:
+                    raise child.failure or RunFailed(f"{child.name} was stopped")
+            if time.monotonic() - told > _PROGRESS_S:
+                told = time.monotonic()
+                self._care.progress(self._describe_wait(waiting, told - began))
+            await asyncio.sleep(0.02)
+
+    def _describe_wait(self, waiting: Sequence[Child], waited_s: float) -> str:
+        loading = [child for child in waiting if child.group]
+        if not loading:
+            return f"{waited_s:.0f} s: waiting for the workers of {self.deployment.layout} to join"
+        tail = loading[0].process.log.tail if loading[0].process else ()
+        latest = f"; {loading[0].name}: {tail[-1][:160]}" if tail else ""
+        return f"{waited_s:.0f} s: {len(loading)} of {len(self._workers)} workers loading{latest}"
+
+
+def _part_of(group: WorkerGroup) -> str:
+    return "prefill" if group.pool.role is Role.PREFILL else "decode"
+
+
+def _shape_of(child: Child) -> tuple[Role, int]:
+    assert child.group
+    return child.group.pool.role, child.group.pool.tp

@@ -1,0 +1,151 @@
+"""Whether a request can still meet its bounds, given what is already admitted. Pure."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from router.load import Load
+from splitserve.costs import StepWork
+from splitserve.deployment import Deployment, WorkerGroup
+
+# The share of a bound that a prediction may use. The rest is for what it cannot see: the
+# frontend, the network, and the chance of an unlucky step.
+_TTFT_SHARE = 0.8
+_TPOT_SHARE = 0.85
+# The usual request is a moving average over about this many.
+_MEMORY = 100
+
+
+class PoolLoad(NamedTuple):
+    loads: Sequence[Load]
+    slowdown: float  # of its recent steps, against the step-cost table
+
+
+class Admission:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._num_seen = 0
+        self._prompt_tokens = 0.0
+        self._output_tokens = 0.0
+
+    def learn(self, prompt_tokens: int, output_tokens: int) -> None:
+        self._num_seen = min(self._num_seen + 1, _MEMORY)
+        self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / self._num_seen
+        self._output_tokens += (output_tokens - self._output_tokens) / self._num_seen
+
+    def refusal(
+        self,
+        prompt_tokens: int,
+        max_tokens: int,
+        in_flight: int,
+        prefill: PoolLoad,
+        decode: PoolLoad,
+    ) -> str | None:
+        """`queue_full`, `ttft` or `tpot`. When idle it refuses nothing: waiting cannot help."""
+        deployment = self._deployment
+        if deployment.benchmark or not in_flight:
+            return None
+        room = deployment.groups[-1].engine.max_batch_size + deployment.max_queued
+        if in_flight >= room * max(len(decode.loads), 1):
+            return "queue_full"
+        bounds = deployment.bounds
+        if not bounds or not decode.loads or not all(group.costs for group in deployment.groups):
+            return None
+        ttft_ms, tpot_ms = self._predict(prompt_tokens, max_tokens, prefill, decode)
+        if ttft_ms > _TTFT_SHARE * bounds.ttft_ms:
+            return "ttft"
+        return "tpot" if max_tokens > 1 and tpot_ms > _TPOT_SHARE * bounds.tpot_ms else None
+
+    def _predict(
+        self, prompt_tokens: int, max_tokens: int, prefill: PoolLoad, decode: PoolLoad
+    ) -> tuple[float, float]:
+        """TTFT and TPOT by the way that uses less of the bounds, where there are two."""
+        deployment, ways = self._deployment, []
+        usual = _Usual(self._prompt_tokens or prompt_tokens, self._output_tokens or max_tokens)
+        request = _Usual(prompt_tokens, min(max_tokens, usual.output_tokens))
+        layout, group = deployment.layout, deployment.groups[-1]
+        if layout.prefill and prefill.loads:
+            queued = min(load.queued for load in prefill.loads) + prompt_tokens
+            ttft_ms = (
+                _prefill_ms(deployment.groups[0], queued, usual, StepWork()) * prefill.slowdown
+            )
+            coming = sum(load.in_flight for load in prefill.loads)
+            ways.append((ttft_ms, _remote_tpot_ms(group, decode, usual, request, coming, ttft_ms)))
+        if layout.is_hybrid or not ways:
+            ways.append(_local_latencies_ms(group, decode, usual, request))
+        bounds = deployment.bounds
+        assert bounds
+        return min(ways, key=lambda way: max(way[0] / bounds.ttft_ms, way[1] / bounds.tpot_ms))
+
+
+class _Usual(NamedTuple):
+    prompt_tokens: float
+    output_tokens: float
+
+
+def _remote_tpot_ms(
+    group: WorkerGroup, pool: PoolLoad, usual: _Usual, request: _Usual, coming: int, ttft_ms: float
+) -> float:
+    """The first token has been sent by then, so the wait for a place in the batch counts too."""
+    assert group.costs
+    present = sum(load.in_flight for load in pool.loads) / len(pool.loads)
+    stay_ms = usual.output_tokens * group.costs.step_ms(_batch(group, pool, usual, present + 1))
+    # Of those in the prefill queue, the ones that come early will have left again.
+    wanted = present + 1 + coming / len(pool.loads) * min(1, stay_ms * pool.slowdown / ttft_ms)
+    step_ms = group.costs.step_ms(_batch(group, pool, usual, wanted)) * pool.slowdown
+    wait_ms = _wait_ms(group, usual, wanted, step_ms) + step_ms / 2
+    wait_ms += group.costs.transfer_ms(int(request.prompt_tokens))
+    return step_ms + wait_ms / max(request.output_tokens - 1, 1)
+
+
+def _local_latencies_ms(
+    group: WorkerGroup, pool: PoolLoad, usual: _Usual, request: _Usual
+) -> tuple[float, float]:
+    assert group.costs
+    load = min(pool.loads, key=lambda load: (load.queued, load.in_flight))
+    wanted = load.in_flight + 1 - load.queued / usual.prompt_tokens
+    batch = _batch(group, pool, usual, wanted)
+    # At a steady load, each finished answer makes way for one new prompt.
+    replacing = batch.num_decodes * usual.prompt_tokens / usual.output_tokens
+    prefill_tokens = min(replacing, group.engine.max_num_tokens - batch.num_decodes)
+    step_ms = group.costs.step_ms(_mixed(batch, prefill_tokens, usual)) * pool.slowdown
+    ttft_ms = _prefill_ms(group, load.queued + request.prompt_tokens, usual, batch) * pool.slowdown
+    return max(ttft_ms, _wait_ms(group, usual, load.in_flight + 1, step_ms)), step_ms
+
+
+def _places(group: WorkerGroup, usual: _Usual) -> float:
+    """How many usual requests a worker can run at once."""
+    engine = group.engine
+    fitting = (
+        engine.num_blocks * engine.block_size / (usual.prompt_tokens + usual.output_tokens / 2)
+    )
+    return max(min(engine.max_batch_size, engine.max_num_tokens, fitting), 1)
+
+
+def _batch(group: WorkerGroup, pool: PoolLoad, usual: _Usual, wanted: float) -> StepWork:
+    size = math.ceil(max(min(wanted, _places(group, usual)), 1))
+    present = sum(load.in_flight for load in pool.loads)
+    length = sum(load.held for load in pool.loads) / present if present else usual.prompt_tokens
+    return StepWork(num_decodes=size, num_context_tokens=int(size * length))
+
+
+def _wait_ms(group: WorkerGroup, usual: _Usual, wanted: float, step_ms: float) -> float:
+    places = _places(group, usual)
+    return max(wanted - places, 0) * usual.output_tokens * step_ms / places
+
+
+def _mixed(batch: StepWork, prefill_tokens: float, usual: _Usual) -> StepWork:
+    return StepWork(
+        int(prefill_tokens),
+        prefill_tokens * usual.prompt_tokens / 2,
+        batch.num_decodes,
+        batch.num_context_tokens,
+        round(prefill_tokens / usual.prompt_tokens),
+    )
+
+
+def _prefill_ms(group: WorkerGroup, tokens: float, usual: _Usual, batch: StepWork) -> float:
+    """How long so many prompt tokens take, in steps that also carry `batch`."""
+    assert group.costs
+    num_steps = math.ceil(tokens / max(group.engine.max_num_tokens - batch.num_decodes, 1))
+    return num_steps * group.costs.step_ms(_mixed(batch, tokens / num_steps, usual))

@@ -1,0 +1,91 @@
+"""What a client has been sent so far, and the request that would produce the rest."""
+
+import time
+
+from splitserve.dynamo_adapter import Body, Send
+from splitserve.messages import StageTimes
+from splitserve.requests import BYPASS, token_chunk
+
+
+class Answer:
+    def __init__(self, body: Body, max_tokens: int, send: Send) -> None:
+        # Only we may say where a request is prefilled.
+        self._body = {k: v for k, v in body.items() if k not in ("prefill_result", "splitserve")}
+        self._body["annotations"] = [a for a in body.get("annotations") or () if a != BYPASS]
+        self._max_tokens = max_tokens
+        self._send = send
+        self._tokens: list[int] = []
+        self.num_prompt_tokens = len(body["token_ids"])
+        self.is_finished = False
+        self.is_abandoned = False  # by the client
+        self._arrived_at = self._first_at = self._last_at = time.monotonic()
+        self._prefill_ms: float | None = None
+        self._handoff_ms = 0.0
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def num_left(self) -> int:
+        return self._max_tokens - len(self._tokens)
+
+    @property
+    def last_token(self) -> int:
+        return self._tokens[-1]
+
+    @property
+    def ttft_ms(self) -> float:
+        return (self._first_at - self._arrived_at) * 1000
+
+    @property
+    def tpot_ms(self) -> float | None:
+        gaps = len(self._tokens) - 1
+        return (self._last_at - self._first_at) * 1000 / gaps if gaps > 0 else None
+
+    def stages(self) -> StageTimes | None:
+        """None with NVIDIA's workers, which do not say when a prompt left their queue."""
+        if self._prefill_ms is None:
+            return None
+        return StageTimes(
+            queue_ms=max(self.ttft_ms - self._prefill_ms, 0),
+            prefill_ms=self._prefill_ms,
+            handoff_ms=self._handoff_ms,
+            decode_ms=max((self._last_at - self._first_at) * 1000 - self._handoff_ms, 0),
+        )
+
+    def rest(self) -> Body:
+        """Sampling depends only on seed and position, so this continues exactly where we are."""
+        stops = (self._body.get("stop_conditions") or {}) | {"max_tokens": self.num_left}
+        if least := stops.get("min_tokens"):
+            stops["min_tokens"] = max(least - len(self._tokens), 0)
+        return self._body | {
+            "token_ids": self._body["token_ids"] + self._tokens,
+            "stop_conditions": stops,
+        }
+
+    def handed_over(self) -> None:
+        if len(self._tokens) == 1:
+            self._handoff_ms = (time.monotonic() - self._first_at) * 1000
+
+    def extend(self, chunk: Body, token_ids: list[int], finish_reason: str | None) -> None:
+        """Pass tokens on. A worker's own usage is dropped: after a move it counts wrongly."""
+        token_ids = token_ids[: self.num_left]
+        if token_ids:
+            self._last_at = time.monotonic()
+            if not self._tokens:
+                self._first_at = self._last_at
+                self._prefill_ms = (chunk.get("engine_data") or {}).get("prefill_ms")
+            self._tokens += token_ids
+        if finish_reason is None and not self.num_left:
+            finish_reason = "length"
+        if not token_ids and finish_reason is None:
+            return
+        outgoing = token_chunk(token_ids, finish_reason)
+        if finish_reason is not None:
+            self.is_finished = True
+            if (reason := chunk.get("stop_reason")) is not None:
+                outgoing["stop_reason"] = reason
+            if stages := self.stages():
+                outgoing["engine_data"] = stages.as_dict()
+        if not self.is_abandoned:
+            self._send(outgoing)

@@ -1,0 +1,100 @@
+"""Routers' and workers' counters, in Prometheus's text format."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from router.tally import BUCKETS_S, Histogram
+from splitserve.messages import RouterStatus, StageTimes, WorkerStatus
+
+_Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
+_COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
+
+# For each field of a status: the metric's kind, name and meaning.
+_OF_WORKERS: dict[str, tuple[_Family, str, str]] = {
+    "in_flight": (_GAUGE, "worker_requests", "Requests in the worker"),
+    "queued": (_GAUGE, "worker_queued_requests", "Requests waiting for a place in the batch"),
+    "blocks_total": (_GAUGE, "kv_blocks", "KV blocks in the pool"),
+    "blocks_free": (_GAUGE, "kv_blocks_free", "KV blocks that nothing holds"),
+    "leases": (_GAUGE, "leases", "Leases granted or claimed, and not yet released"),
+    "transfers": (_GAUGE, "transfers_under_way", "KV reads that have not ended"),
+    "kv_bytes_received": (_COUNTER, "transfer_bytes", "KV bytes read from prefill workers"),
+    "transfer_s": (_COUNTER, "transfer_seconds", "Time in KV reads"),
+    "transfers_done": (_COUNTER, "transfers", "KV reads that ended well"),
+    "transfers_failed": (_COUNTER, "transfers_failed", "KV reads that were discarded"),
+    "handoffs_refused": (_COUNTER, "handoffs_refused", "Hand-offs found stale or mismatched"),
+    "leases_expired": (_COUNTER, "leases_expired", "Leases that nobody renewed"),
+    "preemptions": (_COUNTER, "preemptions", "Sequences evicted for lack of KV blocks"),
+    "prefill_tokens": (_COUNTER, "prefill_tokens", "Prompt tokens computed or recomputed"),
+    "generated_tokens": (_COUNTER, "generated_tokens", "Tokens sampled"),
+    "step_s": (_COUNTER, "step_seconds", "Time in engine steps"),
+}
+_OF_ROUTERS: dict[str, tuple[_Family, str, str]] = {
+    "in_flight": (_GAUGE, "requests", "Requests admitted and not finished"),
+    "queued_tokens": (_GAUGE, "queued_tokens", "Prompt tokens waiting for a first token"),
+    "held_tokens": (_GAUGE, "held_tokens", "Tokens of the requests on decode workers"),
+    "prefill_workers": (_GAUGE, "prefill_workers", "Usable prefill workers"),
+    "decode_workers": (_GAUGE, "decode_workers", "Usable decode or aggregated workers"),
+    "completed": (_COUNTER, "completed_requests", "Requests that ran to their end"),
+    "migrations": (_COUNTER, "migrations", "Moves of a request off a failed worker"),
+    "local_prefills": (_COUNTER, "local_prefills", "Prompts that bypassed the prefill pool"),
+}
+_REASONS = ("ttft", "tpot", "queue_full", "invalid", "unavailable")
+
+
+class RouterMetrics(msgspec.Struct, frozen=True):
+    status: RouterStatus
+    ttft: Histogram
+    tpot: Histogram
+
+
+def render(workers: dict[int, WorkerStatus], routers: dict[int, RouterMetrics]) -> bytes:
+    """Both are keyed by Dynamo's instance id."""
+
+    class Snapshot(Collector):
+        def collect(self) -> Iterator[Metric]:
+            yield from _worker_metrics(workers)
+            yield from _router_metrics({f"{key:x}": value for key, value in routers.items()})
+
+    return generate_latest(Snapshot())
+
+
+def _worker_metrics(workers: dict[int, WorkerStatus]) -> Iterator[Metric]:
+    for field, (kind, name, meaning) in _OF_WORKERS.items():
+        family = kind(f"splitserve_{name}", meaning, labels=("worker", "role"))
+        for instance_id, status in workers.items():
+            if (value := getattr(status, field)) is not None:
+                family.add_metric((f"{instance_id:x}", status.role.value), value)
+        yield family
+
+
+def _router_metrics(routers: dict[str, RouterMetrics]) -> Iterator[Metric]:
+    for field, (kind, name, meaning) in _OF_ROUTERS.items():
+        family = kind(f"splitserve_{name}", meaning, labels=("router",))
+        for router, metrics in routers.items():
+            family.add_metric((router,), getattr(metrics.status, field))
+        yield family
+    refusals = _COUNTER("splitserve_refusals", "Requests refused", labels=("router", "reason"))
+    stages = _COUNTER("splitserve_stage_seconds", "Time by stage", labels=("router", "stage"))
+    ttft = HistogramMetricFamily("splitserve_ttft_seconds", "To first token", labels=("router",))
+    tpot = HistogramMetricFamily("splitserve_tpot_seconds", "Per later token", labels=("router",))
+    limits = [*map(str, map(float, BUCKETS_S)), "+Inf"]
+    for router, metrics in routers.items():
+        for reason in _REASONS:
+            refusals.add_metric((router, reason), metrics.status.refusals.get(reason, 0))
+        for field in StageTimes.__struct_fields__ if metrics.status.stages else ():
+            total_s = getattr(metrics.status.stages, field) / 1000
+            stages.add_metric((router, field.removesuffix("_ms")), total_s)
+        for histograms, histogram in ((ttft, metrics.ttft), (tpot, metrics.tpot)):
+            buckets = list(zip(limits, accumulate(histogram.counts), strict=True))
+            histograms.add_metric((router,), buckets, histogram.sum_s)
+    yield from (refusals, stages, ttft, tpot)

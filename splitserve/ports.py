@@ -1,0 +1,43 @@
+"""Listening sockets, and the one kind of HTTP request that our processes make of one another."""
+
+import asyncio
+import errno
+import socket
+
+from splitserve.errors import BadInput
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise BadInput(
+                f"port {port} on {host} is already in use: stop what holds it, or pass --port"
+            ) from error
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise BadInput(f"cannot listen on {host}, port {port}: {reason}") from error
+
+
+def reserve_port() -> socket.socket:
+    """Holds a free loopback port. A server that sets SO_REUSEADDR, as Dynamo's do, can take it."""
+    placeholder = socket.socket()
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind(("127.0.0.1", 0))
+    return placeholder
+
+
+async def http_get(port: int, path: str, timeout_s: float) -> bytes | None:
+    """The body of a 200 from a loopback port, or None."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            try:
+                writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+                head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+            finally:
+                writer.close()
+    except OSError:
+        return None
+    return body if head.split()[1:2] == [b"200"] else None
