@@ -105,6 +105,10 @@ class Journey:
                     goes_on = finish_reason in (None, "length")  # the length is ours, of 1
                     tokens = chunk.get("token_ids") or []
                     self._answer.extend(chunk, tokens, None if goes_on else finish_reason)
+                    if handoff is not None and not self._deployment.has_own_workers:
+                        # Stopped before its stream ends, NVIDIA's worker aborts the hand-off.
+                        while await call.next() is not None:
+                            pass
                     if self._answer.is_finished or handoff is not None:
                         return handoff
         finally:
@@ -151,6 +155,6 @@ async def _next_chunk(call: Call) -> tuple[Body, str | None]:
     reason = chunk.get("finish_reason")
     if isinstance(reason, dict):
         raise Unavailable(f"its engine failed: {reason.get('error')}")
-    if reason in ("error", "cancelled", "abort"):
+    if reason in ("error", "cancelled", "abort", "timeout"):
         raise Unavailable(f"its engine ended the request ({reason})")
     return chunk, None if reason in ("not_finished", "unknown") else reason

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 import uuid
 
@@ -40,7 +41,14 @@ class SharedLoad:
     async def run(self, url: str, namespace: str) -> None:
         """While NATS is away, each router goes by its own requests alone."""
         client = await nats.connect(
-            url, max_reconnect_attempts=-1, reconnect_time_wait=1, error_cb=_complain
+            url,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=1,
+            error_cb=_complain,
+            # The variables from which Dynamo's own client takes them.
+            user=os.environ.get("NATS_AUTH_USERNAME"),
+            password=os.environ.get("NATS_AUTH_PASSWORD"),
+            token=os.environ.get("NATS_AUTH_TOKEN"),
         )
         subject = f"{namespace}.load"
         await client.subscribe(subject, cb=self._receive)
