@@ -54,6 +54,7 @@ def worker_launch(
     environment = {name: os.environ.get(name, value) for name, value in WORKER_ENVIRONMENT.items()}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     # As under Dynamo's operator: /health passes once the worker takes requests.
+    environment["DYN_HEALTH_CHECK_ENABLED"] = "false"
     environment["DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS"] = '["generate"]'
     return [python, *worker_arguments(deployment, group, str(config))], environment
 

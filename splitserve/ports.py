@@ -2,9 +2,10 @@
 
 import asyncio
 import errno
+import random
 import socket
 
-from splitserve.errors import BadInput
+from splitserve.errors import BadInput, RunFailed
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -26,6 +27,20 @@ def reserve_port() -> socket.socket:
     placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     placeholder.bind(("127.0.0.1", 0))
     return placeholder
+
+
+def reserve_system_port() -> socket.socket:
+    """The same for DYN_SYSTEM_PORT, which must be below 32768, where the kernel's choices begin."""
+    placeholder = socket.socket()
+    for port in random.sample(range(20_000, 2**15), 1000):
+        try:
+            placeholder.bind(("127.0.0.1", port))
+        except OSError:
+            continue
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # now that it is ours
+        return placeholder
+    placeholder.close()
+    raise RunFailed("no loopback port from 20000 to 32767 is free for a worker's health checks")
 
 
 async def http_get(port: int, path: str, timeout_s: float) -> bytes | None:

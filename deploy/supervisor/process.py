@@ -20,7 +20,7 @@ from deploy.supervisor.reaper import MARK, kill_marked
 from splitserve.child import CONTROL_FD, MAX_CONTROL_BYTES
 from splitserve.errors import BadInput
 from splitserve.messages import Poll, Report
-from splitserve.ports import http_get, reserve_port
+from splitserve.ports import http_get, reserve_system_port
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Process:
             environment[CONTROL_FD] = str(theirs.fileno())
             descriptors += (theirs.fileno(),)
         elif launch.probe == "health":
-            self._port = self._resources.enter_context(reserve_port()).getsockname()[1]
+            self._port = self._resources.enter_context(reserve_system_port()).getsockname()[1]
             environment["DYN_SYSTEM_PORT"] = str(self._port)
         try:
             with theirs, _pinned(launch.cores):
@@ -96,7 +96,7 @@ class Process:
                 if self._launch.probe == "connect":
                     (await asyncio.open_connection(*self._launch.address))[1].close()
                     return Report(ready=True)
-                answer = asyncio.get_running_loop().create_future()
+                answer: asyncio.Future[Report] = asyncio.Future()
                 # A child that is still loading reads nothing, so polls must not pile up.
                 if self._answers and poll.deployment is None:
                     answer = self._answers[-1]
