@@ -11,17 +11,29 @@ import msgspec
 from msgspec import inspect
 
 from harness.models import PRESETS
-from harness.text_file import is_damaged, open_text
+from harness.text_file import open_text
 from harness.workload.load import is_built_in
 from splitserve.errors import BadInput
 from splitserve.files import FORMAT
+from splitserve.layout import parse_layout
 from splitserve.spec import Spec
 
 MAX_SPEC_CHARACTERS = 100_000
 _SINGULARS = {"layout": "layouts", "column": "columns"}
+_ALSO_ENGINE_KEYS = (
+    "backend",
+    "max_batch_size",
+    "max_num_tokens",
+    "max_seq_len",
+    "stream_interval",
+)
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _ASSIGNMENT = re.compile(r"(\s*[\w.-]+\s*=\s*)([^#]*?)\s*(#.*)?")
 _MAX_LINE_MENDED = 1000
+# No-break spaces, byte-order marks and curly quotes; the surrogates are Windows-1252's bytes.
+_TYPOGRAPHY = str.maketrans(
+    "\xa0\udca0\u201c\u201d\udc93\udc94\u2018\u2019", '  """"\'\'', "\ufeff"
+)
 
 
 def read_spec(path: Path) -> Spec:
@@ -76,7 +88,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _mend(line: str) -> str:
     """Undo what word processors do to spaces and quotes, and quote a bare word."""
-    line = line.translate({0xA0: " ", 0xDCA0: " ", 0xFEFF: "", 0x201C: '"', 0x201D: '"'})
+    line = line.translate(_TYPOGRAPHY)
     match = _ASSIGNMENT.fullmatch(line) if len(line) < _MAX_LINE_MENDED else None
     if not match or not re.fullmatch(r"[\w./~][\w./~:+-]*", match[2]):
         return line
@@ -106,18 +118,35 @@ def _checked(
         if isinstance(value, dict) and isinstance(fields[key].default, msgspec.Struct):
             checked[key] = _checked(value, kind, lines, index)
             continue
-        if is_damaged(str(value) if isinstance(value, str) else ""):
-            raise BadInput(f"{where}{key} is not in UTF-8: save the file as UTF-8")
+        if key == "engine" and isinstance(value, dict):
+            _refuse_strays(value, lines, index)
         expected = _bare(inspect.type_info(kind))
         try:
             checked[key] = msgspec.convert(_coerced(value, expected), kind, strict=False)
             msgspec.json.encode(checked[key])
-        except (msgspec.ValidationError, UnicodeError) as error:
+        except UnicodeError as error:
+            raise BadInput(f"{where}{key} is not in UTF-8: save the file as UTF-8") from error
+        except msgspec.ValidationError as error:
             reason = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
             if isinstance(expected, inspect.LiteralType):
                 reason = f"choose from {', '.join(map(str, expected.values))}"
             raise BadInput(f"{where}{written} = {value!r:.80}: {reason.lower()}") from error
+        try:
+            for layout in checked[key] if key == "layouts" else ():
+                parse_layout(layout)
+        except BadInput as error:
+            raise BadInput(f"{where}{error}") from error
     return checked
+
+
+def _refuse_strays(engine: dict[str, Any], lines: list[str], start: int) -> None:
+    """`[engine]` takes any key, so one of ours that is added below it would be lost unnoticed."""
+    for key in engine:
+        if _SINGULARS.get(key, key) in Spec.__struct_fields__ and key not in _ALSO_ENGINE_KEYS:
+            raise BadInput(
+                f"line {_line_of(key, lines, start) + 1}: {key} is no key of the engine: "
+                "move it above the first [table]"
+            )
 
 
 def _line_of(key: str, lines: list[str], start: int) -> int:
@@ -144,7 +173,7 @@ def _coerced(value: Any, expected: inspect.Type) -> Any:
     if isinstance(expected, inspect.VarTupleType):
         if isinstance(value, dict):  # columns = {prompt = "question"}
             return [f"{key}={each}" for key, each in value.items()]
-        return [value] if isinstance(value, str) else value
+        return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
     if not isinstance(value, str):
         return value
     value = value.strip()
@@ -154,13 +183,14 @@ def _coerced(value: Any, expected: inspect.Type) -> Any:
 
 
 def _with_paths_from(spec: Spec, folder: Path) -> Spec:
-    """A relative path is relative to the spec's folder, wherever the command runs."""
+    """A relative path starts at the spec's folder; failing that, at the working directory."""
 
     def beside(name: str) -> str:
         # Not `resolve()`: a virtual environment's Python is a link that must stay one.
-        return os.path.abspath(folder / os.path.expanduser(name))
+        places = [os.path.abspath(each / os.path.expanduser(name)) for each in (folder, Path())]
+        return next(filter(os.path.exists, places), places[0])
 
-    changes = {}
+    changes: dict[str, str] = {}
     for key in ("model", "checkpoint"):
         name = getattr(spec, key)
         if name and name.lower() in PRESETS and key == "model":

@@ -10,7 +10,7 @@ from typing import Any
 
 from splitserve.errors import BadInput
 
-BATCH_ROWS = 4096
+BATCH_ROWS = 1024
 
 
 class Field(StrEnum):
@@ -137,6 +137,11 @@ def select(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
         if name and field not in found:
             raise BadInput(f"--column {field}={name} names no column; there are {listed}")
     if not has_requests(found):
+        if any(names) and all(re.fullmatch(r"[\d\s.:-]*", name) for name in names):
+            raise BadInput(
+                f"its numbers ({listed}) have no header: add a first line that names the columns, "
+                "such as prompt_tokens,output_tokens"
+            )
         raise BadInput(
             f"no column of prompts or of their lengths among {listed}: name one with "
             "--column prompt=NAME, or --column prompt_tokens=NAME --column output_tokens=NAME"

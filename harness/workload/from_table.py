@@ -76,22 +76,21 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
         notes.append(f"Predictions take each answer to be {guess} {cap:,} tokens.")
 
     room = output_lens if forced else np.full_like(output_lens, cap)
-    if table.times_s is None:
-        _check_all_fit(table, tokens.prompt_lens, room, context)
     rows = _usable_rows(table, tokens.prompt_lens, room, context, notes)
     rows, arrivals_s = _in_time_order(table, rows, notes)
+    is_whole = len(rows) == len(table.prompts) and table.times_s is None
     scorable = tokens.prompts is not None and any(table.references)
     return Workload(
         name=name,
         prompt_lens=tokens.prompt_lens[rows],
         output_lens=np.maximum(output_lens[rows], 1),
-        max_output_tokens=cap,
+        max_output_tokens=int(room[rows].max()),
         longest_request=int((tokens.prompt_lens + room)[rows].max()),
         ignore_eos=forced,
         prompts=[tokens.prompts[row] for row in rows] if tokens.prompts else None,
         references=[table.references[row] for row in rows] if scorable else None,
         arrivals_s=arrivals_s,
-        official=is_mlperf and cap == usual_cap and not forced and table.times_s is None,
+        official=is_mlperf and is_whole and cap == usual_cap and not forced,
         notes=tuple(notes),
     )
 
@@ -106,30 +105,24 @@ def _capped(output_lens: Lengths, cap: int | None, notes: list[str]) -> Lengths:
     return np.minimum(output_lens, cap)
 
 
-def _check_all_fit(table: Table, prompt_lens: Lengths, room: Lengths, context: Context) -> None:
-    """A set of prompts is a test that must be taken whole, so none is dropped."""
-    totals = prompt_lens + room
-    row, num_over = int(totals.argmax()), int((totals > context.num_tokens).sum())
-    among = f", the longest of {num_over:,} that do not fit," if num_over > 1 else ""
-    context.check(table.place(row) + among, int(prompt_lens[row]), int(room[row]))
-
-
 def _usable_rows(
     table: Table, prompt_lens: Lengths, room: Lengths, context: Context, notes: list[str]
 ) -> Rows:
-    """Traffic was recorded on another model, so what cannot be sent is counted and left out."""
+    """What cannot be sent to this model is counted and left out, and never cut to fit."""
     empty = (prompt_lens == 0) | (room == 0)
     too_long = ~empty & (prompt_lens + room > context.num_tokens)
     if (empty | too_long).all():
-        row = int(too_long.argmax())
-        context.check(f"no request fits: {table.place(row)}", int(prompt_lens[row]), int(room[row]))
+        if too_long.any():
+            row = int(np.flatnonzero(too_long)[(prompt_lens + room)[too_long].argmin()])
+            what = f"no request fits: the shortest, {table.place(row)},"
+            context.check(what, int(prompt_lens[row]), int(room[row]))
         raise BadInput("every request has a prompt or an answer of no tokens")
     reasons = ("have no prompt or no answer", empty), (f"exceed {context.described}", too_long)
     for reason, left_out in reasons:
         if count := int(left_out.sum()):
             notes.append(
                 f"Left out {count:,} of {len(room):,} requests ({count / len(room):.1%}), "
-                f"which {reason}."
+                f"which {reason}; the first is {table.place(int(left_out.argmax()))}."
             )
     return np.flatnonzero(~empty & ~too_long)
 
@@ -142,5 +135,8 @@ def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Se
     if arrivals_s[-1] == 0:
         notes.append("All requests have the same time, so arrivals are Poisson.")
         return rows, None
-    notes.append("Requests arrive as in the trace, with its clock stretched to each rate.")
+    notes.append(
+        "Requests arrive as in the trace, with its clock stretched to each rate; "
+        "--column time= makes them Poisson."
+    )
     return rows, arrivals_s

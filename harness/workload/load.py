@@ -38,7 +38,7 @@ def load_workload(spec: Spec) -> Workload:
         return _fixed_lengths(int(fixed[1]), int(fixed[2]), spec)
     if name.lower() == "sample":
         return _sample(spec)
-    return _from_file(Path(name).expanduser(), spec)
+    return _from_file(Path(os.path.expanduser(name)), spec)
 
 
 def is_built_in(name: str) -> bool:
@@ -51,8 +51,8 @@ def _from_file(path: Path, spec: Spec) -> Workload:
             raise BadInput(f"workload {path} is a folder or a pipe: give a file")
         close = difflib.get_close_matches(path.name.lower(), _NAMES, 1)
         raise BadInput(
-            f"unknown workload {str(path)!r}: it is not a file, {', '.join(_NAMES)} or lengths "
-            "such as 1000:500" + (f"; did you mean {close[0]}?" if close else "")
+            f"unknown workload {str(path)!r:.300}: it is not a file, {', '.join(_NAMES)} "
+            "or lengths such as 1000:500" + (f"; did you mean {close[0]}?" if close else "")
         )
     chosen, context = parse_chosen(spec.columns), context_of(spec)
     try:

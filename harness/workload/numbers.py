@@ -17,30 +17,59 @@ _SPACE_GROUP = re.compile(_GROUP.format("[ '\u2019\udca0]"))
 # A mark is surely decimal if three digits do not follow it, or cannot be grouped before it.
 _DECIMAL = re.compile(r"([.,])(?!\d{3}(?![\deE]))|(?:\d{4}|(?<![\d.,])0|[.,]\d{3}(?=[.,]))([.,])")
 _MARKED = re.compile(r"[.,]")
+_GREATEST = 1e20  # more than the nanoseconds since 1970
 
 
-def to_lengths(column: Column) -> Lengths:
-    numbers = to_numbers(column, whole=True)
-    wrong = (numbers < 0) | (numbers > MAX_TOKENS) | (numbers != np.rint(numbers))
-    if wrong.any():
-        why = f"which is not a whole number of tokens from 0 to {MAX_TOKENS:,}"
-        raise column.refusal(int(wrong.argmax()), why)
-    return numbers.astype(np.int32)
+class NumberReader:
+    """Reads one column batch by batch, and holds all of it to one decimal mark."""
+
+    def __init__(self, *, whole: bool) -> None:
+        self._whole = whole
+        self._decimal: str | None = None
+
+    def read(self, column: Column) -> NDArray[np.float64]:
+        kinds = set(map(type, column.cells))
+        if not kinds <= {int, float, str}:
+            index = next(i for i, c in enumerate(column.cells) if type(c) not in (int, float, str))
+            raise column.refusal(index, "where a number should be")
+        cells = self._in_plain_notation(column) if str in kinds else column.cells
+        try:
+            numbers = np.fromiter(map(float, cells), np.float64, len(cells))
+        except (ValueError, OverflowError):
+            numbers = np.array([_float_or_nan(cell) for cell in cells])
+        if not (usable := np.abs(numbers) < _GREATEST).all():
+            raise column.refusal(int(usable.argmin()), "where a number should be")
+        return numbers
+
+    def _in_plain_notation(self, column: Column) -> list[str]:
+        text = _JOIN.join(map(str, column.cells))
+        if text.count(_JOIN) >= len(column.cells):
+            text = _JOIN.join(str(cell).replace(_JOIN, "") for cell in column.cells)
+        if not text.isascii() or " " in text or "'" in text:
+            text = _SPACE_GROUP.sub("", unicodedata.normalize("NFKC", text))
+        if "." in text or "," in text:
+            self._decimal = self._decimal or _decimal_mark(column, text, self._whole)
+            if (group := "," if self._decimal == "." else ".") in text:
+                text = re.sub(_GROUP.format(re.escape(group)), "", text).replace(group, "?")
+            text = text.replace(",", ".")
+        return text.split(_JOIN)
 
 
-def to_numbers(column: Column, *, whole: bool) -> NDArray[np.float64]:
-    kinds = set(map(type, column.cells))
-    if not kinds <= {int, float, str}:
-        index = next(i for i, c in enumerate(column.cells) if type(c) not in (int, float, str))
-        raise column.refusal(index, "where a number should be")
-    cells = _in_plain_notation(column, whole) if str in kinds else column.cells
-    try:
-        numbers = np.fromiter(map(float, cells), np.float64, len(cells))
-    except (ValueError, OverflowError):
-        numbers = np.array([_float_or_nan(cell) for cell in cells])
-    if not np.isfinite(numbers).all():
-        raise column.refusal(int(np.isfinite(numbers).argmin()), "where a number should be")
-    return numbers
+class LengthReader:
+    def __init__(self) -> None:
+        self._numbers = NumberReader(whole=True)
+        self._batches: list[Lengths] = []
+
+    def add(self, column: Column) -> None:
+        numbers = self._numbers.read(column)
+        wrong = (numbers < 0) | (numbers > MAX_TOKENS) | (numbers != np.rint(numbers))
+        if wrong.any():
+            why = f"which is not a whole number of tokens from 0 to {MAX_TOKENS:,}"
+            raise column.refusal(int(wrong.argmax()), why)
+        self._batches.append(numbers.astype(np.int32))
+
+    def lengths(self) -> Lengths | None:
+        return np.concatenate(self._batches) if self._batches else None
 
 
 def _float_or_nan(cell: str | float) -> float:
@@ -48,20 +77,6 @@ def _float_or_nan(cell: str | float) -> float:
         return float(cell)
     except (ValueError, OverflowError):
         return np.nan
-
-
-def _in_plain_notation(column: Column, whole: bool) -> list[str]:
-    text = _JOIN.join(map(str, column.cells))
-    if text.count(_JOIN) >= len(column.cells):
-        text = _JOIN.join(str(cell).replace(_JOIN, "") for cell in column.cells)
-    if not text.isascii() or " " in text or "'" in text:
-        text = _SPACE_GROUP.sub("", unicodedata.normalize("NFKC", text))
-    if "." in text or "," in text:
-        decimal = _decimal_mark(column, text, whole)
-        if (group := "," if decimal == "." else ".") in text:
-            text = re.sub(_GROUP.format(re.escape(group)), "", text).replace(group, "?")
-        text = text.replace(",", ".")
-    return text.split(_JOIN)
 
 
 def _decimal_mark(column: Column, text: str, whole: bool) -> str:

@@ -17,7 +17,17 @@ from harness.workload.workload import Lengths
 Chat = list[dict[str, str]]
 Prompt = Lengths | str | Chat  # token ids, one user's words, or messages
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = {
+    spelling: spellings[0]
+    for spellings in (
+        ("system", "developer"),
+        ("user", "human", "prompter"),
+        ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"),
+        ("tool", "function", "ipython", "observation"),
+    )
+    for spelling in spellings
+}
+_NO_PROMPT = np.empty(0, np.int32)
 # Western text has its accents one or two at a time. Other legacy encodings have long runs.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
 _EXPECTED = "where text, chat messages or token ids should be"
@@ -44,17 +54,19 @@ class PromptReader:
             prompt = self._prompt(cell, batch, index)
             reference = self._optional_text(batch, Field.REFERENCE, index)
             if isinstance(prompt, list):
-                if prompt[-1]["role"] == "assistant":
+                if prompt and prompt[-1]["role"] == "assistant":
                     answer = prompt.pop()["content"]
                     reference = reference or answer
                 if not any(message["content"] for message in prompt):
-                    raise column.refusal(index, "which has no message for the model to answer")
+                    prompt = _NO_PROMPT  # usual in ShareGPT; it is counted and left out
             self.prompts.append(prompt)
             self.references.append(reference or None)
 
     def _prompt(self, cell: Any, batch: Batch, index: int) -> Prompt:
         column = batch[Field.PROMPT]
-        if isinstance(cell, list | tuple | np.ndarray) and len(cell):
+        if isinstance(cell, list | tuple | np.ndarray):
+            if not len(cell):
+                return _NO_PROMPT
             if isinstance(cell[0], dict):
                 chat = [self._message(each, column, index) for each in cell]
                 return chat if chat[0]["role"] == "system" else self._system(batch, index) + chat
@@ -64,7 +76,9 @@ class PromptReader:
         text = self._text(cell, column, index)
         if not text.strip():
             raise column.refusal(index, _EXPECTED)
-        if context := self._optional_text(batch, Field.CONTEXT, index):
+        context = self._optional_text(batch, Field.CONTEXT, index)
+        # A column named `prompt` is often the instruction and its input, put together already.
+        if context and not (plain_name(column.name) == "prompt" and context in text):
             text = f"{text.strip()}\n\n{context}"
         system = self._system(batch, index)
         return [*system, {"role": "user", "content": text.strip()}] if system else text
@@ -83,11 +97,13 @@ class PromptReader:
                 content = "\n".join(content)
         if not isinstance(role, str) or not isinstance(content, str):
             raise column.refusal(index, "but each message needs a role, and content that is text")
-        role = self._text(role, column, index).strip().lower()
-        return {
-            "role": _ROLES.get(role, role),
-            "content": self._text(content, column, index).strip(),
-        }
+        if plain_name(role) not in _ROLES:
+            why = (
+                f"but the role {role[:40]!r} is none of {', '.join(dict.fromkeys(_ROLES.values()))}"
+            )
+            raise column.refusal(index, why)
+        text = self._text(content, column, index).strip()
+        return {"role": _ROLES[plain_name(role)], "content": text}
 
     def _token_ids(self, cell: Any, column: Column, index: int) -> Lengths:
         self._num_token_ids += len(cell)

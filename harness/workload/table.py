@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.workload.columns import Batch, Chosen, Field, plain_name
 from harness.workload.formats.detect import read_batches
-from harness.workload.numbers import to_lengths
+from harness.workload.numbers import LengthReader
 from harness.workload.prompts import Prompt, PromptReader
 from harness.workload.times import TimeReader
 from harness.workload.workload import Lengths, Seconds
@@ -36,7 +36,7 @@ class Table:
 def read_table(path: Path, chosen: Chosen) -> Table:
     prompts = PromptReader()
     times: TimeReader | None = None
-    lengths: dict[Field, list[Lengths]] = {Field.PROMPT_TOKENS: [], Field.OUTPUT_TOKENS: []}
+    lengths = {Field.PROMPT_TOKENS: LengthReader(), Field.OUTPUT_TOKENS: LengthReader()}
     places = []
     first: Batch = {}
     for batch in read_batches(path, chosen):
@@ -47,20 +47,20 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         places.append(np.array(some.places, np.int32))
         if Field.PROMPT in batch:
             prompts.add(batch)
-        for field in lengths.keys() & batch.keys():
-            lengths[field].append(to_lengths(batch[field]))
+        for field, reader in lengths.items():
+            if field in batch:
+                reader.add(batch[field])
         if Field.TIME in batch:
             times = times or TimeReader(bare_unit_s=1e-3 if _is_mooncake(batch) else 1)
             times.add(batch[Field.TIME])
-    prompt_lens, output_lens = (np.concatenate(each) if each else None for each in lengths.values())
     guessed = f"{path.name} is not in UTF-8, and was read as Windows-1252."
     table = Table(
         unit=some.unit,
         places=np.concatenate(places),
         prompts=prompts.prompts,
         references=prompts.references,
-        prompt_lens=prompt_lens,
-        output_lens=output_lens,
+        prompt_lens=lengths[Field.PROMPT_TOKENS].lengths(),
+        output_lens=lengths[Field.OUTPUT_TOKENS].lengths(),
         times_s=times.seconds() if times else None,
         notes=(guessed,) if prompts.guessed_encoding else (),
     )

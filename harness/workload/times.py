@@ -1,5 +1,6 @@
 """A trace's times, whether numbers, clock times or dates in any usual spelling."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -10,7 +11,7 @@ from operator import sub
 import numpy as np
 
 from harness.workload.columns import Column, plain_name
-from harness.workload.numbers import to_numbers
+from harness.workload.numbers import NumberReader
 from harness.workload.workload import Seconds
 from splitserve.errors import BadInput
 
@@ -23,6 +24,7 @@ _STAMP = re.compile(
     r"\s*(?P<half>[AP]M)?\s*(?:Z|UTC|GMT)?\s*(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?",
     re.IGNORECASE,
 )
+_SECONDS = re.compile(r":(?<=\d:\d\d:)([0-6]\d(?:[.,]\d{1,6})?)\d*([^\0]*)", re.ASCII)
 _UNAMBIGUOUS = (
     "%Y %m %d",
     "%d %b %Y",
@@ -32,6 +34,7 @@ _UNAMBIGUOUS = (
     "%d %b %y",
     "%a %d %b %Y",
 )
+_TYPED_UNIT = re.compile(r"[\d.,\s]+([mun]?s|sec|seconds)\s*")
 _UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}
 
 
@@ -42,8 +45,10 @@ class TimeReader:
         self._bare_unit_s = bare_unit_s
         self._day_first: list[Seconds] = []
         self._month_first: list[Seconds] = []
+        self._numbers = NumberReader(whole=False)
         self._dated: bool | None = None
         self._name = ""
+        self._suffix = ""  # a unit that is typed after each number
         self._doubt: BadInput | None = None
 
     def add(self, column: Column) -> None:
@@ -53,8 +58,13 @@ class TimeReader:
                 isinstance(first, str) and bool(_DATED.search(first[:100]))
             )
             self._name = column.name
+            if isinstance(first, str) and (typed := _TYPED_UNIT.fullmatch(first[:100])):
+                self._dated, self._suffix, self._name = False, typed[1], typed[1]
         if not self._dated:
-            day_first = month_first = to_numbers(column, whole=False)
+            if self._suffix:
+                cells = [str(cell).strip().removesuffix(self._suffix) for cell in column.cells]
+                column = dataclasses.replace(column, cells=cells)
+            day_first = month_first = self._numbers.read(column)
         elif (iso := _iso_seconds(column.cells)) is not None:
             day_first = month_first = iso
         else:
@@ -63,7 +73,7 @@ class TimeReader:
         self._month_first.append(month_first)
 
     def seconds(self) -> Seconds:
-        """Each row's time since the earliest, to the microsecond."""
+        """Each row's time since the earliest. A wrong unit does no harm: a trace is scaled."""
         readings = [np.concatenate(each) for each in (self._day_first, self._month_first)]
         possible = [times - times.min() for times in readings if not np.isnan(times).any()]
         if not possible or not np.allclose(possible[0], possible[-1], rtol=0, atol=1e-3):
@@ -71,22 +81,26 @@ class TimeReader:
             raise self._doubt
         times: Seconds = possible[0]
         if not self._dated:
-            times *= self._unit_s(float(readings[0].min()))
+            unit_s = self._unit_s(float(readings[0].min()))
+            if unit_s is None:  # it may be days, as in a spreadsheet, so every digit counts
+                return times * self._bare_unit_s
+            times *= unit_s
         elif readings[0].max() < _DAY_S:  # clock times alone, which may pass midnight
             times = np.unwrap(times, period=_DAY_S)
             times -= times.min()
         return times.round(6)
 
-    def _unit_s(self, earliest: float) -> float:
+    def _unit_s(self, earliest: float) -> float | None:
         for unit, seconds in _UNITS_S.items():
             named = plain_name(re.sub(r"[()\[\]]", "", self._name)).endswith(unit)
             if named or 1e9 < earliest * seconds < 1e10:  # a time since 1970 shows its unit
                 return seconds
-        return 1 if earliest > 1e9 else self._bare_unit_s
+        return 1 if earliest > 1e9 else None
 
     def _both_readings(self, column: Column) -> tuple[Seconds, Seconds]:
-        stamps = [_stamp_seconds(cell) for cell in column.cells]
-        day_first, month_first = np.array(stamps).T
+        minutes, seconds = _without_seconds(column.cells)
+        readings = {minute: _stamp_seconds(minute) for minute in set(minutes)}
+        day_first, month_first = np.array([readings[minute] for minute in minutes]).T + seconds
         unread = np.isnan(day_first) & np.isnan(month_first)
         if unread.any():
             why = "which is not a time: write it like 2024-01-31 18:15:46.68, or in seconds"
@@ -108,9 +122,22 @@ def _iso_seconds(cells: Sequence[str]) -> Seconds | None:
         return None
 
 
-def _stamp_seconds(cell: object) -> tuple[float, float]:
+def _without_seconds(cells: Sequence[object]) -> tuple[list[str], Seconds]:
+    """Many requests share a minute, which then needs reading only once."""
+    texts = [
+        str(cell).replace("\0", "") if isinstance(cell, str | datetime) else "" for cell in cells
+    ]
+    parts = _SECONDS.split("\0".join(texts))
+    if len(parts) != 3 * len(texts) + 1:
+        return texts, np.zeros(len(texts))
+    seconds = " ".join(parts[1::3]).replace(",", ".").split()
+    del parts[1::3]
+    return "".join(parts).split("\0"), np.fromiter(map(float, seconds), np.float64)
+
+
+def _stamp_seconds(text: str) -> tuple[float, float]:
     """Seconds since 1970 if the day comes first, and if the month does; NaN where it cannot."""
-    text = str(cell).strip() if isinstance(cell, str | datetime) else ""
+    text = text.strip()
     match = _STAMP.fullmatch(text) if 0 < len(text) < 100 else None
     if not match:
         return np.nan, np.nan

@@ -44,19 +44,16 @@ def tokenize(table: Table, spec: Spec, context: Context) -> Tokenized:
         )
         return Tokenized(_estimates(table.prompts), _estimates(references), None, (note,))
     longest = _MAX_CHARACTERS_PER_TOKEN * context.num_tokens
-    texts = [_rendered(table, row, tokenizer) for row in range(len(table.prompts))]
-    for row, text in enumerate(texts):
-        if len(text) > longest:
-            raise BadInput(
-                f"{table.place(row)} has {len(text):,} characters, far more than "
-                f"{context.described} can hold: use shorter prompts"
-            )
+    rendered = [_rendered(table, row, tokenizer) for row in range(len(table.prompts))]
+    texts = [text if len(text) <= longest else "" for text in rendered]
     prompts = [
         given if isinstance(given, np.ndarray) else encoded
         for given, encoded in zip(table.prompts, _encode(texts, tokenizer), strict=True)
     ]
     answers = _encode([reference[:longest] for reference in references], tokenizer)
-    return Tokenized(_lens(prompts), _lens(answers), prompts)
+    too_long = np.array([len(text) > longest for text in rendered])
+    prompt_lens = np.where(too_long, _estimates(rendered), _lens(prompts))
+    return Tokenized(prompt_lens, _lens(answers), prompts)
 
 
 def _rendered(table: Table, row: int, tokenizer: Tokenizer) -> str:

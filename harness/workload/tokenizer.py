@@ -11,8 +11,9 @@ import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from harness.models import checkpoint_of, locate
+from harness.models import checkpoint_of
 from splitserve.errors import BadInput
+from splitserve.hub import locate
 from splitserve.spec import Spec
 
 Messages = Sequence[Mapping[str, Any]]

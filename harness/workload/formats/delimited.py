@@ -19,7 +19,7 @@ from harness.workload.columns import (
     recognise,
     select,
 )
-from harness.workload.limits import MAX_FILE_BYTES
+from harness.workload.limits import MAX_FILE_BYTES, check_lines
 from splitserve.errors import BadInput
 
 _SEPARATORS = ",;\t|"
@@ -56,6 +56,8 @@ def read_delimited(path: Path, chosen: Chosen) -> Iterator[Batch]:
         found = select(header.names, chosen)
     except BadInput as error:
         raise BadInput(f"line {header.line}: {error}") from error
+    if Field.PROMPT not in found:  # a prompt may take many lines
+        check_lines(path)
     for number, (lines, rows, is_last) in enumerate(_rows(path, header)):
         if number == 0 and Field.PROMPT not in found and _is_units(rows[0], found):
             del lines[0], rows[0]

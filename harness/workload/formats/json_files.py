@@ -13,7 +13,7 @@ import msgspec
 from harness.text_file import open_bytes, open_text
 from harness.workload.columns import Batch, Chosen
 from harness.workload.formats.records import batches_of, records_in
-from harness.workload.limits import MAX_ROWS, check_limit
+from harness.workload.limits import MAX_ROWS, check_limit, check_lines
 from splitserve.errors import BadInput
 
 _COMMENTS = ("//", "#")
@@ -26,6 +26,7 @@ _MAX_FIRST_LINE = 2**24
 
 def read_json_file(path: Path, chosen: Chosen) -> Iterator[Batch]:
     if _has_a_value_a_line(path):
+        check_lines(path)
         return batches_of(_lines(path), "line", chosen)
     return batches_of(enumerate(_document(path, chosen), 1), "record", chosen)
 

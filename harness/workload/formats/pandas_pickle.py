@@ -88,7 +88,8 @@ def _array(call: Call) -> NDArray[Any]:
 
 def _dtype(call: Call) -> np.dtype[Any]:
     code, byte_order = call.args[0], call.state[1]
-    dtype = np.dtype(byte_order + ("i8" if code == "M8" else code))  # a time counts from 1970
+    # A time counts from 1970.
+    dtype: np.dtype[Any] = np.dtype(byte_order + ("i8" if code == "M8" else code))
     if dtype.kind not in "iufb":
         raise TypeError(code)
     return dtype

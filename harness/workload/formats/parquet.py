@@ -43,6 +43,7 @@ def _batches(file: Any, chosen: Chosen) -> Iterator[Batch]:
 
 
 def _cells(array: Any) -> list[Any]:
-    if pa.types.is_timestamp(array.type):  # as microseconds since 1970
-        array = array.cast(pa.timestamp("us", array.type.tz), safe=False).cast(pa.int64())
+    if pa.types.is_timestamp(array.type):  # as seconds since 1970
+        since_us = array.cast(pa.timestamp("us", array.type.tz), safe=False).cast(pa.int64())
+        return [None if us is None else us / 1e6 for us in since_us.to_pylist()]
     return list(array.to_pylist())

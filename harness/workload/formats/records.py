@@ -80,7 +80,7 @@ def _flatten(item: Any) -> Iterator[Record]:
     if not isinstance(item, dict):
         yield {"prompt": item}
         return
-    record = {}
+    record: Record = {}
     for name, value in item.items():
         if isinstance(value, dict):
             record |= {f"{name}.{inner}": each for inner, each in value.items()}
