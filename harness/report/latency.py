@@ -13,7 +13,7 @@ from splitserve.deployment import Bounds
 
 Metric = Literal["ttft", "tpot"]
 
-_MOST_SERIES = 5
+_MOST_SERIES = 4
 _METRICS: dict[Metric, str] = {"ttft": "Time to first token", "tpot": "Time per output token"}
 _LOG_SPAN = 25  # from the least latency to the greatest, beyond which the axis is logarithmic
 _SHOWN_BOUNDS = 3  # an overloaded run's latency has no ceiling, and would flatten the others
@@ -34,15 +34,15 @@ def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
     charts = []
     for metric, title in _METRICS.items():
         series = [
-            Series(each.name, f"series-{index}", _marks(each, metric, bounds))
-            for index, each in enumerate(shown)
+            Series(each.name, style, _marks(each, metric, bounds))
+            for each, style in zip(shown, _styles(shown), strict=True)
         ]
         if rates := [mark.x for each in series for mark in each.marks]:
             bound_ms = bounds.ttft_ms if metric == "ttft" else bounds.tpot_ms
             chart = Chart(
                 title=f"{title}, p{bounds.percentile:g}, ms",
                 x_title="queries/s offered",
-                x=linear_axis(max(rates), least=min(rates) if min(rates) > max(rates) / 2 else 0),
+                x=linear_axis(max(rates), least=min(rates) if _is_narrow(rates) else 0),
                 y=_latency_axis(series, bound_ms),
                 series=series,
                 rules=[Rule(bound_ms, f"bound: {duration(bound_ms)}", "bound")],
@@ -50,6 +50,15 @@ def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
             )
             charts.append(chart)
     return charts
+
+
+def _styles(entries: Sequence[Entry]) -> list[str]:
+    """The first of each kind has that kind's colour, as in the other figures."""
+    spare = (f"spare-{number}" for number in range(_MOST_SERIES))
+    styles: list[str] = []
+    for each in entries:
+        styles.append(next(spare) if each.kind in styles else each.kind)
+    return styles
 
 
 def _marks(entry: Entry, metric: Metric, bounds: Bounds) -> list[Mark]:
@@ -63,6 +72,11 @@ def _marks(entry: Entry, metric: Metric, bounds: Bounds) -> list[Mark]:
             )
             marks.append(Mark(point.qps, value, tip, point.valid))
     return marks
+
+
+def _is_narrow(rates: list[float]) -> bool:
+    """A search tries rates close together, which an axis from zero would crowd."""
+    return max(rates) / 2 < min(rates) < 0.99 * max(rates)
 
 
 def _latency_axis(series: list[Series], bound_ms: float) -> Axis:

@@ -74,7 +74,7 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
 def given_keys(spec: Spec) -> dict[str, str]:
     """The keys that differ from their defaults."""
     defaults = msgspec.to_builtins(Spec())
-    given = {}
+    given: dict[str, str] = {}
     for key, value in msgspec.to_builtins(spec).items():
         if value == defaults[key] or key in _PRIVATE_KEYS:
             continue
@@ -86,7 +86,7 @@ def given_keys(spec: Spec) -> dict[str, str]:
 
 
 def _flattened(prefix: str, table: dict[str, object]) -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             flat |= _flattened(f"{prefix}.{key}", value)

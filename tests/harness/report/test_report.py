@@ -1,0 +1,191 @@
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from harness.report import write_report
+from harness.report.axis import linear_axis, log_axis
+from harness.report.csv_tables import csv_tables
+from harness.report.entries import entries_of
+from harness.report.latency import latency_charts
+from harness.report.page import render_page
+from harness.results import write_results
+from splitserve.deployment import Bounds
+from splitserve.spec import Spec
+from tests.harness.report import made_up
+
+
+class Page(HTMLParser):
+    """The tags and attributes of a page, and the text of each section."""
+
+    def __init__(self, results):
+        super().__init__()
+        self.tags, self.attributes, self.sections = set(), [], {"top": ""}
+        self.feed(render_page(results))
+        self.sections = {name: " ".join(text.split()) for name, text in self.sections.items()}
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes += attrs
+        if tag == "section":
+            self.sections[dict(attrs)["id"]] = ""
+
+    def handle_data(self, data):
+        self.sections[next(reversed(self.sections))] += f" {data}"
+
+
+@pytest.mark.parametrize(
+    ("shape", "figures"),
+    [
+        ("plan", "throughput latency stages winner-map layouts"),
+        ("sweep", "throughput latency stages comparison layouts"),
+        ("single", "throughput latency stages layouts"),
+        ("hundred", "throughput latency stages layouts"),
+        ("nothing_valid", "throughput latency stages layouts"),
+        ("offline", "throughput layouts"),
+        ("all_failed", "layouts"),
+        ("empty", ""),
+    ],
+)
+def test_the_verdict_comes_first_and_every_figure_has_its_basis(shape, figures):
+    results = made_up.SHAPES[shape]()
+    sections = Page(results).sections
+    assert list(sections) == ["top", "verdict", *figures.split(), "settings"]
+    assert results.verdict in sections["verdict"]
+    for name in ["verdict", *figures.split()]:
+        basis = "predicted" if (shape, name) == ("sweep", "stages") else results.basis
+        assert basis in sections[name][:50], name
+    assert all(f"{each.layout} " in sections["layouts"] for each in results.layouts)
+    assert not re.search(r"\b(None|nan|inf)\b", " ".join(sections.values()))
+
+
+def test_the_winner_is_set_against_the_baseline_and_the_published_result():
+    sections = Page(made_up.plan()).sections
+    assert "+10% against the best aggregated layout, 8A" in sections["verdict"]
+    assert "+2.5% against the published 28,973" in sections["verdict"]
+    assert "Aggregated baseline, 8A: 27,000 (predicted)" in sections["throughput"]
+    assert "bound: 2,000 ms" in sections["latency"] and "bound: 200 ms" in sections["latency"]
+    assert "200 ms 8A 8A 8A 3P+5D +10% 3P+5D +18%" in sections["winner-map"]
+
+
+def test_a_sweep_shows_the_predictions_error_and_why_a_layout_failed():
+    sections = Page(made_up.sweep()).sections
+    assert "8A 27,000 measured +10% 29,700 predicted" in sections["comparison"]
+    assert re.search("2P.3Dtp2 did not run .* out of memory Log: logs/", sections["layouts"])
+
+
+def test_the_baseline_is_drawn_even_if_it_comes_far_down():
+    sections = Page(made_up.hundred()).sections
+    assert all("72A" in sections[name] for name in ("throughput", "latency", "stages"))
+
+
+def test_latency_is_drawn_at_the_percentile_of_the_bounds():
+    result = made_up.layout_result("8A", 5, points=(), ttft_at_percentile_ms=70)
+    (chart,) = latency_charts(entries_of(made_up.results_of([result])), Bounds(100, 10, 90))
+    assert "p90" in chart.title and [(m.x, m.y) for m in chart.series[0].marks] == [(5, 70)]
+
+
+def test_markup_stays_text_and_nothing_is_fetched():
+    page, plain = Page(made_up.with_text(made_up.MARKUP)), Page(made_up.with_text("plain"))
+    assert page.tags == plain.tags and page.tags.isdisjoint({"script", "img", "a", "iframe"})
+    assert {name for name, _ in page.attributes} == {name for name, _ in plain.attributes}
+    assert [value for name, value in page.attributes if name in ("src", "href")] == ["data:,"]
+    assert all(made_up.MARKUP in page.sections[name] for name in ("top", "verdict", "layouts"))
+
+
+def test_the_page_keeps_paths_and_addresses_to_itself():
+    spec = Spec(model="/home/me/big", workload="/home/me/chat.csv", nats="nats://me:secret@host")
+    page = render_page(structs.replace(made_up.plan(), spec=spec))
+    assert "chat.csv" in page and "/home/me" not in page and "secret" not in page
+
+
+@given(text=st.text("=+-@ \t\r\n;,\"'\0A1(", max_size=8))
+def test_no_csv_cell_is_a_formula_with_either_separator(text):
+    lines = csv_tables(made_up.with_text(text))["layouts.csv"].splitlines()
+    assert len(lines) == 3
+    for separator in ",;":
+        cells = [cell for row in csv.reader(lines, delimiter=separator) for cell in row]
+        assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
+
+
+def test_csv_has_the_figures_and_their_basis():
+    tables = {
+        name: list(csv.DictReader(text.splitlines()))
+        for name, text in csv_tables(made_up.sweep()).items()
+    }
+    best, _, failed = tables["layouts.csv"]
+    expected = {"layout": "8A", "basis": "measured", "best": "true", "tokens_per_s": "27000"}
+    assert best.items() >= (expected | {"predicted_tokens_per_s": "29700"}).items()
+    assert (failed["valid"], failed["ttft_p99_ms"]) == ("false", "")
+    assert " ".join(row["qps"] for row in tables["points.csv"][:6]) == "30 60 90 100 104 125"
+
+
+@given(least=st.floats(1e-6, 1e9), ratio=st.floats(1, 1e6))
+def test_an_axis_holds_its_values_with_a_few_ticks(least, ratio):
+    greatest = least * ratio
+    for axis in (linear_axis(greatest, least=least), log_axis(least, greatest)):
+        assert axis.low <= least * 1.000001 and axis.high >= greatest / 1.000001
+        assert 2 <= len(axis.ticks) <= 8
+        assert 0 <= axis.percent(least) <= axis.percent(greatest) <= 100
+
+
+def report(*args, cwd):
+    command = [sys.executable, "-P", "-c", "from harness.cli.main import main; exit(main())"]
+    return subprocess.run([*command, "report", *args], cwd=cwd, capture_output=True, text=True)
+
+
+def test_the_command_writes_beside_the_results_or_where_it_is_told(tmp_path):
+    write_results(tmp_path / "run", made_up.plan())
+    assert "Wrote run/report.html" in report("run", cwd=tmp_path).stdout
+    printed = report("--from", "run/results.json", "--out", "to/send", "--json", cwd=tmp_path)
+    page = tmp_path / json.loads(printed.stdout)["report"]
+    assert page.read_bytes() == (tmp_path / "run/report.html").read_bytes()
+    assert (page.parent / "layouts.csv").is_file()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [((), "has no results.json"), (("gone",), "cannot read gone"), (("a.json",), "is damaged")],
+)
+def test_the_command_refuses_what_is_not_results(tmp_path, args, message):
+    (tmp_path / "a.json").write_text('{"format": 1}')
+    done = report(*args, cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+_MEASURE = """<script>onload = () => document.body.textContent = JSON.stringify(
+  [...document.querySelectorAll("iframe")].map(frame => {
+    const page = frame.contentDocument;
+    return [frame.name, page.documentElement.scrollWidth - frame.contentWindow.innerWidth,
+            page.querySelectorAll("script, img").length, page.querySelector("h1").textContent];
+  }))</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_in_a_browser_no_page_is_wider_than_the_window(tmp_path):
+    frames = []
+    for shape, make in made_up.SHAPES.items():
+        write_report(make(), tmp_path / shape)
+        frames += [
+            f'<iframe name="{shape} {width}" src="{shape}/report.html" width="{width}"></iframe>'
+            for width in (340, 730, 910, 1400)
+        ]
+    (tmp_path / "all.html").write_text("".join(frames) + _MEASURE)
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
+    command = ["chromium", *flags.split(), "--allow-file-access-from-files", "--no-proxy-server"]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/profile"]
+    dom = subprocess.run(
+        [*command, (tmp_path / "all.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    measures = json.loads(re.search(r"<body>(.*)</body>", dom)[1])
+    assert len(measures) == len(frames)
+    assert [name for name, excess, num_foreign, _ in measures if excess > 0 or num_foreign] == []
+    assert all("alert(1)" in title for name, *_, title in measures if name.startswith("markup"))
