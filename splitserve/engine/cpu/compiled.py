@@ -36,14 +36,13 @@ class Kernels:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         # numba's convention: where to put the result and an exception, then the arguments.
-        kind = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
+        kind = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, ctypes.c_int64)
         self._forward = kind(self._engine.get_function_address(ENTRY_POINT))
 
     def forward(self, model: bytes, batch: bytes, thread: int) -> None:
         """ctypes releases the GIL for the length of the call."""
         result, exception = ctypes.c_void_p(), ctypes.c_void_p()
-        records = (ctypes.cast(record, ctypes.c_void_p).value for record in (model, batch))
-        status = self._forward(ctypes.byref(result), ctypes.byref(exception), *records, thread)
+        status = self._forward(ctypes.byref(result), ctypes.byref(exception), model, batch, thread)
         assert status <= 0, "a kernel raised an exception"
 
 
@@ -94,8 +93,6 @@ def _compile() -> bytes:
 
 def _sources_digest() -> str:
     digest = hashlib.sha256(f"{llvmlite.__version__} {CPU_NAME} {FEATURES} {LANES}".encode())
-    digest.update(str([v for v in os.environ.items() if v[0][:2] == "T_"]).encode())  # TUNING
-    for path in (*sorted(_SOURCES.glob("kernels/*.py")), *_SOURCES.glob("records.py")):
+    for path in sorted(_SOURCES.rglob("*.py")):
         digest.update(path.read_bytes())
-    digest.update((_SOURCES / "target.py").read_bytes())
     return digest.hexdigest()[:16]

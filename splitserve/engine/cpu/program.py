@@ -1,11 +1,13 @@
 """Llama, written as a list of ops over fixed buffers."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.engine.checkpoint import FINAL_NORM, Checkpoint
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.records import Kind, Op
+from splitserve.engine.cpu.records import WHOLE_SHARE, Kind, Op
 from splitserve.engine.cpu.target import padded
 from splitserve.engine.cpu.weights import pack, packed_bytes, read_rows, to_fp32
 from splitserve.engine.tensor_files import StoredTensor
@@ -63,7 +65,7 @@ class Program:
             self._multiply(gated, to_down, self.update)
         self._add_and_norm(checkpoint.tensors[FINAL_NORM], normed)
         self._multiply(normed, [checkpoint.head], self.logits)
-        self.ops = np.array(self._ops, np.int64)
+        self.ops = np.array(_with_fetches(self._ops), np.int64)
 
     def _add_and_norm(self, tensor: StoredTensor, target: Buffer) -> None:
         weights = np.zeros(target.shape[1], np.float32)
@@ -94,6 +96,25 @@ class Program:
                 **fields,
             )
         )
+
+
+def _with_fetches(ops: list[Op]) -> list[Op]:
+    """Share the prefetching of each layer's KV among the products that come before it.
+
+    In a batch, products wait for arithmetic and attention waits for memory. This overlaps them.
+    """
+    ops = list(ops)
+    products: dict[int, int] = {}  # the work of each since the last attention, by index
+    for index, op in enumerate(ops):
+        if op.kind is Kind.MULTIPLY:
+            products[index] = op.width * op.depth
+        elif op.kind is Kind.ATTEND:
+            total = sum(products.values())
+            shares = [WHOLE_SHARE * work // total for work in accumulate(products.values())]
+            for product, (start, end) in zip(products, pairwise([0, *shares]), strict=True):
+                ops[product] = ops[product]._replace(kv=op.kv, fetch_from=start, fetch_to=end)
+            products = {}
+    return ops
 
 
 def _matrices(checkpoint: Checkpoint, layer: int) -> list[list[StoredTensor]]:

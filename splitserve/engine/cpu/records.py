@@ -7,6 +7,7 @@ from typing import NamedTuple
 from splitserve.engine.cpu.target import ATTENTION_ROWS
 
 ENTRY_POINT = "splitserve_forward"
+WHOLE_SHARE = 1024
 COUNTERS_PER_OP = 16  # items taken and items done, on a cache line each
 # A thread's scratch: a tile's queries, scores and results, then three tables of two rows each.
 SCRATCH_ROWS = 3 * ATTENTION_ROWS + 6
@@ -44,7 +45,10 @@ class Op(NamedTuple):
     weights: int = 0
     format: int = 0
     scales: int = 0
-    kv: int = 0  # this layer's part of block 0
+    kv: int = 0  # in block 0, the part of this op's layer; for a product, of the next to attend
+    # A product prefetches that part of the batch's blocks, from and to these shares of them.
+    fetch_from: int = 0
+    fetch_to: int = 0
 
 
 class Model(NamedTuple):
@@ -59,6 +63,7 @@ class Model(NamedTuple):
     value_column: int
     block_size: int
     block_stride: int
+    layer_bytes: int  # of a block
     residual: int
     num_threads: int
 
@@ -81,6 +86,7 @@ class Batch(NamedTuple):
     spans: int
     counters: int  # [ops, COUNTERS_PER_OP], zeroed
     tables: int
+    num_fetched_blocks: int  # the first of `tables`, which the products prefetch
     rotations: int  # [rows, head size]: the cosines, then the sines
     scratch: int  # [threads, SCRATCH_ROWS, scratch_stride]
     scratch_stride: int

@@ -26,6 +26,7 @@ from splitserve.engine.sampler import sample
 from splitserve.errors import BadInput
 
 _SPAN_ROWS = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
+_FETCHED_BYTES = 8 << 20  # a layer's KV that can wait in the last-level cache
 _OVERREAD_BYTES = 4096  # attention's loads may run past the last block
 
 
@@ -66,6 +67,7 @@ class CpuRunner:
             value_column=self._program.value_column,
             block_size=block_size,
             block_stride=block_floats,
+            layer_bytes=self.pool[0, 0].nbytes,
             residual=address_of(self._program.residual),
             num_threads=num_threads,
         )
@@ -117,6 +119,7 @@ class CpuRunner:
             spans=address_of(span_array),
             counters=address_of(counters),
             tables=address_of(table_array),
+            num_fetched_blocks=min(len(tables), _FETCHED_BYTES // self._model.layer_bytes),
             rotations=address_of(rotations),
             scratch=-(-address_of(scratch) // 64) * 64,
             scratch_stride=scratch_stride,

@@ -33,7 +33,7 @@ def target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    relocation = "static" if target.name.startswith("x86") else "default"
+    relocation = "static" if target.name.startswith("x86") else "default"  # as numba's JIT has it
     return target.create_target_machine(
         CPU_NAME, FEATURES, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
     )

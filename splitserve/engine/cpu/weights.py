@@ -35,7 +35,8 @@ def read_rows(tensor: StoredTensor, first: int = 0, end: int | None = None) -> N
 
 def to_fp32(stored: NDArray[Any]) -> NDArray[np.float32]:
     if stored.dtype == np.uint16:
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
+        return bits.view(np.float32)
     return stored.astype(np.float32, copy=False)
 
 

@@ -1,6 +1,9 @@
 """Compile the kernels for this CPU, and write the object code to standard output."""
 
+import os
+import select
 import sys
+import threading
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,5 +23,14 @@ def object_code() -> bytes:
     return bytes(target_machine().emit_object(module))
 
 
+def _exit_when_nobody_reads() -> None:
+    """A worker that is killed while it waits for us must leave no process."""
+    watcher = select.poll()
+    watcher.register(sys.stdout, select.POLLERR)
+    watcher.poll()
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_exit_when_nobody_reads, daemon=True).start()
     sys.stdout.buffer.write(object_code())

@@ -20,7 +20,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     store,
     sum_of_lanes,
 )
-from splitserve.engine.cpu.records import SCRATCH_ROWS, Batch, Model
+from splitserve.engine.cpu.records import SCRATCH_ROWS, Batch, Model, Op, Span
 from splitserve.engine.cpu.target import ATTENTION_ROWS, ATTENTION_VECTORS, LANES
 
 # A thread's scratch, in rows of `Batch.scratch_stride` floats.
@@ -37,7 +37,7 @@ def _rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer, stride
 
 
 @kernel
-def rotate_and_store(op: Any, model: Model, batch: Batch, span: Any, head: int) -> None:
+def rotate_and_store(op: Op, model: Model, batch: Batch, span: Span, head: int) -> None:
     size, block_size = model.head_size, model.block_size
     for token in range(span.num_rows):
         row, position = span.row + token, span.position + token
@@ -69,7 +69,7 @@ def _soften(scores: Pointer, length: int, tile_length: int, scale: float) -> Any
 
 
 @kernel
-def attend(op: Any, model: Model, batch: Batch, span: Any, head: int, thread: int) -> None:
+def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: int) -> None:
     """One KV head, for all the span's tokens. A tile's rows are (token, query head) pairs."""
     size, block_size, group = model.head_size, model.block_size, model.group_size
     stride = batch.scratch_stride

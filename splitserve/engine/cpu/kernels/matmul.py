@@ -21,8 +21,8 @@ from splitserve.engine.cpu.kernels.emitter import (
     Value,
     call_one_of,
 )
-from splitserve.engine.cpu.kernels.primitives import FLOATS, floats, kernel, primitive
-from splitserve.engine.cpu.records import WEIGHT_BYTES, Format
+from splitserve.engine.cpu.kernels.primitives import FLOATS, floats, ints, kernel, primitive
+from splitserve.engine.cpu.records import WEIGHT_BYTES, WHOLE_SHARE, Batch, Format, Model, Op
 from splitserve.engine.cpu.target import (
     LANES,
     MATMUL_ROWS,
@@ -33,17 +33,13 @@ from splitserve.engine.cpu.target import (
 
 _UNROLL = 4
 _LINE_BYTES = 64
-import os
-
-_PREFETCH_BYTES = int(os.environ.get("T_PF", 2048))
-_ROW_BLOCK_FLOATS = int(
-    os.environ.get("T_RB", 96 * 1024)
-)  # activations that stay in L2 while the weights pass
+_PREFETCH_BYTES = 2048
+_ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
 
 
 def _strip_columns(num_rows: int) -> int:
     """One or two rows take several panels at once, for enough sums to hide their latency."""
-    return PADDED_COLUMNS if num_rows <= 2 else PANEL_COLUMNS
+    return PADDED_COLUMNS if num_rows == 1 else PANEL_COLUMNS * (2 if num_rows == 2 else 1)
 
 
 strip_columns = kernel(_strip_columns)
@@ -66,7 +62,9 @@ def _widen(emit: Emitter, stored: Format, line: Value) -> list[Value]:
 
 
 def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -> None:
-    source, source_stride, depth, weights, scales, target, target_stride = arguments
+    source, source_stride, depth, weights, scales, target, target_stride = arguments[:7]
+    # Turn i of the loop prefetches at `weights + lead + i * pace` and at `kv + i * kv_pace`.
+    lead, pace, kv, kv_pace = arguments[7:]
     emit = Emitter(builder, LANES)
     line_bytes = PANEL_COLUMNS * WEIGHT_BYTES[stored]
     num_panels = _strip_columns(num_rows) // PANEL_COLUMNS
@@ -77,10 +75,13 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
     sums = Sums(emit, num_rows, 2 * num_panels)
     with emit.loop(builder.udiv(depth, I64(_UNROLL))) as index:
         offset = builder.mul(index, I64(_UNROLL * line_bytes))
-        # Near its panel's end, a stream fetches the start of the panel that it will read next.
-        ahead = builder.add(offset, I64(_PREFETCH_BYTES))
-        is_past = builder.icmp_signed(">=", ahead, panel_bytes)
-        ahead = builder.add(ahead, builder.select(is_past, to_next_strip, I64(0)))
+        ahead = builder.add(lead, builder.mul(index, pace))
+        if num_panels > 1:
+            # Near its panel's end, a stream fetches the start of the panel that it reads next.
+            is_past = builder.icmp_signed(">=", ahead, panel_bytes)
+            ahead = builder.add(ahead, builder.select(is_past, to_next_strip, I64(0)))
+        if num_rows > 2:
+            emit.prefetch(emit.at(builder.inttoptr(kv, I8.as_pointer()), index, kv_pace))
         for step in range(_UNROLL):
             vectors = []
             for panel in panels:
@@ -100,7 +101,7 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
 _INT = types.int64
 
 
-@primitive(types.void, _INT, _INT, FLOATS, _INT, _INT, _INT, FLOATS, FLOATS, _INT)
+@primitive(types.void, _INT, _INT, FLOATS, _INT, _INT, _INT, FLOATS, FLOATS, *[_INT] * 5)
 def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> None:
     bodies = {
         kind * 100 + rows: partial(_emit_tile, kind, rows)
@@ -113,28 +114,69 @@ def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> N
 
 
 @kernel
-def multiply(op: Any, num_rows: int, first_strip: int, end_strip: int) -> None:
+def _kv_pieces(
+    op: Op, model: Model, batch: Batch, num_tiles: int, num_strips: int
+) -> tuple[int, int, int]:
+    """The KV blocks to prefetch (the first, and how many), and the pieces to cut each into.
+
+    Each tile fetches one piece, at most a line for each turn of its loop. A product of a single
+    tile fetches nothing, since it already waits for memory.
+    """
+    first = batch.num_fetched_blocks * op.fetch_from // WHOLE_SHARE
+    end = batch.num_fetched_blocks * op.fetch_to // WHOLE_SHARE
+    count = end - first if num_tiles > 1 else 0
+    fewest = (model.layer_bytes - 1) // (op.depth // _UNROLL * _LINE_BYTES) + 1
+    return first, count, max(num_tiles * num_strips // max(count, 1), fewest)
+
+
+@kernel
+def multiply(
+    op: Op, model: Model, batch: Batch, num_rows: int, first_strip: int, end_strip: int
+) -> None:
     """`target = source @ weights`, for some strips of the columns."""
     strip = strip_columns(num_rows)
     column_bytes = op.depth * WEIGHT_BYTES[op.format]
+    panel_bytes = PANEL_COLUMNS * column_bytes
     # Rows are shared evenly among the tiles, so that no tile is left with too few.
     num_tiles = (num_rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     tiles_in_block = max(2, _ROW_BLOCK_FLOATS // (op.depth * MATMUL_ROWS))
     num_blocks = (num_tiles + tiles_in_block - 1) // tiles_in_block
+    turns = op.depth // _UNROLL
+    first_kv, num_kv, num_pieces = _kv_pieces(op, model, batch, num_tiles, op.width // strip)
+    piece_bytes = model.layer_bytes // num_pieces
+    piece_pace = (piece_bytes + turns - 1) // turns
     for block in range(num_blocks):
+        first_tile = block * num_tiles // num_blocks
+        count = (block + 1) * num_tiles // num_blocks - first_tile
+        # The tiles that pass over a panel each fetch a part of the next, so memory is never idle.
+        part_bytes = panel_bytes // count
+        pace = (part_bytes * _UNROLL + op.depth - 1) // op.depth
+        lead = panel_bytes if count > 1 else _PREFETCH_BYTES
+        rows, spare = num_rows // num_tiles, num_rows % num_tiles
+        kv_block, piece = divmod(first_tile * (op.width // strip) + first_strip * count, num_pieces)
         for column in range(first_strip * strip, end_strip * strip, strip):
-            for tile in range(
-                block * num_tiles // num_blocks, (block + 1) * num_tiles // num_blocks
-            ):
-                row = tile * num_rows // num_tiles
+            weights = op.weights + column * column_bytes
+            for tile in range(first_tile, first_tile + count):
+                row = tile * rows + min(tile, spare)
+                kv, kv_pace = weights, 0
+                if kv_block < num_kv:
+                    kv = op.kv + 4 * model.block_stride * ints(batch.tables)[first_kv + kv_block]
+                    kv, kv_pace = kv + piece * piece_bytes, piece_pace
+                    piece += 1
+                    if piece == num_pieces:
+                        kv_block, piece = kv_block + 1, 0
                 _tile(
                     op.format,
-                    (tile + 1) * num_rows // num_tiles - row,
+                    rows + (tile < spare),
                     floats(op.source) + row * op.source_stride,
                     op.source_stride,
                     op.depth,
-                    op.weights + column * column_bytes,
+                    weights,
                     floats(op.scales) + column,
                     floats(op.target) + (row * op.target_stride + column),
                     op.target_stride,
+                    lead + (tile - first_tile) * part_bytes,
+                    pace,
+                    kv,
+                    kv_pace,
                 )

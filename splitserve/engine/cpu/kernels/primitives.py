@@ -96,7 +96,6 @@ load = primitive(_VECTOR, FLOATS)(Emitter.load)
 store = primitive(types.void, FLOATS, _VECTOR)(Emitter.store)
 splat = primitive(_VECTOR, types.float32)(Emitter.splat)
 fma = primitive(_VECTOR, _VECTOR, _VECTOR, _VECTOR)(Emitter.fma)
-prefetch = primitive(types.void, FLOATS)(Emitter.prefetch)
 
 
 def _larger(emit: Emitter, left: Value, right: Value) -> Value:

@@ -1,7 +1,6 @@
 """The steps between the matrix products. Rows are padded with zeros, so there are no tails."""
 
 import math
-from typing import Any
 
 from splitserve.engine.cpu.kernels.primitives import (
     VECTOR_LANES,
@@ -14,11 +13,11 @@ from splitserve.engine.cpu.kernels.primitives import (
     store,
     sum_of_lanes,
 )
-from splitserve.engine.cpu.records import Model
+from splitserve.engine.cpu.records import Model, Op
 
 
 @kernel
-def add_and_norm(op: Any, model: Model, first_row: int, end_row: int) -> None:
+def add_and_norm(op: Op, model: Model, first_row: int, end_row: int) -> None:
     """Add `source` to the residual stream, and put the stream's RMS norm in `target`."""
     for row in range(first_row, end_row):
         update = floats(op.source) + row * op.source_stride
@@ -35,7 +34,7 @@ def add_and_norm(op: Any, model: Model, first_row: int, end_row: int) -> None:
 
 
 @kernel
-def swiglu(op: Any, first_row: int, end_row: int) -> None:
+def swiglu(op: Op, first_row: int, end_row: int) -> None:
     """A row of `source` is the gate, then the values that it gates."""
     for row in range(first_row, end_row):
         source = floats(op.source) + row * op.source_stride

@@ -1,0 +1,56 @@
+"""The CPU kernels against our torch path, with SmolLM2-135M-Instruct on one core.
+
+Both run the same steps in turn, and each figure is the best of the rounds. A decode follows a
+prompt of 128 tokens. The last rows give a worker two cores (`tp2`), and compare it with itself.
+"""
+
+import os
+
+import torch
+
+from benchmarks import engine_steps as steps
+from benchmarks.machine_limits import Limits
+from benchmarks.table import Row, record
+from harness.models import locate
+from splitserve.engine.checkpoint import open_checkpoint
+from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.torch_runner import TorchRunner
+from splitserve.spec import DEFAULT_MODEL
+
+ROUNDS = 3
+
+
+def main() -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    torch.set_num_threads(1)
+    checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
+    pool = (checkpoint, steps.NUM_BLOCKS, steps.BLOCK_SIZE)
+    runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(*pool, torch.device("cpu"))}
+    if len(cores) > 1:
+        runners["tp2"] = CpuRunner(*pool, num_threads=2)
+    for runner in runners.values():
+        steps.warm_up(runner)
+    cases, best, limits = steps.PREFILLS + steps.DECODES, steps.Best(), Limits(checkpoint.config)
+    for _ in range(ROUNDS):
+        limits.measure()
+        for case in cases:
+            for name, runner in runners.items():
+                steps.use_cores(2 if name == "tp2" else 1, cores)
+                best.note((name, case), steps.tokens_per_s(runner, case))
+    steps.use_cores(len(cores), cores)
+
+    rows = []
+    for case in cases:
+        ours, peer = best["kernels", case], best["torch", case]
+        figures = f"{ours:.0f}", f"{peer:.0f} (torch)", f"{limits.tokens_per_s(case):.0f}"
+        ratios = f"{ours / peer:.2f}x", "1.2x" if case.is_prefill else "2x"
+        rows.append(Row(f"{case}, tokens/s", *figures, *ratios, "measured"))
+    for case in cases if "tp2" in runners else []:
+        two, one = best["tp2", case], best["kernels", case]
+        figures = f"{two:.0f}", f"{one:.0f} (one core)", f"{2 * limits.tokens_per_s(case):.0f}"
+        rows.append(Row(f"{case}, `tp2`, tokens/s", *figures, f"{two / one:.2f}x", "", "measured"))
+    record("kernels", rows)
+
+
+if __name__ == "__main__":
+    main()

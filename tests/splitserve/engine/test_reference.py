@@ -1,0 +1,97 @@
+"""Both runners against transformers in fp32."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from splitserve.engine.checkpoint import open_checkpoint
+from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.load import load_runner
+from splitserve.engine.runner import Chunk, Sampling
+from splitserve.engine.torch_runner import TorchRunner
+from splitserve.errors import BadInput
+from tests.splitserve.engine.checkpoints import (
+    GREEDY,
+    logits_after,
+    random_tokens,
+    reference_logits,
+)
+
+ENDS = [1, 15, 16, 17, 33, 34, 35, 300, 301]
+BLOCKS = np.random.default_rng(0).permutation(64).tolist()
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def torch_runner(checkpoint, num_blocks, block_size):
+    return TorchRunner(checkpoint, num_blocks, block_size, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("block_size", [5, 16])
+@pytest.mark.parametrize("make_runner", [CpuRunner, torch_runner])
+def test_logits_match_transformers(odd_model, make_runner, block_size):
+    tokens = random_tokens(ENDS[-1])
+    runner = make_runner(open_checkpoint(odd_model), len(BLOCKS), block_size)
+    expected = reference_logits(odd_model, tokens)[np.array(ENDS) - 1]
+    np.testing.assert_allclose(logits_after(runner, tokens, ENDS, BLOCKS), expected, atol=3e-4)
+
+
+def test_runners_agree_on_a_mixed_batch(odd_model):
+    def two_steps(runner):
+        lengths, tables = (3, 40, 17), (BLOCKS[:4], BLOCKS[4:8], BLOCKS[8:12])
+        pairs = list(zip(lengths, tables, strict=True))
+        runner.run([Chunk(random_tokens(n, n), 0, table, None) for n, table in pairs])
+        decodes = [Chunk([7], n, table, Sampling(0.8, seed=n)) for n, table in pairs]
+        step = [decodes[0], Chunk(random_tokens(20), 0, BLOCKS[12:14], GREEDY), *decodes[1:]]
+        return np.asarray(runner.logits(step)), runner.run(step)
+
+    checkpoint = open_checkpoint(odd_model)
+    logits, tokens = two_steps(CpuRunner(checkpoint, 64, 16))
+    expected_logits, expected_tokens = two_steps(torch_runner(checkpoint, 64, 16))
+    np.testing.assert_allclose(logits, expected_logits, atol=3e-4)
+    assert tokens == expected_tokens
+
+
+def test_int8_is_close_but_is_not_the_same_model(odd_model):
+    tokens = random_tokens(ENDS[-1])
+    exact, int8 = (
+        load_runner(odd_model, weights=weights, num_blocks=64, block_size=16)
+        for weights in ("bf16", "int8")
+    )
+    expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, int8))
+    assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+    assert exact.weights_digest != int8.weights_digest
+
+
+def test_smollm2_generates_what_transformers_would(smol_model):
+    text = "A lighthouse keeper kept a diary for forty years. On the last page she wrote that"
+    tokens = Tokenizer.from_file(str(smol_model / "tokenizer.json")).encode(text).ids
+    num_prompt = len(tokens)
+    runner = load_runner(smol_model, weights="bf16", num_blocks=64, block_size=16)
+    start = 0
+    for _ in range(32):
+        fresh = runner.run([Chunk(tokens[start:], start, BLOCKS, GREEDY)])
+        start, tokens = len(tokens), tokens + fresh
+    expected = reference_logits(smol_model, tokens)
+    assert tokens[num_prompt:] == expected[num_prompt - 1 : -1].argmax(1).tolist()
+
+    decoded = runner.logits([Chunk(tokens[start:], start, BLOCKS, GREEDY)])
+    np.testing.assert_allclose(decoded[0], expected[-1], atol=5e-4)
+    recomputed = runner.logits([Chunk(tokens, 0, BLOCKS[::-1], GREEDY)])
+    assert recomputed.tobytes() == decoded.tobytes()
+
+
+@needs_cuda
+def test_cuda_matches_transformers(odd_model):
+    tokens = random_tokens(ENDS[-1])
+    runner = load_runner(odd_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
+    expected = reference_logits(odd_model, tokens)[np.array(ENDS) - 1]
+    error = np.linalg.norm(logits_after(runner, tokens, ENDS, BLOCKS) - expected)
+    assert error < (1e-3 if runner.kv.dtype == "float32" else 0.15) * np.linalg.norm(expected)
+    assert runner.kv.cuda_index == 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_cuda_without_a_device_is_refused(tiny_model):
+    with pytest.raises(BadInput, match="sees no CUDA device"):
+        load_runner(tiny_model, weights="bf16", num_blocks=4, block_size=16, cuda=True)
