@@ -39,6 +39,10 @@ def dynamo_environment(network: Network, discovery_dir: Path) -> dict[str, str]:
         "DYN_SELF_HOST_METADATA": "0",
         "UCX_NET_DEVICES": _kv_devices(interface) if network.advertise else interface,
     }
+    if not network.nats:
+        # NVIDIA's decode workers publish events, which only KV-aware routing reads. With no broker
+        # to send them to, each would listen for subscribers on every interface.
+        settings["DYN_ZMQ_BROKER_URL"] = "xsub=inproc://nobody , xpub=inproc://nobody"
     if network.etcd:
         return settings | {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": network.etcd}
     return settings | {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(discovery_dir)}
