@@ -117,7 +117,7 @@ def negotiate(listing: Listing, model: str, *, as_text: bool = False) -> Endpoin
     always = {"cache_prompt": False} if is_llama_server else {}  # MLPerf forbids reusing KV
     refusal = None
     for takes_ids in (False,) if as_text else (True, False):
-        for way in (*_WAYS_TO_GET_IDS, {}):
+        for way in (*(() if as_text else _WAYS_TO_GET_IDS), {}):
             endpoint = Endpoint(
                 target=listing.target, model=model, extra_fields=always | way, takes_ids=takes_ids
             )

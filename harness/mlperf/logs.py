@@ -1,6 +1,7 @@
-"""LoadGen's summary log, ours or anyone's."""
+"""LoadGen's summary and detail logs, ours or anyone's."""
 
 import codecs
+import json
 import math
 import re
 from pathlib import Path
@@ -12,7 +13,39 @@ from splitserve.errors import BadInput
 SUMMARY_FILE = "mlperf_log_summary.txt"
 DETAIL_FILE = "mlperf_log_detail.txt"
 ACCURACY_FILE = "mlperf_log_accuracy.json"
-MAX_SUMMARY_BYTES = 2**20
+MAX_LOG_BYTES = 2**26
+_DETAIL_MARK = ":::mllog"
+_STATISTICS = ("50.00", "90.00", "99.00")
+# A detail log's key, and the line of a summary that holds the same figure.
+_DETAIL_KEYS = {
+    "effective_scenario": "scenario",
+    "effective_target_qps": "target_qps",
+    "effective_min_duration_ms": "min_duration (ms)",
+    "requested_server_ttft_latency": "ttft_latency (ns)",
+    "requested_server_tpot_latency": "tpot_latency (ns)",
+    "result_validity": "result is",
+    "result_perf_constraints_met": "performance constraints satisfied",
+    "result_min_duration_met": "min duration satisfied",
+    "result_min_queries_met": "min queries satisfied",
+    "early_stopping_met": "early stopping satisfied",
+    "result_scheduled_samples_per_sec": "scheduled samples per second",
+    "result_completed_samples_per_sec": "completed samples per second",
+    "result_completed_tokens_per_second": "completed tokens per second",
+    "result_samples_per_second": "samples per second",
+    "result_tokens_per_second": "tokens per second",
+    "result_first_token_mean_latency_ns": "mean first token latency (ns)",
+    "result_time_to_output_token_mean": "mean time to output token (ns)",
+    **{
+        f"result_first_token_{p}_percentile_latency_ns": f"{p} percentile first token latency (ns)"
+        for p in _STATISTICS
+    },
+    **{
+        f"result_time_per_output_token_{p}_percentile_ns": (
+            f"{p} percentile time to output token (ns)"
+        )
+        for p in _STATISTICS
+    },
+}
 
 
 class Latencies(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +80,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 def read_log_text(path: Path, max_bytes: int) -> str:
     """A log's text, even after an editor or PowerShell has saved it again."""
     try:
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is a folder or a pipe: give a file")
         if path.stat().st_size > max_bytes:
             raise BadInput(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
         content = path.read_bytes()
@@ -57,14 +92,13 @@ def read_log_text(path: Path, max_bytes: int) -> str:
 
 
 def read_summary(path: Path) -> Summary:
-    """Read a summary, or the one in a folder."""
+    """Read a summary or a detail log, or the summary in a folder."""
     path = path / SUMMARY_FILE if path.is_dir() else path
-    text = read_log_text(path, MAX_SUMMARY_BYTES)
+    text = read_log_text(path, MAX_LOG_BYTES)
     fields = _Fields(path, text)
     scenario = fields.word("scenario", "server", "offline")
     is_server = scenario == "server"
     completed = "completed " if is_server else ""
-    errors = re.search(r"(\d+)\s+errors?\s+encountered", text, re.IGNORECASE)
     return Summary(
         scenario=scenario,
         valid=fields.word("result is", "valid", "invalid") == "valid",
@@ -82,7 +116,7 @@ def read_summary(path: Path) -> Summary:
         ttft_bound_ms=fields.number("ttft_latency (ns)") / 1e6,
         tpot_bound_ms=fields.number("tpot_latency (ns)") / 1e6,
         min_duration_s=fields.number("min_duration (ms)") / 1e3,
-        num_errors=int(errors[1]) if errors else 0,
+        num_errors=fields.num_errors,
     )
 
 
@@ -92,19 +126,36 @@ class _Fields:
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
         self.found: dict[str, tuple[int, str]] = {}
+        self.num_errors = 0
         for number, line in enumerate(text.lower().splitlines(), start=1):
-            name, colon, value = line.partition(":")
+            line = line.strip()
+            if line.startswith(_DETAIL_MARK):
+                name, value = self._detail(number, line.removeprefix(_DETAIL_MARK))
+            elif errors := re.match(r"(\d{1,12})\s+errors?\s+encountered", line):
+                self.num_errors = int(errors[1])
+                continue
+            else:
+                name, _, value = line.partition(":")
             # LoadGen's versions, and even its lines, disagree on this name.
             name = " ".join(name.split()).replace("time per output", "time to output")
             if name == "result is" and name in self.found:
                 raise BadInput(f"{path}, line {number}: a second run begins; give one run a file")
-            if colon:
+            if value:
                 self.found.setdefault(name, (number, value.strip()))
+
+    def _detail(self, number: int, text: str) -> tuple[str, str]:
+        try:
+            entry = json.loads(text)
+            name, value = _DETAIL_KEYS.get(entry["key"], ""), entry["value"]
+            self.num_errors += bool(entry["metadata"]["is_error"])
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise BadInput(f"{self._path}, line {number}: not an entry of a detail log") from error
+        return name, ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
     def _get(self, name: str) -> tuple[int, str]:
         if name not in self.found:
             raise BadInput(
-                f"{self._path} is not the whole summary of a LoadGen performance run "
+                f"{self._path} is not the whole log of a LoadGen performance run "
                 f"with token latencies: it has no {name!r} line"
             )
         return self.found[name]
@@ -129,6 +180,6 @@ class _Fields:
     def latencies(self, name: str) -> Latencies:
         mean, p50, p90, p99 = (
             self.number(f"{statistic} {name} (ns)") / 1e6
-            for statistic in ("mean", "50.00 percentile", "90.00 percentile", "99.00 percentile")
+            for statistic in ("mean", *(f"{p} percentile" for p in _STATISTICS))
         )
         return Latencies(mean_ms=mean, p50_ms=p50, p90_ms=p90, p99_ms=p99)

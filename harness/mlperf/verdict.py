@@ -28,6 +28,7 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     """One run, judged. In Offline `qps` is the rate achieved; elsewhere, the rate offered."""
 
     format: int = 1
+    target_qps: float  # what LoadGen was told
     outcome: Outcome
     reason: str
     notes: tuple[str, ...] = ()
@@ -35,7 +36,15 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     saturated: bool = False  # the load generator may have been the limit
     uncontended: bool = False  # requests hardly overlapped, so a lower rate would be no faster
     pressure: float = 0.0  # the larger of TTFT and TPOT, as a share of its bound
+    tightest: Literal["TTFT", "TPOT"] | None = None  # which of the two that is
+    limited_by: str = ""  # from the workers' counters, where they could be read
     wall_s: float = 0.0
+
+    def describe(self) -> str:
+        word = "VALID" if self.valid else self.outcome
+        return (
+            f"{word} at {self.qps:.4g} queries/s, {self.tokens_per_s:,.1f} tokens/s ({self.reason})"
+        )
 
     def as_point(self) -> LoadPoint:
         return LoadPoint(**{name: getattr(self, name) for name in LoadPoint.__struct_fields__})
@@ -80,8 +89,11 @@ def judge(
     saturation = _saturation(tally, None if is_offline else bounds)
     oddities = _oddities(tally)
     replayed = [_REPLAY_NOTE] if workload.arrivals_s is not None and not is_offline else []
+    ttft_share = ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0
+    tpot_share = tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0
     return Trial(
         valid=outcome == "valid",
+        target_qps=qps,
         qps=completed_qps if is_offline else qps,
         tokens_per_s=tokens_per_s,
         ttft_p99_ms=ttft.p99_ms if ttft else None,
@@ -97,10 +109,8 @@ def judge(
         official=not (departures(spec, workload) or oddities or replayed),
         saturated=bool(saturation),
         uncontended=tally.peak_open <= 1 or tally.mean_open < 0.3,
-        pressure=max(
-            ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0,
-            tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0,
-        ),
+        pressure=max(ttft_share, tpot_share),
+        tightest="TPOT" if tpot_share > ttft_share else "TTFT" if ttft else None,
         wall_s=wall_s,
     )
 

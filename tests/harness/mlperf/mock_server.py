@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from aiohttp import web
 
@@ -66,7 +67,7 @@ async def _stream(mock, request, body, fault, prefill_slot):
     count = 1 if fault == "one token" else body["max_tokens"]
     ids = answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
     starts = [0, *range(1, count, mock.tokens_a_chunk), count]
-    for start, end in zip(starts, starts[1:], strict=False):
+    for start, end in pairwise(starts):
         if start and mock.token_s:
             await asyncio.sleep(mock.token_s * (end - start))
         await send(_chunk(mock, body, ids[start:end], "length" if end == count else None))

@@ -1,0 +1,32 @@
+"""Telling the user how a run is going, in lines that suit a terminal and a log alike."""
+
+import sys
+from collections.abc import Callable
+
+from harness.mlperf.job import Progress
+
+Say = Callable[[str], None]
+
+_FIRST_INTERVAL_S = 10.0
+_LONGEST_INTERVAL_S = 60.0
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def ticker(say: Say) -> Callable[[Progress, int], None]:
+    """A `Conduct.on_progress` that speaks less often as a run grows long."""
+    due_s = _FIRST_INTERVAL_S
+
+    def tick(now: Progress, num_queries: int) -> None:
+        nonlocal due_s
+        if now.elapsed_s >= due_s:
+            due_s += min(max(_FIRST_INTERVAL_S, now.elapsed_s / 3), _LONGEST_INTERVAL_S)
+            late = f", {now.num_late:,} late" if now.num_late else ""
+            say(
+                f"    {now.elapsed_s:.0f} s: {now.num_done:,} of {num_queries:,} answered, "
+                f"{now.num_open:,} in flight{late}"
+            )
+
+    return tick

@@ -1,0 +1,111 @@
+"""Getting a layout's or an endpoint's answers, and the aggregated ones to hold them against."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import structs
+
+from deploy.launch import launched
+from harness.mlperf import accuracy
+from harness.mlperf.accuracy import Accuracy, Reference
+from harness.mlperf.accuracy_log import answers_of, read_accuracy_log
+from harness.mlperf.endpoint import Endpoint
+from harness.mlperf.progress import Say
+from harness.mlperf.trial import Conduct, connect
+from harness.resolve import localize
+from harness.sweep.deployment import Groups, deployment_of, streams_to_fill
+from harness.workload.workload import Workload
+from splitserve.errors import BadInput
+from splitserve.files import write_atomically, write_json
+from splitserve.layout import Layout, Pool, Role
+from splitserve.spec import Spec
+
+_NO_IDS = "TEST06 checks token ids, and the endpoint gives none."
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccuracyRun:
+    spec: Spec
+    workload: Workload
+    folder: Path
+    scores: bool
+    test06: bool
+    reference: Reference | None
+    target: float | None
+    max_streams: int | None
+    stall_s: float | None
+    say: Say
+
+    def of_endpoint(self, endpoint: Endpoint) -> Accuracy:
+        if not (self.scores or endpoint.gives_ids):
+            raise BadInput(_NO_IDS)
+        run = replace(self, test06=self.test06 and endpoint.gives_ids)
+        run._collect(endpoint, self._conduct(256))
+        return run._judge(None, self.reference, () if run.test06 == self.test06 else (_NO_IDS,))
+
+    def of_layout(self, layout: Layout, groups: Groups) -> Accuracy:
+        spec, reference = self.spec, self.reference
+        with self._serving(layout, groups) as (endpoint, conduct):
+            self._collect(endpoint, conduct)
+        if self.scores and not (reference or self.workload.official) and layout.prefill:
+            tp = layout.decode.tp
+            aggregated = Layout(None, Pool(Role.AGGREGATED, layout.num_devices // tp, tp))
+            logs = self.folder / accuracy.REFERENCE_FOLDER
+            with self._serving(aggregated, None) as (endpoint, conduct):
+                self.say(f"Answering {len(self.workload):,} samples, for the reference")
+                accuracy.collect(endpoint, spec, self.workload, logs, "accuracy", conduct, self.say)
+            answers = answers_of(read_accuracy_log(logs, "int32"))
+            reference = Reference(str(aggregated), answers, spec)
+        return self._judge(layout, reference, ())
+
+    @contextmanager
+    def _serving(self, layout: Layout, groups: Groups) -> Iterator[tuple[Endpoint, Conduct]]:
+        deployment = localize(deployment_of(self.spec, layout, self.workload, groups))
+        self.say(f"Starting {layout}")
+        with launched(deployment, self.folder / f"launch-{layout}", progress=self.say) as running:
+            try:
+                yield connect(running.url, self.spec), self._conduct(streams_to_fill(deployment))
+            finally:
+                running.check()  # a dead worker's own error says more than a broken stream
+
+    def _conduct(self, usual_streams: int) -> Conduct:
+        return Conduct(max_streams=self.max_streams or usual_streams, stall_s=self.stall_s)
+
+    def _collect(self, endpoint: Endpoint, conduct: Conduct) -> None:
+        # No verdict may outlive the logs that it was made from.
+        (self.folder / accuracy.ACCURACY_RECORD).unlink(missing_ok=True)
+        shutil.rmtree(self.folder / accuracy.TEST06_FOLDER, ignore_errors=True)
+        spec, workload = self.spec, self.workload
+        if self.scores:
+            self.say(f"Answering {len(workload):,} samples")
+            logs = self.folder / accuracy.ACCURACY_FOLDER
+            accuracy.collect(endpoint, spec, workload, logs, "accuracy", conduct, self.say)
+        if self.test06:
+            self.say("Running TEST06")
+            logs = self.folder / accuracy.TEST06_FOLDER
+            accuracy.collect(endpoint, spec, workload, logs, "test06", conduct, self.say)
+
+    def _judge(
+        self, layout: Layout | None, reference: Reference | None, notes: tuple[str, ...]
+    ) -> Accuracy:
+        spec, result = self.spec, Accuracy(spec=self.spec, workload_digest=self.workload.digest)
+        if self.scores:
+            logs = self.folder / accuracy.ACCURACY_FOLDER
+            answers = answers_of(read_accuracy_log(logs, "int32"))
+            self.say("Scoring")
+            result = accuracy.judge_answers(
+                spec, self.workload, answers, reference, self.target, launched=layout is not None
+            )
+            assert result.scores
+            write_atomically(logs / accuracy.SCORES_FILE, accuracy.scores_text(result.scores))
+        if self.test06:
+            test06 = accuracy.verify_folder(spec, self.folder / accuracy.TEST06_FOLDER)
+            result = accuracy.with_test06(result, test06)
+        result = structs.replace(
+            result, layout=str(layout) if layout else None, notes=result.notes + notes
+        )
+        write_json(self.folder / accuracy.ACCURACY_RECORD, result)
+        return result

@@ -1,0 +1,86 @@
+"""How long trials take, and how a budget is shared among layouts. Pure."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from harness.mlperf import rules
+from harness.models import bounds_of
+from harness.results import LoadPoint
+from harness.workload.workload import Workload
+from splitserve.errors import BadInput
+from splitserve.spec import Spec
+
+USUAL_TRIALS = 4  # in a search that starts from a plan
+_OVERHEAD_S = 1.5  # starting the load generator
+_UNITS_S = {
+    "s": 1,
+    "sec": 1,
+    "second": 1,
+    "m": 60,
+    "min": 60,
+    "minute": 60,
+    "h": 3600,
+    "hour": 3600,
+}
+_TERM = re.compile(r"(\d{1,9}(?:\.\d+)?)(second|minute|hour|sec|min|s|m|h)s?", re.ASCII)
+
+
+class Need(msgspec.Struct, frozen=True):
+    """What measuring one layout costs."""
+
+    startup_s: float
+    trial_s: float
+
+    def with_trials(self, count: float) -> float:
+        return self.startup_s + count * self.trial_s
+
+
+def parse_budget(budget: str | float | None) -> float:
+    """Seconds, from `90`, `90s`, `20 min` or `1h30m`. No budget is an infinite one."""
+    if budget is None:
+        return math.inf
+    text = "".join(str(budget).lower().split())
+    text += "s" if re.fullmatch(r"[\d.]+", text) else ""
+    terms = list(_TERM.finditer(text))
+    seconds = sum(float(term[1]) * _UNITS_S[term[2]] for term in terms)
+    if "".join(term[0] for term in terms) != text or not seconds or text.endswith("ms"):
+        raise BadInput(f"cannot read budget {budget!r}: write it like 90s, 20m or 1h30m")
+    return seconds
+
+
+def spoken(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | None) -> float:
+    """Until the last query is issued, and then answered as fast as in `like`, or at the bounds."""
+    count = rules.run_length(spec, workload, qps)
+    if spec.scenario == "offline":
+        return count / qps + _OVERHEAD_S
+    is_known = workload.arrivals_s is None and count <= 10_000  # a long schedule is near its mean
+    issuing_s = rules.poisson_arrivals_s(spec.seed, qps, count)[-1] if is_known else count / qps
+    bounds = bounds_of(spec)
+    ttft_ms = min(bounds.ttft_ms, (like and like.ttft_mean_ms) or math.inf)
+    tpot_ms = min(bounds.tpot_ms, (like and like.tpot_mean_ms) or math.inf)
+    tail_s = (ttft_ms + tpot_ms * int(workload.output_lens.max())) / 1000
+    return float(issuing_s) + tail_s + _OVERHEAD_S
+
+
+def share_of(left_s: float, needs: Sequence[Need], fewest_trials: float) -> tuple[float, float]:
+    """The seconds that the first layout may take: usually, and while it has nothing valid.
+
+    The time goes to as many layouts, in order, as can each have `fewest_trials`.
+    """
+    served = [needs[0]]
+    for need in needs[1:]:
+        if sum(each.with_trials(fewest_trials) for each in (*served, need)) > left_s:
+            break
+        served.append(need)
+    weights = [each.with_trials(fewest_trials) for each in served]
+    usual_s = left_s * weights[0] / sum(weights)
+    return usual_s, max(usual_s, left_s - sum(each.with_trials(1.5) for each in served[1:]))

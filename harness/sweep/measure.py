@@ -1,0 +1,133 @@
+"""Trials against one layout, which is started when the first one needs it."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+from msgspec import structs
+
+from deploy.launch import Running, launched
+from harness.mlperf.endpoint import Endpoint, warm_up
+from harness.mlperf.job import Progress
+from harness.mlperf.progress import Say
+from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.verdict import Trial
+from harness.resolve import localize
+from harness.sweep.climb import Deadline
+from harness.sweep.deployment import streams_to_fill
+from harness.sweep.limits import Reading, limited_by, stages_between
+from harness.sweep.store import unused
+from harness.workload.workload import Workload
+from splitserve.deployment import Deployment
+from splitserve.errors import RunFailed
+from splitserve.messages import DeploymentStatus
+from splitserve.spec import Spec
+
+_READING_INTERVAL_S = 2.0
+_SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again
+_BLIND_SETTLE_S = 3.0  # where nothing counts requests
+
+
+class Rig:
+    """Owns the layout's processes. Each trial finds them warm and idle."""
+
+    def __init__(
+        self, deployment: Deployment, workload: Workload, folder: Path, deadline: Deadline, say: Say
+    ) -> None:
+        self._deployment = deployment
+        self._workload = workload
+        self._folder = folder
+        self._deadline = deadline
+        self._say = say
+        self._stack = ExitStack()
+        self._live: tuple[Running, Endpoint] | None = None
+        self.state_dir: Path | None = None  # of the latest launch
+        self.startup_s: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._live is not None
+
+    def close(self) -> None:
+        self._live = None
+        self._stack.close()
+
+    def attempt(self, spec: Spec, qps: float, folder: Path, conduct: Conduct) -> Trial:
+        if self._live and not self._settles(*self._live):
+            self.close()
+        running, endpoint = self._live = self._live or self._start(spec)
+        before = running.status()
+        readings = [Reading(monotonic(), before.workers)]
+
+        def on_progress(now: Progress, num_queries: int) -> None:
+            conduct.on_progress(now, num_queries)
+            # The drain at a run's end would make every worker look idle.
+            is_loaded = now.num_done + now.num_open < num_queries
+            if is_loaded and monotonic() - readings[-1].at_s >= _READING_INTERVAL_S:
+                readings.extend(_read(running))
+
+        watched = replace(
+            conduct, on_progress=on_progress, max_streams=streams_to_fill(self._deployment)
+        )
+        trial = run_trial(endpoint, spec, self._workload, qps, folder, watched)
+        try:
+            running.check()
+            after = running.status()
+        except RunFailed as error:
+            self.close()
+            reason = " ".join(str(error).split())
+            trial = structs.replace(trial, valid=False, outcome="failed", reason=reason)
+        else:
+            trial = structs.replace(trial, stages=stages_between(before.stages, after.stages))
+            if len(readings) < 2:
+                readings.append(Reading(monotonic(), after.workers))
+        return structs.replace(
+            trial, limited_by=limited_by(trial, self._deployment.groups, readings)
+        )
+
+    def _start(self, spec: Spec) -> tuple[Running, Endpoint]:
+        def progress(line: str) -> None:
+            self._deadline.check()
+            self._say(f"  {line}")
+
+        deployment = localize(self._deployment)
+        start_s, self.state_dir = monotonic(), unused(self._folder, "launch")
+        running = self._stack.enter_context(launched(deployment, self.state_dir, progress=progress))
+        endpoint = connect(running.url, spec)
+        warm_up(endpoint, 2 * sum(pool.count for pool in deployment.layout.pools))
+        self.startup_s = monotonic() - start_s
+        self._settles(running, endpoint)
+        return running, endpoint
+
+    def _settles(self, running: Running, endpoint: Endpoint) -> bool:
+        """Wait until nothing of the last trial is left to slow the next."""
+        give_up_s = monotonic() + _SETTLE_S
+        try:
+            while not _is_idle(status := running.status()):
+                self._deadline.check()
+                if monotonic() > give_up_s:
+                    return False
+                time.sleep(0.1)
+            if any(worker.in_flight is None for worker in status.workers):
+                time.sleep(0 if status.router else _BLIND_SETTLE_S)
+                warm_up(endpoint, len(status.workers))  # these wait behind whatever is left
+            running.check()
+        except RunFailed:
+            return False
+        return True
+
+
+def _read(running: Running) -> list[Reading]:
+    try:
+        return [Reading(monotonic(), running.status().workers)]
+    except RunFailed:
+        return []  # the trial is about to fail, and `check` will say why
+
+
+def _is_idle(status: DeploymentStatus) -> bool:
+    return not (status.router and status.router.in_flight) and all(
+        not worker.in_flight and worker.blocks_free == worker.blocks_total
+        for worker in status.workers
+    )

@@ -1,0 +1,97 @@
+"""From each layout's trials to its row, and from the rows to a verdict. Pure."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from harness.results import LayoutResult, LoadPoint
+from harness.sweep.climb import Found
+from harness.sweep.search import Ending, nearest_miss
+from splitserve.layout import parse_layout
+from splitserve.spec import Spec
+
+
+def blank_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) -> LayoutResult:
+    return LayoutResult(
+        valid=False,
+        qps=0.0,
+        tokens_per_s=0.0,
+        layout=layout,
+        basis="emulated" if spec.backend == "emulated" else "measured",
+        limited_by=why,
+        predicted=predicted,
+    )
+
+
+def with_trials(row: LayoutResult, spec: Spec, found: Found) -> LayoutResult:
+    shown = found.shown
+    if shown is None:
+        return row
+    # What breaks at the next rate up is what limits this one.
+    miss = None if spec.scenario == "offline" and shown.valid else nearest_miss(found.trials)
+    if miss:
+        limited_by = miss.reason if miss.outcome == "too short" else miss.limited_by
+    elif spec.scenario == "offline":
+        limited_by = shown.limited_by
+    else:
+        limited_by = f"its limit was not reached: {found.ending}"
+    usable = [each for each in found.trials if each.outcome not in ("failed", "refused")]
+    point = shown.as_point() if shown in usable else LoadPoint(valid=False, qps=0, tokens_per_s=0)
+    per_device = point.tokens_per_s / parse_layout(row.layout).num_devices if point.valid else None
+    return structs.replace(
+        row,
+        **structs.asdict(point),
+        limited_by=limited_by,
+        points=tuple(sorted((each.as_point() for each in usable), key=lambda each: each.qps)),
+        tokens_per_s_per_device=per_device,
+        cost_per_million_tokens=(
+            spec.price / (per_device * 3600) * 1e6 if spec.price and per_device else None
+        ),
+    )
+
+
+def notes_on(layout: str, found: Found) -> list[str]:
+    best, miss = found.best, nearest_miss(found.trials)
+    notes = [f"{layout}: {note}" for note in (found.shown.notes if found.shown else ())]
+    if best and miss and miss.qps > best.qps and found.ending is not Ending.CONVERGED:
+        notes.append(
+            f"{layout}: its limit is between {best.qps:g} and {miss.qps:g} queries/s, "
+            f"since {found.ending}."
+        )
+    return notes
+
+
+def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]:
+    """Best first. A layout is too close to call if a rate left untried could make it win."""
+    rows = sorted(rows, key=lambda row: (not row.valid, -row.tokens_per_s))
+
+    def could_win(row: LayoutResult) -> bool:
+        if spec.scenario == "offline":
+            room = 1 + spec.precision
+        else:
+            misses = (each.qps for each in row.points if not each.valid and each.qps > row.qps)
+            room = min(misses, default=row.qps * (1 + spec.precision)) / row.qps
+        return row.tokens_per_s * room > rows[0].tokens_per_s
+
+    return tuple(
+        structs.replace(row, too_close_to_call=bool(place and row.valid and could_win(row)))
+        for place, row in enumerate(rows)
+    )
+
+
+def verdict_of(rows: Sequence[LayoutResult]) -> str:
+    best, *others = rows
+    if not best.valid:
+        return f"No layout gave a valid result. {best.layout}: {best.limited_by.rstrip('.')}."
+    verdict = f"{best.layout} is best, with {best.tokens_per_s:,.1f} tokens/s ({best.basis})"
+    valid = [row for row in others if row.valid]
+    is_split = parse_layout(best.layout).prefill is not None
+    other_kind = [row for row in valid if (parse_layout(row.layout).prefill is None) == is_split]
+    if not valid:
+        return verdict + (": no other layout has a valid result." if others else ".")
+    rival = (other_kind or valid)[0]
+    verdict += f", {best.tokens_per_s / rival.tokens_per_s - 1:.0%} more than {rival.layout}"
+    verdict += f" ({rival.limited_by})."
+    if close := [row.layout for row in valid if row.too_close_to_call]:
+        verdict += f" Too close to call against {', '.join(close)}."
+    return verdict

@@ -1,0 +1,103 @@
+"""A sweep's folder: what it is a sweep of, so that running again resumes and never mixes.
+
+sweep.json                     the spec and the workload's digest
+doctor.json                    the machine's condition
+layouts/2A/settings.json       the engine settings that all its trials share
+layouts/2A/trial-01/           LoadGen's logs, and trial.json once the trial has ended
+layouts/2A/launch-1/logs/      the workers' logs
+"""
+
+import itertools
+from pathlib import Path
+
+import msgspec
+
+from harness.mlperf.records import TRIAL_FILE, layout_folder
+from harness.workload.workload import Workload
+from splitserve.deployment import WorkerGroup
+from splitserve.errors import BadInput
+from splitserve.files import read_json, write_json
+from splitserve.spec import Spec
+
+DOCTOR_FILE = "doctor.json"
+_SWEEP_FILE, _SETTINGS_FILE = "sweep.json", "settings.json"
+_OURS = (
+    *("layouts", "results.json", DOCTOR_FILE, _SWEEP_FILE),
+    *("report.html", "layouts.csv", "points.csv", "winner_map.csv"),
+)
+# A finished trial holds whatever these are. The workload counts by its content, not its name.
+_FREE_KEYS = (
+    *("layouts", "budget", "precision", "price", "devices", "oversubscribe"),
+    *("workload", "columns", "host", "port", "no_auth"),
+)
+
+
+class _Identity(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    spec: Spec
+    workload_digest: str
+
+
+class _Settings(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    groups: tuple[WorkerGroup, ...]
+
+
+def open_sweep(folder: Path, spec: Spec, workload: Workload, *, fresh: bool) -> Path | None:
+    """Refuse a folder that holds trials of something else. Returns where `fresh` moved them."""
+    moved_to = None
+    if any(folder.glob(f"layouts/*/trial-*/{TRIAL_FILE}")):
+        if fresh:
+            moved_to = _set_aside(folder)
+        elif changes := _changes(read_json(folder / _SWEEP_FILE, _Identity), spec, workload):
+            raise BadInput(
+                f"the spec has changed since the sweep in {folder}: {'; '.join(changes)}. "
+                "Give another --out, or add --fresh to set the earlier trials aside"
+            )
+    write_json(folder / _SWEEP_FILE, _Identity(spec=spec, workload_digest=workload.digest))
+    return moved_to
+
+
+def stored_groups(folder: Path, layout: str) -> tuple[WorkerGroup, ...]:
+    return read_json(layout_folder(folder, layout) / _SETTINGS_FILE, _Settings).groups
+
+
+def store_groups(folder: Path, layout: str, groups: tuple[WorkerGroup, ...]) -> None:
+    write_json(layout_folder(folder, layout) / _SETTINGS_FILE, _Settings(groups=groups))
+
+
+def unused(folder: Path, stem: str) -> Path:
+    names = (folder / f"{stem}-{number}" for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _changes(earlier: _Identity, spec: Spec, workload: Workload) -> list[str]:
+    before, now = _settled(earlier.spec), _settled(spec)
+    changes = [
+        f"{key} was {_shown(before[key])} and is {_shown(now[key])}"
+        for key in now
+        if before[key] != now[key] and key not in _FREE_KEYS
+    ]
+    # Sharing a device changes a layout's speed; having more to spare does not.
+    if (spec.oversubscribe or earlier.spec.oversubscribe) and earlier.spec.devices != spec.devices:
+        changes.append(f"devices was {_shown(earlier.spec.devices)} and is {_shown(spec.devices)}")
+    if earlier.workload_digest != workload.digest:
+        changes.append("the workload's requests differ")
+    return changes
+
+
+def _settled(spec: Spec) -> dict[str, object]:
+    return msgspec.structs.asdict(spec) | {"backend": spec.resolved_backend}
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else msgspec.json.encode(value).decode()
+
+
+def _set_aside(folder: Path) -> Path:
+    aside = unused(folder, "earlier")
+    aside.mkdir()
+    for name in _OURS:
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+    return aside
