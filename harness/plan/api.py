@@ -2,14 +2,29 @@
 
 import os
 
+from msgspec import structs
+
+from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.models import config_of
 from harness.plan.machines import machine_for
 from harness.plan.settings import Sizer, unplanned_groups
+from harness.results import LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.deployment import WorkerGroup
 from splitserve.layout import Layout, parse_layout
 from splitserve.model_config import UnsupportedModel
 from splitserve.spec import Spec
+
+# Nothing else runs while an Offline run's last answers trickle out, so submitters make it long.
+OFFLINE_DURATION_S = 2400.0
+
+
+def with_usual_length(spec: Spec) -> Spec:
+    """A short run overstates Server and understates Offline, so GPUs get MLPerf's lengths."""
+    if spec.device == "cpu" or spec.min_duration_s or spec.min_queries:
+        return spec
+    duration_s = OFFLINE_DURATION_S if spec.scenario == "offline" else OFFICIAL_DURATION_S
+    return structs.replace(spec, min_duration_s=duration_s)
 
 
 def device_count(spec: Spec) -> int:
@@ -29,6 +44,25 @@ def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[W
             raise
         return unplanned_groups(spec, layout, workload, _context_of(spec))
     return Sizer(spec, machine, workload).groups(layout)
+
+
+def plan(
+    spec: Spec, workload: Workload, *, qps: float | None = None, with_map: bool = False
+) -> Results:
+    """The spec's layouts, or else all, best first: each at its best valid rate, or at `qps`."""
+    from harness.plan.planning import make_plan
+
+    return make_plan(spec, workload, device_count(spec), qps, with_map)
+
+
+def predict(
+    spec: Spec, groups: tuple[WorkerGroup, ...], workload: Workload, qps: float
+) -> LoadPoint:
+    """One run of workers that have costs. In Offline, `qps` is the rate expected."""
+    from harness.plan.runs import Runs
+
+    runs = Runs(spec, workload)
+    return runs.point(runs.run(groups, qps))
 
 
 def _context_of(spec: Spec) -> int | None:

@@ -13,14 +13,18 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True):
-    """What kernel tables cannot show, because they time one kernel at a time on a cool GPU."""
+    """What kernel tables cannot show, because they time one kernel at a time."""
 
-    efficiency: float  # sustained speed, as a share of the tables'
-    layer_us: float  # each layer of each step: small kernels, and the gaps between kernels
+    efficiency: float  # an engine's sustained speed at arithmetic, relative to the tables'
+    # Each layer of each step: small kernels, less the launches that a CUDA graph hides.
+    layer_us: float
+    # Each layer of a step that has prompt tokens, which cannot be replayed from a CUDA graph.
+    prefill_layer_us: float
     request_ms: float  # the host's time to take a request in
-    unhidden: float = 0.0
-    mixed_layer_us: float = 0.0
-    decode_us: float = 0.0
+
+
+# Where a fit starts from, and what it stays near where the results say little.
+USUAL_CONSTANTS = Constants(efficiency=1.0, layer_us=10.0, prefill_layer_us=50.0, request_ms=0.5)
 
 
 class BestResult(msgspec.Struct, frozen=True, kw_only=True):

@@ -104,16 +104,15 @@ def gpu_costs(model: GpuModel, tp: int, constants: Constants, link_gb_per_s: flo
     counts = np.array(_TOKEN_COUNTS, np.float64)
     products_ms, exchange_ms, prefill, decode = _layer_kernels(model, tp)
 
-    # Two norms with their residuals, and the gated activation, each read and write 16-bit values.
-    between_ms = 2 * (8 * model.width + 3 * model.mlp_width / tp) / bytes_per_ms
-    # Only arithmetic heats a GPU enough to slow it, so the efficiency applies to that part.
+    # Two norms with their residuals, and the gated activation, read and write 16-bit values. The
+    # tables' narrow products include quantizing their input, which an engine fuses into these.
+    per_width, per_mlp = (8, 3) if model.weights == "bf16" else (4, 1)
+    between_ms = 2 * (per_width * model.width + per_mlp * model.mlp_width / tp) / bytes_per_ms
+    # The efficiency is that of arithmetic, so it leaves alone the time to read the weights.
     token_ms = products_ms[-1] / counts[-1] + between_ms
-    throttled_ms = counts * token_ms * (1 / constants.efficiency - 1)
-    layer_ms = products_ms + counts * between_ms + throttled_ms
-    layer_ms = np.maximum(
-        layer_ms, constants.unhidden * products_ms[0] + counts * token_ms / constants.efficiency
-    )
-    layer_ms = layer_ms + exchange_ms + decode.launch_ms + constants.layer_us / 1000
+    corrected_ms = counts * (between_ms + token_ms * (1 / constants.efficiency - 1))
+    layer_ms = products_ms + corrected_ms + exchange_ms
+    layer_ms += max(decode.launch_ms + constants.layer_us / 1000, -products_ms[0] / 2)
 
     head = model.vocab_size * model.width / tp
     sample_ms = 2 * head / (gpu.tflops["bf16"] * 1e9 * _HEAD_EFFICIENCY)
@@ -123,10 +122,10 @@ def gpu_costs(model: GpuModel, tp: int, constants: Constants, link_gb_per_s: flo
     return StepCosts(
         token_counts=_TOKEN_COUNTS,
         dense_ms=tuple(round(float(ms), 4) for ms in dense_ms),
-        prefill_step_ms=layers * (prefill.launch_ms + constants.mixed_layer_us / 1000),
+        prefill_step_ms=layers * (prefill.launch_ms + constants.prefill_layer_us / 1000),
         prefill_token_ms=layers * prefill.token_ms / constants.efficiency,
         pair_ms=layers * prefill.pair_ms / constants.efficiency,
-        decode_ms=layers * decode.token_ms + sample_ms + constants.decode_us / 1000,
+        decode_ms=layers * decode.token_ms + sample_ms,
         context_token_ms=max(layers * decode.pair_ms, kv_bytes / (gpu.memory_gb_per_s * 1e6)),
         request_ms=constants.request_ms + sample_ms,
         transfer_base_ms=_TRANSFER_BASE_MS,

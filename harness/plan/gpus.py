@@ -6,8 +6,8 @@ import msgspec
 
 from splitserve.spec import Device, Link, Weights
 
-# GPUs of one family run the same kernels from the same kind of memory, and share fitted constants.
-Family = Literal["hopper", "blackwell", "gddr"]
+# GPUs of one family have the same kind of board, memory and host, and share fitted constants.
+Family = Literal["hopper", "blackwell", "grace-blackwell", "gddr"]
 
 WEIGHT_BYTES: dict[Weights, float] = {"nvfp4": 0.5625, "fp8": 1.0, "int8": 1.0, "bf16": 2.0}
 
@@ -49,7 +49,7 @@ def _blackwell(
 ) -> Gpu:
     return Gpu(
         table=table,
-        family="blackwell",
+        family="grace-blackwell" if domain > 8 else "blackwell",
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"nvfp4": fp4, "fp8": fp8, "bf16": fp8 / 2},

@@ -32,6 +32,7 @@ class Machine(Protocol):
     block_size: int
     most_batch_size: int
     most_num_tokens: int
+    error: float  # the planner's own: layouts that are closer than this are too close to call
 
     def tp_sizes(self) -> list[int]:
         """Those that are worth searching."""
@@ -72,6 +73,7 @@ class GpuMachine:
     block_size = 32
     most_batch_size = 4096
     most_num_tokens = 16384
+    error = 0.05
 
     def __init__(self, spec: Spec, config: ModelConfig, constants: Constants | None = None) -> None:
         self.config, self.correction = config, Correction()
@@ -128,6 +130,7 @@ class CpuMachine:
     block_size = 16
     most_batch_size = 128
     most_num_tokens = 512
+    error = 0.10
 
     def __init__(self, spec: Spec, config: ModelConfig) -> None:
         self.config, self.correction = config, Correction()
@@ -142,7 +145,11 @@ class CpuMachine:
         kernels = self._profile(min(tp, self._num_cores)).costs
         shares_cores = layout.num_devices >= self._num_cores
         interval = self._spec.stream_interval or 1
-        return self.correction.apply(cpu_costs(kernels, tp, interval, shares_cores))
+        costs = self.correction.apply(cpu_costs(kernels, tp, interval, shares_cores))
+        crowding = layout.num_devices / (self._spec.devices or self._num_cores)
+        if crowding > 1:  # oversubscribed workers take turns
+            return Correction(step_factor=crowding, work_factor=crowding).apply(costs)
+        return costs
 
     def free_tokens(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float | None:
         return None

@@ -1,12 +1,13 @@
 """Engine settings from arithmetic alone: good ones at once, and where tuning starts from."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.models import bounds_of
+from harness.models import bounds_of, weights_of
 from harness.plan.machines import Machine, usual_cpu_tokens
 from harness.plan.steady import Shape, average_step_ms, steady_state
 from harness.workload.workload import Workload
@@ -117,6 +118,21 @@ class Sizer:
             groups.append(self.group(pool, costs, self._knobs[key]))
         return tuple(groups)
 
+    def fitting_tps(self) -> list[int]:
+        """The tensor-parallel sizes at which a worker of any role holds the longest request."""
+        fitting = []
+        for tp in self.machine.tp_sizes():
+            with contextlib.suppress(DoesNotFit):
+                for role in (Role.PREFILL, Role.DECODE):
+                    given = overrides_for(self.spec, role)
+                    budget = given.max_num_tokens or max(
+                        self.budgets()[0], given.max_batch_size or 0
+                    )
+                    batch = min(given.max_batch_size or budget, budget)
+                    self._memory(Pool(role, 1, tp), given.kv_blocks, budget, batch)
+                fitting.append(tp)
+        return fitting
+
     def budgets(self) -> list[int]:
         """TensorRT-LLM cuts prompts at whole blocks, so on a GPU a step must hold several."""
         least = 0 if self.spec.device == "cpu" else 4 * self.block_size
@@ -144,6 +160,12 @@ class Sizer:
         )
         return WorkerGroup(pool=pool, engine=engine, costs=costs)
 
+    def fitting_batch(self, group: WorkerGroup) -> int:
+        """As many requests as the KV holds on average: more would only be preempted."""
+        held = self.shape.prompt if group.pool.role is Role.PREFILL else self.shape.held
+        fitting = int(group.engine.num_blocks / (held / self.block_size + 0.5))
+        return min(self.machine.most_batch_size, max(8, fitting - fitting % 8))
+
     def _memory(
         self, pool: Pool, kv_blocks: int | None, budget: int, batch: int
     ) -> tuple[int, float]:
@@ -161,9 +183,9 @@ class Sizer:
             num_tokens = max(usual_cpu_tokens(self.machine.config), self._needed)
             return kv_blocks or -(-num_tokens // size), fraction
         num_blocks = int(free * fraction / size)
-        worker = f"a {pool.role} worker of {pool.tp} {spec.device}"
+        worker = f"one {spec.device}" if pool.tp == 1 else f"{pool.tp} x {spec.device}"
         if not free:
-            raise DoesNotFit(f"{spec.model} does not fit {worker}")
+            raise DoesNotFit(f"{spec.model} with {weights_of(spec)} weights does not fit {worker}")
         if kv_blocks and kv_blocks * size >= 0.99 * free:
             raise DoesNotFit(f"--kv-blocks {kv_blocks}: {worker} has room for {num_blocks}")
         if kv_blocks:
@@ -183,11 +205,8 @@ class Sizer:
             except DoesNotFit:
                 if not options:
                     raise
-        engine = self._best_option(options).engine
-        # As many requests as the KV holds on average: more would only be preempted.
-        held = self.shape.prompt if pool.role is Role.PREFILL else self.shape.held
-        fitting = engine.num_blocks * self.block_size / (held + self.block_size / 2)
-        return Knobs(engine.max_num_tokens, min(most_batch, max(8, int(fitting) // 8 * 8)))
+        best = self._best_option(options)
+        return Knobs(best.engine.max_num_tokens, self.fitting_batch(best))
 
     def _best_option(self, options: Sequence[WorkerGroup]) -> WorkerGroup:
         """The smallest budget that is nearly the fastest, among those that keep the bounds."""

@@ -86,9 +86,13 @@ def steady_state(
     )
     requests = _LOADS * min(room / need for need, room in needs if need)
     step_ms = average_step_ms(group.costs, shape, prefills * requests, generates * requests)
-    qps = np.where(step_ms <= most_step_ms, 1000 * requests / step_ms, 0)
-    best = int(qps.argmax())
-    return Steady(float(qps[best]), float(requests[best] * decodes), float(step_ms[best]))
+    if step_ms[0] > most_step_ms:
+        return Steady(0.0, 0.0, float(step_ms[0]))
+    requests = np.minimum(requests, np.interp(most_step_ms, step_ms, requests))
+    step_ms = np.minimum(step_ms, most_step_ms)
+    best = int((requests / step_ms).argmax())
+    qps = float(1000 * requests[best] / step_ms[best])
+    return Steady(qps, float(requests[best] * decodes), float(step_ms[best]))
 
 
 def steady_qps(groups: tuple[WorkerGroup, ...], shape: Shape, tpot_ms: float = np.inf) -> float:

@@ -1,0 +1,1 @@
+"""A compiled twin of the router and the engines, on a virtual clock."""
