@@ -38,7 +38,8 @@ class Router:
         self._adopt(deployment)
 
     async def run(self) -> None:
-        runtime, network = Runtime(), self._deployment.network
+        network = self._deployment.network
+        runtime = Runtime(network)
         metrics = runtime.serve(f"{network.router_namespace}.router.metrics", self._metrics)
         parts = [self._roster.run(runtime), self._serve(runtime), metrics.serving]
         if network.nats:

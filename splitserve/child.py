@@ -125,15 +125,12 @@ def _set_dynamo_defaults(deployment: Deployment) -> None:
         discovery_dir = Path(tempfile.gettempdir()) / f"splitserve-discovery-{os.getuid()}"
         for name, value in dynamo_environment(deployment.network, discovery_dir).items():
             os.environ.setdefault(name, value)
-    # With one thread, Dynamo deadlocks as it starts to serve an endpoint over NATS.
-    fewest = 2 if deployment.network.nats else 1
-    num_threads = min(4, max(fewest, len(os.sched_getaffinity(0)) // 4))
     defaults = {
         "DYN_REQUEST_PLANE": deployment.network.request_plane,
         "DYN_LOG": "warn",
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
         # More threads than this only contend for the interpreter lock.
-        "DYN_RUNTIME_NUM_WORKER_THREADS": str(num_threads),
+        "DYN_RUNTIME_NUM_WORKER_THREADS": str(min(4, max(1, len(os.sched_getaffinity(0)) // 4))),
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

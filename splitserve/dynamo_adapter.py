@@ -1,6 +1,7 @@
 """The one adapter to Dynamo's runtime: endpoints, calls to them, models and the HTTP frontend."""
 
 import asyncio
+import functools
 import json
 import logging
 import os
@@ -11,7 +12,7 @@ import msgspec
 from dynamo import _core as dynamo
 from dynamo.llm import exceptions
 
-from splitserve.deployment import Deployment
+from splitserve.deployment import Deployment, Network
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
 from splitserve.layout import Role
 
@@ -165,19 +166,24 @@ class Endpoint:
 class Runtime:
     """This process's connection to Dynamo, set up by the environment."""
 
-    def __init__(self) -> None:
+    def __init__(self, network: Network | None = None) -> None:
         self._runtime = dynamo.DistributedRuntime(
             asyncio.get_running_loop(),
             os.environ["DYN_DISCOVERY_BACKEND"],
             os.environ["DYN_REQUEST_PLANE"],
         )
+        # Over NATS, naming an endpoint waits for Dynamo's threads while it holds the interpreter
+        # lock. That deadlocks once they have work that needs the lock, so all are named first.
+        self._endpoint = functools.cache(self._runtime.endpoint)
+        for path in _paths(network) if network else ():
+            self._endpoint(path)
 
     def serve(self, path: str, handler: Handler) -> Endpoint:
         """`path` is namespace.component.endpoint."""
-        return Endpoint(self._runtime.endpoint(path), handler)
+        return Endpoint(self._endpoint(path), handler)
 
     async def peers(self, path: str) -> Peers:
-        return Peers(await self._runtime.endpoint(path).client())
+        return Peers(await self._endpoint(path).client())
 
     async def serve_http(self, deployment: Deployment, port: int) -> None:
         """Run the OpenAI frontend on loopback, for ever."""
@@ -199,6 +205,17 @@ class Runtime:
 
     def shutdown(self) -> None:
         self._runtime.shutdown()
+
+
+def _paths(network: Network) -> list[str]:
+    """Every endpoint that one of our processes serves or calls."""
+    pool, front = network.worker_namespace, network.router_namespace
+    served = {
+        f"{pool}.prefill": ("generate", "status", "renew", "release"),
+        f"{pool}.backend": ("generate", "status"),
+        f"{front}.router": ("generate", "metrics"),
+    }
+    return [f"{component}.{name}" for component, names in served.items() for name in names]
 
 
 def _from_dynamo(error: Exception) -> Exception:

@@ -67,7 +67,7 @@ class Worker(ABC):
         return f"{self.deployment.network.worker_namespace}.{component}.{endpoint}"
 
     async def run(self) -> None:
-        runtime, role = Runtime(), self.group.pool.role
+        runtime, role = Runtime(self.deployment.network), self.group.pool.role
         heartbeat = runtime.serve(self.path(role.component, "status"), self._heartbeat)
         self.instance_id = heartbeat.instance_id
         handoffs = await self.start_handoffs(runtime)

@@ -37,7 +37,7 @@ class Frontend:
         self._routers: list[Peers] = []
 
     async def run(self) -> None:
-        runtime = Runtime()
+        runtime = Runtime(self._deployment.network)
         await together(runtime.serve_http(self._deployment, self._port), self._open(runtime))
 
     async def drain(self) -> None:
