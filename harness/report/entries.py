@@ -54,10 +54,16 @@ def best_of(entries: Iterable[Entry], *kinds: Kind) -> Entry | None:
     return next((each for each in entries if each.result.valid and each.kind in kinds), None)
 
 
+def first_of_each_kind(entries: Sequence[Entry]) -> list[Entry]:
+    firsts: dict[Kind, Entry] = {}
+    for each in entries:
+        firsts.setdefault(each.kind, each)
+    return list(firsts.values())
+
+
 def leaders(entries: Sequence[Entry], room: int) -> list[Entry]:
     """The first of each kind, however far down it is, and the first of the rest; in order."""
-    firsts = {each.kind: each for each in reversed(entries)}.values()
-    kept = list(dict.fromkeys([*firsts, *entries]))[:room]
+    kept = list(dict.fromkeys([*first_of_each_kind(entries), *entries]))[:room]
     return [each for each in entries if each in kept]
 
 

@@ -30,7 +30,8 @@ def latency_ms(point: LoadPoint, metric: Metric, bounds: Bounds) -> float | None
 def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
     """One chart a metric, of the same layouts in the same colours."""
     drawn = [each for each in entries if any(_marks(each, m, bounds) for m in _METRICS)]
-    shown = leaders(drawn, _MOST_SERIES)
+    curves = [each for each in drawn if each.is_best or len(each.result.points) > 1]
+    shown = leaders(curves if len(curves) > 1 else drawn, _MOST_SERIES)  # a lone point says little
     charts = []
     for metric, title in _METRICS.items():
         series = [

@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from harness.report import summary, throughput, wording
-from harness.report.entries import bases_of, entries_of
+from harness.report.entries import bases_of, entries_of, first_of_each_kind
 from harness.report.latency import latency_charts, latency_ms
 from harness.report.stages import timelines
 from harness.report.winner_map import grid_of
@@ -29,6 +29,7 @@ def render_page(results: Results) -> str:
             title=summary.title_of(results, entries),
             conditions=summary.conditions_of(results),
             tiles=summary.tiles_of(results, entries),
+            contenders=first_of_each_kind(entries),
             given_keys=summary.given_keys(results.spec),
             rules=rules,
             curve=throughput.split_curve(entries, rules),

@@ -51,14 +51,12 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
     result = best.result
     tiles = [
         Tile(best.name, best.in_words),
-        Tile(number(result.tokens_per_s), f"tokens/s at {number(result.qps)} queries/s"),
+        Tile(number(result.tokens_per_s), f"tokens/s, with {number(result.qps)} queries/s offered"),
     ]
-    if best.kind == "aggregated":
-        rival, role = best_of(entries, "split", "hybrid"), "split"
-    else:
-        rival, role = best_of(entries, "aggregated"), "aggregated layout"
+    is_aggregated = best.kind == "aggregated"
+    rival = best_of(entries, "split", "hybrid") if is_aggregated else best_of(entries, "aggregated")
     if rival:
-        caption = f"against the best {role}, {rival.name}"
+        caption = f"against the best {rival.kind} layout, {rival.name}"
         caption += f" ({rival.result.basis})" if rival.result.basis != result.basis else ""
         caption += ": too close to call" if rival.result.too_close_to_call else ""
         tiles.append(Tile(change(result.tokens_per_s, rival.result.tokens_per_s), caption))

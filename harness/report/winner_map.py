@@ -8,7 +8,7 @@ from harness.report.wording import change, number
 from harness.results import MapCell
 from splitserve.layout import parse_layout
 
-_CLEAR_GAIN = 1.25  # over the aggregated baseline, from which a cell has the full colour
+_CLEAR_GAIN = 1.15  # over the aggregated baseline, from which a cell has the full colour
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _square(cell: MapCell) -> Square:
         detail = ""
     else:
         detail = change(cell.tokens_per_s, baseline) if baseline > 0 else "only a split"
-    if cell.too_close_to_call:
-        return Square(cell.best, f"\u2248 {detail or 'tie'}", tip, f"{kind} close")
-    is_clear = kind != "aggregated" and cell.tokens_per_s >= _CLEAR_GAIN * baseline
-    return Square(cell.best, detail, tip, f"{kind} clear" if is_clear else kind)
+    winner = f"{cell.best}\u00a0\u2248" if cell.too_close_to_call else cell.best
+    if kind != "aggregated" and cell.tokens_per_s >= _CLEAR_GAIN * baseline:
+        return Square(winner, detail, tip, f"{kind} clear")
+    return Square(winner, detail, tip, f"{kind} close" if cell.too_close_to_call else kind)

@@ -70,6 +70,7 @@ def test_the_verdict_comes_first_and_every_figure_has_its_basis(shape, figures):
 def test_the_winner_is_set_against_the_baseline_and_the_published_result():
     sections = Page(made_up.plan()).sections
     assert "+10% against the best aggregated layout, 8A" in sections["verdict"]
+    assert "8A aggregated prefill 98% busy" in sections["verdict"]
     assert "+2.5% against the published 28,973" in sections["verdict"]
     assert "Aggregated baseline, 8A: 27,000 (predicted)" in sections["throughput"]
     assert "bound: 2,000 ms" in sections["latency"] and "bound: 200 ms" in sections["latency"]
@@ -79,7 +80,7 @@ def test_the_winner_is_set_against_the_baseline_and_the_published_result():
 def test_a_sweep_shows_the_predictions_error_and_why_a_layout_failed():
     sections = Page(made_up.sweep()).sections
     assert "8A 27,000 measured +10% 29,700 predicted" in sections["comparison"]
-    assert re.search("2P.3Dtp2 did not run .* out of memory Log: logs/", sections["layouts"])
+    assert re.search("2P.3Dtp2 failed .* out of memory Log: logs/", sections["layouts"])
 
 
 def test_the_baseline_is_drawn_even_if_it_comes_far_down():
