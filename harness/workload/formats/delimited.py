@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 
 import msgspec
@@ -58,10 +58,13 @@ def read_delimited(path: Path, chosen: Chosen) -> Iterator[Batch]:
         raise BadInput(f"line {header.line}: {error}") from error
     if Field.PROMPT not in found:  # a prompt may take many lines
         check_lines(path)
-    for number, (lines, rows, is_last) in enumerate(_rows(path, header)):
+    end: tuple[list[int], list[list[str]]] = ([], [])
+    for number, ((lines, rows), following) in enumerate(
+        pairwise(chain(_rows(path, header), [end]))
+    ):
         if number == 0 and Field.PROMPT not in found and _is_units(rows[0], found):
             del lines[0], rows[0]
-        if is_last and rows and _is_total(rows[-1], found):
+        if following is end and rows and _is_total(rows[-1], found):
             del lines[-1], rows[-1]
         if rows:
             yield {
@@ -80,32 +83,39 @@ def _possible_headers(path: Path) -> Iterator[Header]:
                 yield Header(number, separator, [cell.strip() for cell in cells])
 
 
-def _rows(path: Path, header: Header) -> Iterator[tuple[list[int], list[list[str]], bool]]:
-    """Batches of rows as wide as the header, with their line numbers; and which is the last."""
+def _rows(path: Path, header: Header) -> Iterator[tuple[list[int], list[list[str]]]]:
+    """Batches of rows that are as wide as the header and not blank, with their line numbers."""
     csv.field_size_limit(MAX_FILE_BYTES)
     width = len(header.names)
-    lines: list[int] = []
-    rows: list[list[str]] = []
     with open_text(path) as file:
         below = islice(file, header.line, None)
         reader = csv.reader(below, delimiter=header.separator, skipinitialspace=True, strict=True)
-        line = header.line + 1
-        try:
-            for row in reader:
-                if (row and row[0].strip()) or "".join(row).strip():
-                    if len(rows) == BATCH_ROWS:
-                        yield lines, rows, False
-                        lines, rows = [], []
-                    lines.append(line)
-                    rows.append(row if len(row) == width else _fit(row, width, line))
-                line = header.line + reader.line_num + 1
-        except csv.Error as error:
-            raise BadInput(
-                f"line {line}: a quote is not closed, or text follows it; "
-                'put the whole cell in quotes, and write a quote inside it as ""'
-            ) from error
-    if rows:
-        yield lines, rows, True
+        while True:
+            first = header.line + reader.line_num + 1
+            rows: list[list[str]] = []
+            try:
+                rows.extend(islice(reader, BATCH_ROWS))  # which keeps the rows before an error
+            except csv.Error as error:
+                raise BadInput(
+                    f"line {_starts(rows, first)[-1]}: a quote is not closed, or text follows it; "
+                    'put the whole cell in quotes, and write a quote inside it as ""'
+                ) from error
+            if not rows:
+                return
+            lines = list(range(first, header.line + reader.line_num + 1))
+            if len(lines) != len(rows):
+                lines = _starts(rows, first)[:-1]
+            if set(map(len, rows)) != {width} or not all(map(str.strip, map("".join, rows))):
+                filled = [i for i, row in enumerate(rows) if "".join(row).strip()]
+                rows = [_fit(rows[i], width, lines[i]) for i in filled]
+                lines = [lines[i] for i in filled]
+            if rows:
+                yield lines, rows
+
+
+def _starts(rows: list[list[str]], first: int) -> list[int]:
+    """The line on which each row starts, and the one after the last row."""
+    return list(accumulate(("".join(row).count("\n") + 1 for row in rows), initial=first))
 
 
 def _fit(row: list[str], width: int, line: int) -> list[str]:

@@ -147,6 +147,8 @@ def test_the_chat_template_agrees_with_transformers(smol_model):
         ("a.json", '[{"prompt": "a"},\n]', "line 2, .* a comma follows the last item"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: a quote is not closed"),
+        ("a.csv", 'prompt,answer\n"a\nb",c\n\n"d"e,f\n', "line 5: a quote is not closed"),
+        ("a.csv", 'prompt,answer\n"a\nb",c\n\n,f\n', "line 5: 'prompt' is empty"),
         ("a.csv", "prompt,answer\nYes, you,b\n", "line 2 has 3 cells and the header has 2"),
         ("a.csv", "prompt\n你好\n".encode("gbk"), "line 2: .* save the file as UTF-8"),
         ("a.csv", "input,output\n10,20\n", "--column prompt_tokens=input"),
