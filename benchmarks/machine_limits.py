@@ -40,7 +40,7 @@ def _read(emit: Emitter, memory: Value) -> None:
     with emit.loop(I64(stream_floats // 16)) as line:
         places = [emit.at(emit.at(memory, line, 16), i * stream_floats) for i in range(_STREAMS)]
         for place in places:
-            emit.prefetch(emit.at(place, 512))
+            emit.prefetch(emit.at(place, 160))
         sums.add_products(memory, I64(0), [emit.load(place) for place in places])
     for _, vector, value in sums:
         emit.store(emit.at(memory, vector, LANES), value)

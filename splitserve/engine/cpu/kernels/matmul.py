@@ -33,7 +33,7 @@ from splitserve.engine.cpu.target import (
 
 _UNROLL = 4
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 2560  # ahead of the reads, in all of a tile's panels together
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
 
 
@@ -151,7 +151,7 @@ def multiply(
         # The tiles that pass over a panel each fetch a part of the next, so memory is never idle.
         part_bytes = panel_bytes // count
         pace = (part_bytes * _UNROLL + op.depth - 1) // op.depth
-        lead = panel_bytes if count > 1 else _PREFETCH_BYTES
+        lead = panel_bytes if count > 1 else _PREFETCH_BYTES * PANEL_COLUMNS // strip
         rows, spare = num_rows // num_tiles, num_rows % num_tiles
         kv_block, piece = divmod(first_tile * (op.width // strip) + first_strip * count, num_pieces)
         for column in range(first_strip * strip, end_strip * strip, strip):
