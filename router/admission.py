@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from router.load import Load
+from router.traffic import Shape, Traffic
 from splitserve.costs import StepWork
 from splitserve.deployment import Deployment, WorkerGroup
+from splitserve.errors import Overloaded
 
 # The share of a bound that a prediction may use. The rest is for what it cannot see: the
 # frontend, the network, and the chance of an unlucky step.
 _TTFT_SHARE = 0.8
 _TPOT_SHARE = 0.85
-# The usual request is a moving average over about this many.
-_MEMORY = 100
 
 
 class PoolLoad(NamedTuple):
@@ -22,47 +22,37 @@ class PoolLoad(NamedTuple):
 
 
 class Admission:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, traffic: Traffic) -> None:
         self._deployment = deployment
-        self._num_seen = 0
-        self._prompt_tokens = 0.0
-        self._output_tokens = 0.0
+        self._traffic = traffic
 
-    def learn(self, prompt_tokens: int, output_tokens: int) -> None:
-        self._num_seen = min(self._num_seen + 1, _MEMORY)
-        self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / self._num_seen
-        self._output_tokens += (output_tokens - self._output_tokens) / self._num_seen
-
-    def refusal(
-        self,
-        prompt_tokens: int,
-        max_tokens: int,
-        in_flight: int,
-        prefill: PoolLoad,
-        decode: PoolLoad,
-    ) -> str | None:
-        """`queue_full`, `ttft` or `tpot`. When idle it refuses nothing: waiting cannot help."""
-        deployment = self._deployment
+    def check(
+        self, prompt_tokens: int, max_tokens: int, prefill: PoolLoad, decode: PoolLoad
+    ) -> None:
+        """An idle deployment refuses nothing, since waiting could not help."""
+        deployment, bounds = self._deployment, self._deployment.bounds
+        everywhere = sum(load.in_flight for load in (*prefill.loads, *decode.loads))
+        in_flight = max(self._traffic.in_flight, everywhere)
         if deployment.benchmark or not in_flight:
-            return None
+            return
         room = deployment.groups[-1].engine.max_batch_size + deployment.max_queued
         if in_flight >= room * max(len(decode.loads), 1):
-            return "queue_full"
-        bounds = deployment.bounds
+            raise Overloaded("queue_full", f"the queue is full, with {in_flight} requests")
         if not bounds or not decode.loads or not all(group.costs for group in deployment.groups):
-            return None
+            return
         ttft_ms, tpot_ms = self._predict(prompt_tokens, max_tokens, prefill, decode)
         if ttft_ms > _TTFT_SHARE * bounds.ttft_ms:
-            return "ttft"
-        return "tpot" if max_tokens > 1 and tpot_ms > _TPOT_SHARE * bounds.tpot_ms else None
+            raise _too_slow("ttft", ttft_ms, bounds.ttft_ms)
+        if max_tokens > 1 and tpot_ms > _TPOT_SHARE * bounds.tpot_ms:
+            raise _too_slow("tpot", tpot_ms, bounds.tpot_ms)
 
     def _predict(
         self, prompt_tokens: int, max_tokens: int, prefill: PoolLoad, decode: PoolLoad
     ) -> tuple[float, float]:
         """TTFT and TPOT by the way that uses less of the bounds, where there are two."""
         deployment, ways = self._deployment, []
-        usual = _Usual(self._prompt_tokens or prompt_tokens, self._output_tokens or max_tokens)
-        request = _Usual(prompt_tokens, min(max_tokens, usual.output_tokens))
+        usual = self._traffic.usual(prompt_tokens, max_tokens)
+        request = self._traffic.shape(prompt_tokens, max_tokens)
         layout, group = deployment.layout, deployment.groups[-1]
         if layout.prefill and prefill.loads:
             queued = min(load.queued for load in prefill.loads) + prompt_tokens
@@ -78,13 +68,16 @@ class Admission:
         return min(ways, key=lambda way: max(way[0] / bounds.ttft_ms, way[1] / bounds.tpot_ms))
 
 
-class _Usual(NamedTuple):
-    prompt_tokens: float
-    output_tokens: float
+def _too_slow(reason: str, predicted_ms: float, bound_ms: float) -> Overloaded:
+    return Overloaded(
+        reason,
+        f"at this load {reason.upper()} would be about {predicted_ms:,.0f} ms, "
+        f"which puts the bound of {bound_ms:,g} ms at risk",
+    )
 
 
 def _remote_tpot_ms(
-    group: WorkerGroup, pool: PoolLoad, usual: _Usual, request: _Usual, coming: int, ttft_ms: float
+    group: WorkerGroup, pool: PoolLoad, usual: Shape, request: Shape, coming: int, ttft_ms: float
 ) -> float:
     """The first token has been sent by then, so the wait for a place in the batch counts too."""
     assert group.costs
@@ -99,7 +92,7 @@ def _remote_tpot_ms(
 
 
 def _local_latencies_ms(
-    group: WorkerGroup, pool: PoolLoad, usual: _Usual, request: _Usual
+    group: WorkerGroup, pool: PoolLoad, usual: Shape, request: Shape
 ) -> tuple[float, float]:
     assert group.costs
     load = min(pool.loads, key=lambda load: (load.queued, load.in_flight))
@@ -113,7 +106,7 @@ def _local_latencies_ms(
     return max(ttft_ms, _wait_ms(group, usual, load.in_flight + 1, step_ms)), step_ms
 
 
-def _places(group: WorkerGroup, usual: _Usual) -> float:
+def _places(group: WorkerGroup, usual: Shape) -> float:
     """How many usual requests a worker can run at once."""
     engine = group.engine
     fitting = (
@@ -122,19 +115,19 @@ def _places(group: WorkerGroup, usual: _Usual) -> float:
     return max(min(engine.max_batch_size, engine.max_num_tokens, fitting), 1)
 
 
-def _batch(group: WorkerGroup, pool: PoolLoad, usual: _Usual, wanted: float) -> StepWork:
+def _batch(group: WorkerGroup, pool: PoolLoad, usual: Shape, wanted: float) -> StepWork:
     size = math.ceil(max(min(wanted, _places(group, usual)), 1))
     present = sum(load.in_flight for load in pool.loads)
     length = sum(load.held for load in pool.loads) / present if present else usual.prompt_tokens
     return StepWork(num_decodes=size, num_context_tokens=int(size * length))
 
 
-def _wait_ms(group: WorkerGroup, usual: _Usual, wanted: float, step_ms: float) -> float:
+def _wait_ms(group: WorkerGroup, usual: Shape, wanted: float, step_ms: float) -> float:
     places = _places(group, usual)
     return max(wanted - places, 0) * usual.output_tokens * step_ms / places
 
 
-def _mixed(batch: StepWork, prefill_tokens: float, usual: _Usual) -> StepWork:
+def _mixed(batch: StepWork, prefill_tokens: float, usual: Shape) -> StepWork:
     return StepWork(
         int(prefill_tokens),
         prefill_tokens * usual.prompt_tokens / 2,
@@ -144,7 +137,7 @@ def _mixed(batch: StepWork, prefill_tokens: float, usual: _Usual) -> StepWork:
     )
 
 
-def _prefill_ms(group: WorkerGroup, tokens: float, usual: _Usual, batch: StepWork) -> float:
+def _prefill_ms(group: WorkerGroup, tokens: float, usual: Shape, batch: StepWork) -> float:
     """How long so many prompt tokens take, in steps that also carry `batch`."""
     assert group.costs
     num_steps = math.ceil(tokens / max(group.engine.max_num_tokens - batch.num_decodes, 1))

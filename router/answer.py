@@ -12,14 +12,14 @@ class Answer:
         # Only we may say where a request is prefilled.
         self._body = {k: v for k, v in body.items() if k not in ("prefill_result", "splitserve")}
         self._body["annotations"] = [a for a in body.get("annotations") or () if a != BYPASS]
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._send = send
         self._tokens: list[int] = []
         self.num_prompt_tokens = len(body["token_ids"])
         self.is_finished = False
         self.is_abandoned = False  # by the client
         self._arrived_at = self._first_at = self._last_at = time.monotonic()
-        self._prefill_ms: float | None = None
+        self._worker_times: dict[str, float] = {}
         self._handoff_ms = 0.0
 
     def __len__(self) -> int:
@@ -27,7 +27,7 @@ class Answer:
 
     @property
     def num_left(self) -> int:
-        return self._max_tokens - len(self._tokens)
+        return self.max_tokens - len(self._tokens)
 
     @property
     def last_token(self) -> int:
@@ -44,11 +44,13 @@ class Answer:
 
     def stages(self) -> StageTimes | None:
         """None with NVIDIA's workers, which do not say when a prompt left their queue."""
-        if self._prefill_ms is None:
+        if "prefill_ms" not in self._worker_times:
             return None
+        queue_ms, prefill_ms = self._worker_times["queue_ms"], self._worker_times["prefill_ms"]
         return StageTimes(
-            queue_ms=max(self.ttft_ms - self._prefill_ms, 0),
-            prefill_ms=self._prefill_ms,
+            route_ms=max(self.ttft_ms - queue_ms - prefill_ms, 0),
+            queue_ms=queue_ms,
+            prefill_ms=prefill_ms,
             handoff_ms=self._handoff_ms,
             decode_ms=max((self._last_at - self._first_at) * 1000 - self._handoff_ms, 0),
         )
@@ -74,7 +76,7 @@ class Answer:
             self._last_at = time.monotonic()
             if not self._tokens:
                 self._first_at = self._last_at
-                self._prefill_ms = (chunk.get("engine_data") or {}).get("prefill_ms")
+                self._worker_times = chunk.get("engine_data") or {}
             self._tokens += token_ids
         if finish_reason is None and not self.num_left:
             finish_reason = "length"

@@ -16,6 +16,7 @@ from router.metrics import RouterMetrics
 from router.roster import Roster
 from router.shared_load import SharedLoad
 from router.tally import Tally
+from router.traffic import Traffic
 from splitserve.child import LAST_ARRIVALS_S, Background, is_restart, stay_listed, together
 from splitserve.deployment import Deployment
 from splitserve.dynamo_adapter import Body, Endpoint, Runtime, Send
@@ -33,7 +34,7 @@ class Router:
         self._tally = Tally()
         self._background = Background()
         self._endpoint: Endpoint | None = None  # set once the model is announced
-        self._in_flight = 0
+        self._traffic = Traffic()
         self._draining = False
         self._adopt(deployment)
 
@@ -51,7 +52,7 @@ class Router:
         if self._endpoint:
             await self._endpoint.withdraw()
             await asyncio.sleep(LAST_ARRIVALS_S)
-            while self._in_flight:
+            while self._traffic.in_flight:
                 await asyncio.sleep(0.05)
             await asyncio.sleep(0.1)  # for the last chunks to leave
 
@@ -59,12 +60,12 @@ class Router:
         if poll.deployment:
             self._adopt(poll.deployment)
         ready = self._endpoint is not None and bool(self._roster.decode_workers())
-        return Report(ready=ready, in_flight=self._in_flight, router=self._status())
+        return Report(ready=ready, in_flight=self._traffic.in_flight, router=self._status())
 
     def _adopt(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._chooser = Chooser(deployment)
-        self._admission = Admission(deployment)
+        self._admission = Admission(deployment, self._traffic)
 
     async def _serve(self, runtime: Runtime) -> None:
         while not self._can_open():
@@ -91,7 +92,7 @@ class Router:
             self._tally.refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
             raise
         journey = Journey(answer, self._deployment, self._roster, self._chooser, self._tally)
-        self._in_flight += 1
+        self._traffic.enter(answer.num_prompt_tokens, answer.max_tokens)
         try:
             if self._deployment.has_own_workers:
                 await journey.run()
@@ -101,11 +102,9 @@ class Router:
             self._tally.refusals["unavailable"] += 1
             raise
         finally:
-            self._in_flight -= 1
+            self._traffic.leave(answer.num_prompt_tokens, answer.max_tokens, len(answer))
             if answer.is_finished:
                 self._tally.complete(answer)
-            if len(answer):
-                self._admission.learn(answer.num_prompt_tokens, len(answer))
 
     async def _run_to_a_safe_point(self, journey: Journey, answer: Answer) -> None:
         """NVIDIA's prefill worker frees KV only when it is fetched, so we see hand-offs through."""
@@ -125,11 +124,7 @@ class Router:
         request.check_options(own_engine=self._deployment.has_own_workers)
         max_tokens = request.max_tokens(self._deployment.max_seq_len)
         prefills, decodes = self._roster.prefill_workers(), self._roster.decode_workers()
-        in_flight = self._in_flight + sum(member.others.in_flight for member in self._roster)
-        if reason := self._admission.refusal(
-            len(request.token_ids), max_tokens, in_flight, _pool(prefills), _pool(decodes)
-        ):
-            raise Overloaded(reason)
+        self._admission.check(len(request.token_ids), max_tokens, _pool(prefills), _pool(decodes))
         options = request.sampling_options
         if self._deployment.has_own_workers and options.get("seed") is None:
             body["sampling_options"] = options | {"seed": fresh_seed()}  # one for every worker
@@ -141,7 +136,7 @@ class Router:
     def _status(self) -> RouterStatus:
         tally, loads = self._tally, [member.load for member in self._roster]
         return RouterStatus(
-            in_flight=self._in_flight,
+            in_flight=self._traffic.in_flight,
             queued_tokens=sum(load.queued for load in loads),
             held_tokens=sum(load.held for load in loads),
             num_routers=self._shared.num_routers,

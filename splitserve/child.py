@@ -62,6 +62,9 @@ def run_child(
     parser.add_argument("--deployment", type=Path, required=True)
     path = parser.parse_args().deployment
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.captureWarnings(True)
+    # Dynamo prints a traceback here for each request that we refuse. Logging keeps the real one.
+    errors, sys.stderr = sys.stderr, open(os.devnull, "w")  # noqa: SIM115
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # several for each stream
     exit_code = 0
@@ -75,12 +78,12 @@ def run_child(
         # Not `uvloop.run`, which would wait for every task and thread on the way out.
         uvloop.new_event_loop().run_until_complete(_live(service, deployment))
     except SplitserveError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=errors)
         exit_code = error.exit_code
     except Exception:
         _log.exception("crashed")
         exit_code = 1
-    sys.stderr.flush()
+    errors.flush()
     os._exit(exit_code)  # Dynamo's and NIXL's threads do not survive an orderly interpreter exit
 
 

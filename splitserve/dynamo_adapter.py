@@ -151,13 +151,14 @@ class Endpoint:
             await asyncio.wait([task])
             if not task.cancelled():
                 task.result()
-        except BadInput as error:
+        except (BadInput, Overloaded) as error:
             raise exceptions.InvalidArgument(str(error)) from None
-        except Overloaded as error:
-            raise exceptions.HttpError(429, str(error)) from None
         except (Unavailable, RunFailed) as error:
             _log.warning("request failed: %s", error)
             raise exceptions.HttpError(503, str(error)) from None
+        except Exception:
+            _log.exception("a handler failed")
+            raise
         finally:
             task.cancel()
             stopped.cancel()

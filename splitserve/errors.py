@@ -20,8 +20,11 @@ class RunFailed(SplitserveError):
 class Overloaded(SplitserveError):
     """A request is refused for now (HTTP 429)."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
+    # Dynamo passes on a 400's message but not a 429's, so the gate makes the one from the other.
+    PREFIX = "overloaded: "
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(self.PREFIX + message)
         self.reason = reason
 
 

@@ -98,6 +98,7 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
 class StageTimes(msgspec.Struct, frozen=True, kw_only=True):
     """Where one request's time went."""
 
+    route_ms: float  # until the first token, outside the worker that computed it
     queue_ms: float
     prefill_ms: float
     handoff_ms: float  # from the first token until decode has the KV
@@ -111,6 +112,7 @@ class StageTotals(msgspec.Struct, kw_only=True):
     """Time by stage, summed over `num_requests` finished requests."""
 
     num_requests: int = 0
+    route_ms: float = 0.0
     queue_ms: float = 0.0
     prefill_ms: float = 0.0
     handoff_ms: float = 0.0

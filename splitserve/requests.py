@@ -114,11 +114,13 @@ def read_request(body: object) -> Request:
 
 
 def token_chunk(
-    token_ids: list[int], finish_reason: str | None = None, prefill_ms: float | None = None
+    token_ids: list[int],
+    finish_reason: str | None = None,
+    times_ms: tuple[float, float] | None = None,
 ) -> dict[str, Any]:
     chunk: dict[str, Any] = {"token_ids": token_ids, "index": 0}
     if finish_reason is not None:
         chunk["finish_reason"] = finish_reason
-    if prefill_ms is not None:
-        chunk["engine_data"] = {"prefill_ms": prefill_ms}
+    if times_ms is not None:
+        chunk["engine_data"] = {"queue_ms": times_ms[0], "prefill_ms": times_ms[1]}
     return chunk

@@ -48,7 +48,7 @@ class KvAgent:
         self.name = uuid.uuid4().hex  # a restarted worker is a new peer
         self._nixl = nixl
         self._kv = kv
-        self._errors = tuple(
+        self._errors: tuple[type[Exception], ...] = tuple(
             kind
             for kind in vars(nixl).values()
             if isinstance(kind, type) and issubclass(kind, Exception)
@@ -94,16 +94,18 @@ class KvAgent:
         """Copy each remote block into the local block at the same index."""
         assert len(local_blocks) == len(remote_blocks)
         deadline = time.monotonic() + timeout_s
+        if (remote := self._peers.get(peer_name)) is None:
+            raise TransferFailed("the connection to the peer was dropped")
         try:
             handle = self._agent.createXferReq(
                 self._nixl.NIXL_READ,
                 self._descriptors(self._kv, local_blocks),
-                self._descriptors(self._peers[peer_name], remote_blocks),
+                self._descriptors(remote, remote_blocks),
                 peer_name,
                 b"",
                 [],
             )
-        except (KeyError, *self._errors) as error:
+        except self._errors as error:
             raise TransferFailed(f"cannot start the read: {error}") from error
         pause_s = 0.00005
         try:

@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import os
 from pathlib import Path
 
@@ -6,6 +8,18 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run an `async def` test in a loop of its own."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    asyncio.run(
+        test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+    )
+    return True
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +34,7 @@ def test_data():
 @pytest.fixture(scope="session")
 def smol_model():
     """The folder of SmolLM2-135M-Instruct."""
-    from harness.models import locate
+    from splitserve.hub import locate
     from splitserve.spec import DEFAULT_MODEL
 
     return locate(DEFAULT_MODEL, with_weights=True)

@@ -1,26 +1,24 @@
 """A relay of bytes between clients and Dynamo's HTTP server.
 
-It does what that server cannot be set to do: refuse the options that it would drop, send small
-chunks without delay, cut off a reader that has stopped, and add our metrics to its own.
+It does what that server cannot be set to do: refuse the options that it would drop, give a 429
+its reason, send small chunks without delay, cut off a reader that has stopped, and add our metrics.
 """
 
 import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import cast
 
 import httptools
-import msgspec
 
 from router.frontend.options import dropped_option
+from router.frontend.responses import JSON, as_429_if_overloaded, error_body, response
 from splitserve.child import Background
 
 MAX_UNSENT_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 2**17
 _LINGER_S = 2.0
-_JSON = "application/json"
 
 
 class Gate:
@@ -52,6 +50,7 @@ class _Client(asyncio.Protocol):
         self._upstream: asyncio.Transport | None = None
         self._early = bytearray()  # what came before the upstream connection was made
         self._url = b""
+        self._framing = b""  # the header that says where the body ends
         self._body = bytearray()
         self._header_bytes: int | None = 0  # None while in a body
         self._is_answered_here = False
@@ -74,10 +73,7 @@ class _Client(asyncio.Protocol):
         if self._is_answered_here:
             return
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade:
-            # Java's client, for one, offers HTTP/2 this way, and the parser then skips the body.
-            self._refuse(400, "protocol upgrades are not supported: use plain HTTP/1.1")
+            self._parse(data)
         except httptools.HttpParserError as error:
             self._refuse(400, f"this is not HTTP/1.1: {error}")
         if self._header_bytes is not None and self._url:
@@ -93,10 +89,26 @@ class _Client(asyncio.Protocol):
                 self._gate.background.start(self._connect())
             self._early += data
 
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client offers HTTP/2 so. The server declines, but the parser has skipped
+                # the body, which a fresh one therefore reads as that of a plain request.
+                self._parser = httptools.HttpRequestParser(self)
+                data = b"POST / HTTP/1.1\r\n" + self._framing + b"\r\n" + data[upgrade.args[0] :]
+                self.num_unanswered -= 1
+
+    def on_message_begin(self) -> None:
+        self._framing = b""
+
     def on_url(self, url: bytes) -> None:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in (b"content-length", b"transfer-encoding"):
+            self._framing = b"%s: %s\r\n" % (name, value)
         if name.lower() == b"content-length" and value.strip().isdigit():
             self._check_size(int(value))
 
@@ -108,7 +120,7 @@ class _Client(asyncio.Protocol):
             self._is_answered_here = True
             self._gate.background.start(self._send_metrics())
         elif not self._gate.is_open and is_get and path == b"/v1/models":
-            self._answer(200, _JSON, b'{"object":"list","data":[]}')
+            self._answer(200, JSON, b'{"object":"list","data":[]}')
         elif not self._gate.is_open:
             self._refuse(503, "the deployment is starting or stopping")
 
@@ -144,8 +156,7 @@ class _Client(asyncio.Protocol):
         self._write(200, "text/plain; version=0.0.4; charset=utf-8", await self._gate.metrics())
 
     def _refuse(self, status: int, message: str) -> None:
-        error = {"message": message, "type": HTTPStatus(status).phrase, "code": status}
-        self._answer(status, _JSON, msgspec.json.encode(error))
+        self._answer(status, JSON, error_body(status, message))
 
     def _answer(self, status: int, content_type: str, body: bytes) -> None:
         if not self._is_answered_here:
@@ -159,11 +170,7 @@ class _Client(asyncio.Protocol):
             self._upstream.abort()
         if self.transport.is_closing():
             return
-        head = (
-            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: {content_type}\r\n"
-            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
-        )
-        self.transport.write(head.encode() + body)
+        self.transport.write(response(status, content_type, body, "connection: close"))
         # Closing now would reset a client that is still sending, before it had read why.
         self.transport.write_eof()
         asyncio.get_running_loop().call_later(_LINGER_S, self.transport.close)
@@ -173,6 +180,8 @@ class _Upstream(asyncio.Protocol):
     def __init__(self, client: _Client) -> None:
         self.client: _Client | None = client
         self._parser = httptools.HttpResponseParser(self)
+        self._held = b""  # a 400, until it is whole
+        self._is_in_message = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = transport.get_extra_info("socket")
@@ -180,6 +189,13 @@ class _Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.client is None or self.client.transport.is_closing():
             return
+        with contextlib.suppress(httptools.HttpParserError):  # only the count of answers suffers
+            self._parser.feed_data(data)
+        if self._held or data.startswith(b"HTTP/1.1 400 "):
+            self._held += data
+            if self._is_in_message:
+                return
+            data, self._held = as_429_if_overloaded(self._held), b""
         transport = self.client.transport
         transport.write(data)
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -188,10 +204,12 @@ class _Upstream(asyncio.Protocol):
         # Dynamo's server holds a small write back until its last one has been acknowledged.
         with contextlib.suppress(OSError):
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-        with contextlib.suppress(httptools.HttpParserError):  # only the count of answers suffers
-            self._parser.feed_data(data)
+
+    def on_message_begin(self) -> None:
+        self._is_in_message = True
 
     def on_message_complete(self) -> None:
+        self._is_in_message = False
         if self.client and self._parser.get_status_code() >= 200:
             self.client.num_unanswered -= 1
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from splitserve.costs import StepWork
@@ -20,7 +20,8 @@ _SLOWDOWN_WINDOW_S = 3.0
 class Delivery(NamedTuple):
     token_ids: list[int]
     finish_reason: FinishReason | None
-    prefill_ms: float | None  # with a first token that was computed here: how long that took
+    # With a first token that was computed here: how long its prompt waited, and then took.
+    times_ms: tuple[float, float] | None
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +34,7 @@ class Stream:
     finished: asyncio.Event
     # Called once an inbound sequence has blocks. The callee must end with `Engine.end_pull`.
     on_blocks: Callable[[], object] | None = None
+    added_at: float = field(default_factory=time.monotonic)
     first_run_at: float | None = None  # until the first token has been delivered
 
 
@@ -122,8 +124,10 @@ class Engine:
         fresh = sequence.tokens[stream.num_delivered :]
         stream.num_delivered = len(sequence.tokens)
         began, stream.first_run_at = stream.first_run_at, None
-        prefill_ms = None if began is None else (time.monotonic() - began) * 1000
-        stream.deliver(Delivery(fresh, sequence.finish_reason, prefill_ms))
+        times_ms = None
+        if began is not None:
+            times_ms = ((began - stream.added_at) * 1000, (time.monotonic() - began) * 1000)
+        stream.deliver(Delivery(fresh, sequence.finish_reason, times_ms))
         if sequence.finish_reason:
             stream.finished.set()
 

@@ -1,0 +1,64 @@
+"""Open-loop traffic for the benchmarks that need each request's own times."""
+
+import asyncio
+import random
+import resource
+import time
+from dataclasses import dataclass
+
+from tests.serving.client import Completion, Refused
+
+
+@dataclass
+class Outcome:
+    completion: Completion
+    ended: float | None = None
+    error: Exception | None = None
+
+    @property
+    def ttft_ms(self):
+        return (self.completion.times[0] - self.completion.began) * 1000
+
+    @property
+    def tpot_ms(self):
+        times = self.completion.times
+        return (times[-1] - times[0]) * 1000 / max(len(times) - 1, 1)
+
+    @property
+    def is_shed(self):
+        return isinstance(self.error, Refused) and self.error.status == 429
+
+
+class Traffic:
+    """Poisson arrivals, seeded. `requests` yields a prompt and its max_tokens."""
+
+    def __init__(self, served, requests):
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._served, self._requests = served, requests
+        self._rng, self._tasks = random.Random(0), []
+
+    async def offer(self, qps, duration_s):
+        """Returns when the last is sent. The outcomes go on filling."""
+        due, outcomes = time.monotonic(), []
+        end = due + duration_s
+        while (due := due + self._rng.expovariate(qps)) < end:
+            await asyncio.sleep(max(due - time.monotonic(), 0))
+            outcomes.append(Outcome(Completion()))
+            self._tasks.append(asyncio.create_task(self._send(outcomes[-1])))
+        return outcomes
+
+    async def finish(self):
+        await asyncio.gather(*self._tasks)
+
+    async def abandon(self):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _send(self, outcome):
+        try:
+            await self._served.complete(*next(self._requests), into=outcome.completion)
+        except Exception as error:
+            outcome.error = error
+        outcome.ended = time.monotonic()

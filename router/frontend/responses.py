@@ -1,0 +1,32 @@
+"""The HTTP responses that the gate writes itself."""
+
+import contextlib
+from http import HTTPStatus
+
+import msgspec
+
+from splitserve.errors import Overloaded
+
+JSON = "application/json"
+
+
+def as_429_if_overloaded(refusal: bytes) -> bytes:
+    with contextlib.suppress(msgspec.MsgspecError):
+        error = msgspec.json.decode(refusal.partition(b"\r\n\r\n")[2], type=dict)
+        if (message := str(error.get("message"))).startswith(Overloaded.PREFIX):
+            return response(429, JSON, error_body(429, message), "retry-after: 1")
+    return refusal
+
+
+def error_body(status: int, message: str) -> bytes:
+    """In the form of Dynamo's own."""
+    error = {"message": message, "type": HTTPStatus(status).phrase, "code": status}
+    return msgspec.json.encode(error)
+
+
+def response(status: int, content_type: str, body: bytes, header: str) -> bytes:
+    head = (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: {content_type}\r\n"
+        f"content-length: {len(body)}\r\n{header}\r\n\r\n"
+    )
+    return head.encode() + body

@@ -1,0 +1,104 @@
+"""The gate, before a small server that stands where Dynamo's would."""
+
+import asyncio
+import contextlib
+import socket
+
+import aiohttp
+from aiohttp import web
+
+from router.frontend.gate import MAX_UNSENT_BYTES, Gate
+from splitserve.ports import listen
+
+
+@contextlib.asynccontextmanager
+async def gated(handler):
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handler)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+    await runner.setup()
+    inner, outer = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
+    await web.SockSite(runner, inner).start()
+    gate = Gate(inner.getsockname()[1], 2**20, metrics=None)
+    gate.is_open = True
+    server = await gate.listen(outer)
+    try:
+        yield gate, outer.getsockname()
+    finally:
+        server.close()
+        await runner.cleanup()
+
+
+async def echo(request):
+    return web.Response(body=await request.read())
+
+
+async def test_a_reader_that_stops_is_cut_off_and_delays_nobody():
+    cut, sent = asyncio.Event(), 0
+
+    async def flood(request):
+        nonlocal sent
+        if request.method == "POST":
+            return await echo(request)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        try:
+            while sent < 100 * MAX_UNSENT_BYTES:
+                await response.write(bytes(2**16))
+                sent += 2**16
+        finally:
+            cut.set()
+
+    async with gated(flood) as (_, address):
+        with socket.create_connection(address) as idle:
+            idle.sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"hi") as got:
+                assert await got.read() == b"hi"
+            await cut.wait()
+    assert MAX_UNSENT_BYTES < sent < 10 * MAX_UNSENT_BYTES
+
+
+async def test_a_refused_request_never_reaches_the_server_whole():
+    seen = []
+
+    async def note(request):
+        seen.append(await request.read())
+        return web.Response()
+
+    async with gated(note) as (gate, address):
+        reader, writer = await asyncio.open_connection(*address)
+        for body in (b'{"prompt": "logit_bias"}', b'{"logit_bias": {"1": 2}}'):
+            request = b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (
+                len(body),
+                body,
+            )
+            for byte in request:
+                writer.write(bytes([byte]))
+                await asyncio.sleep(0)
+            status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
+            assert status == (b"200" if b"prompt" in body else b"400")
+        assert seen == [b'{"prompt": "logit_bias"}'] and gate.num_busy == 0
+        writer.close()
+
+
+async def test_an_offer_of_http2_is_ignored():
+    async with gated(echo) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        head = (
+            b"POST / HTTP/1.1\r\nhost: x\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+        )
+        for body in (b"{}", b'{"suffix": "x"}'):
+            writer.write(head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
+            answer = await reader.readuntil(b"}")
+            assert answer.startswith(b"HTTP/1.1 200" if body == b"{}" else b"HTTP/1.1 400")
+        assert b"suffix" in answer
+        writer.close()
+
+
+async def test_a_closed_gate_lists_no_model():
+    async with gated(echo) as (gate, address):
+        gate.is_open = False
+        async with aiohttp.request("GET", f"http://127.0.0.1:{address[1]}/v1/models") as got:
+            assert (await got.json())["data"] == []
+        async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}/v1/completions") as got:
+            assert got.status == 503

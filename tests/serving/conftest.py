@@ -1,0 +1,32 @@
+import pytest
+
+from splitserve.deployment import Deadlines
+from tests.serving.cluster import cluster
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_model):
+    """One undisturbed aggregated worker: what every answer must equal."""
+    with cluster(tiny_model, "1A") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def split(tiny_model):
+    """Pools of 24 blocks of 16 tokens. Nothing expires, so what is freed was freed on purpose."""
+    never = Deadlines(silence_s=600, frozen_s=600, call_s=600, read_s=600, lease_s=600)
+    settings = {"kv_blocks": 24, "block_size": 16, "max_num_tokens": 32}
+    with cluster(tiny_model, "1P+1D", deadlines=never, faults=True, **settings) as running:
+        yield running
+
+
+@pytest.fixture
+def same(reference):
+    """Checks a completion against the reference's: ids, text, finish reason and usage."""
+
+    async def check(completion, prompt, max_tokens, **options):
+        assert completion == await reference.complete(prompt, max_tokens, **options)
+        assert len(completion.finish_reasons) == 1
+        assert completion.usage == (len(prompt), len(completion.ids))
+
+    return check

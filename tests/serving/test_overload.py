@@ -1,0 +1,44 @@
+"""Too much load is refused with a 429; what is admitted is served. Speed is in the benchmark."""
+
+import asyncio
+
+import pytest
+
+from tests.serving.client import Refused, prompt_of
+from tests.serving.cluster import cluster
+
+EMULATED = {"backend": "emulated", "device": "rtx-pro-6000", "devices": 2}
+
+
+async def burst(served, count, prompt_tokens, max_tokens):
+    requests = (served.complete(prompt_of(prompt_tokens, i), max_tokens) for i in range(count))
+    outcomes = await asyncio.gather(*requests, return_exceptions=True)
+    refused = [each for each in outcomes if isinstance(each, Exception)]
+    assert all(isinstance(each, Refused) and each.status == 429 for each in refused), refused
+    assert all("bound of" in each.message or "queue is full" in each.message for each in refused)
+    assert all(len(each.ids) == max_tokens for each in outcomes if each not in refused)
+    assert 0 < len(refused) < count
+    return len(refused)
+
+
+@pytest.mark.parametrize(("layout", "decode_bound"), [("1P+1D", "tpot"), ("2A", "ttft")])
+async def test_a_burst_is_shed_whether_prefill_or_decode_is_the_limit(layout, decode_bound):
+    bounds = {"ttft_ms": 1000, "tpot_ms": 60, "max_batch_size": 8}
+    with cluster("llama2-70b", layout, **EMULATED, **bounds) as served:
+        for_prefill = await burst(served, 60, 1000, 1)
+        assert served.status().router.refusals == {"ttft": for_prefill}
+        await served.clean()
+        for_decode = await burst(served, 200, 4, 30)
+        refusals = served.status().router.refusals
+        assert sum(refusals.values()) == for_prefill + for_decode and refusals[decode_bound]
+        await served.clean()
+
+
+async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
+    with cluster(tiny_model, "1A", faults=True, max_batch_size=2, max_queued=3) as served:
+        with served.fault("hold-decode-step"):
+            shedding = asyncio.create_task(burst(served, 20, 8, 4))
+            while (await served.look()).router.refusals != {"queue_full": 15}:
+                assert not shedding.done()
+        assert await shedding == 15
+        await served.clean()

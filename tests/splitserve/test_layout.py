@@ -1,0 +1,39 @@
+import contextlib
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.errors import BadInput
+from splitserve.layout import parse_layout
+from tests.layouts import layouts
+
+
+@given(layouts())
+def test_a_layout_reads_back_however_it_is_spelled(layout):
+    text = str(layout)
+    for spelling in (text, re.sub(r"(?<=p)\+", "", text.lower()), text.replace("+", " + ")):
+        assert parse_layout(spelling) == layout
+
+
+@given(st.text("0123456789PDApdatp+ -\u0663", max_size=12))
+def test_any_text_is_a_layout_or_bad_input(text):
+    with contextlib.suppress(BadInput):
+        layout = parse_layout(text)
+        assert parse_layout(str(layout)) == layout and layout.num_devices > 0
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "cannot read"),
+        ("0P+1D", "zero"),
+        ("2P", "one D or A"),
+        ("2D", "no prefill"),
+        ("9999A", "limit"),
+    ],
+)
+def test_an_impossible_layout_names_the_cause(text, cause):
+    with pytest.raises(BadInput, match=cause):
+        parse_layout(text)
