@@ -31,7 +31,7 @@ from splitserve.engine.cpu.target import (
     WIDENS_FP16,
 )
 
-_UNROLL = 4
+_UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
 _PREFETCH_BYTES = 2560  # ahead of the reads, in all of a tile's panels together
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
