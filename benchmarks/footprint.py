@@ -1,7 +1,7 @@
 """What a deployment of SmolLM2 costs beside its steps: when busy, in memory, and when idle.
 
-Busy: one aggregated worker has a core to itself, and 16 clients keep it full with prompts of 64
-tokens and streamed answers of about 32. The share is the CPU time of its engine thread over the time
+Busy: one aggregated worker has a core to itself, and 16 clients fill it with prompts of 64
+tokens and streamed answers of about 32. The share is its engine thread's CPU time over the time
 that passed, so the event loop, the scheduler and any gap between steps all count against it.
 Memory and idleness are those of 1P+1D after the same load. The peak counts the pages of the
 pool that were touched, so nothing is subtracted for it.

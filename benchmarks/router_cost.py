@@ -6,7 +6,6 @@ our gate's thread. Added TTFT is the client's, less the time that the worker rep
 and prefill; it includes the client's own delays, on the same two cores.
 """
 
-import asyncio
 import gc
 import time
 

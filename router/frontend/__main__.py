@@ -14,7 +14,7 @@ def _make_frontend(deployment: Deployment) -> Service:
     settings = {
         # An error in the first moments of a stream becomes the HTTP status, not an event.
         "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
-        "DYN_HTTP_BODY_LIMIT_MB": str(body_limit_mb(deployment.max_seq_len)),
+        "DYN_HTTP_BODY_LIMIT_MB": str(1 + body_limit_mb(deployment.max_seq_len)),  # ours first
         "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
     }
     for name, value in settings.items():

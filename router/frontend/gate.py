@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import cast
 
 import httptools
 
 from router.frontend.options import dropped_option
-from router.frontend.responses import JSON, as_429_if_overloaded, error_body, response
+from router.frontend.responses import JSON, error_body, overload_response, response
 from splitserve.child import Background
 
 MAX_UNSENT_BYTES = 4 * 2**20
@@ -172,7 +173,8 @@ class _Client(asyncio.Protocol):
             return
         self.transport.write(response(status, content_type, body, "connection: close"))
         # Closing now would reset a client that is still sending, before it had read why.
-        self.transport.write_eof()
+        if status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            self.transport.write_eof()
         asyncio.get_running_loop().call_later(_LINGER_S, self.transport.close)
 
 
@@ -180,7 +182,7 @@ class _Upstream(asyncio.Protocol):
     def __init__(self, client: _Client) -> None:
         self.client: _Client | None = client
         self._parser = httptools.HttpResponseParser(self)
-        self._held = b""  # a 400, until it is whole
+        self._held = self._held_body = b""  # a 400, until it is whole
         self._is_in_message = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -189,13 +191,16 @@ class _Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.client is None or self.client.transport.is_closing():
             return
+        is_held = self._held or (not self._is_in_message and data.startswith(b"HTTP/1.1 400 "))
+        if is_held:
+            self._held += data
         with contextlib.suppress(httptools.HttpParserError):  # only the count of answers suffers
             self._parser.feed_data(data)
-        if self._held or data.startswith(b"HTTP/1.1 400 "):
-            self._held += data
+        if is_held:
             if self._is_in_message:
                 return
-            data, self._held = as_429_if_overloaded(self._held), b""
+            data = overload_response(self._held_body) or self._held
+            self._held = self._held_body = b""
         transport = self.client.transport
         transport.write(data)
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -207,6 +212,10 @@ class _Upstream(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._is_in_message = True
+
+    def on_body(self, data: bytes) -> None:
+        if self._held:
+            self._held_body += data
 
     def on_message_complete(self) -> None:
         self._is_in_message = False

@@ -10,12 +10,13 @@ from splitserve.errors import Overloaded
 JSON = "application/json"
 
 
-def as_429_if_overloaded(refusal: bytes) -> bytes:
+def overload_response(body: bytes) -> bytes | None:
+    """The 429 that the body of one of Dynamo's 400s stands for, if it does."""
     with contextlib.suppress(msgspec.MsgspecError):
-        error = msgspec.json.decode(refusal.partition(b"\r\n\r\n")[2], type=dict)
+        error = msgspec.json.decode(body, type=dict)
         if (message := str(error.get("message"))).startswith(Overloaded.PREFIX):
             return response(429, JSON, error_body(429, message), "retry-after: 1")
-    return refusal
+    return None
 
 
 def error_body(status: int, message: str) -> bytes:

@@ -12,7 +12,7 @@ from tests.serving.cluster import until
 
 SECRET = "xylophone-marmalade"
 UNSUPPORTED = [
-    ({"n": 2, "nvext": {}}, "n is not supported"),
+    ({"n": 2, "temperature": 1, "nvext": {}}, "n is not supported"),
     ({"best_of": 2}, "best_of"),
     ({"presence_penalty": 0.5}, "presence_penalty"),
     ({"frequency_penalty": 0.5}, "frequency_penalty"),

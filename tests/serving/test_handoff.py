@@ -28,6 +28,7 @@ def prompt_where(tiny_model):
             [second] = runner.run([Chunk([first], len(prompt), [0], Sampling())])
             if wanted([first, second]):
                 return prompt
+        return None
 
     return find
 

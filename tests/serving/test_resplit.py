@@ -36,6 +36,7 @@ async def test_the_layout_changes_under_load_with_exact_tokens(tiny_model, keys,
                     return count
                 assert await served.complete(PROMPT, 30) == expected
                 await asyncio.sleep(0.03)
+            return None
 
         loads = asyncio.gather(load(), load())
         for index, layout in enumerate(layouts):
