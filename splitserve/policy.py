@@ -21,7 +21,7 @@ QUEUED_WEIGHT = 8
 # A prompt's stall is judged by what it adds to the TPOT of an answer this short.
 SHORT_ANSWER_TOKENS = 64
 # Predictions are rough, so a prompt this near the TTFT bound counts as about to be late.
-TTFT_MARGIN = 0.85
+TTFT_MARGIN = 0.95
 
 
 class Pace(NamedTuple):

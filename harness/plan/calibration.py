@@ -6,7 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, structs
 
+from harness.models import weights_of
 from splitserve.costs import StepCosts
+from splitserve.deployment import Basis
 from splitserve.errors import BadInput
 from splitserve.files import read_json
 from splitserve.spec import Device, Spec, Weights
@@ -36,12 +38,13 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
 
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
+    basis: Basis
     model: str
     weights: Weights
     device: Device
     correction: Correction
     num_runs: int
-    # The median relative error over those runs.
+    # The mean relative error over those runs.
     error_before: float
     error_after: float
 
@@ -56,3 +59,14 @@ def read_calibration(spec: Spec) -> Calibration | None:
             f"so it does not hold for --device {spec.device}"
         )
     return found
+
+
+def calibration_notes(spec: Spec) -> list[str]:
+    found = read_calibration(spec)
+    if found is None:
+        return []
+    runs = f"{found.num_runs} {found.basis} run{'s' * (found.num_runs != 1)}"
+    note = f"Calibrated to {runs}, which it matches within {found.error_after:.0%} on average."
+    if (found.model, found.weights) != (spec.model, weights_of(spec)):
+        note += f" Those ran {found.model} with {found.weights} weights, so it may not carry over."
+    return [note]

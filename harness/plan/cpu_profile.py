@@ -19,7 +19,7 @@ from splitserve.model_config import read_model_config
 from splitserve.spec import Weights
 
 _BLOCK_SIZE = 16
-_TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_CONTEXT, _LONG_CONTEXT = 16, 512
 _BATCH, _CHUNK = 16, 64
 _ROUNDS = 5

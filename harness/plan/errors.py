@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.plan.api import plan
 from harness.plan.fitted import Constants, fitted
 from harness.plan.fitting import anchors_at, family_of, solve
-from harness.plan.parallel import each
+from harness.plan.parallel import in_parallel
 from harness.plan.published import Replay, read_rows, replays_of
 from harness.results import LoadPoint
 from splitserve.errors import BadInput
@@ -60,7 +60,7 @@ def compare(replays: Sequence[Replay]) -> list[Comparison]:
             replay.at_published_load(constants[family]) if row.qps else None,
         )
 
-    return each(one, replays)
+    return in_parallel(one, replays)
 
 
 def _tokens_per_s(replay: Replay, constants: Constants) -> float:

@@ -24,7 +24,7 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
 
 
 # Where a fit starts from, and what it stays near where the results say little.
-USUAL_CONSTANTS = Constants(efficiency=1.0, layer_us=10.0, prefill_layer_us=50.0, request_ms=0.5)
+USUAL_CONSTANTS = Constants(efficiency=1.0, layer_us=0.0, prefill_layer_us=50.0, request_ms=0.5)
 
 
 class BestResult(msgspec.Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from msgspec import structs
 from harness.plan.fitted import USUAL_CONSTANTS, Constants
 from harness.plan.gpus import GPUS, Family
 from harness.plan.least_error import least_error
-from harness.plan.parallel import each
+from harness.plan.parallel import in_parallel
 from harness.plan.published import Replay
 from harness.plan.steady import Floats, average_step_ms, steady_state
 from splitserve.deployment import WorkerGroup
@@ -25,8 +25,8 @@ FAMILIES: tuple[Family, ...] = get_args(Family)
 _ROUNDS = 3
 # How far, in the order of `Constants`, all GPUs may plausibly be from the usual constants; and how
 # far one family may be from the rest. The host's software is the same for all.
-_COMMON_SPREAD = np.array([0.15, 30.0, 60.0, 0.6])
-_FAMILY_SPREAD = np.array([0.08, 15.0, 0.0, 0.0])
+_COMMON_SPREAD = np.array([0.15, 10.0, 60.0, 0.6])
+_FAMILY_SPREAD = np.array([0.08, 6.0, 20.0, 0.0])
 _LEAST = np.array([0.1, -np.inf, 0.0, 0.0])
 _TPOT_WEIGHT = 0.5  # submitters' own TPOTs at one load differ by a fifth
 _TPOT_BOUND_SHARE = 0.93  # nearer its bound than this, TPOT is what limits the rate
@@ -66,7 +66,7 @@ def fit(replays: Sequence[Replay]) -> dict[Family, Constants]:
 
 
 def anchors_at(replays: Sequence[Replay], constants: dict[Family, Constants]) -> list[Anchor]:
-    return each(lambda replay: _anchor(replay, constants[family_of(replay)]), replays)
+    return in_parallel(lambda replay: _anchor(replay, constants[family_of(replay)]), replays)
 
 
 def solve(anchors: Sequence[Anchor]) -> dict[Family, Constants]:

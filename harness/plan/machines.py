@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from harness.models import PRESETS, checkpoint_of, config_of, locate, weights_of
+from harness.models import PRESETS, checkpoint_of, config_of, weights_of
 from harness.plan.calibration import Correction, read_calibration
 from harness.plan.cpu_costs import BUSY_SHARE, cpu_costs, profile_of
 from harness.plan.cpu_profile import Profile
@@ -18,6 +18,7 @@ from harness.plan.steady import Shape, average_step_ms
 from splitserve.costs import StepCosts
 from splitserve.engine.load import check_supported, kv_bytes_per_token
 from splitserve.errors import BadInput
+from splitserve.hub import locate
 from splitserve.layout import Layout
 from splitserve.model_config import ModelConfig, UnsupportedModel
 from splitserve.spec import Spec

@@ -11,7 +11,7 @@ R = TypeVar("R")
 _MOST_THREADS = 4  # each holds a run's arrays
 
 
-def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
     try:
         return list(pool.map(function, items))

@@ -6,10 +6,11 @@ from msgspec import structs
 
 from harness.mlperf import rules
 from harness.plan import advice
+from harness.plan.calibration import calibration_notes
 from harness.plan.candidates import layouts_of
 from harness.plan.limits import limited_by, state_at
 from harness.plan.machines import machine_for
-from harness.plan.parallel import each
+from harness.plan.parallel import in_parallel
 from harness.plan.runs import Runs
 from harness.plan.search import Search
 from harness.plan.settings import DoesNotFit, Sizer
@@ -44,14 +45,15 @@ def make_plan(
 
     if qps is None:
         ranked = _close_marked(
-            each(lambda layout: _at_best(search, layout), search.ranked()), sizer
+            in_parallel(lambda layout: _at_best(search, layout), search.ranked()), sizer
         )
     else:
-        ranked = each(lambda layout: _at_rate(search, layout, qps), search.ranked())
+        ranked = in_parallel(lambda layout: _at_rate(search, layout, qps), search.ranked())
         ranked.sort(key=lambda result: (not result.valid, runs.pressure(result)))
     ranked += [_failed(layout, reason) for layout, reason in misfits.items()]
 
-    notes = [*workload.notes, *machine.notes(), *_method_notes(search, len(fitting), qps)]
+    notes = [*workload.notes, *machine.notes(), *calibration_notes(spec)]
+    notes += _method_notes(search, len(fitting), qps)
     if misfits:
         notes = [*advice.roomier_machines(spec, workload, num_devices), *notes]
     if fitting and not (first := search.rates[nearest := search.ranked()[0]]).qps:

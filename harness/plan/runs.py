@@ -105,9 +105,13 @@ class Runs:
         outputs, arrivals_ms = run.queries.output_lens, run.queries.arrivals_ms
         if self.is_offline:
             return run.qps * float(outputs.mean())
-        # LoadGen's clock stops when the last query issued ends. Which that is, is chance.
-        last = max(1, min(_LAST_QUERIES, len(outputs) // 16))
-        drain_ms = float(run.outcome.latency_ms[-last:].mean())
+        # LoadGen's clock stops when the last query issued ends. Which that is, is chance, so this
+        # takes an average answer at the pace of the last few.
+        last = slice(-max(1, min(_LAST_QUERIES, len(outputs) // 16)), None)
+        ttft_ms = run.outcome.ttft_ms[last]
+        after_ms = run.outcome.latency_ms[last] - ttft_ms
+        tpot_ms = after_ms.sum() / max((outputs[last] - 1).sum(), 1)
+        drain_ms = float(ttft_ms.mean() + tpot_ms * self.shape.decodes)
         issue_ms = 1000 * run.full_length / run.qps if run.is_cut else float(arrivals_ms[-1])
         return 1000 * run.full_length * float(outputs.mean()) / (issue_ms + drain_ms)
 

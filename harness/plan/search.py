@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.plan.candidates import KINDS, kind_of, neighbours
-from harness.plan.parallel import each
+from harness.plan.parallel import in_parallel
 from harness.plan.rate import FINAL_PRECISION, Rate, best_rate
 from harness.plan.runs import Groups, Runs
 from harness.plan.settings import Sizer
@@ -43,13 +43,15 @@ class Search:
     def try_each(self, layouts: Sequence[Layout]) -> None:
         """Tune and finish every one of these."""
         self._screen(layouts)
-        each(self._finish, layouts)
+        in_parallel(self._finish, layouts)
 
     def try_best(self, layouts: Sequence[Layout], *, roughly: bool = False) -> None:
         """`roughly` tries only the likeliest few, and leaves out the runs at full length."""
         self._screen(self._promising(layouts, roughly))
         kinds = [[layout for layout in layouts if kind_of(layout) == kind] for kind in KINDS]
-        each(lambda kind: self._lead(kind, roughly), [kind for kind in reversed(kinds) if kind])
+        in_parallel(
+            lambda kind: self._lead(kind, roughly), [kind for kind in reversed(kinds) if kind]
+        )
         while not roughly and (first := self.ranked()[0]) not in self.finalists:
             self._finish(first, tunes=len(self.finalists) < _MOST_FINALISTS)
 
@@ -75,7 +77,7 @@ class Search:
         def screen(groups: Groups) -> Rate:
             return best_rate(self.runs, groups, precision=_SCREEN_PRECISION, short=True)
 
-        rates = each(screen, [self.sizer.groups(layout) for layout in layouts])
+        rates = in_parallel(screen, [self.sizer.groups(layout) for layout in layouts])
         self.rates.update(zip(layouts, rates, strict=True))
 
     def _lead(self, kind: list[Layout], roughly: bool) -> None:

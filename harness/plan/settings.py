@@ -19,8 +19,8 @@ from splitserve.spec import PoolSpec, Spec
 
 # Token budgets. GPU kernels work in tiles of 128 or 256 rows, so the larger ones fill whole tiles.
 BUDGETS = (
-    *(16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048),
-    *(2560, 3072, 3584, 4096, 5120, 6144, 8192, 12288, 16384),
+    *(4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536),
+    *(1792, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 8192, 12288, 16384),
 )
 _USUAL_SEQ_LEN = 8192
 _USUAL_REQUEST = (512, 256)  # assumed when there is no workload

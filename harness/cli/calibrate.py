@@ -1,0 +1,82 @@
+"""`splitserve calibrate`: fit the planner's step costs to the user's own measurements."""
+
+import argparse
+import contextlib
+import shlex
+from pathlib import Path
+
+from harness.cli.flags import PLAN_KEYS, add_json_argument, add_spec_arguments, spec_from
+from harness.plan.calibration import Calibration
+from splitserve.errors import BadInput
+from splitserve.files import read_json, to_json, write_json
+
+_POOR_FIT = 0.2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_spec_arguments(parser, (key for key in PLAN_KEYS if key != "calibration"))
+    sources = "a sweep's or bench's folder, or a LoadGen summary or detail log"
+    parser.add_argument("results", nargs="*", type=Path, help=sources)
+    parser.add_argument(
+        "--from",
+        dest="sources",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="the same, as a flag (repeatable)",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("calibration.json"),
+        metavar="FILE",
+        help="default: calibration.json",
+    )
+    add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from harness.plan.calibrating import calibrate
+    from harness.plan.measurements import read_measurements
+
+    paths = [*args.results, *args.sources]
+    if args.spec and args.spec.suffix.lower() != ".toml":
+        paths, args.spec = [args.spec, *paths], None
+    if not paths:
+        raise BadInput("calibrate needs measurements: give a sweep's folder, or LoadGen's logs")
+    out = args.out / "calibration.json" if args.out.is_dir() else args.out
+    _check_replaceable(out)
+    measurements = [
+        measurement
+        for path in dict.fromkeys(paths)
+        for measurement in read_measurements(path, lambda base: spec_from(args, base))
+    ]
+    calibration, before, after = calibrate(measurements)
+    write_json(out, calibration)
+    if args.json:
+        print(to_json(calibration), end="")
+        return 0
+
+    width = max(len(figure.name) for figure in before)
+    print(f"{'':{width}}  {calibration.basis:>10}  {'predicted':>10}  {'calibrated':>10}")
+    for old, new in zip(before, after, strict=True):
+        values = (old.measured, old.predicted, new.predicted)
+        print(f"{old.name:{width}}", *(f"{v:10,.{1 if v >= 10 else 3}f}" for v in values), sep="  ")
+    correction = calibration.correction
+    print(
+        f"\nThe smallest step takes {correction.step_factor:.2f} times as long as predicted, and "
+        f"further work {correction.work_factor:.2f} times.\nThe mean error on these runs was "
+        f"{calibration.error_before:.1%}, and is now {calibration.error_after:.1%}."
+    )
+    if calibration.error_after > _POOR_FIT:
+        print("That is a poor fit: check the model, layout, workload and settings that ran.")
+    print(f"Use it with: splitserve plan --calibration {shlex.quote(str(out))} ...")
+    return 0
+
+
+def _check_replaceable(path: Path) -> None:
+    with contextlib.suppress(BadInput):
+        if not path.is_file() or not path.stat().st_size or read_json(path, Calibration):
+            return
+    raise BadInput(f"--out {path} exists and is not a calibration: give another file")
