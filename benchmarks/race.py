@@ -9,6 +9,7 @@ from msgspec import structs
 from harness.mlperf.endpoint import warm_up
 from harness.mlperf.trial import Conduct, connect, run_trial
 from harness.mlperf.verdict import Trial
+from harness.results import LoadPoint
 from harness.sweep.search import Ending, best_trial, next_rate
 from harness.workload.workload import Workload
 from splitserve.spec import Spec
@@ -34,11 +35,11 @@ def race(
                 trials[name].append(_trial(name, urls[name], spec, workload, qps))
 
 
-def figure(trial: Trial | None) -> str:
+def figure(trial: LoadPoint | None) -> str:
     return f"{trial.tokens_per_s:.1f}" if trial else "no valid rate"
 
 
-def ratio(ours: Trial | None, peer: Trial | None) -> str:
+def ratio(ours: LoadPoint | None, peer: LoadPoint | None) -> str:
     return f"{ours.tokens_per_s / peer.tokens_per_s:.2f}x" if ours and peer else ""
 
 
