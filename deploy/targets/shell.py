@@ -1,0 +1,138 @@
+"""A Bash launcher for one machine, to run by hand or under systemd or Slurm."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import msgspec
+
+from deploy import trtllm
+from deploy.proxy import KEY_VARIABLE
+from deploy.targets import processes
+from deploy.targets.image import EMULATED_MODEL
+from splitserve.deployment import Deployment
+from splitserve.dynamo_settings import dynamo_environment
+
+FILE = "launch.sh"
+
+_START = """\
+#!/usr/bin/env bash
+# {layout} on the {backend} backend, written by `splitserve deploy`.
+# It runs until SIGINT or SIGTERM. If a process ends, it stops the others and exits with 1.
+# shellcheck disable=SC2016  # what is in single quotes is meant literally
+set -euo pipefail
+cd -- "$(dirname -- "${{BASH_SOURCE[0]}}")"
+"""
+_FUNCTIONS = """\
+pids=()
+names=()
+
+# A session of its own keeps Ctrl-C from a process until its turn comes, and it ends when we do.
+start() {
+    local name=$1
+    shift
+    setsid setpriv --pdeathsig TERM "$@" > >(trap '' INT TERM; exec sed -u "s/^/[$name] /") 2>&1 &
+    pids+=("$!")
+    names+=("$name")
+}
+
+# From the client's side inwards, so that streams under way can finish; the workers all at once.
+stop() {
+    trap '' INT TERM
+    local index
+    for ((index = ${#pids[@]} - 1; index >= 0; index--)); do
+        kill -TERM "${pids[index]}" 2>/dev/null || true
+        ((index < num_workers)) || await "${pids[index]}"
+    done
+    for index in "${!pids[@]}"; do await "${pids[index]}"; done
+    rm -rf -- "$discovery"
+}
+
+await() {
+    local deadline=$((SECONDS + 60))
+    while kill -0 "$1" 2>/dev/null && ((SECONDS < deadline)); do sleep 0.1; done
+    kill -KILL -- "-$1" 2>/dev/null || true
+}
+
+discovery=$(mktemp -d)
+trap stop EXIT
+trap 'exit 0' INT TERM
+"""
+_WATCH = """\
+while sleep 0.5; do
+    for index in "${!pids[@]}"; do
+        if ! kill -0 "${pids[index]}" 2>/dev/null; then
+            echo "launch.sh: ${names[index]} has ended; its own error is above" >&2
+            exit 1
+        fi
+    done
+done
+"""
+
+
+def shell_files(deployment: Deployment) -> dict[str, str]:
+    if deployment.backend == "emulated":
+        deployment = msgspec.structs.replace(deployment, checkpoint=f"./{EMULATED_MODEL}")
+    workers = processes.workers(deployment, ".")
+    sections = [
+        _START.format(layout=deployment.layout, backend=deployment.backend),
+        _settings(deployment, len(workers)),
+        _FUNCTIONS,
+        _environment(deployment),
+        _starts(deployment, workers),
+        _WATCH,
+    ]
+    return {FILE: "\n".join(sections), **processes.config_files(deployment)}
+
+
+def _settings(deployment: Deployment, num_workers: int) -> str:
+    lines = [f"python=${{SPLITSERVE_PYTHON:-{_quoted(sys.executable)}}}"]
+    if deployment.backend == "trtllm":
+        given = deployment.worker_python
+        default = _quoted(given) if given else "$python"
+        lines.append(f"worker_python=${{SPLITSERVE_WORKER_PYTHON:-{default}}}")
+    lines.append(f"num_workers={num_workers}")
+    if processes.has_proxy(deployment.network):
+        lines.append(f': "${{{KEY_VARIABLE}:?set it to the key that clients must send}}"')
+    return _text(lines)
+
+
+def _environment(deployment: Deployment) -> str:
+    settings = dynamo_environment(deployment.network, Path())
+    lines = [
+        f"export {name}=" + ("$discovery" if name == "DYN_FILE_KV" else shlex.quote(value))
+        for name, value in settings.items()
+    ]
+    if deployment.backend != "emulated" and deployment.device != "cpu":
+        for name, value in trtllm.WORKER_ENVIRONMENT.items():
+            lines.append(f"export {name}=${{{name}:-{_quoted(value)}}}")
+    return _text([*lines, "export OPENBLAS_NUM_THREADS=1", 'ulimit -n "$(ulimit -Hn)"'])
+
+
+def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
+    lines, pinning = [], ""
+    if deployment.backend != "emulated":
+        kind = "cpu" if deployment.device == "cpu" else "gpu"
+        lines += [
+            "# Each worker's devices, chosen from those of the machine that this runs on.",
+            f'assigned=$("$python" -P -m deploy.targets.devices {kind} {deployment.layout})',
+            'mapfile -t devices <<<"$assigned"',
+        ]
+        pinning = "taskset -c " if kind == "cpu" else "env CUDA_VISIBLE_DEVICES="
+    for index, worker in enumerate(workers):
+        lines.append(_start(worker, pinning and f'{pinning}"${{devices[{index}]}}" '))
+    return _text(lines + [_start(process, "") for process in processes.front(deployment, ".")])
+
+
+def _start(process: processes.Process, pinning: str) -> str:
+    python = '"$worker_python"' if process.runs_in == "nvidia" else '"$python"'
+    return f"start {process.name} {pinning}{python} {shlex.join(process.arguments)}"
+
+
+def _quoted(text: str) -> str:
+    """In quotes always: inside `${...}` even a bare word may mean something."""
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+def _text(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
