@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import shlex
 import sys
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -31,6 +33,16 @@ def parse_with_dynamo(arguments):
             del sys.modules[name]
     with mock.patch.dict(os.environ):
         return parse_args(arguments[2:])
+
+
+def write_python(folder, module):
+    """A program for `--worker-python`, which hands its arguments to a module of this folder."""
+    program = folder / "their python"
+    root, python = shlex.quote(str(Path(__file__).parents[2])), shlex.quote(sys.executable)
+    command = f'PYTHONPATH={root} exec {python} -m tests.deploy.{module} "$@"'
+    program.write_text(f"#!/bin/sh\n{command}\n")
+    program.chmod(0o755)
+    return str(program)
 
 
 def matrix(link, count=8):

@@ -1,0 +1,91 @@
+"""The Compose file as `docker-compose config` reads it, which needs no Docker daemon."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deploy import trtllm
+from deploy.proxy import KEY_VARIABLE
+from splitserve.deployment import Network
+from splitserve.errors import BadInput
+from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo
+from tests.deploy.targets.written import IMAGE, written
+
+pytestmark = pytest.mark.skipif(
+    shutil.which("docker-compose") is None, reason="docker-compose is not on PATH"
+)
+
+
+def services_of(deployment, folder):
+    file = written(deployment, "compose", folder) / "compose.yaml"
+    command = ["docker-compose", "-f", file, "config", "--format", "json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout.replace("$$", "$"))["services"]  # it prints a `$` doubled
+
+
+def gpus_of(services):
+    visible = (each["environment"].get("CUDA_VISIBLE_DEVICES") for each in services.values())
+    return sorted(filter(None, visible))
+
+
+@needs_ai_dynamo
+@pytest.mark.parametrize("layout", ["8A", "2P+3Dtp2", "2P+6A"])
+def test_each_worker_gets_its_files_and_a_command_that_dynamo_reads(tmp_path, layout):
+    deployment = deployment_of(layout, model=AWKWARD, checkpoint=f"/models/{AWKWARD}")
+    services = services_of(deployment, tmp_path / AWKWARD)
+    for group in deployment.groups:
+        for index in range(group.pool.count):
+            service = services.pop(f"{group.pool.role}-{index}")
+            assert service["image"] == trtllm.IMAGE
+            parsed = parse_with_dynamo(service["command"][1:])
+            assert parsed.served_model_name == AWKWARD
+            mounted = {volume["target"]: volume["source"] for volume in service["volumes"]}
+            assert mounted[parsed.model] == deployment.checkpoint
+            settings = yaml.safe_load(Path(mounted[parsed.extra_engine_args]).read_text())
+            assert settings == trtllm.engine_config(deployment, group)
+    assert {name: each["image"] for name, each in services.items()} == {
+        "router": IMAGE,
+        "frontend": IMAGE,
+    }
+    assert Path(services["frontend"]["build"]["context"], "Dockerfile").is_file()
+
+
+@pytest.mark.parametrize(
+    ("count", "expected"), [(0, ["0,1", "2,3", "4,5", "6,7"]), (8, ["0,4", "1,5", "2,6", "3,7"])]
+)
+def test_gpus_follow_the_links_if_this_machine_has_them(tmp_path, monkeypatch, count, expected):
+    install_nvidia_smi(
+        tmp_path, monkeypatch, count=count, link=lambda a, b: "NV4" if a % 4 == b % 4 else "SYS"
+    )
+    assert gpus_of(services_of(deployment_of("1Ptp2+3Dtp2"), tmp_path / "out")) == expected
+
+
+def test_beyond_loopback_a_proxy_gets_the_key_from_the_environment_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "the key")
+    services = services_of(deployment_of("1P+1D", network=Network(host="0.0.0.0")), tmp_path)
+    assert services["proxy"]["command"][-3:] == ["0.0.0.0", "8000", "8001"]
+    assert services["frontend"]["command"][-2:] == ["--port", "8001"]
+    assert [name for name in services if "the key" in json.dumps(services[name])] == ["proxy"]
+    opted_out = deployment_of("1P+1D", network=Network(host="0.0.0.0", no_auth=True))
+    assert "proxy" not in services_of(opted_out, tmp_path)
+
+
+def test_a_rehearsal_needs_neither_gpus_nor_nvidias_image(tmp_path, tiny_model):
+    deployment = deployment_of("1P+1D", backend="emulated", checkpoint=str(tiny_model))
+    services = services_of(deployment, tmp_path)
+    assert {each["image"] for each in services.values()} == {IMAGE}
+    assert not gpus_of(services)
+    copied = {path.name for path in (tmp_path / "emulated-model").iterdir()}
+    assert copied == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_a_folder_of_links_that_would_dangle_in_a_container_is_refused(tmp_path):
+    (tmp_path / "config.json").symlink_to("../../blobs/1f0a")
+    with pytest.raises(BadInput, match="--local-dir"):
+        services_of(deployment_of("8A", checkpoint=str(tmp_path)), tmp_path / "out")

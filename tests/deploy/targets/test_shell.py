@@ -1,0 +1,134 @@
+"""The launcher, really run."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from deploy.proxy import KEY_VARIABLE
+from harness.cli.main import main
+from splitserve.deployment import Network
+from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.endpoint import Refused, models, stream, tokens, until
+from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
+from tests.deploy.targets.written import written
+
+
+def two_free_ports():
+    while True:
+        with socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", 0))
+            port = first.getsockname()[1]
+            try:
+                second.bind(("127.0.0.1", port + 1))
+            except (OSError, OverflowError):
+                continue
+            return port
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a folder's launcher from somewhere else, with its output in `output`."""
+    started = []
+
+    def start(folder, **environment):
+        with (tmp_path / "output").open("wb") as output:
+            command, environment = [folder / "launch.sh"], os.environ | environment
+            process = psutil.Popen(command, cwd="/", env=environment, stdout=output, stderr=output)
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+            process.wait()
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
+
+
+def test_a_rehearsal_serves_behind_the_proxy_and_drains(tmp_path, launch, monkeypatch):
+    port, key = two_free_ports(), "a 'secret' key"
+    monkeypatch.setenv("HF_TOKEN", key)
+    # To us a name is not loopback, so this gets the proxy; the resolver reads it as 127.0.0.1.
+    flags = f"--model llama2-70b --device rtx-pro-6000 --backend emulated --host 127.1 --port {port}"
+    command = ["deploy", *flags.split(), "--layout", "1p1d", "--workload", "100:20"]
+    assert main([*command, "--target", "shell", "--out", str(tmp_path / "written")]) == 0
+    folder = (tmp_path / "written").rename(tmp_path / AWKWARD)
+    assert not any(key.encode() in path.read_bytes() for path in folder.rglob("*.*"))
+    assert launch(folder, **{KEY_VARIABLE: ""}).wait(30) == 1
+    assert KEY_VARIABLE in (tmp_path / "output").read_text()
+
+    launcher, url = launch(folder, **{KEY_VARIABLE: key}), f"http://127.0.0.1:{port}"
+    assert until(lambda: models(url, key)) == ["llama2-70b"]
+    children = launcher.children(recursive=True)
+    listening = [each for child in children for each in child.net_connections() if not each.raddr]
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    with pytest.raises(Refused, match="401"):
+        tokens(url, "llama2-70b", [7] * 50, 5, "another key")
+    under_way = stream(url, "llama2-70b", [7] * 50, 30, key)
+    launcher.send_signal(signal.SIGTERM)
+    assert len(list(under_way)) == 30
+    assert launcher.wait(60) == 0
+    until(lambda: have_ended(children), 10)
+
+
+def test_embedded_workers_get_a_core_each_and_end_with_a_killed_launcher(
+    tmp_path, launch, tiny_model
+):
+    model = shutil.copytree(tiny_model, tmp_path / AWKWARD)
+    port = two_free_ports()
+    flags = ["--model", str(model), "--layout", "1P+1D", "--oversubscribe", "--port", str(port)]
+    assert main(["deploy", *flags, "--target", "shell", "--out", str(tmp_path / "out")]) == 0
+    launcher, url = launch(tmp_path / "out"), f"http://127.0.0.1:{port}"
+    assert until(lambda: models(url)) == [str(model)]
+    assert len(tokens(url, str(model), [7] * 50, 10)) == 10
+    children = launcher.children(recursive=True)
+    cores = [each.cpu_affinity() for each in children if {"prefill", "decode"} & {*each.cmdline()}]
+    mine = sorted(os.sched_getaffinity(0))
+    assert sorted(cores) == sorted([core] for core in (mine * 2)[:2])
+    launcher.kill()
+    until(lambda: have_ended(children), 30)
+
+
+@needs_ai_dynamo
+def test_nvidias_worker_gets_its_gpus_and_its_failure_stops_the_rest(
+    tmp_path, launch, monkeypatch, tiny_model
+):
+    install_nvidia_smi(tmp_path, monkeypatch, link=lambda a, b: "NV4" if a % 4 == b % 4 else "SYS")
+    (tmp_path / AWKWARD).mkdir()
+    deployment = deployment_of(
+        "1Atp2",
+        engine={"extra": {"fail_with": "CUDA out of memory"}},
+        model=AWKWARD,
+        checkpoint=str(tiny_model),
+        network=Network(port=two_free_ports()),
+        worker_python=write_python(tmp_path / AWKWARD, "mocker_python"),
+    )
+    assert launch(written(deployment, "shell", tmp_path / "out")).wait(60) == 1
+    output = (tmp_path / "output").read_text()
+    assert f"[aggregated-0] {AWKWARD} on GPUs 0,4\n" in output
+    assert "[aggregated-0] RuntimeError: CUDA out of memory" in output
+    assert "aggregated-0 has ended" in output
+
+
+@pytest.mark.skipif(shutil.which("shellcheck") is None, reason="shellcheck is not installed")
+def test_shellcheck_finds_nothing(tmp_path):
+    deployment = deployment_of(
+        "2P+3Dtp2", model=AWKWARD, worker_python=f"/{AWKWARD}", network=Network(host="0.0.0.0")
+    )
+    script = written(deployment, "shell", tmp_path) / "launch.sh"
+    done = subprocess.run(["shellcheck", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")

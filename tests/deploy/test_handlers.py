@@ -1,0 +1,83 @@
+"""Our router against the real `dynamo.trtllm`, with only the engine beneath it replaced."""
+
+import json
+import os
+import signal
+from contextlib import closing
+from http.client import HTTPConnection
+from itertools import islice
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from deploy.launch import launched
+from splitserve.deployment import Network
+from tests.deploy.deployments import deployment_of
+from tests.deploy.endpoint import stream, tokens, until
+from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
+from tests.deploy.trtllm_python import answer_to
+
+pytestmark = needs_ai_dynamo
+
+MODEL = "llama2-70b"
+PROMPT = list(range(10, 60))
+
+
+@pytest.fixture(scope="module")
+def kv_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("kv")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, tiny_model, kv_folder):
+    folder = tmp_path_factory.mktemp("handlers")
+    with pytest.MonkeyPatch.context() as patch:
+        install_nvidia_smi(folder, patch)
+        patch.setenv("DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS", "0")
+        deployment = deployment_of(
+            "1P+2D",
+            engine={"extra": {"kv_folder": str(kv_folder)}},
+            checkpoint=str(tiny_model),
+            network=Network(port=0),
+            worker_python=write_python(folder, "trtllm_python"),
+        )
+        with launched(deployment, folder) as running:
+            yield running
+
+
+@pytest.mark.parametrize("count", [1, 2, 20])
+def test_no_token_is_lost_or_repeated_and_no_kv_is_left(running, kv_folder, count):
+    before = running.status().router
+    assert tokens(running.url, MODEL, PROMPT, count) == answer_to(PROMPT, count)
+    after = running.status().router
+    assert after.local_prefills - before.local_prefills == (count == 1)
+    assert after.migrations == before.migrations
+    assert not list(kv_folder.iterdir())
+
+
+def test_a_request_cancelled_in_prefill_still_has_its_kv_taken(running, kv_folder):
+    with closing(HTTPConnection(urlsplit(running.url).netloc)) as client:
+        body = json.dumps({"model": MODEL, "prompt": PROMPT, "max_tokens": 1000})
+        client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        until(lambda: list(kv_folder.iterdir()), 10)
+    until(lambda: not list(kv_folder.iterdir()) and not running.status().router.in_flight, 10)
+
+
+def test_every_socket_is_on_loopback(running):
+    workers = [psutil.Process(worker.pid) for worker in running.status().workers]
+    sockets = [each for worker in workers for each in worker.net_connections()]
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_streams_move_off_a_decode_worker_that_ends(running, how):
+    until(lambda: running.status().ready and running.status().router.decode_workers >= 2)
+    before = running.status()
+    streams = [stream(running.url, MODEL, PROMPT, 80) for _ in range(2)]  # one on each worker
+    firsts = [list(islice(each, 3)) for each in streams]
+    os.kill(before.workers[1].pid, how)
+    for first, rest in zip(firsts, streams, strict=True):
+        assert first + list(rest) == answer_to(PROMPT, 80)
+    assert running.status().router.migrations > before.router.migrations
+    until(lambda: running.status().workers[1].restarts > before.workers[1].restarts)
