@@ -53,7 +53,9 @@ async def _run(job: Job) -> None:
     else:
         driver = Driver(job, lambda *_: None, lambda *_: None)
         issuing = _replay(job.replay_s, driver)
-    tasks = [asyncio.ensure_future(work) for work in (issuing, driver.watch(_send))]
+    tasks: list[asyncio.Future[Any]] = [
+        asyncio.ensure_future(work) for work in (issuing, driver.watch(_send))
+    ]
     await asyncio.wait([*tasks, driver.ended], return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         if task.done() and (error := task.exception()):

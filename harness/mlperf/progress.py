@@ -25,7 +25,7 @@ def ticker(say: Say) -> Callable[[Progress, int], None]:
             due_s += min(max(_FIRST_INTERVAL_S, now.elapsed_s / 3), _LONGEST_INTERVAL_S)
             late = f", {now.num_late:,} late" if now.num_late else ""
             say(
-                f"    {now.elapsed_s:.0f} s: {now.num_done:,} of {num_queries:,} answered, "
+                f"  {now.elapsed_s:.0f} s: {now.num_done:,} of {num_queries:,} answered, "
                 f"{now.num_open:,} in flight{late}"
             )
 

@@ -166,7 +166,7 @@ class _Reader(asyncio.Protocol):
         self.ended = ended
         self._answer = answer
         self._on_first_token = on_first_token
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._status = 0
         self._unread = b""
 

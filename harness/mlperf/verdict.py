@@ -17,6 +17,7 @@ Outcome = Literal["valid", "too slow", "too few queries", "too short", "failed",
 
 _SATURATED_CPU_SHARE = 0.85
 _SATURATED_LAG_SHARE = 0.1  # of the TTFT bound
+_KEPT_UP_SHARE = 0.75
 _SMALLEST_LAG_MS = 20.0
 _REPLAY_NOTE = (
     "Unofficial: LoadGen's arrivals are always Poisson, so the trace was replayed without it, "
@@ -34,6 +35,8 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     official: bool = False
     saturated: bool = False  # the load generator may have been the limit
+    generator_cpu_share: float = 0.0  # of one core
+    peak_streams: int = 0
     uncontended: bool = False  # requests hardly overlapped, so a lower rate would be no faster
     pressure: float = 0.0  # the larger of TTFT and TPOT, as a share of its bound
     tightest: Literal["TTFT", "TPOT"] | None = None  # which of the two that is
@@ -105,9 +108,11 @@ def judge(
         num_queries=tally.num_issued,
         outcome=outcome,
         reason=reason,
-        notes=(*saturation, *oddities, *replayed),
+        notes=(*saturation, *oddities, *_backlog(summary), *replayed),
         official=not (departures(spec, workload) or oddities or replayed),
         saturated=bool(saturation),
+        generator_cpu_share=tally.cpu_share,
+        peak_streams=tally.peak_open,
         uncontended=tally.peak_open <= 1 or tally.mean_open < 0.3,
         pressure=max(ttft_share, tpot_share),
         tightest="TPOT" if tpot_share > ttft_share else "TTFT" if ttft else None,
@@ -171,6 +176,18 @@ def _saturation(tally: Tally, bounds: Bounds | None) -> list[str]:
         f"The load generator was saturated: it used {tally.cpu_share:.0%} of a core and ran "
         f"{tally.lag_p99_ms:.0f} ms behind at p99, so the server may be faster than measured. "
         "Give it a free core, or stream more tokens a chunk."
+    ]
+
+
+def _backlog(summary: Summary | None) -> list[str]:
+    if not (summary and summary.valid and summary.scheduled_qps):
+        return []
+    if summary.completed_qps >= _KEPT_UP_SHARE * summary.scheduled_qps:
+        return []
+    return [
+        f"Queries came at {summary.scheduled_qps:.3g} a second and were answered at "
+        f"{summary.completed_qps:.3g}: the run is too short to show that the rate can be kept up. "
+        "Raise --min-duration-s."
     ]
 
 

@@ -17,8 +17,8 @@ from harness.mlperf.records import PERFORMANCE_FILE, Performance, TrialFolders
 from harness.mlperf.trial import Conduct, connect, run_trial
 from harness.mlperf.verdict import Trial, departures
 from harness.results import LoadPoint
-from harness.sweep.budget import spoken, trial_seconds
-from harness.sweep.search import Ending, best_trial, nearest_miss, next_rate
+from harness.sweep.budget import trial_seconds
+from harness.sweep.search import Ending, best_trial, nearest_miss, next_rate, rounded
 from harness.workload.workload import Workload
 from splitserve.errors import RunFailed
 from splitserve.files import write_json
@@ -88,10 +88,10 @@ class Climb:
     def trial(self, qps: float) -> Trial:
         folder = self.folders.begin()
         count = rules.run_length(self.spec, self.workload, qps)
-        self.say(f"  {folder.name}: {count:,} queries at {qps:g} queries/s")
+        self.say(f"{folder.name}: {count:,} queries at {qps:g} queries/s")
         trial = self.attempt(self.spec, qps, folder, self._watched())
         self.folders.finish(folder, trial)
-        self.say(f"  {folder.name}: {trial.describe()}")
+        self.say(f"{folder.name}: {trial.describe()}")
         return trial
 
     def _affordable_rate(self, trials: list[Trial], start_qps: float) -> float | Ending:
@@ -111,12 +111,12 @@ class Climb:
         now_s = monotonic() + self.startup_s()
         hurried = rate((self.deadline.usual_s - now_s) / seconds(unhurried))
         left_s = (self.deadline.usual_s if best else self.deadline.needy_s) - now_s
+        choices = [hurried, unhurried]
         # A cautious rate makes a longer trial, which may not fit where a bolder one does.
-        for qps in (hurried, unhurried):
-            if not isinstance(qps, Ending) and seconds(qps) <= left_s:
-                return qps
-        self.say(f"  the budget has no room for a trial of {spoken(seconds(unhurried))}")
-        return Ending.OUT_OF_TIME
+        if not best and spec.scenario != "offline" and (miss := nearest_miss(trials)):
+            choices += [rounded(share * miss.qps) for share in (0.75, 0.9)]
+        fitting = (qps for qps in choices if not isinstance(qps, Ending) and seconds(qps) <= left_s)
+        return next(fitting, Ending.OUT_OF_TIME)
 
     def _pilot(self) -> float:
         """Send ever larger bursts until the throughput stops growing."""
@@ -132,7 +132,7 @@ class Climb:
                 if qps:
                     break
                 raise RunFailed(f"a first burst of {count} queries did not pass: {trial.reason}")
-            self.say(f"  pilot: a burst of {count:,} ran at {trial.qps:.4g} queries/s")
+            self.say(f"pilot: a burst of {count:,} ran at {trial.qps:.4g} queries/s")
             has_grown, qps = trial.qps > 1.3 * qps, max(qps, trial.qps)
             if not has_grown or trial.wall_s > longest_s:
                 break
@@ -190,7 +190,7 @@ def record_performance(
     trial = found.shown
     assert trial
     performance = Performance(
-        **structs.asdict(trial) | {"notes": (*trial.notes, *notes)},
+        **structs.asdict(structs.replace(trial, notes=(*trial.notes, *notes))),
         basis="emulated" if spec.backend == "emulated" else "measured",
         spec=spec,
         workload_digest=workload.digest,

@@ -27,6 +27,7 @@ from splitserve.spec import Spec
 
 _READING_INTERVAL_S = 2.0
 _SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again
+_NOTICE_S = 1.0  # a request fails sooner than the supervisor sees the death that caused it
 _BLIND_SETTLE_S = 3.0  # where nothing counts requests
 
 
@@ -73,6 +74,8 @@ class Rig:
         )
         trial = run_trial(endpoint, spec, self._workload, qps, folder, watched)
         try:
+            if trial.outcome == "failed":
+                time.sleep(_NOTICE_S)
             running.check()
             after = running.status()
         except RunFailed as error:

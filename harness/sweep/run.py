@@ -56,25 +56,38 @@ class _Sweep:
         self._errors: dict[str, tuple[str, Path]] = {}  # by layout: the message, and its log
 
     def run(self) -> Results:
-        pending = [
-            each
-            for each in self._candidates
-            if each.deployment and self._found[each.layout].ending is Ending.OUT_OF_TIME
-        ]
+        pending = self._pending()
         self._announce(pending)
         if pending:
             assert pending[0].deployment
             localize(pending[0].deployment)  # a checkpoint that cannot be had fails every layout
         self._see_doctor(again=bool(pending))
         try:
-            for place, candidate in enumerate(pending):
-                self._measure(candidate, self._deadline(pending[place:]))
-                write_results(self._folder, self._results())
+            while self._go_through(pending):  # what one layout's share has left goes to the others
+                pending = sorted(
+                    self._pending(), key=lambda each: bool(self._found[each.layout].best)
+                )
         finally:  # what was measured before Ctrl-C is reported too
             results = self._results()
             write_results(self._folder, results)
             write_report(results, self._folder)
         return results
+
+    def _pending(self) -> list[Candidate]:
+        return [
+            each
+            for each in self._candidates
+            if each.deployment and each.layout not in self._errors
+            if self._found[each.layout].ending is Ending.OUT_OF_TIME
+        ]
+
+    def _go_through(self, pending: list[Candidate]) -> bool:
+        """Returns whether there was time for any trial."""
+        before = dict(self._found)
+        for place, candidate in enumerate(pending):
+            self._measure(candidate, self._deadline(pending[place:]))
+            write_results(self._folder, self._results())
+        return self._found != before
 
     def _trials(self, candidate: Candidate) -> TrialFolders:
         return TrialFolders(layout_folder(self._folder, candidate.layout))
@@ -103,8 +116,10 @@ class _Sweep:
         )
         left_s = max(0.0, self._end_s - monotonic())
         cap = f"the budget has {spoken(left_s)} left" if left_s < math.inf else "--budget caps it"
-        names = ", ".join(each.layout for each in pending)
-        self._say(f"Measuring {names}: an estimated {spoken(total_s)} ({cap}).")
+        for each in pending:
+            guess = f", predicted at {each.predicted.qps:.4g} queries/s" if each.predicted else ""
+            self._say(f"  {each.layout}{guess}")
+        self._say(f"Measuring these takes an estimated {spoken(total_s)} ({cap}).")
 
     def _see_doctor(self, *, again: bool) -> None:
         path = self._folder / store.DOCTOR_FILE
@@ -132,9 +147,11 @@ class _Sweep:
             deployment = structs.replace(deployment, groups=store.stored_groups(self._folder, name))
         else:
             store.store_groups(self._folder, name, deployment.groups)
-        guess = f": predicted {predicted.qps:.4g} queries/s" if predicted else ""
-        self._say(f"{name}{guess}")
-        rig = Rig(deployment, self._workload, folder, deadline, self._say)
+
+        def say(line: str) -> None:
+            self._say(f"{name} {line}")
+
+        rig = Rig(deployment, self._workload, folder, deadline, say)
         climb = Climb(
             spec=self._spec,
             workload=self._workload,
@@ -142,7 +159,7 @@ class _Sweep:
             attempt=rig.attempt,
             conduct=Conduct(stops_early=True),
             deadline=deadline,
-            say=self._say,
+            say=say,
             predicted=predicted,
             startup_s=lambda: 0.0 if rig.is_running else self._startup_s,
         )
@@ -151,7 +168,7 @@ class _Sweep:
         except SplitserveError as error:
             if isinstance(error, BadInput) and rig.is_running:
                 raise  # the workload or the folder is at fault, as it would be for every layout
-            self._say(f"  {name} cannot run: {error}")
+            say(f"cannot run: {error}")
             self._errors[name] = (str(error), _write_failure(folder, rig.state_dir, error))
         finally:
             rig.close()
@@ -183,11 +200,7 @@ class _Sweep:
         best = self._found[rows[0].layout].best
         notes = [*self._warnings, *unofficial_note(spec, self._workload), *self._workload.notes]
         notes += [note for each in self._found.items() for note in standings.notes_on(*each)]
-        if any(
-            each.deployment and each.layout not in self._errors
-            for each in self._candidates
-            if self._found[each.layout].ending is Ending.OUT_OF_TIME
-        ):
+        if self._pending():
             notes.append("Not every search has ended: the same command goes on from here.")
         return Results(
             basis=rows[0].basis,

@@ -9,6 +9,7 @@ from harness.mlperf.verdict import Trial
 MAX_TRIALS = 24
 _MAX_FAILURES = 3  # with nothing valid; a failure under load may be overload, but not for ever
 _MAX_STEP = 4.0
+_MAX_STEP_DOWN = 1.6  # a rate too high is stopped early, but one too low makes a long trial
 _OFFLINE_MARGIN = 1.1  # a longer Offline run fills batches better, so it is faster still
 
 
@@ -41,7 +42,7 @@ def next_rate(
 ) -> float | Ending:
     """`trials_left` is how many more the budget affords: with few, any valid result comes first."""
     if not trials:
-        return _rounded(start_qps if offline else start_qps * _caution(trials_left))
+        return rounded(start_qps if offline else start_qps * _caution(trials_left))
     if trials[-1].outcome in ("refused", "too few queries"):
         return Ending.NO_RATE
     best, miss = best_trial(trials), nearest_miss(trials)
@@ -53,9 +54,9 @@ def next_rate(
         return Ending.TRIAL_LIMIT
     if offline:
         last = trials[-1]
-        return _rounded(last.qps * _OFFLINE_MARGIN if last.outcome == "too short" else start_qps)
+        return rounded(last.qps * _OFFLINE_MARGIN if last.outcome == "too short" else start_qps)
     if best and miss:
-        middle = _rounded(math.sqrt(best.qps * miss.qps))
+        middle = rounded(math.sqrt(best.qps * miss.qps))
         return middle if best.qps < middle < miss.qps else Ending.CONVERGED
     # A good plan is confirmed by two trials. After a poor one, each step is the last one squared.
     step = min((1 + max(precision, 0.01)) ** min(2 ** (len(trials) - 1), 256), _MAX_STEP)
@@ -65,7 +66,7 @@ def next_rate(
     # A single miss with nothing else in flight may be the machine's noise.
     if sum(each.uncontended and each.outcome == "too slow" for each in trials) >= 2:
         return Ending.NO_RATE
-    return _rounded(miss.qps / max(step, _caution(trials_left) ** -1.5))
+    return rounded(miss.qps / max(min(step, _MAX_STEP_DOWN), _caution(trials_left) ** -1.5))
 
 
 def _higher(
@@ -79,12 +80,12 @@ def _higher(
         step = max(step, 2.0)
     elif best.pressure < 0.25 or trials_left < 4:
         step = max(step, 1.2)
-    return _rounded(best.qps * step)
+    return rounded(best.qps * step)
 
 
 def _caution(trials_left: float) -> float:
     return 0.6 if trials_left < 2 else 0.8 if trials_left < 3 else 0.9 if trials_left < 5 else 1.0
 
 
-def _rounded(qps: float) -> float:
+def rounded(qps: float) -> float:
     return float(f"{qps:.4g}")

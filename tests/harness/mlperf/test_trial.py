@@ -110,6 +110,12 @@ def test_a_hundred_quick_queries_at_p99_are_too_few_and_not_too_slow(trial):
     assert result.outcome == "too few queries" and "needs 459" in result.reason
 
 
+def test_a_valid_run_whose_queue_was_still_growing_says_so(trial):
+    with serving(prefill_s=0.05, serial=True) as mock:
+        result = trial(mock, qps=500)
+    assert result.valid and "too short to show" in result.notes[-1]
+
+
 def test_a_hopeless_run_stops_early(trial):
     with serving(prefill_s=0.2) as mock:
         conduct = Conduct(stops_early=True)
