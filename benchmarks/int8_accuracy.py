@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks.table import Row, record
-from harness.models import locate
 from harness.workload.load import load_workload
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.runner import Chunk, Sampling
+from splitserve.hub import locate
 from splitserve.spec import DEFAULT_MODEL, Spec
 
 ANSWER_TOKENS = 64

@@ -11,10 +11,10 @@ import torch
 from benchmarks import engine_steps as steps
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
-from harness.models import locate
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.torch_runner import TorchRunner
+from splitserve.hub import locate
 from splitserve.spec import DEFAULT_MODEL
 
 ROUNDS = 3

@@ -16,8 +16,8 @@ from benchmarks import llama_cpp
 from benchmarks.engine_steps import Case
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
-from harness.models import locate
 from splitserve.engine.load import load_runner
+from splitserve.hub import locate
 from splitserve.model_config import read_model_config
 from splitserve.spec import DEFAULT_MODEL
 

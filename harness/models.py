@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from splitserve.deployment import Bounds
-from splitserve.hub import locate as locate
+from splitserve.hub import locate
 from splitserve.model_config import ModelConfig, read_model_config
 from splitserve.spec import Spec, Weights
 

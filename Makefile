@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A benchmark is a module that records rows in docs/benchmarks.md.
+BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^from benchmarks.table import.*record' benchmarks/*.py)))
+
+.PHONY: install demo test lint bench constraints
+
+install: .venv/installed
+
+# ai-dynamo is for tests only (NVIDIA's mocker and argument parser), which need none of the
+# packages that it would bring.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps ai-dynamo==1.6.1
+	touch $@
+
+demo: install
+	$(BIN)/splitserve sweep examples/demo.toml --out results/demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	@failed=; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
+
+# Pin what .venv holds now. torch brings its own CUDA packages, at versions of its choosing.
+constraints:
+	$(BIN)/pip freeze --exclude-editable --exclude ai-dynamo | sed 's/+.*//' \
+		| grep -Eiv '^(nvidia-|cuda-|triton)' > constraints.txt
