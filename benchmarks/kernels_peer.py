@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import subprocess
-from collections.abc import Iterator
 
 from benchmarks import engine_steps as steps
 from benchmarks import llama_cpp
@@ -21,7 +20,7 @@ from splitserve.hub import locate
 from splitserve.model_config import read_model_config
 from splitserve.spec import DEFAULT_MODEL
 
-ROUNDS = 2
+SETTINGS_IN_ROUND = (4, 2, 1)  # of the peer: its fastest so far
 TARGETS = {
     ("bf16", Case(True, 128)): "1.25x",
     ("bf16", Case(True, 1024)): "1.2x",
@@ -32,28 +31,27 @@ TARGETS = {
 }
 
 
-def peer_speeds(command: list[str]) -> Iterator[tuple[Case, float]]:
-    def run(*flags: str) -> list[dict[str, float]]:
-        done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
-        lines = (done.stdout + done.stderr).splitlines()
-        return [json.loads(line) for line in lines if line.startswith("{")]
-
+def peer_speed(command: list[str], case: Case) -> float:
+    # The first of two short runs warms it up.
+    prompts = [case.size] * (2 if case.size < 1024 else 1)
+    flags = {"-npp": ",".join(map(str, prompts)), "-ntg": 1, "-npl": 1, "-c": case.size + 256}
+    if not case.is_prefill:
+        batches = f"{case.size},{case.size}" if case.size < 32 else case.size
+        flags = {"-npp": steps.PROMPT_TOKENS, "-ntg": steps.DECODE_STEPS, "-npl": batches}
+        flags["-c"] = 256 * case.size
     # With -pps it computes one prompt and copies its KV to each sequence, outside the timing.
-    decodes = ("-npp", str(steps.PROMPT_TOKENS), "-ntg", str(steps.DECODE_STEPS), "-pps")
-    for result in run("-c", "8192", *decodes, "-npl", "1,1,8,32"):
-        yield Case(True, steps.PROMPT_TOKENS), result["speed_pp"]
-        yield Case(False, int(result["pl"])), result["speed_tg"]
-    # A context laid out for many sequences could slow a single one.
-    for result in run("-c", "1280", *decodes[2:4], "-npp", "128,128,1024", "-npl", "1"):
-        yield Case(True, int(result["pp"])), result["speed_pp"]
-        if result["pp"] == steps.PROMPT_TOKENS:
-            yield Case(False, 1), result["speed_tg"]
+    command = [*command, "-pps", *(str(word) for pair in flags.items() for word in pair)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    lines = [line for line in (done.stdout + done.stderr).splitlines() if line.startswith("{")]
+    key = "speed_pp" if case.is_prefill else "speed_tg"
+    return max(float(json.loads(line)[key]) for line in lines)
 
 
 def main() -> None:
-    bench = [llama_cpp.program("llama-batched-bench"), "-t", "1", "--output-format", "jsonl"]
+    build = llama_cpp.chosen_build(__doc__)
+    bench = [build.program("llama-batched-bench"), "-t", "1", "--output-format", "jsonl"]
     peers = {
-        f"{kind}, flash attention {flash}": [*bench, "-m", llama_cpp.model(kind), "-fa", flash]
+        f"{kind}, flash attention {flash}": [*bench, "-m", build.model(kind), "-fa", flash]
         for kind, flash in itertools.product(llama_cpp.KINDS, ("on", "off"))
     }
     steps.use_cores(1, sorted(os.sched_getaffinity(0)))
@@ -63,26 +61,31 @@ def main() -> None:
     for runner in runners.values():
         steps.warm_up(runner)
     best, limits = steps.Best(), Limits(read_model_config(folder))
-    for _, (name, command) in itertools.product(range(ROUNDS), peers.items()):
-        for case, speed in peer_speeds(command):
-            best.note((name, case), speed)
+    for num_settings, case in itertools.product(SETTINGS_IN_ROUND, steps.PREFILLS + steps.DECODES):
         limits.measure()
-        for weights, case in TARGETS:
-            if case.size < 1024 or name.endswith("off"):
+        ranked = sorted(peers, key=lambda name: -best[name, case])
+        for name in ranked[:num_settings]:
+            best.note((name, case), peer_speed(peers[name], case))
+        for weights, _ in itertools.product(runners, range(2 if case.size < 1024 else 1)):
+            if (weights, case) in TARGETS:
                 best.note((weights, case), steps.tokens_per_s(runners[weights], case))
 
     print(f"one core: {limits.flop_per_s / 1e9:.0f} GFLOP/s, {limits.bytes_per_s / 1e9:.1f} GB/s")
     for name in peers:
         print(name, [round(best[name, case]) for case in steps.PREFILLS + steps.DECODES])
-    rows = []
+    rows, vectors = [], llama_cpp.instruction_set()
     for (weights, case), target in TARGETS.items():
         ours = best[weights, case]
         peer, name = max((best[name, case], name) for name in peers)
         limit = limits.tokens_per_s(case, 1 if weights == "int8" else 2)
         measure = f"{case}{', int8' if weights == 'int8' else ''}, tokens/s"
-        figures = f"{ours:.0f}", f"{peer:.0f} (llama.cpp {name})", f"{limit:.0f}"
+        figures = (
+            f"{ours:.0f} ({vectors})",
+            f"{peer:.0f} (llama.cpp {vectors}, {name})",
+            f"{limit:.0f}",
+        )
         rows.append(Row(measure, *figures, f"{ours / peer:.2f}x", target, "measured"))
-    record("kernels_peer", rows)
+    record(build.section("kernels_peer"), rows)
 
 
 if __name__ == "__main__":

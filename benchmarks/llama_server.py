@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import llama_cpp
+from benchmarks.llama_cpp import Build
 
 _SLOTS = 32  # in all
 _SLOT_TOKENS = 256
@@ -34,30 +34,34 @@ class Tuning(NamedTuple):
     kind: str
     flash: str
     num_processes: int
+    batch_size: int
+    unified_kv: bool
 
     def __str__(self) -> str:
         shape = "2 threads" if self.num_processes == 1 else "2 processes behind nginx"
-        return f"llama-server {self.kind}, flash attention {self.flash}, {shape}"
+        batches = f"batches of {self.batch_size}, {'one KV' if self.unified_kv else 'a KV a slot'}"
+        return f"{self.kind}, flash attention {self.flash}, {batches}, {shape}"
 
 
 @contextmanager
-def serving(tuning: Tuning, max_num_tokens: int) -> Iterator[str]:
+def serving(build: Build, tuning: Tuning) -> Iterator[str]:
     """Yields the URL."""
     cores, slots = sorted(os.sched_getaffinity(0)), _SLOTS // tuning.num_processes
     options = {
-        "--model": llama_cpp.model(tuning.kind),
+        "--model": build.model(tuning.kind),
         "--threads": 2 // tuning.num_processes,
         "--flash-attn": tuning.flash,
         "--parallel": slots,
         "--ctx-size": slots * _SLOT_TOKENS,
-        "--batch-size": max_num_tokens,
+        "--batch-size": tuning.batch_size,
         # MLPerf forbids reusing prompts, so saving them would be wasted work.
         "--cache-ram": 0,
         # The first free slot: it batches only neighbouring slots together.
         "--slot-prompt-similarity": 0,
         "--host": "127.0.0.1",
     }
-    command = [llama_cpp.program("llama-server"), "--log-disable"]
+    command = [build.program("llama-server"), "--log-disable"]
+    command.append("--kv-unified" if tuning.unified_kv else "--no-kv-unified")
     command += [str(word) for pair in options.items() for word in pair]
     with ExitStack() as stack:
         ports = []

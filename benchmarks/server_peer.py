@@ -1,20 +1,21 @@
 """Best valid Server tokens/s through HTTP on two cores, against a tuned llama-server.
 
 Model, prompts and bounds are those of examples/demo.toml. LoadGen shares the two cores with
-whichever server it drives. Each way to run llama-server first works off a burst, and the fastest
-goes on to the search, taking turns with our `2A`.
+whichever server it drives. llama-server is first tuned on bursts, and then takes turns with our
+`2A` in the search.
 """
 
-import itertools
 import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
 from benchmarks import llama_cpp, race
 from benchmarks.engine_steps import Case, use_cores
+from benchmarks.llama_cpp import Build
 from benchmarks.llama_server import Tuning, serving
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
@@ -23,35 +24,52 @@ from harness.models import config_of
 from harness.resolve import localize, resolve
 from harness.spec_file import read_spec
 from harness.workload.load import load_workload
+from harness.workload.workload import Workload
 from splitserve.layout import parse_layout
+from splitserve.spec import Spec
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-BURST = 32
-MAX_NUM_TOKENS = 64
+BURST = 24
+CHANGES: list[dict[str, Any]] = [
+    {"kind": "q8_0"},
+    {"flash": "off"},
+    {"unified_kv": True},
+    {"num_processes": 1},
+]
+
+
+def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
+    """Change one setting at a time, and keep each change that works off a burst faster."""
+
+    def burst_qps(tuning: Tuning) -> float:
+        with serving(build, tuning) as url:
+            return race.burst_qps(str(tuning), url, spec, workload, BURST)
+
+    best = Tuning("f16", "on", 2 if shutil.which("nginx") else 1, batch_size=64, unified_kv=False)
+    best_qps = burst_qps(best)
+    for change in CHANGES:
+        tuning = best._replace(**change)
+        if tuning != best and (qps := burst_qps(tuning)) > best_qps:
+            best, best_qps = tuning, qps
+    return best, best_qps
 
 
 def main() -> None:
-    llama_cpp.program("llama-server")
+    build = llama_cpp.chosen_build(__doc__)
+    build.program("llama-server")
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    spec = structs.replace(read_spec(SPEC), port=0, precision=0.04)
+    spec = structs.replace(read_spec(SPEC), port=0, precision=0.05)
     workload = load_workload(spec)
-    shapes = (1, 2) if shutil.which("nginx") else (1,)
-    bursts = {}
-    for tuning in itertools.starmap(
-        Tuning, itertools.product(llama_cpp.KINDS, ("on", "off"), shapes)
-    ):
-        with serving(tuning, MAX_NUM_TOKENS) as url:
-            bursts[tuning] = race.burst_qps(str(tuning), url, spec, workload, BURST)
-    tuning = max(bursts, key=bursts.__getitem__)
+    tuning, peer_qps = tune(build, spec, workload)
 
     deployment = localize(resolve(spec, parse_layout("2A"), workload, benchmark=True))
     with (
         tempfile.TemporaryDirectory() as state_dir,
         launched(deployment, Path(state_dir)) as running,
-        serving(tuning, MAX_NUM_TOKENS) as url,
+        serving(build, tuning) as url,
     ):
-        urls = {"2A": running.url, str(tuning): url}
-        bursts = [race.burst_qps("2A", running.url, spec, workload, BURST), bursts[tuning]]
+        urls = {"2A": running.url, "llama-server": url}
+        bursts = [race.burst_qps("2A", running.url, spec, workload, BURST), peer_qps]
         starts = {name: 0.9 * qps for name, qps in zip(urls, bursts, strict=True)}
         ours, peer = race.race(urls, starts, spec, workload).values()
         running.check()
@@ -61,16 +79,17 @@ def main() -> None:
     prompt, answer = round(workload.prompt_lens.mean()), workload.max_output_tokens
     request_s = prompt / limits.tokens_per_s(Case(True, prompt))
     request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32))
+    vectors = llama_cpp.instruction_set()
     row = Row(
         f"Best valid Server tokens/s, two cores, {prompt}:{answer}",
-        f"{race.figure(ours)} (`2A`)",
-        f"{race.figure(peer)} ({tuning})",
+        f"{race.figure(ours)} (`2A`, {vectors})",
+        f"{race.figure(peer)} (llama-server {vectors}, {tuning})",
         f"{2 * answer / request_s:.0f}",
         race.ratio(ours, peer),
         "1.3x",
         "measured",
     )
-    record("server_peer", [row])
+    record(build.section("server_peer"), [row])
 
 
 if __name__ == "__main__":
