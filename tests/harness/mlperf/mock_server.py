@@ -22,6 +22,7 @@ class Mock:
     token_s: float = 0.0
     serial: bool = False  # one prefill at a time, which gives the server a capacity
     tokens_a_chunk: int = 1
+    answer: list[int] | None = None  # to every prompt, in place of one of `max_tokens`
     faults: dict[int, str] = field(default_factory=dict)  # by the number of the request
     url: str = ""
     requests: list[dict] = field(default_factory=list)  # but for the client's two-token probes
@@ -65,7 +66,9 @@ async def _stream(mock, request, body, fault, prefill_slot):
         await asyncio.sleep(mock.prefill_s)
     prompt = body["prompt"]
     count = 1 if fault == "one token" else body["max_tokens"]
-    ids = answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
+    ids = mock.answer or answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
+    ids = ids[:count]
+    count = len(ids)
     starts = [0, *range(1, count, mock.tokens_a_chunk), count]
     for start, end in pairwise(starts):
         if start and mock.token_s:
