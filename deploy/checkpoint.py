@@ -18,7 +18,7 @@ def check_precision(checkpoint: str, folder: Path, weights: Weights) -> None:
     if found is not None and found != weights:
         raise BadInput(
             f"checkpoint {checkpoint} holds {found} weights, but the settings are for {weights}: "
-            f"give a {weights} one with --checkpoint (docs/deploying.md says how to get it), "
+            f"name another with --checkpoint (docs/deploying.md says how to get it), "
             f"or pass --weights {found}"
         )
 

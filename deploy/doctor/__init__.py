@@ -6,7 +6,12 @@ from deploy.doctor.findings import Findings
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
 from deploy.doctor.network import check_network
-from deploy.doctor.software import check_descriptors, check_packages, check_worker_python
+from deploy.doctor.software import (
+    check_cores,
+    check_descriptors,
+    check_packages,
+    check_worker_python,
+)
 from splitserve.spec import Spec
 
 __all__ = ["Findings", "examine"]
@@ -16,6 +21,8 @@ def examine(spec: Spec) -> Findings:
     needs_gpus = spec.device != "cpu" and spec.resolved_backend != "emulated"
     gpus = read_gpus()
     checks = [check_packages(), check_descriptors(), *check_gpus(spec, gpus, needs_gpus)]
+    if spec.device == "cpu" and spec.resolved_backend == "embedded":
+        checks.append(check_cores(spec))
     python = None
     if spec.resolved_backend == "trtllm":
         checks.append(check_worker_python(spec.worker_python))

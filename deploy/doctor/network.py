@@ -5,7 +5,7 @@ from pathlib import Path
 from deploy.doctor.findings import Check
 from splitserve.deployment import Network
 from splitserve.dynamo_settings import check_services, dynamo_environment
-from splitserve.errors import BadInput, RunFailed
+from splitserve.errors import RunFailed
 from splitserve.spec import Spec
 
 
@@ -13,11 +13,9 @@ def check_network(spec: Spec) -> Check:
     network = Network(
         etcd=spec.etcd, nats=spec.nats, advertise=spec.advertise, request_plane=spec.request_plane
     )
+    devices = dynamo_environment(network, Path())["UCX_NET_DEVICES"]
     try:
-        devices = dynamo_environment(network, Path())["UCX_NET_DEVICES"]
         check_services(network)
-    except BadInput as error:
-        return Check("network", "fault", str(error), "Correct the flag; see docs/machines.md.")
     except RunFailed as error:
         remedy = "Start it on an address that this machine can reach, and open its port."
         return Check("network", "fault", str(error), remedy)

@@ -1,4 +1,4 @@
-"""Checks of package versions, the workers' Python and the descriptor limit."""
+"""Checks of package versions, the workers' Python, the cores and the descriptor limit."""
 
 import os
 import re
@@ -9,6 +9,8 @@ from importlib import metadata
 
 from deploy.doctor.findings import Check
 from deploy.trtllm import DYNAMO_VERSION, IMAGE, TRTLLM_VERSION
+from splitserve.layout import parse_layout
+from splitserve.spec import Spec
 
 # The frontend, the router and the load generator each hold up to two for a stream, and eight GPUs
 # carry about 5,000 streams.
@@ -47,6 +49,15 @@ def check_descriptors() -> Check:
         "Raise the hard limit: `nofile` in /etc/security/limits.conf, `LimitNOFILE=` in systemd, "
         "or `--ulimit nofile=65536` in Docker.",
     )
+
+
+def check_cores(spec: Spec) -> Check:
+    cores = len(os.sched_getaffinity(0))
+    wanted = max((parse_layout(layout).num_devices for layout in spec.layouts), default=1)
+    if wanted <= cores or spec.oversubscribe or spec.etcd:
+        return Check("cores", "ok", f"{cores} usable")
+    remedy = "Choose a smaller layout, pass --oversubscribe, or name GPUs with --device."
+    return Check("cores", "fault", f"the spec needs {wanted}, and there are {cores}", remedy)
 
 
 def check_worker_python(worker_python: str | None) -> Check:

@@ -27,6 +27,8 @@ _HEADING = """\
 Push the image of the Dockerfile here as {image!r}, then `kubectl apply -f {file}`."""
 _HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
 _INSTANCE_LABEL = "splitserve/instance"
+# The operator allows 45 characters for a deployment's name and a component's together.
+_LONGEST_NAME = 45 - len(Role.AGGREGATED)
 _COMPONENT_TYPES = {Role.PREFILL: "prefill", Role.DECODE: "decode", Role.AGGREGATED: "worker"}
 _GET = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)"
 
@@ -38,8 +40,11 @@ def on_kubernetes(network: Network) -> Network:
             raise BadInput(f"{flag} is not for Kubernetes, where Dynamo's operator finds the pods")
     if network.port != SERVICE_PORT:
         raise BadInput(f"--port {network.port}: Dynamo's operator serves on port {SERVICE_PORT}")
-    if network.namespace.endswith("-"):
-        raise BadInput(f"--namespace {network.namespace}: a Kubernetes name cannot end in a dash")
+    if network.namespace.endswith("-") or len(network.namespace) > _LONGEST_NAME:
+        raise BadInput(
+            f"--namespace {network.namespace}: on Kubernetes it has at most {_LONGEST_NAME} "
+            "characters, and does not end in a dash"
+        )
     return msgspec.structs.replace(network, host="0.0.0.0")
 
 
@@ -77,9 +82,9 @@ def kubernetes_files(deployment: Deployment, image: str) -> dict[str, str]:
 
     front = {process.name: process for process in processes.front(deployment, CONFIG_DIR)}
     components = [component(front["frontend"], "frontend")]
+    containers = components[0]["podTemplate"]["spec"]["containers"]
+    containers[0] |= _frontend_probes(processes.frontend_port(deployment.network))
     if "proxy" in front:
-        containers = components[0]["podTemplate"]["spec"]["containers"]
-        containers[0] |= _loopback_probes(processes.frontend_port(deployment.network))
         containers.append(_proxy(front["proxy"], image))
     if "router" in front:
         components.append(component(front["router"], "worker"))
@@ -136,16 +141,19 @@ def _proxy(process: processes.Process, image: str) -> dict[str, Any]:
     }
 
 
-def _loopback_probes(port: int) -> dict[str, Any]:
-    """The operator's own would reach the proxy, which refuses them for want of a key."""
+def _frontend_probes(port: int) -> dict[str, Any]:
+    """The operator's own would restart the frontend.
+
+    The proxy refuses them for want of a key, and `/live` is a 503 until the workers have loaded.
+    """
 
     def probe(path: str, failures: int) -> dict[str, Any]:
         command = ["python3", "-c", _GET, f"http://127.0.0.1:{port}{path}"]
         return {"exec": {"command": command}, "timeoutSeconds": 5, "failureThreshold": failures}
 
     return {
-        "startupProbe": probe("/live", 30),
-        "livenessProbe": probe("/live", 3),
+        "startupProbe": probe("/v1/models", 30),
+        "livenessProbe": probe("/v1/models", 3),
         "readinessProbe": probe("/health", 3),
     }
 

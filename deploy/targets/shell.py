@@ -1,5 +1,6 @@
 """A Bash launcher for one machine, to run by hand or under systemd or Slurm."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -88,7 +89,9 @@ def shell_files(deployment: Deployment) -> dict[str, str]:
 def _settings(deployment: Deployment, num_workers: int) -> str:
     lines = [f"python=${{SPLITSERVE_PYTHON:-{_quoted(sys.executable)}}}"]
     if deployment.backend == "trtllm":
-        given = deployment.worker_python
+        given = os.path.expanduser(deployment.worker_python or "")
+        if "/" in given:  # the launcher runs in its own folder
+            given = os.path.abspath(given)
         default = _quoted(given) if given else "$python"
         lines.append(f"worker_python=${{SPLITSERVE_WORKER_PYTHON:-{default}}}")
     lines.append(f"num_workers={num_workers}")

@@ -1,6 +1,7 @@
 """From a deployment to the folder of files that runs it."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ import msgspec
 from deploy.targets import compose, kubernetes, shell
 from deploy.targets.image import image_files
 from deploy.targets.processes import DEPLOYMENT_FILE
+from deploy.trtllm import engine_file_name
 from splitserve.deployment import Deployment
 from splitserve.errors import BadInput
 from splitserve.files import read_json, write_atomically
@@ -17,10 +19,13 @@ Target = Literal["shell", "compose", "kubernetes"]
 
 # What an earlier deployment may have left, and what would be wrong beside a later one.
 _OUTDATED = (shell.FILE, compose.FILE, kubernetes.FILE, "user.conf")
+_HOST = re.compile(r"\w[\w.-]*|([0-9a-f]*:){2,}[0-9a-f.]*", re.ASCII | re.IGNORECASE)
 
 
 def on_target(deployment: Deployment, target: Target) -> Deployment:
     network = deployment.network
+    if not _HOST.fullmatch(network.host):
+        raise BadInput(f"--host {network.host!r}: give an address or a name, and no port")
     if target == "kubernetes":
         network = kubernetes.on_kubernetes(network)
     elif network.port == 0:
@@ -43,8 +48,8 @@ def write_files(folder: Path, files: dict[str, str | bytes]) -> None:
     """Replace an earlier deployment in the folder, but no file that we did not write."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise BadInput(f"--out {folder} is not a folder")
-    if _holds_a_deployment(folder):
-        for name in set(_OUTDATED) - set(files):
+    if earlier := _deployment_in(folder):
+        for name in {*_OUTDATED, *map(engine_file_name, earlier.groups)} - set(files):
             if (folder / name).is_file():
                 (folder / name).replace(folder / f"{name}.old")
     elif taken := [name for name in files if os.path.lexists(folder / name)]:
@@ -56,9 +61,8 @@ def write_files(folder: Path, files: dict[str, str | bytes]) -> None:
             (folder / name).chmod(0o755)
 
 
-def _holds_a_deployment(folder: Path) -> bool:
+def _deployment_in(folder: Path) -> Deployment | None:
     try:
-        read_json(folder / DEPLOYMENT_FILE, Deployment)
+        return read_json(folder / DEPLOYMENT_FILE, Deployment)
     except BadInput:
-        return False
-    return True
+        return None

@@ -1,7 +1,6 @@
 """`splitserve deploy`: write the files that run a layout without our supervisor."""
 
 import argparse
-import math
 import re
 import shlex
 import sys
@@ -23,15 +22,21 @@ from harness.plan.api import plan
 from harness.resolve import resolve
 from harness.results import LayoutResult, Results, read_results
 from harness.workload.load import load_workload
-from splitserve.deployment import Deployment
+from splitserve.deployment import Deployment, WorkerGroup
 from splitserve.errors import BadInput
 from splitserve.files import to_json
 from splitserve.layout import Layout, parse_layout
 from splitserve.spec import Spec
 
 # Stored settings and rates hold only while these keys are as they were.
-_PLANNED_KEYS = ({*flags.PLAN_KEYS, "engine", "prefill", "decode"}) - {"checkpoint", "layouts"}
-_IMAGE = re.compile(r"[a-z0-9][\w.:/@-]{0,254}", re.ASCII)
+_PLANNED_KEYS = ({*flags.PLAN_KEYS, "engine", "prefill", "decode"}) - {
+    "checkpoint",
+    "layouts",
+    "stream_interval",
+}
+_NAME = "[a-z0-9][a-z0-9._-]*"
+_IMAGE = re.compile(rf"({_NAME}:\d+/)?({_NAME}/)*{_NAME}(:\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.qps is not None and not 0 < args.qps < math.inf:
-        raise BadInput(f"--qps {args.qps:g}: give a rate above zero")
+    if args.qps is not None and not 1e-6 <= args.qps <= 1e9:
+        raise BadInput(f"--qps {args.qps:g}: give a rate from 0.000001 to 1e9")
     if args.image is not None and not _IMAGE.fullmatch(args.image):
         raise BadInput(f"--image {args.image}: write it like registry.example.com/splitserve:1")
+    if args.spec and args.spec.is_dir():
+        raise BadInput(f"{args.spec} is a folder: give a plan's or sweep's with --from")
     if args.results and args.spec:
         raise BadInput("--from brings its own spec: leave out the file, and change keys by flags")
     results = read_results(args.results.expanduser()) if args.results else None
@@ -67,10 +74,11 @@ def run(args: argparse.Namespace) -> int:
         deployment = resolve(spec, layout, load_workload(spec) if spec.workload else None)
         result = _planned(spec, deployment, notes)
     if result is not None:
-        deployment = resolve(spec, layout, groups=result.groups)
+        deployment = resolve(spec, layout, groups=_streaming_as_asked(spec, result.groups))
     deployment = on_target(_with_checkpoint(deployment, notes), args.target)
 
-    files = target_files(deployment, args.target, args.image or default_image())
+    image = args.image or default_image()
+    files = target_files(deployment, args.target, image)
     qps = args.qps or (result.qps if result and result.valid else None)
     if qps:
         files["user.conf"] = user_conf(spec, qps)
@@ -78,6 +86,9 @@ def run(args: argparse.Namespace) -> int:
         notes.append(f"{layout} met the bounds at no rate ({result.basis}): {result.limited_by}")
     if not qps:
         notes.append("there is no rate for LoadGen's user.conf: give one with --qps")
+    notes += _advice(spec, deployment)
+    if args.target == "kubernetes" and "/" not in image:
+        notes.append(f"a cluster cannot pull {image}: name it in your registry with --image")
     folder = args.out.expanduser()
     write_files(folder, files)
 
@@ -88,11 +99,11 @@ def run(args: argparse.Namespace) -> int:
         summary = {"format": 1, "layout": str(layout), "target": args.target, "qps": qps}
         print(to_json(summary | {"basis": basis, "files": sorted(files), "notes": notes}), end="")
         return 0
-    print(f"Wrote {layout} on the {deployment.backend} backend to {folder}.")
+    print(f"Wrote {layout} on the {deployment.backend} backend to {folder.absolute()}")
     if qps:
         print(f"user.conf asks for {qps:.4g} requests/s" + (f" ({basis})." if basis else "."))
     print("To start it:")
-    for command in _next_steps(deployment, args.target, folder, args.image or default_image()):
+    for command in _next_steps(deployment, args.target, folder, image):
         print(f"  {command}")
     return 0
 
@@ -131,19 +142,40 @@ def _planned(spec: Spec, deployment: Deployment, notes: list[str]) -> LayoutResu
     return result if result.groups else None
 
 
+def _streaming_as_asked(spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple[WorkerGroup, ...]:
+    if not spec.stream_interval:
+        return groups
+    engines = (structs.replace(g.engine, stream_interval=spec.stream_interval) for g in groups)
+    return tuple(structs.replace(g, engine=e) for g, e in zip(groups, engines, strict=True))
+
+
+def _advice(spec: Spec, deployment: Deployment) -> list[str]:
+    """People want every token at once, and a benchmark at GPU rates wants few chunks."""
+    if spec.stream_interval or deployment.device == "cpu":
+        return []
+    if (interval := deployment.groups[-1].engine.stream_interval) > 1:
+        return [f"answers stream {interval} tokens a chunk, as in the sweep: see --stream-interval"]
+    return ["answers stream token by token: for LoadGen at full rate, pass --stream-interval 50"]
+
+
 def _with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
     """A hub id stays, for the machine that runs it to download. A folder becomes absolute."""
     checkpoint = deployment.checkpoint
     folder = Path(checkpoint).expanduser()
     on_trtllm = deployment.backend == "trtllm"
+    if deployment.backend == "embedded" and deployment.weights in ("nvfp4", "fp8"):
+        raise BadInput(f"only --backend trtllm has {deployment.weights} weights: see --weights")
     if folder.is_dir():
+        for name in ("config.json", "tokenizer.json"):
+            if not (folder / name).is_file():
+                raise BadInput(f"checkpoint {checkpoint} has no {name}")
         if on_trtllm:
             check_precision(checkpoint, folder, deployment.weights)
         return structs.replace(deployment, checkpoint=str(folder.resolve()))
     if folder.is_absolute():
         notes.append(f"{folder} is not a folder here; it must be one where this runs")
         return structs.replace(deployment, checkpoint=str(folder))
-    if checkpoint.startswith(".") or checkpoint.count("/") != 1:
+    if not _HUB_ID.fullmatch(checkpoint):
         raise BadInput(f"--checkpoint {checkpoint} is not a folder, nor a hub id (owner/name)")
     unquantised = checkpoint in {preset.hub_id for preset in PRESETS.values()}
     if on_trtllm and unquantised and deployment.weights != "bf16":

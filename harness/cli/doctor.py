@@ -5,6 +5,7 @@ import textwrap
 
 from deploy.doctor import examine
 from harness.cli.flags import LAYOUT_KEYS, add_json_argument, add_spec_arguments, spec_from
+from splitserve.errors import BadInput
 from splitserve.files import to_json
 from splitserve.layout import parse_layout
 
@@ -17,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = spec_from(args)
+    if spec.backend == "trtllm" and spec.device == "cpu":
+        raise BadInput("--backend trtllm needs GPUs: name them with --device")
     for layout in spec.layouts:
         parse_layout(layout)
     findings = examine(spec)

@@ -61,7 +61,7 @@ def _token_ids(response):
                 yield from (event.get("nvext") or {}).get("completion_token_ids") or ()
 
 
-def until(condition, timeout_s=float(__import__("os").environ.get("T", 90))):
+def until(condition, timeout_s=90):
     """The first true answer."""
     deadline = time.monotonic() + timeout_s
     while not (answer := condition()):

@@ -9,7 +9,8 @@ import pytest
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
 from deploy.doctor.network import check_network
-from deploy.doctor.software import check_worker_python
+from deploy.doctor.software import check_cores, check_worker_python
+from harness.cli.main import main
 from splitserve.spec import Spec
 from tests.deploy.nvidia import install_nvidia_smi
 
@@ -106,6 +107,18 @@ def test_the_link_is_timed_in_the_workers_own_python(tmp_path):
     _, rate = check_link(on_gpus=False, python=str(python))
     assert rate.nixl_gb_per_s > 0
     assert (tmp_path / "their python.log").read_text() == "ran\nran\n"
+
+
+def test_a_layout_with_more_workers_than_cores_is_a_fault():
+    assert check_cores(Spec(layouts=("1A", "1000A"))).state == "fault"
+    assert check_cores(Spec(layouts=("1000A",), oversubscribe=True)).state == "ok"
+
+
+@pytest.mark.parametrize("flags", ["--etcd nonsense", "--backend trtllm", "--layout x"])
+def test_a_bad_flag_is_bad_input_and_no_fault_of_the_machine(flags, capsys):
+    assert main(["doctor", *flags.split()]) == 2
+    output = capsys.readouterr()
+    assert not output.out and flags.split()[-1] in output.err
 
 
 def test_a_service_that_does_not_listen_is_a_fault():

@@ -92,7 +92,9 @@ class Deployment:
 
     def registered(self):
         """The key of each endpoint in etcd."""
-        start, end = (base64.b64encode(key).decode() for key in (b"v1/instances/", b"v1/instances0"))
+        start, end = (
+            base64.b64encode(key).decode() for key in (b"v1/instances/", b"v1/instances0")
+        )
         query = json.dumps({"key": start, "range_end": end, "keys_only": True})
 
         def ask():

@@ -1,13 +1,26 @@
+import contextlib
+import os
 import re
+import subprocess
+import sys
+from urllib.request import urlopen
 
 import msgspec
 import pytest
 import yaml
 
+from deploy.targets.containers import CONFIG_DIR
+from deploy.targets.image import EMULATED_MODEL_DIR
 from deploy.trtllm import engine_config
+from harness.resolve import resolve
 from splitserve.deployment import Deployment, Network
+from splitserve.dynamo_settings import dynamo_environment
 from splitserve.errors import BadInput
+from splitserve.layout import parse_layout
+from splitserve.ports import reserve_port, reserve_system_port
+from splitserve.spec import Spec
 from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.endpoint import tokens, until
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
 from tests.deploy.targets.operator_types import Graph
 from tests.deploy.targets.written import IMAGE, written
@@ -79,9 +92,58 @@ def test_without_auth_the_frontend_itself_listens_on_the_pods_address(tmp_path):
     _, components, config, _ = applied(deployment, tmp_path)
     assert set(components) == {"frontend", "aggregated"}
     [frontend] = components["frontend"].pod_template.spec.containers
-    assert (frontend.image, frontend.readiness_probe) == (IMAGE, None)
+    assert frontend.image == IMAGE
+    assert "127.0.0.1:8000/" in frontend.liveness_probe.exec["command"][-1]
     assert "--port" not in frontend.args
     assert '"host": "0.0.0.0"' in config["data"]["deployment.json"]
+
+
+def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_path):
+    """The containers' own commands, with the operator's variables but discovery in files."""
+    spec = Spec(model="llama3.1-8b", device="h100", backend="emulated")
+    _, components, _, _ = applied(resolve(spec, parse_layout("1A")), tmp_path)
+    settings = tmp_path / "deployment.json"
+    model = str(tmp_path / "emulated-model")
+    settings.write_text(settings.read_text().replace(EMULATED_MODEL_DIR, model))
+    environment = os.environ | dynamo_environment(Network(), tmp_path / "discovery")
+    environment |= {"DYN_NAMESPACE": "default-splitserve", "DYN_HEALTH_CHECK_ENABLED": "false"}
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(reserve_port()).getsockname()[1]
+
+        def here(words):
+            ported = (word.replace("8001", str(port)) for word in words)
+            return [sys.executable, *(word.replace(CONFIG_DIR, str(tmp_path)) for word in ported)]
+
+        def start(name, **added):
+            command = here(components[name].main.args)
+            stack.callback(
+                stack.enter_context(subprocess.Popen(command, env=environment | added)).kill
+            )
+
+        def passes(probe):
+            return not subprocess.run(
+                here(probe.exec["command"][1:]), capture_output=True
+            ).returncode
+
+        frontend = components["frontend"].main
+        start("frontend", DYN_NAMESPACE_PREFIX="default-splitserve")
+        until(lambda: passes(frontend.startup_probe))
+        assert passes(frontend.liveness_probe) and not passes(frontend.readiness_probe)
+        system_ports = []
+        for name in ("router", "aggregated"):
+            system_ports.append(stack.enter_context(reserve_system_port()).getsockname()[1])
+            start(
+                name,
+                DYN_SYSTEM_PORT=str(system_ports[-1]),
+                DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS='["generate"]',
+                DYN_NAMESPACE_WORKER_SUFFIX="1a2b3c",
+            )
+        until(lambda: passes(frontend.readiness_probe))
+        for system_port in system_ports:
+            for path in ("live", "health"):
+                with urlopen(f"http://127.0.0.1:{system_port}/{path}") as answer:
+                    assert answer.status == 200
+        assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3)) == 3
 
 
 def test_other_settings_get_another_config_map_so_that_pods_are_replaced(tmp_path):
@@ -98,6 +160,7 @@ def test_other_settings_get_another_config_map_so_that_pods_are_replaced(tmp_pat
         (Network(etcd="http://127.0.0.1:2379"), "--etcd"),
         (Network(port=9000), "--port"),
         (Network(namespace="prod-"), "--namespace"),
+        (Network(namespace="a" * 36), "--namespace"),
     ],
 )
 def test_what_the_operator_decides_is_refused(tmp_path, network, flag):

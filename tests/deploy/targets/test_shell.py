@@ -1,5 +1,6 @@
 """The launcher, really run."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -63,7 +64,7 @@ def test_a_rehearsal_serves_behind_the_proxy_and_drains(tmp_path, launch, monkey
     port, key = two_free_ports(), "a 'secret' key"
     monkeypatch.setenv("HF_TOKEN", key)
     # To us a name is not loopback, so this gets the proxy; the resolver reads it as 127.0.0.1.
-    flags = f"--model llama2-70b --device rtx-pro-6000 --backend emulated --host 127.1 --port {port}"
+    flags = f"--model llama2-70b --device b200 --backend emulated --host 127.1 --port {port}"
     command = ["deploy", *flags.split(), "--layout", "1p1d", "--workload", "100:20"]
     assert main([*command, "--target", "shell", "--out", str(tmp_path / "written")]) == 0
     folder = (tmp_path / "written").rename(tmp_path / AWKWARD)
@@ -74,7 +75,8 @@ def test_a_rehearsal_serves_behind_the_proxy_and_drains(tmp_path, launch, monkey
     launcher, url = launch(folder, **{KEY_VARIABLE: key}), f"http://127.0.0.1:{port}"
     assert until(lambda: models(url, key)) == ["llama2-70b"]
     children = launcher.children(recursive=True)
-    listening = [each for child in children for each in child.net_connections() if not each.raddr]
+    pids = {child.pid for child in children}
+    listening = [each for each in psutil.net_connections() if each.pid in pids and not each.raddr]
     assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
     with pytest.raises(Refused, match="401"):
         tokens(url, "llama2-70b", [7] * 50, 5, "another key")
@@ -96,7 +98,11 @@ def test_embedded_workers_get_a_core_each_and_end_with_a_killed_launcher(
     assert until(lambda: models(url)) == [str(model)]
     assert len(tokens(url, str(model), [7] * 50, 10)) == 10
     children = launcher.children(recursive=True)
-    cores = [each.cpu_affinity() for each in children if {"prefill", "decode"} & {*each.cmdline()}]
+    cores = []
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):  # the launcher's `sleep`
+            if {"prefill", "decode"} & {*child.cmdline()}:
+                cores.append(child.cpu_affinity())
     mine = sorted(os.sched_getaffinity(0))
     assert sorted(cores) == sorted([core] for core in (mine * 2)[:2])
     launcher.kill()

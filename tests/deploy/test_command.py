@@ -1,0 +1,136 @@
+"""`splitserve deploy`, from stored results."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness.cli.main import main
+from harness.results import LayoutResult, Results, write_results
+from harness.spec_file import read_spec
+from splitserve.deployment import Bounds
+from tests.deploy.deployments import AWKWARD, deployment_of
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def deploy(tmp_path, monkeypatch, capsys):
+    """Runs the command on a made-up sweep, whose settings no planner would choose."""
+    rows = tuple(
+        LayoutResult(
+            layout=layout,
+            basis="measured",
+            valid=qps > 0,
+            qps=qps,
+            tokens_per_s=270 * qps,
+            limited_by="TPOT",
+            groups=deployment_of(layout, engine={"max_batch_size": 77}).groups,
+        )
+        for layout, qps in (("3P+5D", 101.5), ("8A", 90.0), ("7P+1D", 0.0))
+    )
+    spec = read_spec(EXAMPLES / "llama2-70b-server.toml")
+    sweep = Results(
+        basis="measured",
+        best="3P+5D",
+        verdict="",
+        layouts=rows,
+        spec=spec,
+        bounds=Bounds(2000, 200),
+    )
+    write_results(tmp_path / AWKWARD, sweep)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags):
+        given = ["--from", AWKWARD, "--target", "shell", "--out", "out", "--json", *flags]
+        code, output = main(["deploy", *given]), capsys.readouterr()
+        assert code in (0, 2) and (code == 0 or not output.out)
+        return output.err if code else json.loads(output.out)
+
+    return run
+
+
+def engine(name):
+    return yaml.safe_load(Path(f"out/{name}-tp1.yaml").read_text())
+
+
+@pytest.mark.parametrize("target", ["shell", "compose", "kubernetes"])
+def test_the_winner_keeps_its_settings_and_its_rate(deploy, target):
+    summary = deploy("--target", target)
+    assert (summary["layout"], summary["qps"], summary["basis"]) == ("3P+5D", 101.5, "measured")
+    assert summary["files"] == sorted(path.name for path in Path("out").iterdir())
+    assert engine("decode")["max_batch_size"] == 77
+    assert "llama2-70b.Server.target_qps = 101.5\n" in Path("out/user.conf").read_text()
+    assert any("--image" in note for note in summary["notes"]) == (target == "kubernetes")
+
+
+def test_a_sweeps_batched_stream_is_noted_and_can_be_changed_alone(deploy):
+    assert any("50 tokens a chunk" in note for note in deploy()["notes"])
+    assert not deploy("--stream-interval", "1")["notes"]
+    assert (engine("decode")["stream_interval"], engine("decode")["max_batch_size"]) == (1, 77)
+
+
+def test_another_setting_has_the_layout_planned_afresh(deploy):
+    summary = deploy("--layout", "1A", "--workload", "900:8", "--min-duration-s", "20")
+    assert summary["basis"] == "predicted"
+    assert "workload changed" in summary["notes"][0]
+    assert engine("aggregated")["max_batch_size"] != 77
+
+
+def test_writing_again_sets_aside_what_no_longer_applies(deploy):
+    deploy()
+    summary = deploy("--layout", "8A", "--target", "compose")
+    left = {path.name for path in Path("out").iterdir()} - set(summary["files"])
+    assert left == {"launch.sh.old", "prefill-tp1.yaml.old", "decode-tp1.yaml.old"}
+
+
+def test_a_layout_that_met_no_bounds_gets_no_rate(deploy):
+    deploy()
+    summary = deploy("--layout", "7P+1D")
+    assert summary["qps"] is None and "at no rate" in summary["notes"][0]
+    assert not Path("out/user.conf").exists()
+
+
+def test_a_file_that_we_did_not_write_is_left_alone(deploy):
+    Path("out").mkdir()
+    Path("out/Dockerfile").write_text("mine")
+    assert "already has Dockerfile" in deploy()
+    assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
+
+
+def test_a_relative_python_is_found_from_the_launchers_folder(deploy, tmp_path):
+    deploy("--worker-python", f"{AWKWARD}/python")
+    [line] = [x for x in Path("out/launch.sh").read_text().splitlines() if "worker_python=" in x]
+    printed = subprocess.check_output(["bash", "-c", f'{line}; printf %s "$worker_python"'])
+    assert printed.decode() == f"{tmp_path}/{AWKWARD}/python"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--from", "."], "results.json"),
+        ([AWKWARD], "with --from"),
+        (["--layout", "8A", "--layout", "3P+5D"], "choose one"),
+        (["--layout", "9A"], "needs 9 devices"),
+        (["--qps", "nan"], "--qps"),
+        (["--image", "a:b:c"], "--image"),
+        (["--host", "0.0.0.0:80"], "--host"),
+        (["--host", ""], "--host"),
+        (["--port", "0"], "--port"),
+        (["--checkpoint", "my models/llama"], "not a folder, nor a hub id"),
+        (["--checkpoint", AWKWARD], "has no config.json"),
+        (["--backend", "embedded"], "nvfp4"),
+        (["--nats", "nats://me:secret@127.0.0.1:4222"], "NATS_AUTH_PASSWORD"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(deploy, flags, message):
+    assert message in deploy(*flags)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("scenario", ["server", "interactive", "offline"])
+def test_each_example_is_the_reference_machine(scenario):
+    spec = read_spec(EXAMPLES / f"llama2-70b-{scenario}.toml")
+    assert (spec.scenario, spec.devices, spec.resolved_backend) == (scenario, 8, "trtllm")
