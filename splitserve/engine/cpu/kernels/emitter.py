@@ -43,12 +43,12 @@ class Emitter:
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, [left, right, addend])
 
-    def prefetch(self, pointer: Value) -> None:
-        """Never faults, so the address may lie past the end of an array."""
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        """Into that level of cache. Never faults, so the address may lie past an array's end."""
         kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
         address = self.builder.bitcast(pointer, I8.as_pointer())
-        self.builder.call(function, [address, I32(0), I32(3), I32(1)])
+        self.builder.call(function, [address, I32(0), I32(4 - level), I32(1)])
 
     @contextmanager
     def loop(self, count: Value) -> Iterator[Value]:

@@ -33,7 +33,8 @@ from splitserve.engine.cpu.target import (
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 2560  # ahead of the reads, in all of a tile's panels together
+_PREFETCH_BYTES = 8192  # ahead of the reads, in all of a tile's panels together
+_MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
 
 
@@ -81,7 +82,7 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
             is_past = builder.icmp_signed(">=", ahead, panel_bytes)
             ahead = builder.add(ahead, builder.select(is_past, to_next_strip, I64(0)))
         if num_rows > 2:
-            emit.prefetch(emit.at(builder.inttoptr(kv, I8.as_pointer()), index, kv_pace))
+            emit.prefetch(emit.at(builder.inttoptr(kv, I8.as_pointer()), index, kv_pace), level=2)
         for step in range(_UNROLL):
             vectors = []
             for panel in panels:
@@ -115,16 +116,16 @@ def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> N
 
 @kernel
 def _kv_pieces(
-    op: Op, model: Model, batch: Batch, num_tiles: int, num_strips: int
+    op: Op, model: Model, batch: Batch, num_rows: int, num_tiles: int, num_strips: int
 ) -> tuple[int, int, int]:
     """The KV blocks to prefetch (the first, and how many), and the pieces to cut each into.
 
-    Each tile fetches one piece, at most a line for each turn of its loop. A product of a single
-    tile fetches nothing, since it already waits for memory.
+    Each tile fetches one piece, at most a line for each turn of its loop. A product of a few
+    rows fetches nothing, since it already waits for memory.
     """
     first = batch.num_fetched_blocks * op.fetch_from // WHOLE_SHARE
     end = batch.num_fetched_blocks * op.fetch_to // WHOLE_SHARE
-    count = end - first if num_tiles > 1 else 0
+    count = end - first if num_rows > _MEMORY_BOUND_ROWS else 0
     fewest = (model.layer_bytes - 1) // (op.depth // _UNROLL * _LINE_BYTES) + 1
     return first, count, max(num_tiles * num_strips // max(count, 1), fewest)
 
@@ -142,7 +143,8 @@ def multiply(
     tiles_in_block = max(2, _ROW_BLOCK_FLOATS // (op.depth * MATMUL_ROWS))
     num_blocks = (num_tiles + tiles_in_block - 1) // tiles_in_block
     turns = op.depth // _UNROLL
-    first_kv, num_kv, num_pieces = _kv_pieces(op, model, batch, num_tiles, op.width // strip)
+    num_strips = op.width // strip
+    first_kv, num_kv, num_pieces = _kv_pieces(op, model, batch, num_rows, num_tiles, num_strips)
     piece_bytes = model.layer_bytes // num_pieces
     piece_pace = (piece_bytes + turns - 1) // turns
     for block in range(num_blocks):
@@ -153,7 +155,7 @@ def multiply(
         pace = (part_bytes * _UNROLL + op.depth - 1) // op.depth
         lead = panel_bytes if count > 1 else _PREFETCH_BYTES * PANEL_COLUMNS // strip
         rows, spare = num_rows // num_tiles, num_rows % num_tiles
-        kv_block, piece = divmod(first_tile * (op.width // strip) + first_strip * count, num_pieces)
+        kv_block, piece = divmod(first_tile * num_strips + first_strip * count, num_pieces)
         for column in range(first_strip * strip, end_strip * strip, strip):
             weights = op.weights + column * column_bytes
             for tile in range(first_tile, first_tile + count):
