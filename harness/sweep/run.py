@@ -12,7 +12,7 @@ from harness.mlperf.records import TrialFolders, layout_folder, owning
 from harness.mlperf.rules import run_rules
 from harness.mlperf.trial import Conduct
 from harness.models import bounds_of
-from harness.plan.api import device_count
+from harness.plan.api import device_count, plan
 from harness.report import write_report
 from harness.resolve import localize
 from harness.results import LayoutResult, Results, write_results
@@ -30,6 +30,7 @@ from splitserve.spec import Spec
 
 # Until a launch has been timed.
 _USUAL_STARTUP_S = {"embedded": 8.0, "emulated": 8.0, "trtllm": 300.0}
+_CPU_MAP_S = 60.0  # ample for the profiles that a winner map needs
 
 
 def sweep(spec: Spec, folder: Path, say: Say = to_stderr, *, fresh: bool = False) -> Results:
@@ -67,11 +68,20 @@ class _Sweep:
                 pending = sorted(
                     self._pending(), key=lambda each: bool(self._found[each.layout].best)
                 )
+            self._add_cpu_map()
         finally:  # what was measured before Ctrl-C is reported too
             results = self._results()
             write_results(self._folder, results)
             write_report(results, self._folder)
         return results
+
+    def _add_cpu_map(self) -> None:
+        """The map tries workers of several cores, which must be profiled: trials come first."""
+        if self._spec.device == "cpu" and self._plan and monotonic() + _CPU_MAP_S < self._end_s:
+            try:
+                self._plan = plan(self._spec, self._workload, with_map=True)
+            except SplitserveError as error:
+                self._say(f"The report has no winner map: {error}")
 
     def _pending(self) -> list[Candidate]:
         return [
@@ -195,7 +205,7 @@ class _Sweep:
         return row
 
     def _results(self) -> Results:
-        spec, plan = self._spec, self._plan
+        spec, planned = self._spec, self._plan
         rows = standings.ranked([self._row(each) for each in self._candidates], spec)
         best = self._found[rows[0].layout].best
         notes = [*self._warnings, *unofficial_note(spec, self._workload), *self._workload.notes]
@@ -211,8 +221,8 @@ class _Sweep:
             bounds=bounds_of(spec),
             official=bool(best and best.official),
             notes=tuple(notes),
-            published=plan.published if plan else None,
-            winner_map=plan.winner_map if plan else (),
+            published=planned.published if planned else None,
+            winner_map=planned.winner_map if planned else (),
         )
 
 

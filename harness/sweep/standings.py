@@ -83,7 +83,8 @@ def verdict_of(rows: Sequence[LayoutResult]) -> str:
     best, *others = rows
     if not best.valid:
         return f"No layout gave a valid result. {best.layout}: {best.limited_by.rstrip('.')}."
-    verdict = f"{best.layout} is best, with {best.tokens_per_s:,.1f} tokens/s ({best.basis})"
+    rate = f"{best.tokens_per_s:,.{0 if best.tokens_per_s >= 100 else 1}f}"
+    verdict = f"{best.layout} is best, with {rate} tokens/s ({best.basis})"
     valid = [row for row in others if row.valid]
     is_split = parse_layout(best.layout).prefill is not None
     other_kind = [row for row in valid if (parse_layout(row.layout).prefill is None) == is_split]

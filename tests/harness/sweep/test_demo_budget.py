@@ -7,7 +7,7 @@ import pytest
 
 from deploy.doctor import Findings
 from harness.mlperf import rules
-from harness.results import LoadPoint
+from harness.results import LoadPoint, MapCell
 from harness.spec_file import read_spec
 from harness.sweep import climb, run
 from harness.sweep.budget import parse_budget
@@ -18,12 +18,24 @@ from tests.deploy.deployments import deployment_of
 from tests.harness.sweep.test_search import trial
 
 DEMO = read_spec(Path(__file__).parents[3] / "examples/demo.toml")
+CELL = MapCell(
+    prompt_tokens=64,
+    output_tokens=16,
+    tpot_ms=200,
+    best="2A",
+    tokens_per_s=1,
+    aggregated_tokens_per_s=1,
+)
 
 
 def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
     """The aggregated layout is half as fast again. A plan is `error` times the truth."""
     clock = SimpleNamespace(now_s=0.0)
     limits = {"2A": 1.5 * split_qps, "1P+1D": split_qps}
+
+    def planned(*_, with_map=False):
+        clock.now_s += 30 * with_map
+        return SimpleNamespace(published=None, winner_map=(CELL,) * with_map)
 
     def candidates(*_):
         clock.now_s += first_run_s  # to download, compile and profile
@@ -32,7 +44,7 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
             LoadPoint(valid=True, qps=error * qps, tokens_per_s=1, **latencies)
             for qps in limits.values()
         )
-        return list(map(Candidate, limits, map(deployment_of, limits), points)), None
+        return list(map(Candidate, limits, map(deployment_of, limits), points)), planned()
 
     class Rig:
         def __init__(self, deployment, *_):
@@ -56,6 +68,7 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
     monkeypatch.setattr(climb, "ticker", lambda _: lambda *_: None)
     stand_ins = {
         "candidates": candidates,
+        "plan": planned,
         "Rig": Rig,
         "load_workload": lambda _: workload,
         "localize": lambda _: None,
@@ -82,3 +95,4 @@ def test_both_layouts_end_valid_in_time(
     results, seconds = swept(monkeypatch, tmp_path, workload, split_qps, error, first_run_s)
     assert [row.valid for row in results.layouts] == [True, True]
     assert seconds <= parse_budget(DEMO.budget) + 1 < 360
+    assert bool(results.winner_map) == ((split_qps, error) == (10, 1))
