@@ -43,7 +43,7 @@ def looser_bounds(runs: Runs, sizer: Sizer, layout: Layout, idle: LoadPoint) -> 
 def roomier_machines(spec: Spec, workload: Workload, num_devices: int) -> list[str]:
     options = list(_roomier(spec, workload, num_devices))
     if not options:
-        return ["It fits no worker of up to 16 GPUs: use a smaller model or shorter requests."]
+        return ["It fits no worker on one machine: use a smaller model or shorter requests."]
     return [f"The nearest that fits: {'; or '.join(options)}."]
 
 

@@ -1,12 +1,14 @@
 """What keeps a layout from going faster, in plain words."""
 
-from harness.plan.rate import Rate, broken_bound
+from harness.plan.rate import Bound, Rate, broken_bound
 from harness.plan.runs import Run, Runs
 from harness.plan.steady import steady_state
 from harness.results import LoadPoint
 from splitserve.layout import Role
 
 _NOTABLE_SHARE = 0.2
+_NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
+_SLOW_STEP_SHARE = 0.7  # of the TPOT bound; shorter steps are not what breaks it
 
 
 def limited_by(runs: Runs, rate: Rate, point: LoadPoint) -> str:
@@ -36,25 +38,29 @@ def missed(runs: Runs, point: LoadPoint) -> str:
     return " and ".join(over) or "too many queries are late for LoadGen's early stopping"
 
 
-def _cause(runs: Runs, run: Run, broken: str | None) -> str:
+def _cause(runs: Runs, run: Run, broken: Bound | None) -> str:
     if len(run.groups) == 1:
-        return _generating(run, broken)
+        return _generating(runs, run, broken, has_prompts=True)
     prefill, last = run.groups
     workers = run.outcome.workers
     local = float(workers["num_local"].sum()) / len(run.queries.arrivals_ms)
     prefill_qps = prefill.pool.count * steady_state(prefill, runs.shape).qps
     load = min(1.0, run.qps * (1 - local) / prefill_qps)
-    if last.pool.role is Role.AGGREGATED:
+    if local >= _NO_PROMPTS:
         shares = f"prefill is {load:.0%} busy, and the other workers take {local:.0%} of prompts"
-        return f"{shares}; {_generating(run, broken)}"
-    most_qps = last.pool.count * steady_state(last, runs.shape, runs.most_step_ms).qps
-    spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
+        return f"{shares}; {_generating(runs, run, broken, has_prompts=True)}"
+    spare = 1.0
+    if runs.shape.decodes:
+        most_qps = last.pool.count * steady_state(last, runs.shape, runs.most_step_ms, 0.0).qps
+        spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
+    as_split = "; it acts as a split" * (last.pool.role is Role.AGGREGATED)
     if broken == "TTFT" or (broken is None and load > 1 - spare):
-        return f"prefill is {load:.0%} busy while decode has {spare:.0%} to spare"
-    return f"{_generating(run, 'TPOT')}, while prefill idles {1 - load:.0%}"
+        return f"prefill is {load:.0%} busy while decode has {spare:.0%} to spare{as_split}"
+    decode = _generating(runs, run, "TPOT", has_prompts=False)
+    return f"{decode}, while prefill idles {1 - load:.0%}{as_split}"
 
 
-def _generating(run: Run, broken: str | None) -> str:
+def _generating(runs: Runs, run: Run, broken: Bound | None, *, has_prompts: bool) -> str:
     """The state of the pool that generates."""
     engine, workers = run.groups[-1].engine, run.outcome.workers
     pool = workers[workers["pool"] == len(run.groups) - 1]
@@ -71,10 +77,13 @@ def _generating(run: Run, broken: str | None) -> str:
     if full[what] >= _NOTABLE_SHARE:
         return f"{what} is full {full[what]:.0%} of the time"
     batch, step_ms = pool["num_counted_decodes"].sum() / num_steps, busy_ms / num_steps
-    steps = (
-        f"steps of {batch:,.{int(batch < 10)}f} requests take {step_ms:,.{int(step_ms < 100)}f} ms"
-    )
+    steps = f"steps of {batch:,.{int(batch < 10)}f} requests" if runs.shape.decodes else "steps"
+    steps += f" take {step_ms:,.{int(step_ms < 100)}f} ms"
     if broken == "TTFT":
-        return f"long prompts wait in bursts; {steps}"
-    stalls = run.groups[-1].pool.role is Role.AGGREGATED and broken == "TPOT"
-    return f"{steps}, and longer with prompts in them" if stalls else steps
+        return f"prompts queue in bursts; {steps}"
+    if has_prompts:
+        return f"{steps}, and longer with prompts in them" if broken == "TPOT" else steps
+    is_roomy = step_ms < _SLOW_STEP_SHARE * runs.most_step_ms
+    if is_roomy and batch > min(engine.max_batch_size, engine.max_num_tokens) / 2:
+        return f"hand-offs wait for room in the batch of {engine.max_batch_size:,}; {steps}"
+    return steps

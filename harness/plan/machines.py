@@ -101,6 +101,11 @@ class GpuMachine:
                 f"{self.config.num_kv_heads} KV heads; use tp "
                 f"{' or '.join(map(str, self.tp_sizes()))}"
             )
+        if tp > self.gpu.domain:
+            raise BadInput(
+                f"layout {layout}: a worker must lie within one machine, and that has at most "
+                f"{self.gpu.domain} x {self.model.device}"
+            )
         rate = self.gpu.link_gb_per_s(self._link or self.gpu.usual_link(layout.num_devices))
         assert rate is not None
         # A hand-off uses as many links as the smaller of its two workers has GPUs.

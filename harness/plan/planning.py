@@ -64,7 +64,7 @@ def make_plan(
         best=ranked[0].layout if ranked[0].valid else None,
         verdict=verdict(ranked, machine.error) if qps is None else verdict_at(ranked, qps),
         layouts=tuple(ranked),
-        spec=structs.replace(spec, devices=num_devices),
+        spec=structs.replace(spec, devices=num_devices, workload=spec.workload or workload.name),
         bounds=runs.bounds,
         notes=tuple(notes),
         published=published_for(spec, workload, num_devices),
@@ -182,8 +182,8 @@ def _method_notes(search: Search, num_layouts: int, qps: float | None) -> list[s
         finalists = ", ".join(str(layout) for layout in ranked if layout in search.finalists)
         pruned = num_layouts - len(ranked)
         notes.append(
-            f"Tuned and simulated at full length: {finalists}. The others had shorter runs and "
-            "less tuning; name one with --layout for more."
+            f"Simulated at full length: {finalists}. Only the leaders of each kind are fully "
+            "tuned; name a layout with --layout to tune it too."
             + f" Of {num_layouts} layouts, {pruned} were ruled out and are not listed."
             * bool(pruned)
         )

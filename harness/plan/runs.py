@@ -21,7 +21,7 @@ Groups = tuple[WorkerGroup, ...]
 MOST_QUERIES_A_DEVICE, MOST_QUERIES = 110_000, 2_500_000
 _MOST_TOKENS = 10**9  # generated in a run, which bounds its steps
 # A short run lasts several requests' lives, so that batches fill, and has a tail worth judging.
-_SHORT_LIVES, _SHORT_QUERIES = 6, 6000
+_SHORT_LIVES, _SHORT_QUERIES, _LIGHT_QUERIES = 6, 6000, 1500
 _LAST_QUERIES = 32
 _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
 
@@ -45,6 +45,21 @@ def offline_in_flight(groups: Groups) -> int:
     last = groups[-1]
     batch = min(last.engine.max_batch_size, last.engine.max_num_tokens)
     return math.ceil(1.5 * last.pool.count * batch) + 2 * groups[0].pool.count
+
+
+def _offline_qps(outcome: Outcome, full_length: int) -> float:
+    """The queries that a cut run left out go at the pace that it kept while its workers were full.
+
+    Otherwise its start and its tail would weigh more than they do, and favour small batches.
+    """
+    ends_ms = np.sort(outcome.latency_ms)
+    count, total_ms = len(ends_ms), float(ends_ms[-1])
+    full_ms = ends_ms[(ends_ms > outcome.last_sent_ms / 3) & (ends_ms <= outcome.last_sent_ms)]
+    if count == full_length or len(full_ms) < count / 4:
+        return 1000 * count / total_ms
+    # Answers of one length end in waves, which sway a fitted line less than its two ends.
+    query_ms = float(np.polyfit(np.arange(len(full_ms)), full_ms, 1)[0])
+    return 1000 * full_length / (total_ms + (full_length - count) * query_ms)
 
 
 class Runs:
@@ -82,7 +97,7 @@ class Runs:
         queries = self._queries(qps, count)
         if self.is_offline:
             outcome = simulate(groups, self.bounds, queries, offline_in_flight(groups))
-            achieved = count / float(outcome.latency_ms.max()) * 1000
+            achieved = _offline_qps(outcome, max(count, full_length))
             return Run(groups, achieved, True, queries, outcome, full_length)
         allowed = rules.max_late(full_length, self.bounds.percentile)
         max_late = (allowed or 0) * count // full_length
@@ -99,7 +114,9 @@ class Runs:
         life_s = (self.shape.decodes + 1) * step_ms / 1000
         lives = _SHORT_LIVES * (4 if self.is_offline else 1)  # there the tail must weigh little
         one_pass = len(self.workload) if self._is_trace else 0  # a trace's worst burst may be last
-        return max(_SHORT_QUERIES, one_pass, int(lives * life_s * qps))
+        # Requests that seldom meet take a step for each token, and have no queue to wait for.
+        fewest = _SHORT_QUERIES if life_s * qps > groups[-1].pool.count else _LIGHT_QUERIES
+        return max(fewest, one_pass, int(lives * life_s * qps))
 
     def tokens_per_s(self, run: Run) -> float:
         outputs, arrivals_ms = run.queries.output_lens, run.queries.arrivals_ms

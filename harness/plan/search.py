@@ -21,6 +21,7 @@ _SCREENED_QUERIES = 1_500_000  # beyond that many layouts, what each kind may sp
 _FEWEST_SCREENED = 2  # of each kind
 _RIVAL_SHARE = 0.93  # tuning can lift a layout that is this near the best of its kind
 _MOST_FINALISTS = 6
+_SMALL_MACHINE = 16  # devices
 
 
 @dataclass
@@ -35,7 +36,8 @@ class Search:
         run = self.rates[layout].run
         if run.valid:
             return self.runs.tokens_per_s(run)
-        return -self.runs.pressure(self.runs.point(run))
+        # To two figures, so that of equal misses the simplest layout is the nearest.
+        return -float(f"{self.runs.pressure(self.runs.point(run)):.2g}")
 
     def ranked(self) -> list[Layout]:
         return sorted(self.rates, key=lambda each: (-self.score(each), KINDS.index(kind_of(each))))
@@ -54,6 +56,16 @@ class Search:
         )
         while not roughly and (first := self.ranked()[0]) not in self.finalists:
             self._finish(first, tunes=len(self.finalists) < _MOST_FINALISTS)
+        if not roughly:
+            self._finish_close()
+
+    def _finish_close(self) -> None:
+        """A short run flatters, so what is called too close to call should have had a long one."""
+        first, *rest = self.ranked()
+        least = (1 - self.sizer.machine.error) * self.score(first)
+        close = [each for each in rest if each not in self.finalists and self.score(each) >= least]
+        if least > 0 and first.num_devices <= _SMALL_MACHINE:
+            in_parallel(lambda each: self._finish(each, tunes=False), close[:_MOST_FINALISTS])
 
     def _promising(self, layouts: Sequence[Layout], roughly: bool) -> list[Layout]:
         if len(layouts) <= _MOST_SCREENED and not roughly:
@@ -100,7 +112,7 @@ class Search:
 
     def _rivals(self, layout: Layout, leader: Layout) -> bool:
         """A large machine's runners-up differ from its leader only by a worker or two."""
-        is_small = leader.num_devices <= 16
+        is_small = leader.num_devices <= _SMALL_MACHINE
         return is_small and self.score(layout) > max(_RIVAL_SHARE * self.score(leader), 0)
 
     def _tune(self, layout: Layout) -> None:

@@ -234,7 +234,8 @@ class Sizer:
             if excess == least and qps >= _NEAR_BEST * fastest
         )
         # Steps vary around the average one, so the budget needs room above it where that is free.
-        for _ in range(2):
+        # In Offline they are all full.
+        for _ in range(0 if self.spec.scenario == "offline" else 2):
             if index + 1 < len(options) and scores[index + 1][0] == least:
                 index += 1
         return options[index]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.models import PRESETS, bounds_of, weights_of
-from harness.plan.candidates import kind_of
+from harness.plan.candidates import KINDS, kind_of
 from harness.plan.fitted import fitted
 from harness.results import LayoutResult, Published
 from harness.workload.workload import Workload
@@ -33,9 +33,11 @@ def verdict(ranked: Sequence[LayoutResult], error: float) -> str:
     if not close:
         return f"{answer}."
     more = f" and {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
+    simplest = min((best.layout, *close), key=_complexity)
     return (
         f"{answer}. Too close to call against {', '.join(close[:_MOST_NAMED])}{more}, within the "
         f"planner's own error of {error:.0%}: `splitserve sweep` can settle it."
+        + f" The simplest of them to run is {simplest}." * (simplest != best.layout)
     )
 
 
@@ -69,6 +71,11 @@ def published_for(spec: Spec, workload: Workload, num_devices: int) -> Published
         if (best.model, best.weights, best.device, best.num_devices, best.scenario) == asked:
             return Published(tokens_per_s=best.tokens_per_s, source=best.source)
     return None
+
+
+def _complexity(name: str) -> tuple[int, int]:
+    layout = parse_layout(name)
+    return KINDS.index(kind_of(layout)), max(pool.tp for pool in layout.pools)
 
 
 def _is_aggregated(result: LayoutResult) -> bool:
