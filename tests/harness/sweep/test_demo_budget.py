@@ -95,4 +95,4 @@ def test_both_layouts_end_valid_in_time(
     results, seconds = swept(monkeypatch, tmp_path, workload, split_qps, error, first_run_s)
     assert [row.valid for row in results.layouts] == [True, True]
     assert seconds <= parse_budget(DEMO.budget) + 1 < 360
-    assert bool(results.winner_map) == ((split_qps, error) == (10, 1))
+    assert bool(results.winner_map) == (split_qps > 1 and error == 1)  # with time to spare
