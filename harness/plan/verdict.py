@@ -37,7 +37,8 @@ def verdict(ranked: Sequence[LayoutResult], error: float) -> str:
     return (
         f"{answer}. Too close to call against {', '.join(close[:_MOST_NAMED])}{more}, within the "
         f"planner's own error of {error:.0%}: `splitserve sweep` can settle it."
-        + f" The simplest of them to run is {simplest}." * (simplest != best.layout)
+        + f" The simplest of them to run is {simplest}."
+        * (simplest != best.layout)
     )
 
 

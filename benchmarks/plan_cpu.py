@@ -1,0 +1,54 @@
+"""The plan for this CPU, from a profile alone, against the median of three sweeps.
+
+The model, prompts and bounds are those of examples/demo.toml. Predicted and measured runs alike
+last 12 s, and each sweep searches to 8%.
+"""
+
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from msgspec import structs
+
+from benchmarks.engine_steps import use_cores
+from benchmarks.table import Row, record
+from harness.plan.api import plan
+from harness.spec_file import read_spec
+from harness.sweep.run import sweep
+from harness.workload.load import load_workload
+
+DEMO = Path(__file__).parent.parent / "examples" / "demo.toml"
+_SWEEPS = 3
+
+
+def main():
+    use_cores(2, sorted(os.sched_getaffinity(0)))
+    spec = structs.replace(read_spec(DEMO), port=0, min_duration_s=12, precision=0.08, budget=None)
+    planned = plan(spec, load_workload(spec))
+    measured = []
+    for _ in range(_SWEEPS):
+        with tempfile.TemporaryDirectory() as folder:
+            measured += sweep(spec, Path(folder)).layouts
+    rows = []
+    for ours in planned.layouts:
+        rates = sorted(
+            one.tokens_per_s * one.valid for one in measured if one.layout == ours.layout
+        )
+        median = statistics.median(rates)
+        rows.append(
+            Row(
+                f"Plan against sweep on this CPU, {ours.layout}, tokens/s",
+                f"{ours.tokens_per_s:.1f} predicted",
+                f"{median:.1f} measured ({rates[0]:.1f} to {rates[-1]:.1f})",
+                "",
+                f"{ours.tokens_per_s / median:.2f}x" if median else "",
+                "0.75x to 1.25x",
+                "predicted, measured",
+            )
+        )
+    record("plan_cpu", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""`splitserve plan`, as its users run it."""
+
+import json
+from functools import cache
+from typing import get_args
+
+import pytest
+from msgspec import structs
+
+from harness.models import PRESETS
+from harness.results import read_results, write_results
+from splitserve.layout import parse_layout
+from splitserve.spec import Device
+from tests.harness.mlperf.command import splitserve
+
+REFERENCE = "--model llama2-70b --device rtx-pro-6000 --workload openorca"
+QUICK = "--min-duration-s 20"
+
+
+@cache
+def planned(flags):
+    outcome = splitserve("plan", *flags.split(), "--json")
+    assert outcome.code == 0, outcome.err
+    return outcome.document
+
+
+def rows(flags):
+    return {row["layout"]: row for row in planned(flags)["layouts"]}
+
+
+def only(flags):
+    [row] = planned(flags)["layouts"]
+    return row
+
+
+def model_folder(folder, **changes):
+    config = {
+        "architectures": ["Qwen2ForCausalLM"],
+        "num_hidden_layers": 28,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+        "max_position_embeddings": 32768,
+    }
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def test_the_reference_machine_matches_its_published_server_and_offline_results():
+    server = rows(f"{REFERENCE} --devices 8")["8A"]
+    offline = only(f"{REFERENCE} --layout 8A --scenario offline")
+    assert server["tokens_per_s"] == pytest.approx(28_973, rel=0.03)
+    assert offline["tokens_per_s"] == pytest.approx(29_797, rel=0.03)
+    assert server["num_queries"] == 73_728
+
+
+def test_the_published_settings_give_the_published_tpot_and_interactive_rate():
+    at_load = only(f"{REFERENCE} --layout 8A --qps 109 --max-batch-size 1024 --max-num-tokens 1280")
+    interactive = only(f"{REFERENCE} --layout 8A --scenario interactive --max-num-tokens 2048")
+    assert at_load["tpot_mean_ms"] == pytest.approx(168, rel=0.2)
+    assert interactive["tokens_per_s"] == pytest.approx(6_263, rel=0.15)
+    assert interactive["groups"][0]["engine"]["max_num_tokens"] == 2048
+
+
+def test_every_layout_is_ranked_and_keeps_its_bounds():
+    plan = planned(f"{REFERENCE} --devices 8")
+    found = plan["layouts"]
+    assert (plan["format"], plan["basis"], plan["best"]) == (1, "predicted", found[0]["layout"])
+    assert {"8A", "1Atp8", "1P+7D", "7P+1D", "2P+6A", "2P+3Dtp2"} <= {r["layout"] for r in found}
+    valid = [row for row in found if row["valid"]]
+    assert valid == sorted(valid, key=lambda row: -row["tokens_per_s"])
+    for row in valid:
+        assert row["ttft_p99_ms"] <= 2000 and row["tpot_p99_ms"] <= 200
+        assert 0 < row["share_of_limit"] < 1
+        assert row["tokens_per_s_per_device"] == pytest.approx(row["tokens_per_s"] / 8)
+    assert plan["published"]["source"].startswith("MLPerf Inference")
+
+
+def test_each_split_names_the_pool_that_limits_it():
+    found = rows(f"{REFERENCE} --devices 8")
+    assert found["1P+7D"]["limited_by"].startswith("TTFT: prefill is 9")
+    assert "to spare" in found["1P+7D"]["limited_by"]
+    assert "prefill idles" in found["6P+2D"]["limited_by"]
+    assert "batch of" in found["3P+5D"]["limited_by"]
+
+
+def test_layouts_within_the_error_are_too_close_to_call_and_had_full_runs():
+    plan = planned(f"{REFERENCE} --devices 8")
+    best, *rest = plan["layouts"]
+    for row in rest:
+        assert row["too_close_to_call"] == (row["tokens_per_s"] >= 0.95 * best["tokens_per_s"])
+    close = [row for row in rest if row["too_close_to_call"]]
+    assert close and {row["num_queries"] for row in close} == {73_728}
+    assert f"Too close to call against {close[0]['layout']}" in plan["verdict"]
+
+
+def test_a_tight_tpot_favours_a_split_and_the_simplest_near_winner_is_named():
+    flags = "--scenario interactive --layout 8A --layout 2p6d --layout 2P+3Dtp2"
+    plan, found = planned(f"{REFERENCE} {flags}"), rows(f"{REFERENCE} {flags}")
+    assert found["2P+6D"]["tokens_per_s"] > 1.3 * found["8A"]["tokens_per_s"]
+    assert plan["verdict"].endswith("The simplest of them to run is 2P+6D.")
+
+
+def test_the_best_rate_passes_and_a_little_more_fails():
+    best = rows(f"{REFERENCE} --devices 8")["8A"]
+    at, over = (only(f"{REFERENCE} --layout 8A --qps {best['qps'] * by}") for by in (1, 1.03))
+    assert at["valid"] and at["tokens_per_s"] == pytest.approx(best["tokens_per_s"])
+    assert not over["valid"] and "against" in over["limited_by"]
+
+
+@pytest.mark.parametrize("device", [name for name in get_args(Device) if name != "cpu"])
+def test_every_gpu_plans_both_presets_within_its_physical_limit(device):
+    for model in PRESETS:
+        layout = "1Atp4" if (model, device) == ("llama2-70b", "a100") else "1Atp2"
+        plan = planned(f"--model {model} --device {device} --layout {layout} {QUICK}")
+        assert 0.15 < plan["layouts"][0]["share_of_limit"] < 0.9
+        is_unfitted = device not in ("rtx-pro-6000", "h200", "b200", "gb200")
+        assert any("No published result" in note for note in plan["notes"]) == is_unfitted
+
+
+@pytest.mark.parametrize(("devices", "workload"), [(1, "500:50"), (3, "500:50"), (72, "3000:8")])
+def test_a_plan_uses_the_whole_machine_and_no_more(devices, workload):
+    flags = f"--model llama2-70b --device h200 --devices {devices} --workload {workload} {QUICK}"
+    sizes = [parse_layout(name).num_devices for name in rows(flags)]
+    assert set(sizes) == {devices} and rows(flags)[f"{devices}A"]["valid"]
+    assert (len(sizes) > 1) == (devices > 1)
+
+
+def test_any_dense_config_is_planned_and_narrower_weights_are_faster(tmp_path):
+    flags = f"--device h100 --layout 1A --workload 500:200 {QUICK}"
+    wide = only(f"--model {model_folder(tmp_path)} {flags}")
+    narrow = only(f"--model {tmp_path / 'config.json'} --weights fp8 {flags}")
+    assert 1.2 < narrow["tokens_per_s"] / wide["tokens_per_s"] < 2.2
+
+
+def test_a_slower_link_lengthens_the_hand_off():
+    flags = f"--model llama2-70b --device h200 --layout 1P+1D --workload 3000:50 --qps 0.5 {QUICK}"
+    nvlink, network = (only(f"{flags} --link {link}")["stages"] for link in ("nvlink", "network"))
+    wire_ms = 3000 * 163_840 / 50e6
+    assert wire_ms < network["handoff_ms"] - nvlink["handoff_ms"] < 2 * wire_ms
+
+
+@pytest.mark.parametrize("bound", ["--tpot-ms 5", "--ttft-ms 10"])
+def test_impossible_bounds_come_with_bounds_that_work(bound):
+    plan = planned(f"{REFERENCE} --devices 2 {bound}")
+    assert plan["best"] is None and plan["verdict"].startswith("No layout meets the bounds")
+    advice = plan["notes"][0].removeprefix("The nearest that works is ").partition(",")[0]
+    assert advice.split()[0] == bound.split()[0]
+    assert planned(f"{REFERENCE} --devices 2 {advice}")["best"]
+
+
+def test_a_model_that_does_not_fit_comes_with_machines_that_hold_it():
+    flags = f"--model llama2-70b --device h100 --devices 1 --weights bf16 {QUICK}"
+    plan = planned(flags)
+    assert plan["best"] is None and "does not fit one h100" in plan["verdict"]
+    options = plan["notes"][0].removeprefix("The nearest that fits: ").rstrip(".").split("; or ")
+    assert len(options) == 3
+    assert all(planned(f"{flags} {option}")["best"] for option in options)
+
+
+def test_a_price_gives_the_cost_of_a_million_tokens():
+    row = only(f"{REFERENCE} --layout 2A --price 1.8 {QUICK}")
+    millions_an_hour = row["tokens_per_s"] * 3600 / 1e6
+    assert row["cost_per_million_tokens"] == pytest.approx(2 * 1.8 / millions_an_hour)
+
+
+def test_a_published_result_is_shown_only_for_mlperfs_own_question():
+    assert planned(f"{REFERENCE} --layout 2A {QUICK}")["published"]
+    assert planned(f"{REFERENCE} --layout 2A --tpot-ms 100 {QUICK}")["published"] is None
+
+
+def test_one_token_answers_have_no_tpot():
+    found = rows(f"--model llama2-70b --device h200 --devices 2 --workload 2000:1 {QUICK}")
+    assert found["2A"]["tpot_p99_ms"] is None
+    assert found["2A"]["qps"] > 1.8 * found["1P+1D"]["qps"] > 0
+
+
+def test_the_table_says_that_it_is_predicted_and_names_the_default_workload():
+    outcome = splitserve("plan", "--model", "llama2-70b", "--device", "h200", "--devices", 1)
+    assert outcome.out.startswith("Predicted: llama2-70b on 1 x h200, openorca, Server")
+    assert "1A is predicted to serve" in outcome.out
+
+
+def test_a_plan_is_written_with_its_map_but_never_over_measurements(tmp_path):
+    words = ["plan", *f"{REFERENCE} --devices 2 {QUICK}".split(), "--out", tmp_path]
+    assert splitserve(*words).code == 0
+    results = read_results(tmp_path)
+    assert len(results.winner_map) == 12 and list(tmp_path.glob("*.html"))
+    write_results(tmp_path, structs.replace(results, basis="measured"))
+    assert splitserve(*words).code == 2
+    assert read_results(tmp_path).basis == "measured"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--devices 73", "at most 72 devices"),
+        ("--devices 4 --layout 3P+5D", "needs 8 devices"),
+        ("--layout 2Atp3", "tp3 does not divide"),
+        ("--layout 1Atp16", "within one machine"),
+        ("--link nvlink", "has no NVLink"),
+        ("--device h100 --weights nvfp4", "cannot compute with nvfp4"),
+        ("--scenario offline --qps 3", "takes no --qps"),
+        ("--qps nan", "give a rate"),
+        ("--min-queries 10", "raise --min-queries to 459"),
+        ("--layout 1A --kv-blocks 2", "the longest request"),
+        ("--device cpu", "name a GPU with --device"),
+        ("--calibration missing.json", "missing.json"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(flags, cause):
+    outcome = splitserve("plan", *REFERENCE.split(), *flags.split(), "--json")
+    assert (outcome.code, outcome.out) == (2, "")
+    assert cause in outcome.err and outcome.err.count("\n") == 1
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    folder = model_folder(tmp_path, num_experts=8)
+    outcome = splitserve("plan", "--model", folder, "--device", "h100", "--workload", "100:10")
+    assert outcome.code == 2 and "mixture of experts" in outcome.err
