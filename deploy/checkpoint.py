@@ -3,6 +3,7 @@
 TensorRT-LLM takes the precision from the checkpoint and has no setting for it.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,12 @@ def precision_of(folder: Path) -> Weights | None:
 
 def _table(path: Path, key: str) -> dict[str, Any]:
     try:
-        document = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict)
+        # Python's own reader, since transformers writes `Infinity` into some models' configs.
+        document = msgspec.convert(json.loads(path.read_bytes()), dict)
         return msgspec.convert(document.get(key) or {}, dict[str, Any])
     except FileNotFoundError:
         return {}
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} is damaged: {error}") from error

@@ -143,7 +143,7 @@ def test_a_block_size_that_tensorrt_llm_cannot_use_is_refused():
 @pytest.mark.parametrize(
     ("name", "content", "held"),
     [
-        ("config.json", {}, "bf16"),
+        ("config.json", {"time_step_limit": [0, float("inf")]}, "bf16"),
         ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "nvfp4"),
     ],
