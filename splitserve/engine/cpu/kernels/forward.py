@@ -33,7 +33,7 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
             return
         num_items, num_shares = num_rows, model.num_threads
         if op.kind == Kind.MULTIPLY:
-            num_items = op.width // strip_columns(num_rows)
+            num_items = op.width // strip_columns(op.format, num_rows)
         elif op.kind == Kind.ROTATE_AND_STORE or op.kind == Kind.ATTEND:
             num_items = num_shares = num_spans * model.num_kv_heads
         share = (num_items + num_shares - 1) // num_shares

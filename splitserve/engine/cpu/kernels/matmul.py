@@ -23,13 +23,7 @@ from splitserve.engine.cpu.kernels.emitter import (
 )
 from splitserve.engine.cpu.kernels.primitives import FLOATS, floats, ints, kernel, primitive
 from splitserve.engine.cpu.records import WEIGHT_BYTES, WHOLE_SHARE, Batch, Format, Model, Op
-from splitserve.engine.cpu.target import (
-    LANES,
-    MATMUL_ROWS,
-    PADDED_COLUMNS,
-    PANEL_COLUMNS,
-    WIDENS_FP16,
-)
+from splitserve.engine.cpu.target import LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
@@ -38,9 +32,16 @@ _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
 
 
-def _strip_columns(num_rows: int) -> int:
-    """One or two rows take several panels at once, for enough sums to hide their latency."""
-    return PADDED_COLUMNS if num_rows == 1 else PANEL_COLUMNS * (2 if num_rows == 2 else 1)
+def _strip_columns(stored: int, num_rows: int) -> int:
+    """One or two rows take a cache line of weights for each input, from several panels if need be.
+
+    With less, they would wait for the latency of their sums. With more, there would be more
+    streams, which memory serves more slowly.
+    """
+    if num_rows > 2:
+        return PANEL_COLUMNS
+    columns = max(PANEL_COLUMNS, _LINE_BYTES // WEIGHT_BYTES[stored])
+    return columns if num_rows == 1 else min(columns, 2 * PANEL_COLUMNS)
 
 
 strip_columns = kernel(_strip_columns)
@@ -68,7 +69,7 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
     lead, pace, kv, kv_pace = arguments[7:]
     emit = Emitter(builder, LANES)
     line_bytes = PANEL_COLUMNS * WEIGHT_BYTES[stored]
-    num_panels = _strip_columns(num_rows) // PANEL_COLUMNS
+    num_panels = _strip_columns(stored, num_rows) // PANEL_COLUMNS
     first = builder.inttoptr(weights, I8.as_pointer())
     panels = [emit.at(first, depth, panel * line_bytes) for panel in range(num_panels)]
     panel_bytes = builder.mul(depth, I64(line_bytes))
@@ -135,7 +136,7 @@ def multiply(
     op: Op, model: Model, batch: Batch, num_rows: int, first_strip: int, end_strip: int
 ) -> None:
     """`target = source @ weights`, for some strips of the columns."""
-    strip = strip_columns(num_rows)
+    strip = strip_columns(op.format, num_rows)
     column_bytes = op.depth * WEIGHT_BYTES[op.format]
     panel_bytes = PANEL_COLUMNS * column_bytes
     # Rows are shared evenly among the tiles, so that no tile is left with too few.
