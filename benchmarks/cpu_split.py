@@ -1,12 +1,14 @@
 """Does `1P+1D` ever beat `2A` on this CPU? The planner picks the likeliest case, LoadGen tries it.
 
-Each layout is planned at every token budget and runs with its best. Bounds are at p90, and a
-trial lasts 20 s or 44 queries, so only cases where both layouts should reach `LEAST_QPS` are tried.
+Bounds are tried as multiples of a lone request's latencies, so the cases suit any CPU. `2A` depends
+on its token budget, and so runs at the two that are predicted best. Bounds are at p90, and a trial
+lasts 20 s or 44 queries, so only cases where both layouts should reach `LEAST_QPS` are tried.
 """
 
 import itertools
 import os
 import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,43 +18,68 @@ from benchmarks import race
 from benchmarks.engine_steps import use_cores
 from benchmarks.table import Row, record
 from deploy.launch import launched
-from harness.plan.api import plan
+from harness.plan.api import groups_for, plan
 from harness.resolve import localize, resolve
-from harness.results import LayoutResult
+from harness.results import LayoutResult, LoadPoint
 from harness.spec_file import read_spec
 from harness.workload.load import load_workload
+from splitserve.costs import StepWork
 from splitserve.layout import parse_layout
 from splitserve.spec import Spec
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-WORKLOADS = ("32:32", "64:8", "64:16", "64:32", "128:8", "128:16", "128:32")
-TTFTS_MS = (500, 1000, 2000)
-TPOTS_MS = (18, 20, 22, 25, 30, 50)
-BUDGETS = (3, 4, 5, 6, 8, 12, 16, 32)
-LEAST_QPS = 1.2
+WORKLOADS = ((64, 16), (64, 32), (128, 16), (128, 32), (256, 32))
+TTFT_TIMES = (2.5, 3.5, 6)
+TPOT_TIMES = (1.25, 1.4, 1.6, 2)
+BUDGETS = (3, 4, 6, 8, 10, 12, 16, 24, 48)
+LEAST_QPS = 1.5
 
 
-def planned(spec: Spec) -> list[LayoutResult]:
-    """`1P+1D`, then `2A`."""
+def cases(base: Spec) -> Iterator[Spec]:
+    [group] = groups_for(base, parse_layout("2A"), None)
+    assert group.costs
+    for (prompt, answer), ttft, tpot in itertools.product(WORKLOADS, TTFT_TIMES, TPOT_TIMES):
+        prefill = StepWork(num_prefill_tokens=prompt, num_prefill_pairs=prompt**2 / 2)
+        decode = StepWork(num_decodes=1, num_context_tokens=prompt)
+        yield structs.replace(
+            base,
+            workload=f"{prompt}:{answer}",
+            ttft_ms=round(ttft * group.costs.step_ms(prefill), -1),
+            tpot_ms=round(tpot * group.costs.step_ms(decode)),
+        )
+
+
+def planned(spec: Spec) -> dict[str, LayoutResult]:
+    """`1P+1D`, then `2A` at its two best budgets."""
     workload = load_workload(spec)
-    split = plan(structs.replace(spec, layouts=("1P+1D",)), workload).layouts[0]
-    whole = (
-        plan(structs.replace(spec, layouts=("2A",), max_num_tokens=budget), workload).layouts[0]
-        for budget in (None, *BUDGETS)
-    )
-    return [split, max(whole, key=lambda result: result.valid * result.qps)]
+
+    def planned_as(layout: str, budget: int | None = None) -> LayoutResult:
+        changed = structs.replace(spec, layouts=(layout,), max_num_tokens=budget)
+        return plan(changed, workload).layouts[0]
+
+    whole = {f"`2A`, {budget} tokens a step": planned_as("2A", budget) for budget in BUDGETS}
+    ranked = sorted(whole.items(), key=lambda pair: -pair[1].valid * pair[1].qps)
+    return {"`1P+1D`": planned_as("1P+1D")} | dict(ranked[:2])
 
 
-def likeliest(base: Spec) -> tuple[Spec, list[LayoutResult]]:
-    cases = []
-    for workload, ttft_ms, tpot_ms in itertools.product(WORKLOADS, TTFTS_MS, TPOTS_MS):
-        spec = structs.replace(base, workload=workload, ttft_ms=ttft_ms, tpot_ms=tpot_ms)
-        results = planned(spec)
-        if all(result.valid and result.qps >= LEAST_QPS for result in results):
-            cases.append((spec, results))
-    if not cases:
+def likeliest(base: Spec) -> tuple[Spec, dict[str, LayoutResult]]:
+    found = []
+    for spec in cases(base):
+        plans = planned(spec)
+        split, whole, _ = plans.values()
+        if all(result.valid and result.qps >= LEAST_QPS for result in (split, whole)):
+            found.append((split.qps / whole.qps, spec, plans))
+    if not found:
         raise SystemExit(f"this CPU is predicted to reach {LEAST_QPS} queries/s in no case")
-    return max(cases, key=lambda case: case[1][0].qps / case[1][1].qps)
+    return max(found, key=lambda case: case[0])[1:]
+
+
+def row(case: str, basis: str, results: Mapping[str, LoadPoint | None]) -> Row:
+    split, *others = results
+    whole = max(others, key=lambda name: result.qps if (result := results[name]) else 0)
+    ours, peer = (f"{race.figure(results[name])} ({name})" for name in (split, whole))
+    ratio = race.ratio(results[split], results[whole])
+    return Row(f"`1P+1D`'s likeliest win: {case}; tokens/s", ours, peer, "", ratio, "", basis)
 
 
 def main() -> None:
@@ -64,28 +91,14 @@ def main() -> None:
     print(case, flush=True)
     with ExitStack() as stack:
         urls = {}
-        for each in plans:
+        for name, each in plans.items():
             layout = parse_layout(each.layout)
             deployment = resolve(spec, layout, workload, groups=each.groups, benchmark=True)
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            urls[each.layout] = stack.enter_context(launched(localize(deployment), state_dir)).url
-        starts = {each.layout: each.qps for each in plans}
-        measured = list(race.race(urls, starts, spec, workload).values())
-
-    budget = plans[1].groups[0].engine.max_num_tokens
-    rows = [
-        Row(
-            f"`1P+1D`'s likeliest win: {case}; tokens/s",
-            f"{race.figure(split)} (`1P+1D`)",
-            f"{race.figure(whole)} (`2A`, {budget} tokens a step)",
-            "",
-            race.ratio(split, whole),
-            "",
-            basis,
-        )
-        for basis, (split, whole) in {"predicted": plans, "measured": measured}.items()
-    ]
-    record("cpu_split", rows)
+            urls[name] = stack.enter_context(launched(localize(deployment), state_dir)).url
+        starts = {name: each.qps for name, each in plans.items()}
+        measured = race.race(urls, starts, spec, workload)
+    record("cpu_split", [row(case, "predicted", plans), row(case, "measured", measured)])
 
 
 if __name__ == "__main__":
