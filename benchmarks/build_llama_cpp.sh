@@ -38,7 +38,7 @@ from splitserve.spec import DEFAULT_MODEL
 print(locate(DEFAULT_MODEL, with_weights=True))')
 # The converter imports this even for a model that does not use it.
 "$python" -m pip install --quiet --upgrade --target converter sentencepiece
-for kind in f16 q8_0; do
+for kind in f16 q8_0 bf16; do
     PYTHONPATH=converter "$python" "$source/convert_hf_to_gguf.py" "$model" \
         --outtype "$kind" --outfile "$kind.gguf"
 done

@@ -1,8 +1,8 @@
 """The CPU kernels against llama.cpp, with SmolLM2-135M-Instruct on one core.
 
 The contenders take turns, and each figure is the best of all rounds. llama.cpp's is also the best
-of f16 and q8_0, with flash attention and without. A decode follows a prompt of 128 tokens. Our
-times include sampling; llama.cpp's do not.
+of its kinds of weights, with flash attention and without. A decode follows a prompt of 128 tokens.
+Our times include sampling; llama.cpp's do not.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from splitserve.hub import locate
 from splitserve.model_config import read_model_config
 from splitserve.spec import DEFAULT_MODEL
 
-SETTINGS_IN_ROUND = (4, 2, 1)  # of the peer: its fastest so far
+SETTINGS_IN_ROUND = (None, 2, 1, 1)  # of the peer: all, then its fastest so far
 TARGETS = {
     ("bf16", Case(True, 128)): "1.25x",
     ("bf16", Case(True, 1024)): "1.2x",
@@ -52,7 +52,7 @@ def main() -> None:
     bench = [build.program("llama-batched-bench"), "-t", "1", "--output-format", "jsonl"]
     peers = {
         f"{kind}, flash attention {flash}": [*bench, "-m", build.model(kind), "-fa", flash]
-        for kind, flash in itertools.product(llama_cpp.KINDS, ("on", "off"))
+        for kind, flash in itertools.product(build.kinds, ("on", "off"))
     }
     steps.use_cores(1, sorted(os.sched_getaffinity(0)))
     folder = locate(DEFAULT_MODEL, with_weights=True)

@@ -9,13 +9,17 @@ from typing import NamedTuple, NoReturn
 from splitserve.engine.cpu.target import FEATURES
 from splitserve.files import cache_dir
 
-KINDS = ("f16", "q8_0")
 _ONLY_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
 class Build(NamedTuple):
     name: str  # "native" or "avx2"
     folder: Path
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of weights. AVX2 has no instructions for bf16, but this CPU may."""
+        return ("f16", "q8_0", "bf16") if self.name == "native" else ("f16", "q8_0")
 
     def program(self, name: str) -> str:
         return _existing(self.folder / self.name / name)

@@ -29,11 +29,11 @@ from splitserve.layout import parse_layout
 from splitserve.spec import Spec
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-BURST = 24
+BURST = 48
 CHANGES: list[dict[str, Any]] = [
-    {"kind": "q8_0"},
     {"flash": "off"},
     {"unified_kv": True},
+    {"batch_size": 128},
     {"num_processes": 1},
 ]
 
@@ -47,7 +47,7 @@ def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
 
     best = Tuning("f16", "on", 2 if shutil.which("nginx") else 1, batch_size=64, unified_kv=False)
     best_qps = burst_qps(best)
-    for change in CHANGES:
+    for change in [{"kind": kind} for kind in build.kinds] + CHANGES:
         tuning = best._replace(**change)
         if tuning != best and (qps := burst_qps(tuning)) > best_qps:
             best, best_qps = tuning, qps
