@@ -8,11 +8,13 @@ import os
 import statistics
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from msgspec import structs
 
 from benchmarks.engine_steps import use_cores
 from benchmarks.table import Row, record
+from harness.plan import cpu_costs
 from harness.plan.api import plan
 from harness.spec_file import read_spec
 from harness.sweep.run import sweep
@@ -25,11 +27,14 @@ _SWEEPS = 3
 def main():
     use_cores(2, sorted(os.sched_getaffinity(0)))
     spec = structs.replace(read_spec(DEMO), port=0, min_duration_s=12, precision=0.08, budget=None)
-    planned = plan(spec, load_workload(spec))
-    measured = []
-    for _ in range(_SWEEPS):
-        with tempfile.TemporaryDirectory() as folder:
-            measured += sweep(spec, Path(folder)).layouts
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(cpu_costs, "cache_dir", lambda: Path(folder)),  # a profile of this run
+    ):
+        planned = plan(spec, load_workload(spec))
+        measured = [
+            result for n in range(_SWEEPS) for result in sweep(spec, Path(folder, str(n))).layouts
+        ]
     rows = []
     for ours in planned.layouts:
         rates = sorted(

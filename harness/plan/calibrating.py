@@ -61,7 +61,9 @@ class _Twin:
         if min(each.num_blocks * each.block_size for each in engines) < workload.longest_request:
             raise BadInput(f"{measurement.source} was not measured with workload {workload.name}")
         self._groups = [
-            WorkerGroup(pool=pool, engine=engine, costs=machine.costs(layout, pool.tp))
+            WorkerGroup(
+                pool=pool, engine=engine, costs=machine.costs(layout, pool, self._runs.shape)
+            )
             for pool, engine in zip(layout.pools, engines, strict=True)
         ]
 

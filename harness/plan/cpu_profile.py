@@ -9,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import psutil
 
 from splitserve.costs import StepCosts
 from splitserve.engine.load import kv_bytes_per_token, load_runner
@@ -27,13 +26,6 @@ _ROUNDS_S = 8.0  # no further round begins after this
 _LONGEST_STEP_MS = 4000.0  # a large model's table ends here
 _TRANSFER_BYTES_PER_MS = 3e6  # NIXL between two processes, with blocks of about a megabyte
 _PR_SET_PDEATHSIG = 1
-
-
-class Profile(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
-    costs: StepCosts  # of the engine alone
-    taken_at: float
-    others_share: float  # of the machine's cores, used by other processes meanwhile
 
 
 class _Steps:
@@ -56,7 +48,7 @@ class _Steps:
         return (self._clock() - began) * 1000
 
 
-def profile(folder: Path, weights: Weights, num_threads: int) -> Profile:
+def profile(folder: Path, weights: Weights, num_threads: int) -> StepCosts:
     config = read_model_config(folder)
     kv_bytes = kv_bytes_per_token(config, cuda=False)
     long = int(np.clip(2**29 // (_BATCH * kv_bytes), 64, _LONG_CONTEXT))
@@ -68,7 +60,7 @@ def profile(folder: Path, weights: Weights, num_threads: int) -> Profile:
         num_threads=num_threads,
     )
     steps = _Steps(runner, num_threads, long)
-    began, busy_before_s, own_before_s = time.monotonic(), _busy_s(), time.process_time()
+    began = time.monotonic()
 
     one, short = (1, 1, _SHORT_CONTEXT, True), (_BATCH, 1, _SHORT_CONTEXT, True)
     far, late = (_BATCH, 1, long, True), (1, _CHUNK, long, False)
@@ -83,9 +75,6 @@ def profile(folder: Path, weights: Weights, num_threads: int) -> Profile:
         if time.monotonic() - began < _ROUNDS_S:
             for case, times in taken.items():
                 times.append(steps.time_ms(*case))
-    others_s = _busy_s() - busy_before_s - (time.process_time() - own_before_s)
-    # The kernel counts in ticks of 10 ms, so a very short profile cannot be judged.
-    others_share = others_s / (max(time.monotonic() - began, 1.0) * (os.cpu_count() or 1))
 
     usual = {case: float(np.median(times)) for case, times in taken.items()}
     plain = {count: usual[1, count, 0, False] for count in counts}
@@ -97,7 +86,7 @@ def profile(folder: Path, weights: Weights, num_threads: int) -> Profile:
     decode_ms = max(0.0, head_many_ms - head_one_ms) / (_BATCH - 1)
     head_ms = max(0.0, head_one_ms - decode_ms)
     dense_ms = [max(plain[count] - pair_ms * count**2 / 2, 1e-3) + head_ms for count in counts]
-    costs = StepCosts(
+    return StepCosts(
         token_counts=tuple(counts),
         dense_ms=tuple(map(float, np.maximum.accumulate(dense_ms))),
         pair_ms=pair_ms,
@@ -107,22 +96,14 @@ def profile(folder: Path, weights: Weights, num_threads: int) -> Profile:
         transfer_base_ms=0.0,
         transfer_token_ms=kv_bytes / _TRANSFER_BYTES_PER_MS,
     )
-    return Profile(costs=costs, taken_at=time.time(), others_share=max(0.0, others_share))
-
-
-def _busy_s() -> float:
-    times = psutil.cpu_times()
-    return float(times.user + times.nice + times.system)
 
 
 def main() -> int:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    folder, weights, num_threads = msgspec.json.decode(sys.argv[1], type=tuple[str, Weights, int])
-    cores = sorted(os.sched_getaffinity(0))
-    if num_threads > 1:  # one thread is left free, to be moved to whichever core is idle
-        os.sched_setaffinity(0, cores[:num_threads])
+    folder, weights, cores = msgspec.json.decode(sys.argv[1], type=tuple[str, Weights, list[int]])
+    os.sched_setaffinity(0, cores)
     try:
-        sys.stdout.buffer.write(msgspec.json.encode(profile(Path(folder), weights, num_threads)))
+        sys.stdout.buffer.write(msgspec.json.encode(profile(Path(folder), weights, len(cores))))
     except SplitserveError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -9,8 +9,7 @@ import numpy as np
 
 from harness.models import PRESETS, checkpoint_of, config_of, weights_of
 from harness.plan.calibration import Correction, read_calibration
-from harness.plan.cpu_costs import BUSY_SHARE, cpu_costs, profile_of
-from harness.plan.cpu_profile import Profile
+from harness.plan.cpu_costs import BUSY_SHARE, Profile, cpu_costs, profile_of
 from harness.plan.fitted import Constants, fitted
 from harness.plan.gpu_costs import GpuModel, gpu_costs
 from harness.plan.gpus import GPUS
@@ -19,7 +18,7 @@ from splitserve.costs import StepCosts
 from splitserve.engine.load import check_supported, kv_bytes_per_token
 from splitserve.errors import BadInput
 from splitserve.hub import locate
-from splitserve.layout import Layout
+from splitserve.layout import Layout, Pool
 from splitserve.model_config import ModelConfig, UnsupportedModel
 from splitserve.spec import Spec
 
@@ -38,7 +37,7 @@ class Machine(Protocol):
     def tp_sizes(self) -> list[int]:
         """Those that are worth searching."""
 
-    def costs(self, layout: Layout, tp: int) -> StepCosts:
+    def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
         """Raises BadInput for a `tp` that the model does not allow."""
 
     def free_tokens(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float | None:
@@ -93,7 +92,8 @@ class GpuMachine:
     def tp_sizes(self) -> list[int]:
         return [tp for tp in (1, 2, 4, 8, 16) if tp <= self.gpu.domain and self._divides(tp)]
 
-    def costs(self, layout: Layout, tp: int) -> StepCosts:
+    def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
+        tp = pool.tp
         if not self._divides(tp):
             raise BadInput(
                 f"layout {layout}: tp{tp} does not divide the model's "
@@ -109,7 +109,7 @@ class GpuMachine:
         rate = self.gpu.link_gb_per_s(self._link or self.gpu.usual_link(layout.num_devices))
         assert rate is not None
         # A hand-off uses as many links as the smaller of its two workers has GPUs.
-        rate *= min(pool.tp for pool in layout.pools) / tp
+        rate *= min(each.tp for each in layout.pools) / tp
         return self.correction.apply(gpu_costs(self.model, tp, self._constants, rate))
 
     def free_tokens(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float | None:
@@ -147,11 +147,11 @@ class CpuMachine:
     def tp_sizes(self) -> list[int]:
         return [tp for tp in (1, 2, 4, 8) if tp <= self._num_cores]
 
-    def costs(self, layout: Layout, tp: int) -> StepCosts:
-        kernels = self._profile(min(tp, self._num_cores)).costs
-        shares_cores = layout.num_devices >= self._num_cores
+    def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
+        kernels = self._profile(min(pool.tp, self._num_cores)).costs
         interval = self._spec.stream_interval or 1
-        costs = self.correction.apply(cpu_costs(kernels, tp, interval, shares_cores))
+        costs = cpu_costs(kernels, layout, pool, shape, interval, self._num_cores)
+        costs = self.correction.apply(costs)
         crowding = layout.num_devices / (self._spec.devices or self._num_cores)
         if crowding > 1:  # oversubscribed workers take turns
             return Correction(step_factor=crowding, work_factor=crowding).apply(costs)

@@ -146,7 +146,8 @@ class Replay:
         spec, layout = self.runs.spec, self.row.layout
         machine = GpuMachine(spec, config_of(spec), constants)
         return tuple(
-            structs.replace(group, costs=machine.costs(layout, 1)) for group in self._groups
+            structs.replace(group, costs=machine.costs(layout, group.pool, self.runs.shape))
+            for group in self._groups
         )
 
     def at_best_rate(self, constants: Constants) -> LoadPoint:

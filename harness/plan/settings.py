@@ -11,7 +11,7 @@ from harness.models import bounds_of, weights_of
 from harness.plan.machines import Machine, usual_cpu_tokens
 from harness.plan.steady import Shape, average_step_ms, steady_state
 from harness.workload.workload import Workload
-from splitserve.costs import StepCosts
+from splitserve.costs import StepCosts, StepWork
 from splitserve.deployment import EngineSettings, WorkerGroup
 from splitserve.errors import BadInput
 from splitserve.layout import Layout, Pool, Role
@@ -84,6 +84,13 @@ def unplanned_groups(
     return tuple(groups)
 
 
+def _alone_ms(costs: StepCosts, prompt: float, budget: int) -> float:
+    """The time to prefill one prompt on an idle worker."""
+    num_full, rest = divmod(math.ceil(prompt), budget)
+    chunks_ms = num_full * costs.step_ms(StepWork(budget)) + prompt**2 / 2 * costs.pair_ms
+    return chunks_ms + bool(rest) * costs.step_ms(StepWork(rest))
+
+
 class Sizer:
     """Settings for one spec and workload. The user's own always win."""
 
@@ -111,7 +118,7 @@ class Sizer:
     def groups(self, layout: Layout) -> tuple[WorkerGroup, ...]:
         groups = []
         for pool in layout.pools:
-            costs = self.machine.costs(layout, pool.tp)
+            costs = self.machine.costs(layout, pool, self.shape)
             key = (pool.role, pool.tp, costs)
             if key not in self._knobs:
                 self._knobs[key] = self._first_knobs(pool, costs)
@@ -217,7 +224,7 @@ class Sizer:
             assert option.costs is not None
             steady, budget = steady_state(option, shape, tpot_ms), option.engine.max_num_tokens
             if role is Role.DECODE:
-                scores.append((0.0, steady.qps))
+                scores.append(((0.0, 0.0), steady.qps))
                 continue
             room = max(budget - steady.batch, min(self.block_size, budget))
             prefills, generations = room / shape.prompt, steady.batch / max(shape.decodes, 1)
@@ -225,7 +232,9 @@ class Sizer:
             # A long prompt waits for the step under way, and for about one other prompt.
             ttft_ms = (1.5 + (shape.long_prompt + shape.prompt) / room) * float(full)
             excess = max(ttft_ms / self.ttft_ms, float(full) / tpot_ms, 1.0) - 1
-            scores.append((round(excess, 1), steady.qps))
+            # A budget that is late even on an idle worker has no valid rate at all.
+            idle = max(_alone_ms(option.costs, shape.long_prompt, budget) / self.ttft_ms, 1.0)
+            scores.append(((round(math.log(idle), 2), round(excess, 1)), steady.qps))
         least = min(excess for excess, _ in scores)
         fastest = max(qps for excess, qps in scores if excess == least)
         index = next(

@@ -7,8 +7,8 @@ the best so far, and only then is its own best rate found.
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from harness.plan.rate import Rate, best_rate, broken_bound
-from harness.plan.runs import Groups, Run, Runs
+from harness.plan.rate import Rate, best_rate
+from harness.plan.runs import Groups, Runs
 from harness.plan.settings import DoesNotFit, Knobs, Sizer
 from splitserve.deployment import WorkerGroup
 from splitserve.layout import Layout, Role
@@ -53,12 +53,8 @@ class Tuner:
             run = runs.run(groups, best.qps, length=len(best.run.queries.arrivals_ms))
             return Rate(run, None) if run.qps > best.qps * (1 + _OFFLINE_GAIN) else None
         if not best.qps:
-            # On an idle machine the settings can shorten TTFT, but not TPOT.
-            can_near = best.broken == "TTFT"
-            run = runs.run(groups, best.run.qps, short=True, stops_early=not can_near)
-            if not run.valid:
-                is_nearer = can_near and self._miss(run) < (1 - PRECISION) * self._miss(best.run)
-                return Rate(run, broken_bound(run)) if is_nearer else None
+            if not runs.run(groups, best.run.qps, short=True, stops_early=True).valid:
+                return None
             found = best_rate(runs, groups, precision=PRECISION, short=True)
             return found if found.qps else None
         qps = best.qps * (1 + PRECISION)
@@ -71,13 +67,11 @@ class Tuner:
 
     def moved(self, groups: Groups, layout: Layout) -> Groups:
         """Another layout with the same kinds of worker, and these settings."""
+        sizer = self._sizer
         return tuple(
-            self._sizer.group(pool, self._sizer.machine.costs(layout, pool.tp), knobs_of(group))
+            sizer.group(pool, sizer.machine.costs(layout, pool, sizer.shape), knobs_of(group))
             for pool, group in zip(layout.pools, groups, strict=True)
         )
-
-    def _miss(self, run: Run) -> float:
-        return self._runs.pressure(self._runs.point(run))
 
     def _budget_moves(self, best: Rate, index: int) -> Iterator[Knobs]:
         group, ladder = best.groups[index], self._sizer.budgets()

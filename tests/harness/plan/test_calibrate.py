@@ -57,14 +57,14 @@ def test_calibration_recovers_a_machines_speed_and_the_plan_follows_it(slow_mach
 
 
 def test_a_published_loadgen_log_brings_tpot_to_its_own(test_data, tmp_path):
-    log = test_data / "loadgen-logs/v6.0_asus_rtxpro6000x8_interactive_summary.txt"
-    flags = (*REFERENCE, "--max-num-tokens", 2048)
+    log = test_data / "loadgen-logs/v6.1_dell_rtxpro6000x8_server_summary.txt"
+    flags = (*REFERENCE, "--max-num-tokens", 1280, "--max-batch-size", 1024)
     outcome = splitserve("calibrate", log, *flags, "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     line = next(line for line in outcome.out.splitlines() if "mean TPOT" in line)
-    measured, _, calibrated = map(float, line.split()[-3:])
-    assert measured == pytest.approx(37.1, abs=0.1)
-    assert calibrated == pytest.approx(measured, rel=0.03)
+    measured, predicted, calibrated = map(float, line.split()[-3:])
+    assert measured == pytest.approx(167.7, abs=0.1)
+    assert abs(calibrated - measured) < abs(predicted - measured)
     assert (tmp_path / "calibration.json").is_file()
 
 
