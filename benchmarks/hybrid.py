@@ -1,8 +1,8 @@
 """Hybrids against their rivals on the reference machine: 8 x RTX PRO 6000, llama2-70b.
 
 Twelve cells: three workloads at four TPOT bounds, with p99 TTFT 2,000 ms and runs of 600 s. In each
-cell a whole plan picks the three leading layouts of each kind. Those nine are then tuned by the same
-moves and simulated at full length. The ratio is the best hybrid over the best of the rest.
+cell a whole plan picks the three leading layouts of each kind. Those nine are then tuned by
+the same moves and simulated at full length. The ratio is the best hybrid over the best of the rest.
 """
 
 from msgspec import structs

@@ -1,7 +1,7 @@
 """The plan for this CPU, from a profile alone, against the median of three sweeps.
 
 The model, prompts and bounds are those of examples/demo.toml. Predicted and measured runs alike
-last 12 s, and each sweep searches to 8%.
+last 10 s, and each sweep searches to 10%.
 """
 
 import os
@@ -26,7 +26,7 @@ _SWEEPS = 3
 
 def main():
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    spec = structs.replace(read_spec(DEMO), port=0, min_duration_s=12, precision=0.08, budget=None)
+    spec = structs.replace(read_spec(DEMO), port=0, min_duration_s=10, precision=0.1, budget=None)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(cpu_costs, "cache_dir", lambda: Path(folder)),  # a profile of this run
