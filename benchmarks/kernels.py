@@ -9,6 +9,7 @@ import os
 import torch
 
 from benchmarks import engine_steps as steps
+from benchmarks.instructions import held_to_avx2, instruction_set
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
 from splitserve.engine.checkpoint import open_checkpoint
@@ -21,12 +22,13 @@ ROUNDS = 3
 
 
 def main() -> None:
+    only_avx2 = held_to_avx2(__doc__)
     cores = sorted(os.sched_getaffinity(0))
     torch.set_num_threads(1)
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
     pool = (checkpoint, steps.NUM_BLOCKS, steps.BLOCK_SIZE)
     runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(*pool, torch.device("cpu"))}
-    if len(cores) > 1:
+    if len(cores) > 1 and not only_avx2:
         runners["tp2"] = CpuRunner(*pool, num_threads=2)
     for runner in runners.values():
         steps.warm_up(runner)
@@ -42,14 +44,15 @@ def main() -> None:
     rows = []
     for case in cases:
         ours, peer = best["kernels", case], best["torch", case]
-        figures = f"{ours:.0f}", f"{peer:.0f} (torch)", f"{limits.tokens_per_s(case):.0f}"
+        limit = limits.tokens_per_s(case)
+        figures = f"{ours:.0f} ({instruction_set()})", f"{peer:.0f} (torch)", f"{limit:.0f}"
         ratios = f"{ours / peer:.2f}x", "1.2x" if case.is_prefill else "2x"
         rows.append(Row(f"{case}, tokens/s", *figures, *ratios, "measured"))
     for case in cases if "tp2" in runners else []:
         two, one = best["tp2", case], best["kernels", case]
         figures = f"{two:.0f}", f"{one:.0f} (one core)", f"{2 * limits.tokens_per_s(case):.0f}"
         rows.append(Row(f"{case}, `tp2`, tokens/s", *figures, f"{two / one:.2f}x", "", "measured"))
-    record("kernels", rows)
+    record("kernels --avx2" if only_avx2 else "kernels", rows)
 
 
 if __name__ == "__main__":

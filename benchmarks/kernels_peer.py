@@ -13,6 +13,7 @@ import subprocess
 from benchmarks import engine_steps as steps
 from benchmarks import llama_cpp
 from benchmarks.engine_steps import Case
+from benchmarks.instructions import instruction_set
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
 from splitserve.engine.load import load_runner
@@ -73,7 +74,7 @@ def main() -> None:
     print(f"one core: {limits.flop_per_s / 1e9:.0f} GFLOP/s, {limits.bytes_per_s / 1e9:.1f} GB/s")
     for name in peers:
         print(name, [round(best[name, case]) for case in steps.PREFILLS + steps.DECODES])
-    rows, vectors = [], llama_cpp.instruction_set()
+    rows, vectors = [], instruction_set()
     for (weights, case), target in TARGETS.items():
         ours = best[weights, case]
         peer, name = max((best[name, case], name) for name in peers)

@@ -15,6 +15,7 @@ from msgspec import structs
 
 from benchmarks import llama_cpp, race
 from benchmarks.engine_steps import Case, use_cores
+from benchmarks.instructions import instruction_set
 from benchmarks.llama_cpp import Build
 from benchmarks.llama_server import Tuning, serving
 from benchmarks.machine_limits import Limits
@@ -79,7 +80,7 @@ def main() -> None:
     prompt, answer = round(workload.prompt_lens.mean()), workload.max_output_tokens
     request_s = prompt / limits.tokens_per_s(Case(True, prompt))
     request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32))
-    vectors = llama_cpp.instruction_set()
+    vectors = instruction_set()
     row = Row(
         f"Best valid Server tokens/s, two cores, {prompt}:{answer}",
         f"{race.figure(ours)} (`2A`, {vectors})",
