@@ -82,7 +82,10 @@ def test_the_checker_objects_only_to_a_short_runs_model_data_and_length(
 def test_with_official_settings_the_checker_objects_only_to_the_duration(
     checkout, tiny_model, tmp_path, monkeypatch
 ):
-    """A mock gives the reference answer to made-up prompts of the official number and lengths."""
+    """A mock gives the reference answer to made-up prompts of the official number and lengths.
+
+    It takes about four minutes, and the mock needs a free core to keep within Server's bounds.
+    """
     monkeypatch.setattr(rules, "OFFICIAL_DURATION_S", 1.0)
     text, dataset = "a" * 147 + " " + "b" * 147, tmp_path / "open_orca.pkl"
     frame = openorca_frame(MLPERF_SETS["openorca"].prompt_lens().tolist())
