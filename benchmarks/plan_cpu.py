@@ -35,24 +35,26 @@ def main():
         measured = [
             result for n in range(_SWEEPS) for result in sweep(spec, Path(folder, str(n))).layouts
         ]
-    rows = []
-    for ours in planned.layouts:
-        rates = sorted(
-            one.tokens_per_s * one.valid for one in measured if one.layout == ours.layout
-        )
-        median = statistics.median(rates)
-        rows.append(
-            Row(
-                f"Plan against sweep on this CPU, {ours.layout}, tokens/s",
-                f"{ours.tokens_per_s:.1f} predicted",
-                f"{median:.1f} measured ({rates[0]:.1f} to {rates[-1]:.1f})",
-                "",
-                f"{ours.tokens_per_s / median:.2f}x" if median else "",
-                "0.75x to 1.25x",
-                "predicted, measured",
-            )
-        )
+    rows = [
+        _row(ours, [one for one in measured if one.layout == ours.layout], figure, unit)
+        for ours in planned.layouts
+        for figure, unit in (("tokens_per_s", "tokens/s"), ("qps", "queries/s"))
+    ]
     record("plan_cpu", rows)
+
+
+def _row(planned, measured, figure, unit):
+    ours, rates = getattr(planned, figure), [getattr(one, figure) * one.valid for one in measured]
+    median = statistics.median(rates)
+    return Row(
+        f"Plan against sweep on this CPU, {planned.layout}, {unit}",
+        f"{ours:.1f} predicted",
+        f"{median:.1f} measured ({min(rates):.1f} to {max(rates):.1f})",
+        "",
+        f"{ours / median:.2f}x" if median else "",
+        "0.75x to 1.25x",
+        "predicted, measured",
+    )
 
 
 if __name__ == "__main__":

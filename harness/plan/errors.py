@@ -35,8 +35,8 @@ class Comparison:
             (self.tokens_per_s, row.best.tokens_per_s),
             (self.left_out_tokens_per_s, row.best.tokens_per_s),
             (self.tuned_tokens_per_s, row.best.tokens_per_s),
-            (at_load and at_load.tpot_mean_ms, row.tpot_mean_ms),
-            (at_load and at_load.ttft_mean_ms, row.ttft_mean_ms),
+            (at_load.tpot_mean_ms if at_load else None, row.tpot_mean_ms),
+            (at_load.ttft_mean_ms if at_load else None, row.ttft_mean_ms),
         )
         return [None if ours is None or not real else ours / real - 1 for ours, real in pairs]
 

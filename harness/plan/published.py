@@ -75,7 +75,11 @@ class Row:
 def read_rows(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            return [_row(cells) for cells in csv.DictReader(file) if cells["valid"] == "VALID"]
+            return [
+                _row(cells)
+                for cells in csv.DictReader(file, restval="")
+                if cells["valid"] == "VALID"
+            ]
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     except (KeyError, ValueError, StopIteration, csv.Error) as error:

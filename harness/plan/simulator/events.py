@@ -220,7 +220,8 @@ def _end_pull(world: World, index: int, now_ms: float, counted: bool) -> None:
     source = world.workers[request.source]
     source.free_blocks += blocks_for(source, request.prompt)
     if not source.is_stepping:
-        _start_step(world, np.int64(request.source), now_ms, counted)
+        # Widened, or numba would compile a second copy of the step for a 32-bit index.
+        _start_step(world, np.int64(request.source), now_ms, counted)  # type: ignore[arg-type]
 
 
 @compiled
