@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A benchmark is a module that records rows in docs/benchmarks.md.
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^from benchmarks.table import.*record' benchmarks/*.py)))
+# These run a second time, with both sides held to AVX2.
+AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 
 .PHONY: install demo test lint bench constraints
 
@@ -27,7 +29,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	@failed=; for name in $(BENCHMARKS); do \
+	@failed=; for name in $(BENCHMARKS) $(patsubst %,"% --avx2",$(AT_AVX2)); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
 

@@ -1,22 +1,27 @@
 """Three times capacity, and back: goodput, the time to refuse, and the time to recover.
 
-Capacity is the planner's best valid rate. Each deployment gets half of it for 15 s, three times
-it for 40 s, and half again for 25 s. Goodput counts the requests that arrived in the last 30 s of
-the overload and then met both bounds. Latency is back to normal from the last request that was
-refused, or slower than 1.2 times the slowest before the overload.
+Capacity is the best valid rate at p99: planned for the emulated GPUs, and searched for with
+LoadGen for the real model. Each deployment gets half of it for 20 s, three times it for 35 s, and
+then the first 20 s of arrivals again. Goodput counts the requests that arrived in the last 25 s
+of the overload and met both bounds. Latency is normal again after the last request that was
+refused, or slower than its twin before the overload by a tenth of a bound.
 """
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.table import Row, record
 from benchmarks.traffic import Traffic
 from harness.plan.api import plan
+from harness.sweep.climb import search_url
 from harness.workload.load import load_workload
 from splitserve.spec import DEFAULT_MODEL, Spec
 from tests.serving.client import prompt_of
@@ -32,8 +37,9 @@ EMULATED = {
     ),
     "aggregated": ("2A", "500:60", GPUS | {"ttft_ms": 2000, "tpot_ms": 100}),
 }
-REAL = {"SmolLM2": ("2A", "64:16", {"model": DEFAULT_MODEL, "ttft_ms": 2000, "tpot_ms": 200})}
-CALM_S, STORM_S, SETTLED_S, AFTER_S = 15, 40, 10, 25
+CPU = {"model": DEFAULT_MODEL, "ignore_eos": True, "min_duration_s": 25, "precision": 0.08}
+REAL = {"SmolLM2": ("2A", "64:16", CPU | {"ttft_ms": 2000, "tpot_ms": 200})}
+CALM_S, STORM_S, SETTLED_S = 20, 35, 10
 
 
 async def storm(name, served, capacity):
@@ -41,11 +47,12 @@ async def storm(name, served, capacity):
     prompt_tokens, max_tokens = map(int, spec.workload.split(":"))
     requests = [(prompt_of(prompt_tokens, seed), max_tokens) for seed in range(50)]
     traffic = Traffic(served, itertools.cycle(requests))
-    calm = await traffic.offer(capacity / 2, CALM_S)
+    calm = await traffic.offer(capacity / 2, CALM_S, seed=1)
+    await traffic.finish()
     began = time.monotonic()
     rush = await traffic.offer(3 * capacity, STORM_S)
     dropped = time.monotonic()
-    after = await traffic.offer(capacity / 2, AFTER_S)
+    after = await traffic.offer(capacity / 2, CALM_S, seed=1)
     await traffic.finish()
     await served.clean()
     assert not [each.error for each in calm + rush + after if each.error and not each.is_shed]
@@ -56,18 +63,23 @@ async def storm(name, served, capacity):
     settled = [each for each in rush if each.completion.began > began + SETTLED_S]
     good = sum(within(each, spec.ttft_ms, spec.tpot_ms) for each in settled) / (STORM_S - SETTLED_S)
     refusal_ms = [(each.ended - each.completion.began) * 1000 for each in rush if each.is_shed]
-    normal = [each for each in calm if not each.error and each.ended < began]
-    usual = [1.2 * max(getattr(each, key) for each in normal) for key in ("ttft_ms", "tpot_ms")]
-    slow = [each.completion.began - dropped for each in after if not within(each, *usual)]
+    slow = [
+        each.completion.began - dropped
+        for twin, each in zip(calm, after, strict=True)
+        if not twin.error
+        and not within(each, twin.ttft_ms + spec.ttft_ms / 10, twin.tpot_ms + spec.tpot_ms / 10)
+    ]
     admitted = sum(not each.is_shed for each in settled) / (STORM_S - SETTLED_S)
     print(name, f"admitted {admitted:.1f}/s", served.status().router.refusals, np.round(slow, 1))
     title, basis = f"{served.deployment.layout}, {spec.workload}, {name}", served.deployment.basis
-    worst = f"p99 {np.percentile(refusal_ms, 99):.0f} ms, most {max(refusal_ms):.0f} ms"
+    worst = "median {:.0f} ms, p99 {:.0f}, most {:.0f}".format(
+        *np.percentile(refusal_ms, [50, 99, 100])
+    )
     return [
         Row(
             f"Goodput at 3x capacity: {title}",
             f"{good:.1f} requests/s",
-            f"predicted capacity, {capacity:.1f}",
+            f"capacity, {capacity:.1f}",
             "",
             f"{good / capacity:.2f}x",
             "0.9x",
@@ -86,20 +98,34 @@ async def storm(name, served, capacity):
     ]
 
 
+def capacity_of(spec, planned, keys):
+    if spec.resolved_backend == "emulated":
+        return planned.qps
+    with (
+        cluster(spec.model, planned.layout, groups=planned.groups, benchmark=True, **keys) as up,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        found = search_url(up.url, spec, load_workload(spec), planned.qps, Path(folder), print)
+    return found.best.target_qps
+
+
 async def together(scenarios):
     with contextlib.ExitStack() as stack:
         storms = []
         for name, (layout, lengths, keys) in scenarios.items():
             keys = keys | {"workload": lengths}
             spec = Spec(layouts=(layout,), **keys)
+            del keys["model"]
             [planned] = plan(spec, load_workload(spec)).layouts
-            served = cluster(keys.pop("model"), layout, groups=planned.groups, **keys)
-            storms.append((name, stack.enter_context(served), planned.qps))
+            capacity = await asyncio.to_thread(capacity_of, spec, planned, keys)
+            served = cluster(spec.model, layout, groups=planned.groups, **keys)
+            storms.append((name, stack.enter_context(served), capacity))
         return [
             row for rows in await asyncio.gather(*(storm(*each) for each in storms)) for row in rows
         ]
 
 
 if __name__ == "__main__":
+    gc.disable()  # a collection in the client would count as the server's delay
     sys.setswitchinterval(0.001)  # the supervisors' threads share this process with the clients
     record("overload", asyncio.run(together(EMULATED)) + asyncio.run(together(REAL)))

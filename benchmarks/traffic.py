@@ -38,11 +38,12 @@ class Traffic:
         self._served, self._requests = served, requests
         self._rng, self._tasks = random.Random(0), []
 
-    async def offer(self, qps, duration_s):
-        """Returns when the last is sent. The outcomes go on filling."""
+    async def offer(self, qps, duration_s, seed=None):
+        """Returns when the last is sent. The outcomes go on filling. A seed repeats arrivals."""
+        rng = self._rng if seed is None else random.Random(seed)
         due, outcomes = time.monotonic(), []
         end = due + duration_s
-        while (due := due + self._rng.expovariate(qps)) < end:
+        while (due := due + rng.expovariate(qps)) < end:
             await asyncio.sleep(max(due - time.monotonic(), 0))
             outcomes.append(Outcome(Completion()))
             self._tasks.append(asyncio.create_task(self._send(outcomes[-1])))

@@ -9,6 +9,7 @@ from router.traffic import Shape, Traffic
 from splitserve.costs import StepWork
 from splitserve.deployment import Deployment, WorkerGroup
 from splitserve.errors import Overloaded
+from splitserve.policy import choose_decode
 
 # The share of a bound that a prediction may use. The rest is for what it cannot see: the
 # frontend, the network, and the chance of an unlucky step.
@@ -95,9 +96,12 @@ def _local_latencies_ms(
     group: WorkerGroup, pool: PoolLoad, usual: Shape, request: Shape
 ) -> tuple[float, float]:
     assert group.costs
-    load = min(pool.loads, key=lambda load: (load.queued, load.in_flight))
-    wanted = load.in_flight + 1 - load.queued / usual.prompt_tokens
-    batch = _batch(group, pool, usual, wanted)
+    held, queued = [load.held for load in pool.loads], [load.queued for load in pool.loads]
+    load = pool.loads[choose_decode(held, queued, 0)]
+    # The queued prompts will soon be decoding too, or as many of them as full steps can feed.
+    decoding = load.in_flight - load.queued / usual.prompt_tokens
+    fed = group.engine.max_num_tokens * usual.output_tokens / sum(usual)
+    batch = _batch(group, pool, usual, min(load.in_flight, max(decoding, fed)) + 1)
     # At a steady load, each finished answer makes way for one new prompt.
     replacing = batch.num_decodes * usual.prompt_tokens / usual.output_tokens
     prefill_tokens = min(replacing, group.engine.max_num_tokens - batch.num_decodes)

@@ -57,13 +57,16 @@ class RouterMetrics(msgspec.Struct, frozen=True):
     tpot: Histogram
 
 
-def render(workers: dict[int, WorkerStatus], routers: dict[int, RouterMetrics]) -> bytes:
-    """Both are keyed by Dynamo's instance id."""
+def render(
+    workers: dict[int, WorkerStatus], routers: dict[int, RouterMetrics], held_off: int
+) -> bytes:
+    """Both are keyed by Dynamo's instance id. `held_off` is this frontend's own count."""
 
     class Snapshot(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from _worker_metrics(workers)
-            yield from _router_metrics({f"{key:x}": value for key, value in routers.items()})
+            by_name = {f"{key:x}": value for key, value in routers.items()}
+            yield from _router_metrics(by_name, held_off)
 
     return generate_latest(Snapshot())
 
@@ -77,7 +80,7 @@ def _worker_metrics(workers: dict[int, WorkerStatus]) -> Iterator[Metric]:
         yield family
 
 
-def _router_metrics(routers: dict[str, RouterMetrics]) -> Iterator[Metric]:
+def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterator[Metric]:
     for field, (kind, name, meaning) in _OF_ROUTERS.items():
         family = kind(f"splitserve_{name}", meaning, labels=("router",))
         for router, metrics in routers.items():
@@ -87,6 +90,7 @@ def _router_metrics(routers: dict[str, RouterMetrics]) -> Iterator[Metric]:
     stages = _COUNTER("splitserve_stage_seconds", "Time by stage", labels=("router", "stage"))
     ttft = HistogramMetricFamily("splitserve_ttft_seconds", "To first token", labels=("router",))
     tpot = HistogramMetricFamily("splitserve_tpot_seconds", "Per later token", labels=("router",))
+    refusals.add_metric(("frontend", "held_off"), held_off)
     limits = [*map(str, map(float, BUCKETS_S)), "+Inf"]
     for router, metrics in routers.items():
         for reason in _REASONS:

@@ -35,6 +35,12 @@ MAX_CONTROL_BYTES = 2**26
 LAST_ARRIVALS_S = 0.3
 _UNLISTED_S = 3
 
+# Each of these says again what the frontend has already logged about a refused request.
+_REPEATING_LOGS = (
+    "dynamo_llm::http::service::metrics",
+    "dynamo_llm::http::service::service_v2",
+)
+
 _log = logging.getLogger(__name__)
 
 
@@ -130,8 +136,10 @@ def _set_dynamo_defaults(deployment: Deployment) -> None:
             os.environ.setdefault(name, value)
     defaults = {
         "DYN_REQUEST_PLANE": deployment.network.request_plane,
-        "DYN_LOG": "warn",
+        "DYN_LOG": ",".join(["warn", *(f"{target}=off" for target in _REPEATING_LOGS)]),
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+        # Where RUST_BACKTRACE is set, every refusal would otherwise capture and log a stack.
+        "RUST_LIB_BACKTRACE": "0",
         # More threads than this only contend for the interpreter lock.
         "DYN_RUNTIME_NUM_WORKER_THREADS": str(min(4, max(1, len(os.sched_getaffinity(0)) // 4))),
     }

@@ -176,3 +176,4 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     in_flight: int = 0
     worker: WorkerStatus | None = None
     router: RouterStatus | None = None
+    held_off: int = 0  # requests that a frontend refused without asking its router

@@ -1,5 +1,6 @@
 """The shape of a dense Llama-like model, read from its `config.json`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,11 @@ class UnsupportedModel(BadInput):
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
-        raw = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict)
+        # Python's own parser, since the configs that it wrote may hold Infinity.
+        raw = msgspec.convert(json.loads(path.read_bytes()), dict)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except msgspec.MsgspecError as error:
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not a model's config: {error}") from error
     try:
         return msgspec.convert(raw, ModelConfig)

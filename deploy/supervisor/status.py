@@ -8,7 +8,14 @@ import msgspec
 
 from deploy.supervisor.child import Child
 from splitserve.deployment import Deployment
-from splitserve.messages import DeploymentStatus, Poll, ProcessStatus, Report, WorkerStatus
+from splitserve.messages import (
+    DeploymentStatus,
+    Poll,
+    ProcessStatus,
+    Report,
+    RouterStatus,
+    WorkerStatus,
+)
 
 
 async def status_of(
@@ -32,8 +39,17 @@ async def status_of(
             ProcessStatus(name=c.name, pid=_pid_of(c), state=states[c], restarts=c.restarts)
             for c in front
         ),
-        router=next((report.router for report in answers if report and report.router), None),
+        router=_router([report for report in answers if report]),
     )
+
+
+def _router(reports: Sequence[Report]) -> RouterStatus | None:
+    """The router's own status, with the refusals that the frontend made in its name."""
+    router = next((report.router for report in reports if report.router), None)
+    held_off = sum(report.held_off for report in reports)
+    if router and held_off:
+        return msgspec.structs.replace(router, refusals=router.refusals | {"held_off": held_off})
+    return router
 
 
 async def _ask(child: Child) -> Report | None:

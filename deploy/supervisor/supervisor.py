@@ -127,6 +127,7 @@ class Supervisor:
                 alike = [child for child in self._workers if _shape_of(child) == move[1:]]
                 await self._remove_worker(next((c for c in outdated if c in alike), alike[-1]))
         await self._adopt(target)
+        await self._until_ready(list(self._front.values()))
 
     async def _adopt(self, deployment: Deployment) -> None:
         self.deployment = deployment

@@ -7,14 +7,22 @@ its reason, send small chunks without delay, cut off a reader that has stopped, 
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import cast
 
 import httptools
 
+from router.frontend.hold_off import HoldOff
 from router.frontend.options import dropped_option
-from router.frontend.responses import JSON, error_body, overload_response, response
+from router.frontend.responses import (
+    JSON,
+    error_body,
+    overload_message,
+    overload_response,
+    response,
+)
 from splitserve.child import Background
 
 MAX_UNSENT_BYTES = 4 * 2**20
@@ -32,6 +40,7 @@ class Gate:
         self.is_open = False
         self.connections: set[_Client] = set()
         self.background = Background()
+        self.hold_off = HoldOff()
 
     @property
     def num_busy(self) -> int:
@@ -53,6 +62,7 @@ class _Client(asyncio.Protocol):
         self._url = b""
         self._framing = b""  # the header that says where the body ends
         self._body = bytearray()
+        self._last_body_bytes = 0
         self._header_bytes: int | None = 0  # None while in a body
         self._is_answered_here = False
         self.num_unanswered = 0
@@ -133,6 +143,18 @@ class _Client(asyncio.Protocol):
         body, self._body, self._header_bytes = bytes(self._body), bytearray(), 0
         if body and (reason := dropped_option(body)):
             self._refuse(400, reason)
+        elif body and not self._is_answered_here:
+            self._last_body_bytes = len(body)
+            if reason := self._gate.hold_off.refusal(time.monotonic(), len(body)):
+                self._refuse(429, reason)
+
+    def note_answer(self, status: int) -> None:
+        self.num_unanswered -= 1
+        if status == HTTPStatus.OK:
+            self._gate.hold_off.end()
+
+    def note_overload(self, message: str) -> None:
+        self._gate.hold_off.begin(time.monotonic(), self._last_body_bytes, message)
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > (limit := self._gate.max_body_bytes):
@@ -171,7 +193,8 @@ class _Client(asyncio.Protocol):
             self._upstream.abort()
         if self.transport.is_closing():
             return
-        self.transport.write(response(status, content_type, body, "connection: close"))
+        retry = "retry-after: 1\r\n" if status == HTTPStatus.TOO_MANY_REQUESTS else ""
+        self.transport.write(response(status, content_type, body, f"{retry}connection: close"))
         # Closing now would reset a client that is still sending, before it had read why.
         if status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             self.transport.write_eof()
@@ -199,7 +222,10 @@ class _Upstream(asyncio.Protocol):
         if is_held:
             if self._is_in_message:
                 return
-            data = overload_response(self._held_body) or self._held
+            data = self._held
+            if message := overload_message(self._held_body):
+                self.client.note_overload(message)
+                data = overload_response(message)
             self._held = self._held_body = b""
         transport = self.client.transport
         transport.write(data)
@@ -219,8 +245,8 @@ class _Upstream(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._is_in_message = False
-        if self.client and self._parser.get_status_code() >= 200:
-            self.client.num_unanswered -= 1
+        if self.client and (status := self._parser.get_status_code()) >= 200:
+            self.client.note_answer(status)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.client:

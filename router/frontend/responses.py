@@ -10,13 +10,17 @@ from splitserve.errors import Overloaded
 JSON = "application/json"
 
 
-def overload_response(body: bytes) -> bytes | None:
-    """The 429 that the body of one of Dynamo's 400s stands for, if it does."""
+def overload_message(body: bytes) -> str | None:
+    """The reason for the 429 that the body of one of Dynamo's 400s stands for, if it does."""
     with contextlib.suppress(msgspec.MsgspecError):
         error = msgspec.json.decode(body, type=dict)
         if (message := str(error.get("message"))).startswith(Overloaded.PREFIX):
-            return response(429, JSON, error_body(429, message), "retry-after: 1")
+            return message
     return None
+
+
+def overload_response(message: str) -> bytes:
+    return response(429, JSON, error_body(429, message), "retry-after: 1")
 
 
 def error_body(status: int, message: str) -> bytes:

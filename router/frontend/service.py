@@ -48,7 +48,10 @@ class Frontend:
             await asyncio.sleep(0.05)
 
     def report(self, poll: Poll) -> Report:
-        return Report(ready=self._gate.is_open, in_flight=self._gate.num_busy)
+        gate = self._gate
+        return Report(
+            ready=gate.is_open, in_flight=gate.num_busy, held_off=gate.hold_off.num_refused
+        )
 
     async def _open(self, runtime: Runtime) -> None:
         network = self._deployment.network
@@ -88,7 +91,7 @@ class Frontend:
             _ask_all(self._workers, WorkerStatus),
             _ask_all(self._routers, RouterMetrics),
         )
-        return render(workers, routers) + (dynamo or b"")
+        return render(workers, routers, self._gate.hold_off.num_refused) + (dynamo or b"")
 
 
 async def _ask_all(endpoints: list[Peers], kind: type[T]) -> dict[int, T]:

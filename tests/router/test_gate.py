@@ -8,6 +8,8 @@ import aiohttp
 from aiohttp import web
 
 from router.frontend.gate import MAX_UNSENT_BYTES, Gate
+from router.frontend.hold_off import HOLD_OFF_S, HoldOff
+from splitserve.errors import Overloaded
 from splitserve.ports import listen
 
 
@@ -102,3 +104,30 @@ async def test_a_closed_gate_lists_no_model():
             assert (await got.json())["data"] == []
         async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}/v1/completions") as got:
             assert got.status == 503
+
+
+def test_a_hold_off_ends_and_spares_smaller_requests():
+    hold_off = HoldOff()
+    assert hold_off.refusal(0, 1000) is None
+    hold_off.begin(1, 1000, "why")
+    assert hold_off.refusal(1, 1000) == "why"
+    assert hold_off.refusal(1, 500) is None
+    assert hold_off.refusal(1 + HOLD_OFF_S, 1000) is None
+    hold_off.end()
+    assert hold_off.refusal(1, 1000) is None and hold_off.num_refused == 1
+
+
+async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
+    monkeypatch.setattr("router.frontend.hold_off.HOLD_OFF_S", 60)
+    message, seen = str(Overloaded("ttft", "too slow")), []
+
+    async def refuse(request):
+        seen.append(await request.read())
+        return web.json_response({"message": message}, status=400)
+
+    async with gated(refuse) as (_, address):
+        for _ in range(3):
+            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"{}") as got:
+                assert (got.status, got.headers["retry-after"]) == (429, "1")
+                assert (await got.json())["message"] == message
+    assert seen == [b"{}"]

@@ -26,7 +26,8 @@ async def test_a_burst_is_shed_whether_prefill_or_decode_is_the_limit(layout, de
     bounds = {"ttft_ms": 1000, "tpot_ms": 60, "max_batch_size": 8}
     with cluster("llama2-70b", layout, **EMULATED, **bounds) as served:
         for_prefill = await burst(served, 60, 1000, 1)
-        assert served.status().router.refusals == {"ttft": for_prefill}
+        refusals = served.status().router.refusals
+        assert refusals["ttft"] + refusals.get("held_off", 0) == for_prefill
         await served.clean()
         for_decode = await burst(served, 200, 4, 30)
         refusals = served.status().router.refusals
@@ -38,7 +39,7 @@ async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
     with cluster(tiny_model, "1A", faults=True, max_batch_size=2, max_queued=3) as served:
         with served.fault("hold-decode-step"):
             shedding = asyncio.create_task(burst(served, 20, 8, 4))
-            while (await served.look()).router.refusals != {"queue_full": 15}:
+            while sum((await served.look()).router.refusals.values()) != 15:
                 assert not shedding.done()
-        assert await shedding == 15
+        assert await shedding == 15 and served.status().router.refusals["queue_full"]
         await served.clean()

@@ -1,0 +1,33 @@
+"""Repeat the router's last 429 for a moment, so that an overload is not paid for twice. Pure.
+
+A refusal by the router costs tokenizing and a round trip, on cores that admitted requests need.
+"""
+
+# Short beside any TTFT bound, so that the admitted queue cannot run dry meanwhile.
+HOLD_OFF_S = 0.05
+# A request this much smaller than the refused one may fit where that did not.
+_SMALLER = 0.8
+
+
+class HoldOff:
+    def __init__(self) -> None:
+        self.num_refused = 0
+        self._until_s = float("-inf")
+        self._least_bytes = 0.0
+        self._message = ""
+
+    def begin(self, now_s: float, body_bytes: int, message: str) -> None:
+        self._until_s = now_s + HOLD_OFF_S
+        self._least_bytes = _SMALLER * body_bytes
+        self._message = message
+
+    def end(self) -> None:
+        """An answer has ended, which may have made room."""
+        self._until_s = float("-inf")
+
+    def refusal(self, now_s: float, body_bytes: int) -> str | None:
+        """The reason to refuse a request of this size without asking the router."""
+        if now_s >= self._until_s or body_bytes < self._least_bytes:
+            return None
+        self.num_refused += 1
+        return self._message
