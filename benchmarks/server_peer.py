@@ -34,13 +34,16 @@ BURST = 48
 CHANGES: list[dict[str, Any]] = [
     {"flash": "off"},
     {"unified_kv": True},
-    {"batch_size": 128},
     {"num_processes": 1},
 ]
 
 
 def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
-    """Change one setting at a time, and keep each change that works off a burst faster."""
+    """Change one setting at a time, and keep each change that works off a burst faster.
+
+    A burst says nothing of TPOT, so the batch size comes last: the largest whose step, at the
+    burst's speed, keeps that bound with a tenth to spare.
+    """
 
     def burst_qps(tuning: Tuning) -> float:
         with serving(build, tuning) as url:
@@ -52,7 +55,10 @@ def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
         tuning = best._replace(**change)
         if tuning != best and (qps := burst_qps(tuning)) > best_qps:
             best, best_qps = tuning, qps
-    return best, best_qps
+    assert spec.tpot_ms
+    request_tokens = workload.prompt_lens.mean() + workload.max_output_tokens
+    step_tokens = 0.9 * spec.tpot_ms / 1000 * best_qps * request_tokens / best.num_processes
+    return best._replace(batch_size=max(32, int(step_tokens) // 8 * 8)), best_qps
 
 
 def main() -> None:
