@@ -1,14 +1,13 @@
 """Three times capacity, and back: goodput, the time to refuse, and the time to recover.
 
 Capacity is the best valid rate at p99: planned for the emulated GPUs, and searched for with
-LoadGen for the real model. Each deployment gets half of it for 20 s, three times it for 35 s, and
-then the first 20 s of arrivals again. Goodput counts the requests that arrived in the last 25 s
+LoadGen for the real model. Each deployment gets half of it for 15 s, three times it for 27 s, and
+then the first 15 s of arrivals again. Goodput counts the requests that arrived in the last 20 s
 of the overload and met both bounds. Latency is normal again after the last request that was
 refused, or slower than its twin before the overload by a tenth of a bound.
 """
 
 import asyncio
-import contextlib
 import gc
 import itertools
 import sys
@@ -39,7 +38,7 @@ EMULATED = {
 }
 CPU = {"model": DEFAULT_MODEL, "ignore_eos": True, "min_duration_s": 25, "precision": 0.08}
 REAL = {"SmolLM2": ("2A", "64:16", CPU | {"ttft_ms": 2000, "tpot_ms": 200})}
-CALM_S, STORM_S, SETTLED_S = 20, 35, 10
+CALM_S, STORM_S, SETTLED_S = 15, 27, 7
 
 
 async def storm(name, served, capacity):
@@ -109,23 +108,18 @@ def capacity_of(spec, planned, keys):
     return found.best.target_qps
 
 
-async def together(scenarios):
-    with contextlib.ExitStack() as stack:
-        storms = []
-        for name, (layout, lengths, keys) in scenarios.items():
-            keys = keys | {"workload": lengths}
-            spec = Spec(layouts=(layout,), **keys)
-            del keys["model"]
-            [planned] = plan(spec, load_workload(spec)).layouts
-            capacity = await asyncio.to_thread(capacity_of, spec, planned, keys)
-            served = cluster(spec.model, layout, groups=planned.groups, **keys)
-            storms.append((name, stack.enter_context(served), capacity))
-        return [
-            row for rows in await asyncio.gather(*(storm(*each) for each in storms)) for row in rows
-        ]
+def overload(name, layout, lengths, keys):
+    keys = keys | {"workload": lengths}
+    spec = Spec(layouts=(layout,), **keys)
+    del keys["model"]
+    [planned] = plan(spec, load_workload(spec)).layouts
+    capacity = capacity_of(spec, planned, keys)
+    with cluster(spec.model, layout, groups=planned.groups, **keys) as served:
+        return asyncio.run(storm(name, served, capacity))
 
 
 if __name__ == "__main__":
     gc.disable()  # a collection in the client would count as the server's delay
-    sys.setswitchinterval(0.001)  # the supervisors' threads share this process with the clients
-    record("overload", asyncio.run(together(EMULATED)) + asyncio.run(together(REAL)))
+    sys.setswitchinterval(0.001)  # the supervisor's thread shares this process with the clients
+    scenarios = (EMULATED | REAL).items()
+    record("overload", [row for name, each in scenarios for row in overload(name, *each)])

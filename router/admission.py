@@ -61,7 +61,8 @@ class Admission:
                 _prefill_ms(deployment.groups[0], queued, usual, StepWork()) * prefill.slowdown
             )
             coming = sum(load.in_flight for load in prefill.loads)
-            ways.append((ttft_ms, _remote_tpot_ms(group, decode, usual, request, coming, ttft_ms)))
+            tpot_ms = _remote_tpot_ms(group, decode, self._traffic, usual, request, coming, ttft_ms)
+            ways.append((ttft_ms, tpot_ms))
         if layout.is_hybrid or not ways:
             ways.append(_local_latencies_ms(group, decode, usual, request))
         bounds = deployment.bounds
@@ -78,7 +79,13 @@ def _too_slow(reason: str, predicted_ms: float, bound_ms: float) -> Overloaded:
 
 
 def _remote_tpot_ms(
-    group: WorkerGroup, pool: PoolLoad, usual: Shape, request: Shape, coming: int, ttft_ms: float
+    group: WorkerGroup,
+    pool: PoolLoad,
+    traffic: Traffic,
+    usual: Shape,
+    request: Shape,
+    coming: int,
+    ttft_ms: float,
 ) -> float:
     """The first token has been sent by then, so the wait for a place in the batch counts too."""
     assert group.costs
@@ -87,8 +94,12 @@ def _remote_tpot_ms(
     # Of those in the prefill queue, the ones that come early will have left again.
     wanted = present + 1 + coming / len(pool.loads) * min(1, stay_ms * pool.slowdown / ttft_ms)
     step_ms = group.costs.step_ms(_batch(group, pool, usual, wanted)) * pool.slowdown
-    wait_ms = _wait_ms(group, usual, wanted, step_ms) + step_ms / 2
-    wait_ms += group.costs.transfer_ms(int(request.prompt_tokens))
+    wait_ms = _wait_ms(group, usual, wanted, step_ms)
+    if (ahead := (wanted - _places(group, usual)) * len(pool.loads)) > 0:
+        # Answers that began together end together, so places free up in waves.
+        wave_ms = traffic.tokens_left(math.ceil(ahead) - 1, usual) * step_ms - ttft_ms
+        wait_ms = max(wait_ms, wave_ms)
+    wait_ms += step_ms / 2 + group.costs.transfer_ms(int(request.prompt_tokens))
     return step_ms + wait_ms / max(request.output_tokens - 1, 1)
 
 

@@ -92,7 +92,7 @@ class Router:
             self._tally.refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
             raise
         journey = Journey(answer, self._deployment, self._roster, self._chooser, self._tally)
-        self._traffic.enter(answer.num_prompt_tokens, answer.max_tokens)
+        self._traffic.enter(answer)
         try:
             if self._deployment.has_own_workers:
                 await journey.run()
@@ -102,7 +102,7 @@ class Router:
             self._tally.refusals["unavailable"] += 1
             raise
         finally:
-            self._traffic.leave(answer.num_prompt_tokens, answer.max_tokens, len(answer))
+            self._traffic.leave(answer)
             if answer.is_finished:
                 self._tally.complete(answer)
 
