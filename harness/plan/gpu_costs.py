@@ -14,10 +14,11 @@ from splitserve.costs import StepCosts
 from splitserve.model_config import ModelConfig
 from splitserve.spec import Device, Weights
 
-# Kernels work in tiles of rows, so time jumps just past each multiple of 256.
+# Kernels work in tiles of rows, so time jumps just past each multiple of this.
+TILE_ROWS = 256
 _TOKEN_COUNTS = (
     *(1, 32, 64, 128, 192),
-    *(rows + past for rows in range(256, 2048, 256) for past in (0, 1)),
+    *(rows + past for rows in range(TILE_ROWS, 2048, TILE_ROWS) for past in (0, 1)),
     *(2048, 3072, 4096, 8192, 16384),
 )
 _MEMORY_EFFICIENCY = 0.88  # what the best kernels in the tables reach on data that is not cached

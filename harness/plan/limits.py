@@ -8,6 +8,7 @@ from splitserve.layout import Role
 
 _NOTABLE_SHARE = 0.2
 _NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
+_NO_ROOM = 0.05
 _SLOW_STEP_SHARE = 0.7  # of the TPOT bound; shorter steps are not what breaks it
 
 
@@ -54,7 +55,8 @@ def _cause(runs: Runs, run: Run, broken: Bound | None) -> str:
         most_qps = last.pool.count * steady_state(last, runs.shape, runs.most_step_ms, 0.0).qps
         spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
     as_split = "; it acts as a split" * (last.pool.role is Role.AGGREGATED)
-    if broken == "TTFT" or (broken is None and load > 1 - spare):
+    # A full decode pool breaks TTFT too, once its waiting hand-offs fill the prefill pool's KV.
+    if (broken == "TTFT" and spare > _NO_ROOM) or (broken != "TPOT" and load > 1 - spare):
         return f"prefill is {load:.0%} busy while decode has {spare:.0%} to spare{as_split}"
     decode = _generating(runs, run, "TPOT", has_prompts=False)
     return f"{decode}, while prefill idles {1 - load:.0%}{as_split}"

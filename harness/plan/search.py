@@ -12,7 +12,7 @@ from harness.plan.parallel import in_parallel
 from harness.plan.rate import FINAL_PRECISION, Rate, best_rate
 from harness.plan.runs import Groups, Runs
 from harness.plan.settings import Sizer
-from harness.plan.tuning import PRECISION, Tuner
+from harness.plan.tuning import PRECISION, SMALL_MACHINE, Tuner
 from splitserve.layout import Layout
 
 _SCREEN_PRECISION = 0.04
@@ -21,7 +21,6 @@ _SCREENED_QUERIES = 1_500_000  # beyond that many layouts, what each kind may sp
 _FEWEST_SCREENED = 2  # of each kind
 _RIVAL_SHARE = 0.93  # tuning can lift a layout that is this near the best of its kind
 _MOST_FINALISTS = 6
-_SMALL_MACHINE = 16  # devices
 
 
 @dataclass
@@ -64,7 +63,7 @@ class Search:
         first, *rest = self.ranked()
         least = (1 - self.sizer.machine.error) * self.score(first)
         close = [each for each in rest if each not in self.finalists and self.score(each) >= least]
-        if least > 0 and first.num_devices <= _SMALL_MACHINE:
+        if least > 0 and first.num_devices <= SMALL_MACHINE:
             in_parallel(lambda each: self._finish(each, tunes=False), close[:_MOST_FINALISTS])
 
     def _promising(self, layouts: Sequence[Layout], roughly: bool) -> list[Layout]:
@@ -112,7 +111,7 @@ class Search:
 
     def _rivals(self, layout: Layout, leader: Layout) -> bool:
         """A large machine's runners-up differ from its leader only by a worker or two."""
-        is_small = leader.num_devices <= _SMALL_MACHINE
+        is_small = leader.num_devices <= SMALL_MACHINE
         return is_small and self.score(layout) > max(_RIVAL_SHARE * self.score(leader), 0)
 
     def _tune(self, layout: Layout) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.models import bounds_of, weights_of
+from harness.plan.gpu_costs import TILE_ROWS
 from harness.plan.machines import Machine, usual_cpu_tokens
 from harness.plan.steady import Shape, average_step_ms, steady_state
 from harness.workload.workload import Workload
@@ -213,7 +214,13 @@ class Sizer:
                 if not options:
                     raise
         best = self._best_option(options)
-        return Knobs(best.engine.max_num_tokens, self.fitting_batch(best))
+        batch = self.fitting_batch(best)
+        if pool.role is Role.DECODE and batch > TILE_ROWS and self.shape.decodes:
+            # A full batch that is just past a tile pays for the whole of the next.
+            sizes = np.array([batch, batch - batch % TILE_ROWS])
+            step_ms = average_step_ms(costs, self.shape, 0 * sizes, sizes / self.shape.decodes)
+            batch = int(sizes[(sizes / step_ms).argmax()])
+        return Knobs(best.engine.max_num_tokens, batch)
 
     def _best_option(self, options: Sequence[WorkerGroup]) -> WorkerGroup:
         """The smallest budget that is nearly the fastest, among those that keep the bounds."""

@@ -14,7 +14,8 @@ from splitserve.deployment import WorkerGroup
 from splitserve.layout import Layout, Role
 
 PRECISION = 0.01
-_OFFLINE_GAIN = 0.002
+SMALL_MACHINE = 16  # devices; a larger one's runs are too dear to try everything
+_LEAST_GAIN = 0.002
 _MOST_ROUNDS = 3
 _BUDGET_MOVES = (-1, 1, -2, 2, -3, 3, -5, 5)  # along the ladder; tiles make the curve jagged
 _PREFILL_BUDGET_MOVES = (-2, 2, -5, 5)
@@ -51,15 +52,15 @@ class Tuner:
         runs = self._runs
         if runs.is_offline:  # one length for all, since a longer run loses less to its tail
             run = runs.run(groups, best.qps, length=len(best.run.queries.arrivals_ms))
-            return Rate(run, None) if run.qps > best.qps * (1 + _OFFLINE_GAIN) else None
+            return Rate(run, None) if run.qps > best.qps * (1 + _LEAST_GAIN) else None
         if not best.qps:
             if not runs.run(groups, best.run.qps, short=True, stops_early=True).valid:
                 return None
             found = best_rate(runs, groups, precision=PRECISION, short=True)
             return found if found.qps else None
         qps = best.qps * (1 + PRECISION)
-        if qps > runs.most_qps(groups, best.run):
-            return None
+        if qps > (most_qps := runs.most_qps(groups, best.run)):
+            return self._if_quicker(best, groups) if most_qps >= 0.999 * best.qps else None
         run = runs.run(groups, qps, short=True, stops_early=True)
         if not run.valid:
             return None
@@ -72,6 +73,16 @@ class Tuner:
             sizer.group(pool, sizer.machine.costs(layout, pool, sizer.shape), knobs_of(group))
             for pool, group in zip(layout.pools, groups, strict=True)
         )
+
+    def _if_quicker(self, best: Rate, groups: Groups) -> Rate | None:
+        """Where a short run cannot be pushed until it fails, the smaller backlog wins."""
+        if sum(group.pool.num_devices for group in groups) > SMALL_MACHINE:
+            return None
+        run = self._runs.run(groups, best.qps, short=True, stops_early=True)
+        least = (1 + _LEAST_GAIN) * self._runs.tokens_per_s(best.run)
+        if run.valid and self._runs.tokens_per_s(run) > least:
+            return Rate(run, None)
+        return None
 
     def _budget_moves(self, best: Rate, index: int) -> Iterator[Knobs]:
         group, ladder = best.groups[index], self._sizer.budgets()

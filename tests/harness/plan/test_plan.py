@@ -103,6 +103,14 @@ def test_a_tight_tpot_favours_a_split_and_the_simplest_near_winner_is_named():
     assert plan["verdict"].endswith("The simplest of them to run is 2P+6D.")
 
 
+def test_a_looser_bound_is_never_predicted_to_be_slower():
+    """Here a batch just past a tile of 256 fits the KV, and is slower than the tile alone."""
+    flags = f"{REFERENCE} --workload 1000:500 --layout 4P+4D"
+    tight, loose = (only(f"{flags} --tpot-ms {ms}") for ms in (100, 200))
+    assert loose["tokens_per_s"] >= tight["tokens_per_s"]
+    assert "prefill idles" in loose["limited_by"]
+
+
 def test_the_best_rate_passes_and_a_little_more_fails():
     best = rows(f"{REFERENCE} --devices 8")["8A"]
     at, over = (only(f"{REFERENCE} --layout 8A --qps {best['qps'] * by}") for by in (1, 1.03))
@@ -144,11 +152,11 @@ def test_a_slower_link_lengthens_the_hand_off():
 
 @pytest.mark.parametrize("bound", ["--tpot-ms 5", "--ttft-ms 10"])
 def test_impossible_bounds_come_with_bounds_that_work(bound):
-    plan = planned(f"{REFERENCE} --devices 2 {bound}")
+    plan = planned(f"{REFERENCE} --devices 2 --workload 200:20 {bound}")
     assert plan["best"] is None and plan["verdict"].startswith("No layout meets the bounds")
     advice = plan["notes"][0].removeprefix("The nearest that works is ").partition(",")[0]
     assert advice.split()[0] == bound.split()[0]
-    assert planned(f"{REFERENCE} --devices 2 {advice}")["best"]
+    assert planned(f"{REFERENCE} --devices 2 --workload 200:20 {advice}")["best"]
 
 
 def test_a_model_that_does_not_fit_comes_with_machines_that_hold_it():
