@@ -54,11 +54,12 @@ class Driver:
         return self._counts["done"]
 
     async def watch(self, report: Callable[[Progress], None]) -> None:
+        woke_s = monotonic()
         while not self.ended.done():
             for _ in range(_TICKS_A_LOOK):
-                due_s = monotonic() + _TICK_S
                 await asyncio.sleep(_TICK_S)
-                self._lags_ms.append(max(0.0, monotonic() - due_s) * 1000)
+                due_s, woke_s = woke_s + _TICK_S, monotonic()
+                self._lags_ms.append(max(0.0, woke_s - due_s) * 1000)
             if self._counts["issued"]:
                 report(self._look())
 

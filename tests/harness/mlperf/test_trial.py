@@ -147,7 +147,8 @@ def test_a_trace_keeps_its_order_and_bursts_and_is_marked_unofficial(trial):
 def test_a_load_generator_that_falls_behind_is_reported(trial):
     def freeze_once(progress, _):
         if not frozen:
-            frozen.extend(psutil.Process().children())
+            children = psutil.Process().children()
+            frozen.extend(each for each in children if each.status() != psutil.STATUS_ZOMBIE)
             generator = next(
                 each for each in frozen if "harness.mlperf.generator" in each.cmdline()
             )
