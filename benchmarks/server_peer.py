@@ -8,6 +8,7 @@ whichever server it drives. llama-server is first tuned on bursts, and then take
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from splitserve.spec import Spec
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
 BURST = 48
+# How long a full step may take, in TPOT bounds. TPOT is a mean, and not every step is full.
+FULL_STEP_TPOTS = (1.0, 1.4)
 CHANGES: list[dict[str, Any]] = [
     {"flash": "off"},
     {"unified_kv": True},
@@ -38,11 +41,10 @@ CHANGES: list[dict[str, Any]] = [
 ]
 
 
-def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
+def tune(build: Build, spec: Spec, workload: Workload) -> tuple[list[Tuning], float]:
     """Change one setting at a time, and keep each change that works off a burst faster.
 
-    A burst says nothing of TPOT, so the batch size comes last: the largest whose step, at the
-    burst's speed, keeps that bound with a tenth to spare.
+    A burst says nothing of TPOT, so two batch sizes are left for the search to decide between.
     """
 
     def burst_qps(tuning: Tuning) -> float:
@@ -57,8 +59,9 @@ def tune(build: Build, spec: Spec, workload: Workload) -> tuple[Tuning, float]:
             best, best_qps = tuning, qps
     assert spec.tpot_ms
     request_tokens = workload.prompt_lens.mean() + workload.max_output_tokens
-    step_tokens = 0.9 * spec.tpot_ms / 1000 * best_qps * request_tokens / best.num_processes
-    return best._replace(batch_size=max(32, int(step_tokens) // 8 * 8)), best_qps
+    step_tokens = spec.tpot_ms / 1000 * best_qps * request_tokens / best.num_processes
+    sizes = {max(32, 8 * round(times * step_tokens / 8)) for times in FULL_STEP_TPOTS}
+    return [best._replace(batch_size=size) for size in sorted(sizes)], best_qps
 
 
 def main() -> None:
@@ -67,19 +70,20 @@ def main() -> None:
     use_cores(2, sorted(os.sched_getaffinity(0)))
     spec = structs.replace(read_spec(SPEC), port=0, precision=0.05)
     workload = load_workload(spec)
-    tuning, peer_qps = tune(build, spec, workload)
+    tunings, peer_qps = tune(build, spec, workload)
 
     deployment = localize(resolve(spec, parse_layout("2A"), workload, benchmark=True))
-    with (
-        tempfile.TemporaryDirectory() as state_dir,
-        launched(deployment, Path(state_dir)) as running,
-        serving(build, tuning) as url,
-    ):
-        urls = {"2A": running.url, "llama-server": url}
-        bursts = [race.burst_qps("2A", running.url, spec, workload, BURST), peer_qps]
-        starts = {name: 0.9 * qps for name, qps in zip(urls, bursts, strict=True)}
-        ours, peer = race.race(urls, starts, spec, workload).values()
+    with ExitStack() as stack:
+        state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        running = stack.enter_context(launched(deployment, state_dir))
+        urls = {str(tuning): stack.enter_context(serving(build, tuning)) for tuning in tunings}
+        bursts = dict.fromkeys(urls, peer_qps)
+        urls["2A"] = running.url
+        bursts["2A"] = race.burst_qps("2A", running.url, spec, workload, BURST)
+        best = race.race(urls, bursts, spec, workload)
         running.check()
+    ours = best.pop("2A")
+    tuning, peer = max(best.items(), key=lambda pair: pair[1].qps if pair[1] else 0)
 
     limits = Limits(config_of(spec))
     limits.measure()
