@@ -1,7 +1,7 @@
 """CPU and delay of our frontend and router, against Dynamo's stock routing on the same workers.
 
 The emulated reference machine gets OpenOrca's lengths at the published 109 requests/s, or at the
-layout's planned rate if that is less. After 35 s, 20 s are measured. The stock figure leaves out
+layout's planned rate if that is less. After 30 s, 20 s are measured. The stock figure leaves out
 our gate's thread. Added TTFT is the client's, less the time that the worker reports for queueing
 and prefill; it includes the client's own delays, on the same two cores.
 """
@@ -18,7 +18,7 @@ from benchmarks.table import Row, record
 from benchmarks.traffic import Traffic
 from harness.workload.load import load_workload
 
-REFERENCE_QPS, WARM_S, MEASURED_S = 109, 35, 20
+REFERENCE_QPS, WARM_S, MEASURED_S = 109, 30, 20
 
 
 def requests_of(workload):

@@ -6,6 +6,8 @@ import resource
 import time
 from dataclasses import dataclass
 
+import aiohttp
+
 from tests.serving.client import Completion, Refused
 
 
@@ -30,17 +32,21 @@ class Outcome:
 
 
 class Traffic:
-    """Poisson arrivals, seeded. `requests` yields a prompt and its max_tokens."""
+    """Poisson arrivals, seeded, on connections kept alive. `requests` yields prompt, max_tokens."""
 
     def __init__(self, served, requests):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._served, self._requests = served, requests
         self._rng, self._tasks = random.Random(0), []
+        self._session = None
 
     async def offer(self, qps, duration_s, seed=None):
         """Returns when the last is sent. The outcomes go on filling. A seed repeats arrivals."""
         rng = self._rng if seed is None else random.Random(seed)
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0)
+        )
         due, outcomes = time.monotonic(), []
         end = due + duration_s
         while (due := due + rng.expovariate(qps)) < end:
@@ -50,16 +56,20 @@ class Traffic:
         return outcomes
 
     async def finish(self):
-        await asyncio.gather(*self._tasks)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        session, self._session = self._session, None
+        await session.close()
 
     async def abandon(self):
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.finish()
 
     async def _send(self, outcome):
         try:
-            await self._served.complete(*next(self._requests), into=outcome.completion)
+            await self._served.complete(
+                *next(self._requests), into=outcome.completion, session=self._session
+            )
         except Exception as error:
             outcome.error = error
         outcome.ended = time.monotonic()

@@ -1,6 +1,7 @@
 """What prefill and decode workers share: an engine, a NIXL agent, a heartbeat and a drain."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import zlib
@@ -103,6 +104,9 @@ class Worker(ABC):
         deployment, settings = self.deployment, self.group.engine
         runner: Runner
         if deployment.backend == "emulated":
+            # Many of these share the router's cores, and catch up after a delay: let it go first.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             assert self.group.costs
             runner = EmulatedRunner(settings.num_blocks, settings.block_size, self._vocab_size)
             return runner, EmulatedStepper(runner, self.group.costs)

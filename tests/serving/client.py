@@ -32,7 +32,7 @@ def prompt_of(length, seed=0, vocab_size=320):
     return [rng.randrange(3, vocab_size) for _ in range(length)]
 
 
-async def complete(url, model, prompt, max_tokens, *, into=None, **options):
+async def complete(url, model, prompt, max_tokens, *, into=None, session=None, **options):
     """Greedy and deaf to EOS, unless told otherwise. `into` fills as the tokens come."""
     body = {
         "model": model,
@@ -45,13 +45,13 @@ async def complete(url, model, prompt, max_tokens, *, into=None, **options):
         "nvext": {"extra_fields": ["completion_token_ids", "engine_data"]},
     } | options
     completion = Completion() if into is None else into
-    async with aiohttp.request(
-        "POST", f"{url}/v1/completions", json=body, timeout=_PATIENCE
-    ) as got:
+    request = (session or aiohttp).request
+    async with request("POST", f"{url}/v1/completions", json=body, timeout=_PATIENCE) as got:
         if got.status != 200:
             raise Refused(got.status, await got.text())
         async for line in got.content:
             if line.strip() == b"data: [DONE]":
+                await got.content.read()  # so that a session can use the connection again
                 return completion
             if line.startswith(b"data: "):
                 _take(json.loads(line[6:]), completion)
