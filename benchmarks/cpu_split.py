@@ -76,7 +76,7 @@ def likeliest(base: Spec) -> tuple[Spec, dict[str, LayoutResult]]:
 
 def row(case: str, basis: str, results: Mapping[str, LoadPoint | None]) -> Row:
     split, *others = results
-    whole = max(others, key=lambda name: result.qps if (result := results[name]) else 0)
+    whole = max(others, key=lambda name: each.tokens_per_s if (each := results[name]) else 0)
     ours, peer = (f"{race.figure(results[name])} ({name})" for name in (split, whole))
     ratio = race.ratio(results[split], results[whole])
     return Row(f"`1P+1D`'s likeliest win: {case}; tokens/s", ours, peer, "", ratio, "", basis)

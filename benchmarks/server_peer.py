@@ -83,7 +83,7 @@ def main() -> None:
         best = race.race(urls, bursts, spec, workload)
         running.check()
     ours = best.pop("2A")
-    tuning, peer = max(best.items(), key=lambda pair: pair[1].qps if pair[1] else 0)
+    tuning, peer = max(best.items(), key=lambda pair: pair[1].tokens_per_s if pair[1] else 0)
 
     limits = Limits(config_of(spec))
     limits.measure()
