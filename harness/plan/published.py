@@ -1,6 +1,7 @@
 """MLPerf's published results, and what the planner predicts for each."""
 
 import csv
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _DEVICES: dict[str, Device] = {
     **{f" {name.upper()}": name for name in ("gb200", "gb300", "b200", "b300")},
     **{f" {name.upper()}": name for name in ("h100", "h200", "l40s", "a100")},
 }
+_IS_VALID = {"VALID": True, "INVALID": False}
 _WEIGHTS: dict[str, Weights] = {"fp4": "nvfp4", "fp8": "fp8"}
 _SCENARIOS: dict[str, Scenario] = {
     each.title(): each for each in ("offline", "server", "interactive")
@@ -75,15 +77,13 @@ class Row:
 def read_rows(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            return [
-                _row(cells)
-                for cells in csv.DictReader(file, restval="")
-                if cells["valid"] == "VALID"
-            ]
+            rows = csv.DictReader(file, restval="")
+            return [_row(cells) for cells in rows if _IS_VALID[cells["valid"].strip().upper()]]
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (KeyError, ValueError, StopIteration, csv.Error) as error:
-        raise BadInput(f"{path} is not a table of MLPerf results: {error!r}") from error
+    except (KeyError, ValueError, csv.Error) as error:
+        cause = f"a missing column or unknown value, {error}" if type(error) is KeyError else error
+        raise BadInput(f"{path} is not a table of MLPerf results: {cause}") from error
 
 
 def _row(cells: dict[str, str]) -> Row:
@@ -101,9 +101,9 @@ def _row(cells: dict[str, str]) -> Row:
         prefill, decode = int(cells["prefill_gpus"]), int(cells["decode_gpus"])
         layout = Layout(Pool(Role.PREFILL, prefill), Pool(Role.DECODE, decode))
     best = BestResult(
-        model=next(name for name in PRESETS if cells["model"].startswith(name)),
+        model=_named_in(cells["model"], PRESETS),
         weights=_WEIGHTS[cells["weights"]],
-        device=next(device for name, device in _DEVICES.items() if name in cells["accelerator"]),
+        device=_DEVICES[_named_in(cells["accelerator"], _DEVICES)],
         num_devices=num_devices,
         scenario=_SCENARIOS[cells["scenario"]],
         tokens_per_s=float(cells["tokens_per_s"]),
@@ -119,6 +119,13 @@ def _row(cells: dict[str, str]) -> Row:
         count("max_num_tokens"),
         number("kv_mem_frac"),
     )
+
+
+def _named_in(cell: str, names: Iterable[str]) -> str:
+    for name in names:
+        if name in cell:
+            return name
+    raise KeyError(cell)
 
 
 def best_aggregated(rows: list[Row]) -> list[Row]:
