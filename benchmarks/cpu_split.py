@@ -2,7 +2,8 @@
 
 Bounds are tried as multiples of a lone request's latencies, so the cases suit any CPU. `2A` depends
 on its token budget, and so runs at the two that are predicted best. Bounds are at p90, and a trial
-lasts 20 s or 44 queries, so only cases where both layouts should reach `LEAST_QPS` are tried.
+lasts 20 s or 44 queries, so only cases where both layouts should reach `LEAST_QPS` are tried,
+and a search gives up at half that rate.
 """
 
 import itertools
@@ -97,7 +98,7 @@ def main() -> None:
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             urls[name] = stack.enter_context(launched(localize(deployment), state_dir)).url
         starts = {name: each.qps for name, each in plans.items()}
-        measured = race.race(urls, starts, spec, workload)
+        measured = race.race(urls, starts, spec, workload, LEAST_QPS / 2)
     record("cpu_split", [row(case, "predicted", plans), row(case, "measured", measured)])
 
 

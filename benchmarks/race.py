@@ -22,17 +22,23 @@ def burst_qps(name: str, url: str, spec: Spec, workload: Workload, num_queries: 
 
 
 def race(
-    urls: Mapping[str, str], start_qps: Mapping[str, float], spec: Spec, workload: Workload
+    urls: Mapping[str, str],
+    start_qps: Mapping[str, float],
+    spec: Spec,
+    workload: Workload,
+    least_qps: float = 0.0,
 ) -> dict[str, Trial | None]:
-    """Each endpoint's best valid trial."""
+    """Each endpoint's best valid trial. Slow trials are long, so none runs below `least_qps`."""
     trials: dict[str, list[Trial]] = {name: [] for name in urls}
     while True:
         rates = {name: next_rate(trials[name], start_qps[name], spec.precision) for name in urls}
-        if all(isinstance(qps, Ending) for qps in rates.values()):
+        due = {
+            n: qps for n, qps in rates.items() if not isinstance(qps, Ending) and qps >= least_qps
+        }
+        if not due:
             return {name: best_trial(trials[name]) for name in urls}
-        for name, qps in rates.items():
-            if not isinstance(qps, Ending):
-                trials[name].append(_trial(name, urls[name], spec, workload, qps))
+        for name, qps in due.items():
+            trials[name].append(_trial(name, urls[name], spec, workload, qps))
 
 
 def figure(trial: LoadPoint | None) -> str:
