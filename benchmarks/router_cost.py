@@ -34,20 +34,21 @@ async def cost(result, router, workload, qps):
         pids = [process.pid for process in served.status().processes]
 
         def used_s():
-            gate_s = thread_cpu_s(pids[0])[pids[0]] if router == "dynamo" else 0
-            return sum(map(cpu_s, pids)) - gate_s
+            """By Dynamo's frontend, our gate and our router."""
+            gate_s = thread_cpu_s(pids[0])[pids[0]]
+            return np.array([cpu_s(pids[0]) - gate_s, gate_s, sum(map(cpu_s, pids[1:]))])
 
         traffic = Traffic(served, requests_of(workload))
         warming = await traffic.offer(qps, WARM_S)
         before, began = used_s(), time.monotonic()
         measured = await traffic.offer(qps, MEASURED_S)
-        share = (used_s() - before) / (time.monotonic() - began)
+        shares = (used_s() - before) / (time.monotonic() - began)
         # Our router tells the times with the last token, so the requests must run to their end.
         await (traffic.finish() if router == "splitserve" else traffic.abandon())
     assert not [each.error for each in warming + measured if each.error]
     timed = [(each.ttft_ms, each.completion.stages) for each in measured if each.completion.stages]
     added = [ttft_ms - stages["queue_ms"] - stages["prefill_ms"] for ttft_ms, stages in timed]
-    return share, np.percentile(added, 99) if added else None
+    return shares, np.percentile(added, 99) if added else None
 
 
 def compare(layout, workload):
@@ -57,10 +58,12 @@ def compare(layout, workload):
     gc.collect()
     measure = f"CPU of frontend and router, {layout} at {qps:.0f} requests/s"
     cells = (
-        f"{ours[0]:.0%} of a core",
-        f"stock router, {stock[0]:.0%}",
+        "{:.0%} of a core: frontend {:.0%}, gate {:.0%}, router {:.0%}".format(
+            ours[0].sum(), *ours[0]
+        ),
+        f"stock router, {stock[0][0]:.0%}",
         "200%",
-        f"{ours[0] / stock[0]:.2f}x",
+        f"{ours[0].sum() / stock[0][0]:.2f}x",
     )
     peer = "" if stock[1] is None else f"stock router, {stock[1]:.0f} ms"
     return [
