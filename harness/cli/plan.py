@@ -29,15 +29,18 @@ def run(args: argparse.Namespace) -> int:
     if args.out:
         _check_folder(args.out)
     results = plan(spec, load_workload(spec), qps=args.qps, with_map=args.out is not None)
+    report = None
+    if args.out:  # before printing, which ends early when a reader such as `head` leaves
+        from harness.report import write_report
+
+        write_results(args.out, results)
+        report = write_report(results, args.out)
     if args.json:
         print(to_json(results), end="")
     else:
         print_results(results, every_row=args.all)
-    if args.out:
-        from harness.report import write_report
-
-        write_results(args.out, results)
-        print(f"Wrote {write_report(results, args.out)}", file=sys.stderr)
+    if report:
+        print(f"Wrote {report}", file=sys.stderr)
     return 0
 
 
