@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import msgspec
 import uvloop
 
+from splitserve.collector import Collector
 from splitserve.deployment import Deployment
 from splitserve.dynamo_settings import dynamo_environment
 from splitserve.errors import RunFailed, SplitserveError
@@ -160,10 +160,8 @@ async def _live(service: Service, deployment: Deployment) -> None:
         except TimeoutError:
             _log.warning("requests were still running when the drain timed out")
 
-    # Thousands of live streams make full collections long, and they find next to nothing.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
-    parts = [service.run(), drain()]
+    collector = Collector(lambda: service.report(Poll()).in_flight)
+    parts = [service.run(), drain(), collector.run()]
     if CONTROL_FD in os.environ:
         parts.append(_answer_supervisor(service, int(os.environ[CONTROL_FD])))
     tasks = [asyncio.create_task(part) for part in parts]

@@ -74,6 +74,7 @@ class Engine:
     def remove(self, stream: Stream) -> None:
         """Forget a stream, cancelling its sequence if that has not finished."""
         del self._streams[stream.sequence]
+        stream.on_blocks = None  # it refers to the stream, and the cycle would outlive the request
         self.scheduler.cancel(stream.sequence)
         self._wake.set()
 
