@@ -2,12 +2,18 @@
 
 import asyncio
 import contextlib
+import fcntl
 import re
 from collections import deque
 from pathlib import Path
+from typing import cast
 
 MAX_LOG_BYTES = 4 * 2**20  # for each of two files
 _MAX_LINE_BYTES = 2000
+# A trickle of lines is left to gather in the pipe: waking for each would take a core from a child.
+_GATHER_S = 0.05
+_TRICKLE_BYTES = 2**15
+_PIPE_BYTES = 2**18
 _ESCAPE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 # Dynamo writes these for every request, whatever its log level.
 _PER_REQUEST = re.compile(rb"\bINFO\b.*\brequest_id=")
@@ -22,8 +28,17 @@ class Log(asyncio.Protocol):
         self.tail: deque[str] = deque(maxlen=40)
         self.ended = asyncio.Event()
         self._partial = b""
+        self._pipe: asyncio.ReadTransport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._pipe = cast(asyncio.ReadTransport, transport)
+        with contextlib.suppress(OSError):  # a user's pipes have a limit in total
+            fcntl.fcntl(transport.get_extra_info("pipe"), fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def data_received(self, data: bytes) -> None:
+        if self._pipe and len(data) < _TRICKLE_BYTES:
+            self._pipe.pause_reading()
+            asyncio.get_running_loop().call_later(_GATHER_S, self._pipe.resume_reading)
         *lines, partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
         self._partial = partial[:_MAX_LINE_BYTES]
         self._keep(lines)
