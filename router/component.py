@@ -15,6 +15,7 @@ from router.member import Member
 from router.metrics import RouterMetrics
 from router.roster import Roster
 from router.shared_load import SharedLoad
+from router.siblings import check_siblings
 from router.tally import Tally
 from router.traffic import Traffic
 from splitserve.child import LAST_ARRIVALS_S, Background, is_restart, stay_listed, together
@@ -35,14 +36,14 @@ class Router:
         self._background = Background()
         self._endpoint: Endpoint | None = None  # set once the model is announced
         self._traffic = Traffic()
-        self._draining = False
+        self._is_open = self._draining = False
         self._adopt(deployment)
 
     async def run(self) -> None:
         network = self._deployment.network
         runtime = Runtime(network)
         metrics = runtime.serve(f"{network.router_namespace}.router.metrics", self._metrics)
-        parts = [self._roster.run(runtime), self._serve(runtime), metrics.serving]
+        parts = [self._roster.run(runtime), self._serve(runtime, metrics), metrics.serving]
         if network.nats:
             parts.append(self._shared.run(network.nats, network.namespace))
         await together(*parts)
@@ -67,9 +68,13 @@ class Router:
         self._chooser = Chooser(deployment)
         self._admission = Admission(deployment, self._traffic)
 
-    async def _serve(self, runtime: Runtime) -> None:
+    async def _serve(self, runtime: Runtime, metrics: Endpoint) -> None:
+        routers = await metrics.peers()
         while not self._can_open():
             await asyncio.sleep(0.02)
+        if not is_restart():  # asking our dead predecessor would only delay the recovery
+            await check_siblings(routers, metrics.instance_id, self._deployment)
+        self._is_open = True
         path = f"{self._deployment.network.router_namespace}.router.generate"
         endpoint = runtime.serve(path, self._generate)
         await endpoint.announce(self._deployment, None)
@@ -131,7 +136,9 @@ class Router:
         return Answer(body, max_tokens, send)
 
     async def _metrics(self, body: Body, send: Send) -> None:
-        send(msgspec.to_builtins(RouterMetrics(self._status(), self._tally.ttft, self._tally.tpot)))
+        tally, checkpoint = self._tally, self._deployment.checkpoint
+        metrics = RouterMetrics(self._status(), tally.ttft, tally.tpot, checkpoint, self._is_open)
+        send(msgspec.to_builtins(metrics))
 
     def _status(self) -> RouterStatus:
         tally, loads = self._tally, [member.load for member in self._roster]

@@ -55,6 +55,8 @@ class RouterMetrics(msgspec.Struct, frozen=True):
     status: RouterStatus
     ttft: Histogram
     tpot: Histogram
+    checkpoint: str  # its path on the router's machine
+    is_open: bool
 
 
 def render(

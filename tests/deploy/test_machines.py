@@ -8,6 +8,7 @@ import base64
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sys
 from http.client import HTTPConnection
@@ -45,7 +46,7 @@ class Deployment:
         until(lambda: all(self.second.call(models, *door) for door in self.doors))
         until(lambda: self.serves(self.ask(tokens, 0, 2)))  # each frontend has found each router
 
-    def serve(self, machine, name, *parts, host="127.0.0.1"):
+    def serve(self, machine, name, *parts, host="127.0.0.1", **changed):
         options = {
             "model": self.model,
             "layout": "1P+1D",
@@ -56,7 +57,7 @@ class Deployment:
             "advertise": machine.address,
             "host": host,
             "state-dir": self.folder / name,
-        }
+        } | changed
         flags = [f"--{flag}={value}" for flag, value in options.items()]
         command = [Path(sys.executable).with_name("splitserve"), "serve", "--oversubscribe", *flags]
         # The two machines share a kernel, through which UCX would otherwise copy the KV.
@@ -173,6 +174,14 @@ def test_each_router_sees_the_load_of_the_other(both, expected):
         assert sorted(router.in_flight for router in both.routers()) == [0, 1]
     assert list(answer) == expected[:20]
     until(lambda: both.routers_see(held_tokens=0, queued_tokens=0))
+
+
+def test_a_router_with_the_checkpoint_at_another_path_is_refused(both, expected):
+    copy = shutil.copytree(both.model, both.folder / "copy")
+    assert both.serve(both.second, "third", "router", checkpoint=copy, port=0).wait(60) == 2
+    said = (both.folder / "third.log").read_text()
+    assert f"this one has it at {copy}, and another at {both.model}" in said
+    assert both.serves(expected[:20])
 
 
 def test_a_short_restart_of_etcd_interrupts_nothing(both, expected):
