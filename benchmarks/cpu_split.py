@@ -31,7 +31,7 @@ from splitserve.spec import Spec
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
 WORKLOADS = ((64, 16), (64, 32), (128, 16), (128, 32), (256, 32))
 TTFT_TIMES = (2.5, 3.5, 6)
-TPOT_TIMES = (1.25, 1.4, 1.6, 2)
+TPOT_TIMES = (2, 2.5, 3)  # below 2, a shared machine's own swings decide a trial
 BUDGETS = (3, 4, 6, 8, 10, 12, 16, 24, 48)
 LEAST_QPS = 1.5
 
