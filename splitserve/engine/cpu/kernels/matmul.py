@@ -27,7 +27,8 @@ from splitserve.engine.cpu.target import LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDE
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 8192  # ahead of the reads, in all of a tile's panels together
+# Ahead of the reads, in all of a tile's panels together. Zen 3 slows with more, Zen 5 with less.
+_PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
 
@@ -35,11 +36,13 @@ _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights p
 def _strip_columns(stored: int, num_rows: int) -> int:
     """One or two rows take a cache line of weights for each input, from several panels if need be.
 
-    With less, they would wait for the latency of their sums. With more, there would be more
-    streams, which memory serves more slowly.
+    With less, they would wait for the latency of their sums. Each panel is a stream from memory:
+    Zen 3 (AVX2) reads four fastest, and Zen 5 (AVX-512) as few as can be.
     """
     if num_rows > 2:
         return PANEL_COLUMNS
+    if num_rows == 1 and LANES == 8:
+        return 4 * PANEL_COLUMNS
     columns = max(PANEL_COLUMNS, _LINE_BYTES // WEIGHT_BYTES[stored])
     return columns if num_rows == 1 else min(columns, 2 * PANEL_COLUMNS)
 
