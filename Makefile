@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A benchmark is a module that records rows in docs/benchmarks.md.
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^from benchmarks.table import.*record' benchmarks/*.py)))
-# These run a second time, with both sides held to AVX2.
+# These run with both sides held to AVX2, and a second time unless that is all the CPU has.
 AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
+ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
+NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
 .PHONY: install demo test lint bench constraints
 
@@ -29,7 +31,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	@failed=; for name in $(BENCHMARKS) $(patsubst %,"% --avx2",$(AT_AVX2)); do \
+	@failed=; for name in $(NATIVE) $(patsubst %,"% --avx2",$(AT_AVX2)); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
 
