@@ -11,20 +11,22 @@ import sys
 from collections.abc import Callable
 
 _GROWTH = 2
+_SPARE_BLOCKS = 20_000  # a megabyte or two
 _BLOCKS_A_REQUEST = 1000  # most are its tokens
 _PERIOD_S = 2.0
 
 
 class Collector:
-    """Collects when the part of the heap that requests in flight do not explain has doubled."""
+    """Collects when the heap's growth beyond what requests in flight explain has doubled."""
 
     def __init__(self, in_flight: Callable[[], int]) -> None:
         self._in_flight = in_flight
-        self._idle_blocks = self._least_blocks = sys.getallocatedblocks()
+        self._idle_blocks = sys.getallocatedblocks()
+        self._least_blocks = 0  # unexplained, since the last collection
 
     def check(self) -> None:
         num_blocks = self._unexplained_blocks()
-        if num_blocks > _GROWTH * self._least_blocks:
+        if num_blocks > _GROWTH * self._least_blocks + _SPARE_BLOCKS:
             gc.collect()
             self._least_blocks = self._unexplained_blocks()
         else:
@@ -39,5 +41,5 @@ class Collector:
             self.check()
 
     def _unexplained_blocks(self) -> int:
-        num_blocks = sys.getallocatedblocks() - _BLOCKS_A_REQUEST * self._in_flight()
-        return max(num_blocks, self._idle_blocks)
+        explained = self._idle_blocks + _BLOCKS_A_REQUEST * self._in_flight()
+        return max(sys.getallocatedblocks() - explained, 0)

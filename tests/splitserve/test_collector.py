@@ -1,5 +1,4 @@
 import gc
-import sys
 import weakref
 
 import pytest
@@ -20,21 +19,31 @@ def only_our_collections():
     gc.enable()
 
 
-def test_cycles_are_freed_once_the_heap_has_doubled():
-    collector, heap = Collector(lambda: 0), sys.getallocatedblocks()
-    small = weakref.ref(Cycle(heap // 2))
+def test_cycles_are_freed_once_they_add_up():
+    collector = Collector(lambda: 0)
+    small = weakref.ref(Cycle(5000))
     collector.check()
     assert small()
-    large = weakref.ref(Cycle(heap))
+    large = weakref.ref(Cycle(50_000))
     collector.check()
     assert not small() and not large()
 
 
+def test_a_heap_that_is_in_use_is_not_searched_again_until_it_has_doubled():
+    collector, kept = Collector(lambda: 0), Cycle(100_000)
+    collector.check()
+    cycle = weakref.ref(Cycle(50_000))
+    collector.check()
+    assert cycle()
+    kept.ballast += [object() for _ in range(100_000)]
+    collector.check()
+    assert not cycle()
+
+
 def test_growth_that_requests_explain_waits_until_they_have_gone():
-    heap = sys.getallocatedblocks()
-    in_flight = heap // 500
+    in_flight = 200
     collector = Collector(lambda: in_flight)
-    cycle = weakref.ref(Cycle(2 * heap))
+    cycle = weakref.ref(Cycle(100_000))
     collector.check()
     assert cycle()
     in_flight = 0
