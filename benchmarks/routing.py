@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from benchmarks.instructions import skip
 from benchmarks.reference import REFERENCE, emulated, planned
 from benchmarks.table import Row, record
 from harness.sweep.climb import search_url
@@ -31,7 +32,7 @@ def main():
         os.environ.get("SPLITSERVE_TEST_DATA", ""), "traces/AzureLLMInferenceTrace_conv.csv"
     )
     if not trace.is_file():
-        raise SystemExit(f"{trace} is missing: set SPLITSERVE_TEST_DATA")
+        skip(f"{trace} is missing: set SPLITSERVE_TEST_DATA")
     spec = msgspec.structs.replace(
         REFERENCE, workload=str(trace), min_duration_s=40, precision=0.03
     )
