@@ -62,7 +62,7 @@ class _Client(asyncio.Protocol):
         self._url = b""
         self._framing = b""  # the header that says where the body ends
         self._body = bytearray()
-        self._last_body_bytes = 0
+        self._last_body_bytes, self._asked_at = 0, 0.0
         self._header_bytes: int | None = 0  # None while in a body
         self._is_answered_here = False
         self.num_unanswered = 0
@@ -144,17 +144,17 @@ class _Client(asyncio.Protocol):
         if body and (reason := dropped_option(body)):
             self._refuse(400, reason)
         elif body and not self._is_answered_here:
-            self._last_body_bytes = len(body)
-            if reason := self._gate.hold_off.refusal(time.monotonic(), len(body)):
+            self._last_body_bytes, self._asked_at = len(body), time.monotonic()
+            if reason := self._gate.hold_off.refusal(self._asked_at, len(body)):
                 self._refuse(429, reason)
 
     def note_answer(self, status: int) -> None:
         self.num_unanswered -= 1
         if status == HTTPStatus.OK:
-            self._gate.hold_off.end()
+            self._gate.hold_off.end(time.monotonic())
 
     def note_overload(self, message: str) -> None:
-        self._gate.hold_off.begin(time.monotonic(), self._last_body_bytes, message)
+        self._gate.hold_off.begin(time.monotonic(), self._asked_at, self._last_body_bytes, message)
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > (limit := self._gate.max_body_bytes):
@@ -169,7 +169,7 @@ class _Client(asyncio.Protocol):
             self._refuse(503, f"the frontend is not answering: {error.strerror}")
             return
         if self._is_answered_here or self.transport.is_closing():
-            upstream.abort()
+            _drop(upstream)
         else:
             self._upstream = upstream
             upstream.write(bytes(self._early))
@@ -189,8 +189,7 @@ class _Client(asyncio.Protocol):
     def _write(self, status: int, content_type: str, body: bytes) -> None:
         self.num_unanswered = 0
         if self._upstream:
-            cast(_Upstream, self._upstream.get_protocol()).client = None
-            self._upstream.abort()
+            _drop(self._upstream)
         if self.transport.is_closing():
             return
         retry = "retry-after: 1\r\n" if status == HTTPStatus.TOO_MANY_REQUESTS else ""
@@ -199,6 +198,12 @@ class _Client(asyncio.Protocol):
         if status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             self.transport.write_eof()
         asyncio.get_running_loop().call_later(_LINGER_S, self.transport.close)
+
+
+def _drop(upstream: asyncio.Transport) -> None:
+    """Cancel the request, and leave the client connected so that it can read why."""
+    cast(_Upstream, upstream.get_protocol()).client = None
+    upstream.abort()
 
 
 class _Upstream(asyncio.Protocol):

@@ -12,18 +12,20 @@ _SMALLER = 0.8
 class HoldOff:
     def __init__(self) -> None:
         self.num_refused = 0
-        self._until_s = float("-inf")
+        self._until_s = self._room_at_s = float("-inf")
         self._least_bytes = 0.0
         self._message = ""
 
-    def begin(self, now_s: float, body_bytes: int, message: str) -> None:
+    def begin(self, now_s: float, asked_at_s: float, body_bytes: int, message: str) -> None:
+        if asked_at_s < self._room_at_s:  # the refusal may be out of date already
+            return
         self._until_s = now_s + HOLD_OFF_S
         self._least_bytes = _SMALLER * body_bytes
         self._message = message
 
-    def end(self) -> None:
+    def end(self, now_s: float) -> None:
         """An answer has ended, which may have made room."""
-        self._until_s = float("-inf")
+        self._until_s, self._room_at_s = float("-inf"), now_s
 
     def refusal(self, now_s: float, body_bytes: int) -> str | None:
         """The reason to refuse a request of this size without asking the router."""

@@ -11,6 +11,7 @@ from router.frontend.gate import MAX_UNSENT_BYTES, Gate
 from router.frontend.hold_off import HOLD_OFF_S, HoldOff
 from splitserve.errors import Overloaded
 from splitserve.ports import listen
+from tests.serving.cluster import until
 
 
 @contextlib.asynccontextmanager
@@ -109,11 +110,11 @@ async def test_a_closed_gate_lists_no_model():
 def test_a_hold_off_ends_and_spares_smaller_requests():
     hold_off = HoldOff()
     assert hold_off.refusal(0, 1000) is None
-    hold_off.begin(1, 1000, "why")
+    hold_off.begin(1, 0, 1000, "why")
     assert hold_off.refusal(1, 1000) == "why"
     assert hold_off.refusal(1, 500) is None
     assert hold_off.refusal(1 + HOLD_OFF_S, 1000) is None
-    hold_off.end()
+    hold_off.end(1)
     assert hold_off.refusal(1, 1000) is None and hold_off.num_refused == 1
 
 
@@ -131,3 +132,49 @@ async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
                 assert (got.status, got.headers["retry-after"]) == (429, "1")
                 assert (await got.json())["message"] == message
     assert seen == [b"{}"]
+
+
+async def test_a_429_that_an_answer_has_overtaken_is_not_repeated(monkeypatch):
+    monkeypatch.setattr("router.frontend.hold_off.HOLD_OFF_S", 60)
+    asked, overtaken = asyncio.Event(), asyncio.Event()
+
+    async def refuse_the_first_late(request):
+        if asked.is_set():
+            return web.Response()
+        asked.set()
+        await overtaken.wait()
+        return web.json_response({"message": str(Overloaded("ttft", "too slow"))}, status=400)
+
+    async with gated(refuse_the_first_late) as (_, address):
+
+        async def post():
+            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"{}") as got:
+                return got.status
+
+        late = asyncio.create_task(post())
+        await asked.wait()
+        assert await post() == 200
+        overtaken.set()
+        assert await late == 429
+        assert await post() == 200
+
+
+async def test_a_client_refused_before_the_server_was_reached_can_finish_sending(monkeypatch):
+    loop, reachable = asyncio.get_running_loop(), asyncio.Event()
+    connect = loop.create_connection
+
+    async def connect_late(*arguments):
+        await reachable.wait()
+        return await connect(*arguments)
+
+    async with gated(echo) as (gate, address):
+        reader, writer = await asyncio.open_connection(*address)
+        monkeypatch.setattr(loop, "create_connection", connect_late)
+        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n")
+        await until(lambda: gate.background)
+        writer.write(b"%x\r\n%s" % (2**22, bytes(2**21)))
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 413")
+        reachable.set()
+        await until(lambda: not gate.background)
+        assert [each.transport.is_closing() for each in gate.connections] == [False]
+        writer.close()
