@@ -43,8 +43,7 @@ def _strip_columns(stored: int, num_rows: int) -> int:
         return PANEL_COLUMNS
     if num_rows == 1 and LANES == 8:
         return 4 * PANEL_COLUMNS
-    columns = max(PANEL_COLUMNS, _LINE_BYTES // WEIGHT_BYTES[stored])
-    return columns if num_rows == 1 else min(columns, 2 * PANEL_COLUMNS)
+    return min(max(PANEL_COLUMNS, _LINE_BYTES // WEIGHT_BYTES[stored]), 2 * PANEL_COLUMNS)
 
 
 strip_columns = kernel(_strip_columns)
