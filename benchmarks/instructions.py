@@ -3,8 +3,8 @@
 import argparse
 import os
 import sys
-from typing import NoReturn
 
+from benchmarks.table import skip
 from splitserve.engine.cpu.target import FEATURES
 
 _ONLY_AVX2 = {
@@ -32,9 +32,3 @@ def instruction_set() -> str:
     """Of the kernels."""
     features = FEATURES.split(",")
     return "AVX-512" if "+avx512f" in features else "AVX2" if "+avx2" in features else "native"
-
-
-def skip(reason: str) -> NoReturn:
-    """Succeeds, so that the benchmarks after this one still run."""
-    print(f"skipped, and its recorded figures left as they were: {reason}", file=sys.stderr)
-    sys.exit(0)

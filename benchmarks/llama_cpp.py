@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.instructions import held_to_avx2, skip
+from benchmarks.instructions import held_to_avx2
+from benchmarks.table import skip
 from splitserve.files import cache_dir
 
 

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.instructions import skip
 from benchmarks.reference import REFERENCE, emulated, planned
-from benchmarks.table import Row, record
+from benchmarks.table import Row, record, skip
 from harness.sweep.climb import search_url
 from harness.workload.load import load_workload
 

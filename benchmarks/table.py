@@ -3,8 +3,10 @@
 import fcntl
 import os
 import re
+import sys
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NoReturn
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 _HEADER = ("Measure", "splitserve", "Peer", "Machine's limit", "Ratio", "Target", "Basis")
@@ -35,6 +37,12 @@ def record(name: str, rows: list[Row]) -> None:
         page.seek(0)
         page.write(text)
         page.truncate()
+
+
+def skip(reason: str) -> NoReturn:
+    """Succeeds, so that the benchmarks after this one still run."""
+    print(f"skipped, and its recorded figures left as they were: {reason}", file=sys.stderr)
+    sys.exit(0)
 
 
 def _machine() -> str:
