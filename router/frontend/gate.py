@@ -5,7 +5,6 @@ its reason, send small chunks without delay, cut off a reader that has stopped, 
 """
 
 import asyncio
-import contextlib
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -16,18 +15,13 @@ import httptools
 
 from router.frontend.hold_off import HoldOff
 from router.frontend.options import dropped_option
-from router.frontend.responses import (
-    JSON,
-    error_body,
-    overload_message,
-    overload_response,
-    response,
-)
+from router.frontend.responses import JSON, error_body, response
+from router.frontend.upstream import Upstream, drop
 from splitserve.child import Background
 
-MAX_UNSENT_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 2**17
-_LINGER_S = 2.0
+_QUIET_S = 2.0
+_MAX_LINGER_S = 30.0
 
 
 class Gate:
@@ -38,7 +32,7 @@ class Gate:
         self.max_body_bytes = max_body_bytes
         self.metrics = metrics
         self.is_open = False
-        self.connections: set[_Client] = set()
+        self.connections: set[Client] = set()
         self.background = Background()
         self.hold_off = HoldOff()
 
@@ -48,10 +42,10 @@ class Gate:
 
     async def listen(self, listener: socket.socket) -> asyncio.Server:
         loop = asyncio.get_running_loop()
-        return await loop.create_server(lambda: _Client(self), sock=listener, backlog=4096)
+        return await loop.create_server(lambda: Client(self), sock=listener, backlog=4096)
 
 
-class _Client(asyncio.Protocol):
+class Client(asyncio.Protocol):
     """A client's bytes are parsed before they are passed on, so a refused request never ends."""
 
     def __init__(self, gate: Gate) -> None:
@@ -64,7 +58,9 @@ class _Client(asyncio.Protocol):
         self._body = bytearray()
         self._last_body_bytes, self._asked_at = 0, 0.0
         self._header_bytes: int | None = 0  # None while in a body
-        self._is_answered_here = False
+        self._is_sending = False  # a body is announced and not yet whole
+        self._is_ending = False  # nothing more is passed on
+        self._was_heard = False  # while ending, since the last look
         self.num_unanswered = 0
 
     @property
@@ -81,17 +77,19 @@ class _Client(asyncio.Protocol):
             self._upstream.abort()  # which cancels the request
 
     def data_received(self, data: bytes) -> None:
-        if self._is_answered_here:
+        if self._is_ending:
+            self._was_heard = True
             return
         try:
             self._parse(data)
         except httptools.HttpParserError as error:
+            self._is_sending = False
             self._refuse(400, f"this is not HTTP/1.1: {error}")
         if self._header_bytes is not None and self._url:
             self._header_bytes += len(data)
             if self._header_bytes > _MAX_HEADER_BYTES + self._gate.max_body_bytes:
                 self._refuse(431, "the headers are too long")
-        if self._is_answered_here:
+        if self._is_ending:
             return
         if self._upstream:
             self._upstream.write(data)
@@ -119,7 +117,7 @@ class _Client(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in (b"content-length", b"transfer-encoding"):
-            self._framing = b"%s: %s\r\n" % (name, value)
+            self._framing, self._is_sending = b"%s: %s\r\n" % (name, value), True
         if name.lower() == b"content-length" and value.strip().isdigit():
             self._check_size(int(value))
 
@@ -128,7 +126,7 @@ class _Client(asyncio.Protocol):
         is_get = self._parser.get_method() == b"GET"
         self.num_unanswered += 1
         if is_get and path == b"/metrics":
-            self._is_answered_here = True
+            self._is_ending = True
             self._gate.background.start(self._send_metrics())
         elif not self._gate.is_open and is_get and path == b"/v1/models":
             self._answer(200, JSON, b'{"object":"list","data":[]}')
@@ -141,9 +139,10 @@ class _Client(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         body, self._body, self._header_bytes = bytes(self._body), bytearray(), 0
+        self._is_sending = False
         if body and (reason := dropped_option(body)):
             self._refuse(400, reason)
-        elif body and not self._is_answered_here:
+        elif body and not self._is_ending:
             self._last_body_bytes, self._asked_at = len(body), time.monotonic()
             if reason := self._gate.hold_off.refusal(self._asked_at, len(body)):
                 self._refuse(429, reason)
@@ -163,13 +162,13 @@ class _Client(asyncio.Protocol):
     async def _connect(self) -> None:
         try:
             upstream, _ = await asyncio.get_running_loop().create_connection(
-                lambda: _Upstream(self), "127.0.0.1", self._gate.upstream_port
+                lambda: Upstream(self), "127.0.0.1", self._gate.upstream_port
             )
         except OSError as error:
             self._refuse(503, f"the frontend is not answering: {error.strerror}")
             return
-        if self._is_answered_here or self.transport.is_closing():
-            _drop(upstream)
+        if self._is_ending or self.transport.is_closing():
+            drop(upstream)
         else:
             self._upstream = upstream
             upstream.write(bytes(self._early))
@@ -182,77 +181,35 @@ class _Client(asyncio.Protocol):
         self._answer(status, JSON, error_body(status, message))
 
     def _answer(self, status: int, content_type: str, body: bytes) -> None:
-        if not self._is_answered_here:
-            self._is_answered_here = True
+        if not self._is_ending:
+            self._is_ending = True
             self._write(status, content_type, body)
 
     def _write(self, status: int, content_type: str, body: bytes) -> None:
-        self.num_unanswered = 0
+        if not self.transport.is_closing():
+            retry = "retry-after: 1\r\n" if status == HTTPStatus.TOO_MANY_REQUESTS else ""
+            self.transport.write(response(status, content_type, body, f"{retry}connection: close"))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """End the connection in such a way that the client can read what was written to it.
+
+        Closing resets a client that is still sending, and some take even a half-close for a failed
+        upload. So the rest of its request is read and thrown away.
+        """
+        self._is_ending, self.num_unanswered = True, 0
         if self._upstream:
-            _drop(self._upstream)
+            drop(self._upstream)
         if self.transport.is_closing():
             return
-        retry = "retry-after: 1\r\n" if status == HTTPStatus.TOO_MANY_REQUESTS else ""
-        self.transport.write(response(status, content_type, body, f"{retry}connection: close"))
-        # Closing now would reset a client that is still sending, before it had read why.
-        if status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        if not self._is_sending:
             self.transport.write_eof()
-        asyncio.get_running_loop().call_later(_LINGER_S, self.transport.close)
+        self._was_heard = True
+        self._close_once_quiet(time.monotonic() + _MAX_LINGER_S)
 
-
-def _drop(upstream: asyncio.Transport) -> None:
-    """Cancel the request, and leave the client connected so that it can read why."""
-    cast(_Upstream, upstream.get_protocol()).client = None
-    upstream.abort()
-
-
-class _Upstream(asyncio.Protocol):
-    def __init__(self, client: _Client) -> None:
-        self.client: _Client | None = client
-        self._parser = httptools.HttpResponseParser(self)
-        self._held = self._held_body = b""  # a 400, until it is whole
-        self._is_in_message = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._socket = transport.get_extra_info("socket")
-
-    def data_received(self, data: bytes) -> None:
-        if self.client is None or self.client.transport.is_closing():
-            return
-        is_held = self._held or (not self._is_in_message and data.startswith(b"HTTP/1.1 400 "))
-        if is_held:
-            self._held += data
-        with contextlib.suppress(httptools.HttpParserError):  # only the count of answers suffers
-            self._parser.feed_data(data)
-        if is_held:
-            if self._is_in_message:
-                return
-            data = self._held
-            if message := overload_message(self._held_body):
-                self.client.note_overload(message)
-                data = overload_response(message)
-            self._held = self._held_body = b""
-        transport = self.client.transport
-        transport.write(data)
-        if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-            transport.abort()
-            return
-        # Dynamo's server holds a small write back until its last one has been acknowledged.
-        with contextlib.suppress(OSError):
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-
-    def on_message_begin(self) -> None:
-        self._is_in_message = True
-
-    def on_body(self, data: bytes) -> None:
-        if self._held:
-            self._held_body += data
-
-    def on_message_complete(self) -> None:
-        self._is_in_message = False
-        if self.client and (status := self._parser.get_status_code()) >= 200:
-            self.client.note_answer(status)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if self.client:
-            self.client.transport.close()
+    def _close_once_quiet(self, at_latest: float) -> None:
+        if self._was_heard and time.monotonic() < at_latest:
+            self._was_heard = False
+            asyncio.get_running_loop().call_later(_QUIET_S, self._close_once_quiet, at_latest)
+        else:
+            self.transport.close()

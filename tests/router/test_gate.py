@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import socket
+import time
 
 import aiohttp
+import pytest
+import uvloop
 from aiohttp import web
 
-from router.frontend.gate import MAX_UNSENT_BYTES, Gate
+from router.frontend.gate import Gate
 from router.frontend.hold_off import HOLD_OFF_S, HoldOff
+from router.frontend.upstream import MAX_UNSENT_BYTES
 from splitserve.errors import Overloaded
 from splitserve.ports import listen
 from tests.serving.cluster import until
@@ -177,4 +181,60 @@ async def test_a_client_refused_before_the_server_was_reached_can_finish_sending
         reachable.set()
         await until(lambda: not gate.background)
         assert [each.transport.is_closing() for each in gate.connections] == [False]
+        writer.close()
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_an_early_refusal_survives_a_write_to_the_server_that_has_gone(run):
+    async def check():
+        with listen("127.0.0.1", 0) as inner, listen("127.0.0.1", 0) as outer:
+            gate = Gate(inner.getsockname()[1], 2**20, metrics=None)
+            gate.is_open = True
+            server = await gate.listen(outer.dup())
+            reader, writer = await asyncio.open_connection(*outer.getsockname())
+            writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n")
+            await until(lambda: gate.connections and gate.num_busy and not gate.background)
+            (client,) = gate.connections
+            with inner.accept()[0] as unread:  # closing it so resets the connection
+                unread.sendall(b"HTTP/1.1 415 Unsupported\r\ncontent-length: 0\r\n\r\n")
+            client.data_received(b"12345")  # before the loop can read the answer
+            head = await reader.readuntil(b"\r\n\r\n")
+            assert head.startswith(b"HTTP/1.1 415") and b"connection: close" in head
+            assert not client.transport.is_closing() and gate.num_busy == 0
+            writer.close()
+            await until(lambda: not gate.connections)
+            server.close()
+
+    run(check())
+
+
+async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("router.frontend.gate._QUIET_S", 0.05)
+    monkeypatch.setattr("router.frontend.gate._MAX_LINGER_S", 0.5)
+    async with gated(echo) as (gate, address):
+        reader, writer = await asyncio.open_connection(*address)
+        began = time.monotonic()
+        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % 2**40)
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 413")
+        (client,) = gate.connections
+        while not client.transport.is_closing():
+            client.data_received(b"x")
+            await asyncio.sleep(0)
+        assert time.monotonic() - began >= 0.5
+        writer.close()
+
+
+async def test_a_request_that_the_server_refused_early_is_not_answered_twice(monkeypatch):
+    monkeypatch.setattr("router.frontend.gate._QUIET_S", 0.05)
+
+    async def refuse(request):
+        return web.Response(status=415, text="no")
+
+    async with gated(refuse) as (gate, address):
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n")
+        assert (await reader.readuntil(b"\r\n\r\nno")).startswith(b"HTTP/1.1 415")
+        for client in list(gate.connections):
+            client.data_received(b"%x\r\n%s" % (2**22, bytes(2**21)))
+        assert await reader.read() == b""
         writer.close()

@@ -1,7 +1,10 @@
 """A bad request gets a 4xx that names the cause, and disturbs nobody."""
 
 import asyncio
+import contextlib
+import http.client
 import json
+import time
 
 import aiohttp
 import psutil
@@ -77,9 +80,8 @@ async def test_bad_requests_get_a_4xx_disturb_no_stream_and_leave_no_prompt_in_l
             async with aiohttp.request(
                 "POST",
                 f"{split.url}/v1/completions",
-                data=aiohttp.BytesPayload(body, content_type="application/json", encoding=None)
-                if len(body) < 2**20
-                else pieces_of(body),
+                data=body if len(body) < 2**20 else pieces_of(body),
+                headers={"content-type": "application/json"},
             ) as answer:
                 assert 400 <= answer.status < 500, (body[:80], await answer.text())
         reader, writer = await asyncio.open_connection(*split.url[7:].split(":"))
@@ -97,6 +99,33 @@ async def test_bad_requests_get_a_4xx_disturb_no_stream_and_leave_no_prompt_in_l
 async def pieces_of(body):
     for start in range(0, len(body), 65536):
         yield body[start : start + 65536]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "content_type", "size", "status"),
+    [
+        ("POST", "/v1/completions", "text/plain", 900_000, 415),
+        ("POST", "/nowhere", "application/json", 900_000, 404),
+        ("PUT", "/v1/completions", "application/json", 900_000, 405),
+        ("POST", "/v1/completions", "application/json", 3_000_000, 413),
+    ],
+)
+def test_a_client_refused_while_it_sends_reads_why(split, method, path, content_type, size, status):
+    """This client sends everything before it reads, and keeps its connection unless told not to."""
+    body = json.dumps({"model": split.spec.model, "prompt": "x" * size}).encode()
+
+    def slowly():
+        for start in range(0, len(body), 65536):
+            yield body[start : start + 65536]
+            time.sleep(0.001)
+
+    with contextlib.closing(http.client.HTTPConnection(split.url[7:], timeout=60)) as connection:
+        for _ in range(10):
+            for sent in (body, slowly()):
+                connection.request(method, path, sent, {"content-type": content_type})
+                answer = connection.getresponse()
+                answer.read()
+                assert answer.status == status
 
 
 async def test_no_socket_listens_beyond_loopback(split):
