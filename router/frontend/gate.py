@@ -16,7 +16,7 @@ import httptools
 from router.frontend.hold_off import HoldOff
 from router.frontend.options import dropped_option
 from router.frontend.responses import JSON, error_body, response
-from router.frontend.upstream import Upstream, drop
+from router.frontend.upstream import Upstream
 from splitserve.child import Background
 
 _MAX_HEADER_BYTES = 2**17
@@ -59,7 +59,7 @@ class Client(asyncio.Protocol):
         self._last_body_bytes, self._asked_at = 0, 0.0
         self._header_bytes: int | None = 0  # None while in a body
         self._is_sending = False  # a body is announced and not yet whole
-        self._is_ending = False  # nothing more is passed on
+        self.is_ending = False  # nothing more is passed on, either way
         self._was_heard = False  # while ending, since the last look
         self.num_unanswered = 0
 
@@ -77,7 +77,7 @@ class Client(asyncio.Protocol):
             self._upstream.abort()  # which cancels the request
 
     def data_received(self, data: bytes) -> None:
-        if self._is_ending:
+        if self.is_ending:
             self._was_heard = True
             return
         try:
@@ -89,7 +89,7 @@ class Client(asyncio.Protocol):
             self._header_bytes += len(data)
             if self._header_bytes > _MAX_HEADER_BYTES + self._gate.max_body_bytes:
                 self._refuse(431, "the headers are too long")
-        if self._is_ending:
+        if self.is_ending:
             return
         if self._upstream:
             self._upstream.write(data)
@@ -126,7 +126,7 @@ class Client(asyncio.Protocol):
         is_get = self._parser.get_method() == b"GET"
         self.num_unanswered += 1
         if is_get and path == b"/metrics":
-            self._is_ending = True
+            self.is_ending = True
             self._gate.background.start(self._send_metrics())
         elif not self._gate.is_open and is_get and path == b"/v1/models":
             self._answer(200, JSON, b'{"object":"list","data":[]}')
@@ -142,7 +142,7 @@ class Client(asyncio.Protocol):
         self._is_sending = False
         if body and (reason := dropped_option(body)):
             self._refuse(400, reason)
-        elif body and not self._is_ending:
+        elif body and not self.is_ending:
             self._last_body_bytes, self._asked_at = len(body), time.monotonic()
             if reason := self._gate.hold_off.refusal(self._asked_at, len(body)):
                 self._refuse(429, reason)
@@ -167,8 +167,8 @@ class Client(asyncio.Protocol):
         except OSError as error:
             self._refuse(503, f"the frontend is not answering: {error.strerror}")
             return
-        if self._is_ending or self.transport.is_closing():
-            drop(upstream)
+        if self.is_ending or self.transport.is_closing():
+            upstream.abort()
         else:
             self._upstream = upstream
             upstream.write(bytes(self._early))
@@ -181,8 +181,7 @@ class Client(asyncio.Protocol):
         self._answer(status, JSON, error_body(status, message))
 
     def _answer(self, status: int, content_type: str, body: bytes) -> None:
-        if not self._is_ending:
-            self._is_ending = True
+        if not self.is_ending:
             self._write(status, content_type, body)
 
     def _write(self, status: int, content_type: str, body: bytes) -> None:
@@ -197,9 +196,9 @@ class Client(asyncio.Protocol):
         Closing resets a client that is still sending, and some take even a half-close for a failed
         upload. So the rest of its request is read and thrown away.
         """
-        self._is_ending, self.num_unanswered = True, 0
+        self.is_ending, self.num_unanswered = True, 0
         if self._upstream:
-            drop(self._upstream)
+            self._upstream.abort()
         if self.transport.is_closing():
             return
         if not self._is_sending:

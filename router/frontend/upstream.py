@@ -18,16 +18,9 @@ MAX_UNSENT_BYTES = 4 * 2**20
 _EARLY_REFUSALS = (b"HTTP/1.1 404 ", b"HTTP/1.1 405 ", b"HTTP/1.1 415 ")
 
 
-def drop(upstream: asyncio.Transport) -> None:
-    """Cancel the request, and leave the client connected so that it can read why."""
-    if isinstance(protocol := upstream.get_protocol(), Upstream):
-        protocol.client = None
-    upstream.abort()
-
-
 class Upstream(asyncio.Protocol):
     def __init__(self, client: "Client") -> None:
-        self.client: Client | None = client
+        self._client = client
         self._parser = httptools.HttpResponseParser(self)
         self._held = self._held_body = b""  # a 400, until it is whole
         self._is_in_message = self._is_last_message = False
@@ -36,7 +29,7 @@ class Upstream(asyncio.Protocol):
         self._socket = transport.get_extra_info("socket")
 
     def data_received(self, data: bytes) -> None:
-        if self.client is None or self.client.transport.is_closing():
+        if self._client.is_ending or self._client.transport.is_closing():
             return
         if not self._is_in_message and data.startswith(_EARLY_REFUSALS):
             data = data.replace(b"\r\n", b"\r\nconnection: close\r\n", 1)
@@ -51,15 +44,15 @@ class Upstream(asyncio.Protocol):
                 return
             data = self._held
             if message := overload_message(self._held_body):
-                self.client.note_overload(message)
+                self._client.note_overload(message)
                 data = overload_response(message)
             self._held = self._held_body = b""
-        transport = self.client.transport
+        transport = self._client.transport
         transport.write(data)
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
         elif self._is_last_message and not self._is_in_message:
-            self.client.hang_up()
+            self._client.hang_up()
         else:  # Dynamo's server holds a small write back until its last one has been acknowledged
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
@@ -73,12 +66,12 @@ class Upstream(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._is_in_message = False
-        if self.client and (status := self._parser.get_status_code()) >= 200:
-            self.client.note_answer(status)
+        if (status := self._parser.get_status_code()) >= 200:
+            self._client.note_answer(status)
 
     def connection_lost(self, error: Exception | None) -> None:
         if error:  # a write that fails ends the reading too, with an early refusal still unread
             with contextlib.suppress(OSError):
                 self.data_received(os.read(self._socket.fileno(), 2**16))
-        if self.client:
-            self.client.hang_up()
+        if not self._client.is_ending:
+            self._client.hang_up()
