@@ -34,7 +34,7 @@ fi
 build native ON OFF
 
 model=$("$python" -c 'from harness.models import locate
-from splitserve.spec import DEFAULT_MODEL
+from splitserve.config.spec import DEFAULT_MODEL
 print(locate(DEFAULT_MODEL, with_weights=True))')
 # The converter imports this even for a model that does not use it.
 "$python" -m pip install --quiet --upgrade --target converter sentencepiece

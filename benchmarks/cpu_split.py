@@ -24,9 +24,9 @@ from harness.resolve import localize, resolve
 from harness.results import LayoutResult, LoadPoint
 from harness.spec_file import read_spec
 from harness.workload.load import load_workload
-from splitserve.costs import StepWork
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
+from splitserve.policy.step_costs import StepWork
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
 WORKLOADS = ((64, 16), (64, 32), (128, 16), (128, 32), (256, 32))

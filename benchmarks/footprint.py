@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.processes import cpu_s, thread_cpu_s
 from benchmarks.table import Row, record
-from splitserve.spec import DEFAULT_MODEL
+from splitserve.config.spec import DEFAULT_MODEL
 from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 

@@ -13,10 +13,10 @@ from statistics import median
 import numpy as np
 
 from benchmarks.table import Row, record
+from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.engine.load import load_runner
 from splitserve.hub import locate
-from splitserve.spec import DEFAULT_MODEL
-from splitserve.transfer import KvAgent
+from splitserve.runtime.transfer import KvAgent
 
 BLOCK_SIZE, NUM_BLOCKS, NUM_TOKENS = 16, 512, 1024
 

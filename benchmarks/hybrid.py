@@ -9,11 +9,11 @@ from msgspec import structs
 
 from benchmarks.table import Row, record
 from harness.plan.api import plan, with_usual_length
-from harness.plan.candidates import KINDS, kind_of
+from harness.plan.search.candidates import KINDS, kind_of
 from harness.results import LayoutResult, Results
 from harness.workload.load import load_workload
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 WORKLOADS = ("openorca", "1000:500", "3000:200")
 TPOT_BOUNDS_MS = (40, 60, 100, 200)

@@ -14,9 +14,9 @@ from msgspec import structs
 from benchmarks.hybrid import best_of_each_kind, cell_spec
 from benchmarks.reference import emulated
 from benchmarks.table import Row, record
-from harness.plan.rate import FINAL_PRECISION, best_rate
-from harness.plan.runs import Runs
-from harness.sweep.climb import search_url
+from harness.plan.search.rate import FINAL_PRECISION, best_rate
+from harness.plan.search.runs import Runs
+from harness.sweep.rate_search import search_url
 from harness.sweep.search import nearest_miss
 from harness.workload.load import load_workload
 

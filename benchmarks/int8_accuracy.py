@@ -9,11 +9,11 @@ from scipy.special import log_softmax
 
 from benchmarks.table import Row, record
 from harness.workload.load import load_workload
+from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.runner import Chunk, Sampling
 from splitserve.hub import locate
-from splitserve.spec import DEFAULT_MODEL, Spec
 
 ANSWER_TOKENS = 64
 _BLOCK_SIZE = 256  # one holds a prompt and its answer

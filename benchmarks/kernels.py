@@ -12,11 +12,11 @@ from benchmarks import engine_steps as steps
 from benchmarks.instructions import held_to_avx2, instruction_set
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
+from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.torch_runner import TorchRunner
 from splitserve.hub import locate
-from splitserve.spec import DEFAULT_MODEL
 
 ROUNDS = 3
 

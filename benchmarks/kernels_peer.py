@@ -16,10 +16,10 @@ from benchmarks.engine_steps import Case
 from benchmarks.instructions import instruction_set
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
+from splitserve.config.model_config import read_model_config
+from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.engine.load import load_runner
 from splitserve.hub import locate
-from splitserve.model_config import read_model_config
-from splitserve.spec import DEFAULT_MODEL
 
 SETTINGS_IN_ROUND = (None, 2, 1, 1)  # of the peer: all, then its fastest so far
 TARGETS = {

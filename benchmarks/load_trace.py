@@ -38,7 +38,7 @@ with open(sys.argv[1], "w") as azure, open(sys.argv[2], "w") as mooncake:
 _OURS = """
 import sys
 from harness.workload.load import load_workload
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 print(len(load_workload(Spec(model="llama3.1-8b", workload=sys.argv[1])).arrivals_s))
 """
 _PANDAS = "import sys, pandas; print(len(pandas.{}))"

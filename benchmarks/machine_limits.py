@@ -8,11 +8,11 @@ import numpy as np
 from numba import types
 
 from benchmarks.engine_steps import DECODE_STEPS, PROMPT_TOKENS, Best, Case
+from splitserve.config.model_config import ModelConfig
 from splitserve.engine.cpu.kernels.emitter import I64, Emitter, Sums, Value
 from splitserve.engine.cpu.kernels.primitives import FLOATS, floats, primitive
 from splitserve.engine.cpu.memory import Arena, address_of
 from splitserve.engine.cpu.target import LANES
-from splitserve.model_config import ModelConfig
 
 _CHAINS = 12
 _TURNS = 10_000_000

@@ -20,9 +20,9 @@ import numpy as np
 from benchmarks.table import Row, record
 from benchmarks.traffic import Traffic
 from harness.plan.api import plan
-from harness.sweep.climb import search_url
+from harness.sweep.rate_search import search_url
 from harness.workload.load import load_workload
-from splitserve.spec import DEFAULT_MODEL, Spec
+from splitserve.config.spec import DEFAULT_MODEL, Spec
 from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 

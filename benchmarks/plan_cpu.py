@@ -14,8 +14,8 @@ from msgspec import structs
 
 from benchmarks.engine_steps import use_cores
 from benchmarks.table import Row, record
-from harness.plan import cpu_costs
 from harness.plan.api import plan
+from harness.plan.costs import cpu_costs
 from harness.spec_file import read_spec
 from harness.sweep.run import sweep
 from harness.workload.load import load_workload

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.reference import REFERENCE, planned
 from benchmarks.table import Row, record
 from harness.models import bounds_of
-from harness.plan.runs import Runs
+from harness.plan.search.runs import Runs
 from harness.plan.simulator.run import Queries, simulate
 from harness.workload.load import load_workload
 from tests.harness.plan.real_cluster import RealCluster

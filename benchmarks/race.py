@@ -12,7 +12,7 @@ from harness.mlperf.verdict import Trial
 from harness.results import LoadPoint
 from harness.sweep.search import Ending, best_trial, next_rate
 from harness.workload.workload import Workload
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 
 
 def burst_qps(name: str, url: str, spec: Spec, workload: Workload, num_queries: int) -> float:

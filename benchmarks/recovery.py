@@ -15,7 +15,7 @@ import time
 import aiohttp
 
 from benchmarks.table import Row, record
-from splitserve.spec import DEFAULT_MODEL
+from splitserve.config.spec import DEFAULT_MODEL
 from tests.serving.client import Refused, prompt_of
 from tests.serving.cluster import cluster, until
 

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from harness.plan.api import plan
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 from tests.serving.cluster import cluster
 
 REFERENCE = Spec(

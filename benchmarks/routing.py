@@ -16,7 +16,7 @@ import msgspec
 
 from benchmarks.reference import REFERENCE, emulated, planned
 from benchmarks.table import Row, record, skip
-from harness.sweep.climb import search_url
+from harness.sweep.rate_search import search_url
 from harness.workload.load import load_workload
 
 ROUTERS = {

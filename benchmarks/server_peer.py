@@ -27,8 +27,8 @@ from harness.resolve import localize, resolve
 from harness.spec_file import read_spec
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
 BURST = 48

@@ -1,5 +1,5 @@
-from splitserve.child import Service, run_child
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.child import Service, run_child
 
 
 def _make_worker(deployment: Deployment) -> Service:

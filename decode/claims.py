@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections import defaultdict
 
-from splitserve.deployment import Deadlines
-from splitserve.dynamo_adapter import Peers
+from splitserve.config.deployment import Deadlines
 from splitserve.errors import Unavailable
-from splitserve.messages import Claim, Fingerprint, Handoff, LeaseAnswer, Release, Renewal
-from splitserve.transfer import KvAgent, TransferFailed
+from splitserve.runtime.dynamo_adapter import Peers
+from splitserve.runtime.messages import Claim, Fingerprint, Handoff, LeaseAnswer, Release, Renewal
+from splitserve.runtime.transfer import KvAgent, TransferFailed
 
 
 class HandoffRefused(Exception):

@@ -5,12 +5,12 @@ import logging
 import time
 
 from decode.claims import Claims, HandoffRefused
-from splitserve.child import Background
 from splitserve.engine.emulated import EmulatedRunner
 from splitserve.engine.loop import Stream
-from splitserve.messages import Handoff
-from splitserve.transfer import TransferFailed, TransferStuck
-from splitserve.worker import Worker
+from splitserve.runtime.child import Background
+from splitserve.runtime.messages import Handoff
+from splitserve.runtime.transfer import TransferFailed, TransferStuck
+from splitserve.runtime.worker import Worker
 
 _log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ import msgspec
 
 from decode.claims import Claims, HandoffRefused
 from decode.puller import Puller
-from splitserve.child import Background
-from splitserve.deployment import Deployment
-from splitserve.dynamo_adapter import Runtime, Send
+from splitserve.config.deployment import Deployment
 from splitserve.engine.loop import Stream
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import RunFailed
-from splitserve.messages import Handoff, WorkerStatus
-from splitserve.requests import Request, token_chunk
-from splitserve.worker import Worker, prompt_checksum
+from splitserve.runtime.child import Background
+from splitserve.runtime.dynamo_adapter import Runtime, Send
+from splitserve.runtime.messages import Handoff, WorkerStatus
+from splitserve.runtime.requests import Request, token_chunk
+from splitserve.runtime.worker import Worker, prompt_checksum
 
 _log = logging.getLogger(__name__)
 

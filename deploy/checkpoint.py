@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from splitserve.config.spec import Weights
 from splitserve.errors import BadInput
-from splitserve.spec import Weights
 
 
 def check_precision(checkpoint: str, folder: Path, weights: Weights) -> None:

@@ -16,10 +16,10 @@ from deploy.supervisor import reaper
 from deploy.supervisor.child import Care
 from deploy.supervisor.control import remove_socket, serve_control
 from deploy.supervisor.supervisor import PARTS, Supervisor
-from splitserve.deployment import Deployment
-from splitserve.dynamo_settings import check_services
+from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
-from splitserve.messages import DeploymentStatus
+from splitserve.runtime.dynamo_settings import check_services
+from splitserve.runtime.messages import DeploymentStatus
 
 T = TypeVar("T")
 Replan = Callable[[Deployment, str], Deployment]

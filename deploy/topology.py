@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, cycle, islice, product
 
+from splitserve.config.layout import Layout
 from splitserve.errors import BadInput
-from splitserve.layout import Layout
 
 # The link between two GPUs, by their names in CUDA_VISIBLE_DEVICES.
 Links = Mapping[tuple[str, str], str]

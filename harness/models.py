@@ -4,10 +4,10 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.deployment import Bounds
+from splitserve.config.deployment import Bounds
+from splitserve.config.model_config import ModelConfig, read_model_config
+from splitserve.config.spec import Spec, Weights
 from splitserve.hub import locate
-from splitserve.model_config import ModelConfig, read_model_config
-from splitserve.spec import Spec, Weights
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 DEFAULT_INTERACTIVE_BOUNDS = Bounds(ttft_ms=450, tpot_ms=40)

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from deploy.backends.trtllm import engine_config
 from deploy.checkpoint import check_precision
-from deploy.trtllm import engine_config
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
-from splitserve.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
+from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
+from splitserve.config.layout import Layout, Role, parse_layout
+from splitserve.config.spec import Spec
 from splitserve.engine.load import check_supported
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.hub import locate
-from splitserve.layout import Layout, Role, parse_layout
-from splitserve.spec import Spec
 
 if TYPE_CHECKING:
     from harness.workload.workload import Workload

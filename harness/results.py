@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.deployment import Basis, Bounds, WorkerGroup
+from splitserve.config.deployment import Basis, Bounds, WorkerGroup
+from splitserve.config.spec import Spec
 from splitserve.files import read_json, write_json
-from splitserve.spec import Spec
 
 RESULTS_FILE = "results.json"
 

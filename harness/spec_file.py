@@ -13,10 +13,10 @@ from msgspec import inspect
 from harness.models import PRESETS
 from harness.text_file import open_text
 from harness.workload.load import is_built_in
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import FORMAT
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
 
 MAX_SPEC_CHARACTERS = 100_000
 _SINGULARS = {"layout": "layouts", "column": "columns"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from splitserve.messages import Handoff
+from splitserve.runtime.messages import Handoff
 
 
 @dataclass(slots=True)

@@ -8,14 +8,14 @@ from collections.abc import Awaitable
 import msgspec
 
 from prefill.leases import LeaseTable
-from splitserve.deployment import Deployment
-from splitserve.dynamo_adapter import Body, Runtime, Send
+from splitserve.config.deployment import Deployment
+from splitserve.config.layout import Role
 from splitserve.engine.loop import Delivery
 from splitserve.engine.sequence import Sequence
-from splitserve.layout import Role
-from splitserve.messages import Claim, Handoff, LeaseAnswer, Release, Renewal, WorkerStatus
-from splitserve.requests import Request, token_chunk
-from splitserve.worker import Worker, prompt_checksum
+from splitserve.runtime.dynamo_adapter import Body, Runtime, Send
+from splitserve.runtime.messages import Claim, Handoff, LeaseAnswer, Release, Renewal, WorkerStatus
+from splitserve.runtime.requests import Request, token_chunk
+from splitserve.runtime.worker import Worker, prompt_checksum
 
 
 class PrefillWorker(Worker):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from router.load import Load
 from router.traffic import Shape, Traffic
-from splitserve.costs import StepWork
-from splitserve.deployment import Deployment, WorkerGroup
+from router.workers.load import Load
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.errors import Overloaded
-from splitserve.policy import choose_decode
+from splitserve.policy.routing import choose_decode
+from splitserve.policy.step_costs import StepWork
 
 # The share of a bound that a prediction may use. The rest is for what it cannot see: the
 # frontend, the network, and the chance of an unlucky step.

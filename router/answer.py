@@ -2,9 +2,9 @@
 
 import time
 
-from splitserve.dynamo_adapter import Body, Send
-from splitserve.messages import StageTimes
-from splitserve.requests import BYPASS, token_chunk
+from splitserve.runtime.dynamo_adapter import Body, Send
+from splitserve.runtime.messages import StageTimes
+from splitserve.runtime.requests import BYPASS, token_chunk
 
 
 class Answer:

@@ -9,21 +9,21 @@ import msgspec
 
 from router.admission import Admission, PoolLoad
 from router.answer import Answer
-from router.choice import Chooser
 from router.journey import Journey
-from router.member import Member
 from router.metrics import RouterMetrics
-from router.roster import Roster
-from router.shared_load import SharedLoad
 from router.siblings import check_siblings
 from router.tally import Tally
 from router.traffic import Traffic
-from splitserve.child import LAST_ARRIVALS_S, Background, is_restart, stay_listed, together
-from splitserve.deployment import Deployment
-from splitserve.dynamo_adapter import Body, Endpoint, Runtime, Send
+from router.workers.choice import Chooser
+from router.workers.member import Member
+from router.workers.roster import Roster
+from router.workers.shared_load import SharedLoad
+from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
-from splitserve.messages import Poll, Report, RouterStatus
-from splitserve.requests import fresh_seed, read_request
+from splitserve.runtime.child import LAST_ARRIVALS_S, Background, is_restart, stay_listed, together
+from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
+from splitserve.runtime.messages import Poll, Report, RouterStatus
+from splitserve.runtime.requests import fresh_seed, read_request
 
 _log = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ import logging
 import uuid
 
 from router.answer import Answer
-from router.choice import Chooser
-from router.member import Member
-from router.roster import NoWorkers, Roster
 from router.tally import Tally
-from splitserve.deployment import Deployment
-from splitserve.dynamo_adapter import Body, Call
+from router.workers.choice import Chooser
+from router.workers.member import Member
+from router.workers.roster import NoWorkers, Roster
+from splitserve.config.deployment import Deployment
 from splitserve.errors import RunFailed, Unavailable
-from splitserve.messages import Release
-from splitserve.requests import BYPASS
+from splitserve.runtime.dynamo_adapter import Body, Call
+from splitserve.runtime.messages import Release
+from splitserve.runtime.requests import BYPASS
 
 # Attempts in a row that yield no token. A request that kills its workers must not kill them all.
 _MOST_FRUITLESS_ATTEMPTS = 6

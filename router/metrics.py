@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from router.tally import BUCKETS_S, Histogram
-from splitserve.messages import RouterStatus, StageTimes, WorkerStatus
+from splitserve.runtime.messages import RouterStatus, StageTimes, WorkerStatus
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily

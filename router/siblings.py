@@ -3,10 +3,10 @@
 import contextlib
 
 from router.metrics import RouterMetrics
-from splitserve.deployment import Deployment
-from splitserve.dynamo_adapter import Peers
+from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput, Unavailable
-from splitserve.messages import StatusQuery
+from splitserve.runtime.dynamo_adapter import Peers
+from splitserve.runtime.messages import StatusQuery
 
 
 async def check_siblings(routers: Peers, own_id: int, deployment: Deployment) -> None:

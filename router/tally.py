@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from router.answer import Answer
-from splitserve.messages import StageTotals
+from splitserve.runtime.messages import StageTotals
 
 BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.2, 0.3, 0.45, 1, 2, 4, 10, 30, 120)
 

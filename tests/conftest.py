@@ -34,8 +34,8 @@ def test_data():
 @pytest.fixture(scope="session")
 def smol_model():
     """The folder of SmolLM2-135M-Instruct."""
+    from splitserve.config.spec import DEFAULT_MODEL
     from splitserve.hub import locate
-    from splitserve.spec import DEFAULT_MODEL
 
     return locate(DEFAULT_MODEL, with_weights=True)
 

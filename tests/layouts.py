@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from splitserve.layout import Layout, Pool, Role
+from splitserve.config.layout import Layout, Pool, Role
 
 
 @st.composite

@@ -12,7 +12,7 @@ from deploy.doctor.software import (
     check_packages,
     check_worker_python,
 )
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 
 __all__ = ["Findings", "examine"]
 

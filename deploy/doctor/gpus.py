@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from deploy.doctor.findings import Check, Gpu
 from deploy.topology import distance, gpu_indices, nvidia_smi, parse_topology, read_links
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 _OLDEST_DRIVER = 580  # CUDA 13, which NVIDIA's TensorRT-LLM image is built on
 _IDLE_MEMORY_MIB = 2048

@@ -9,9 +9,9 @@ from typing import IO
 
 import msgspec
 
+from deploy.backends.trtllm import WORKER_ENVIRONMENT
 from deploy.doctor.findings import Check, LinkRate, State
 from deploy.topology import distance, read_links, visible_gpus
-from deploy.trtllm import WORKER_ENVIRONMENT
 from splitserve.errors import RunFailed
 
 # Shared memory and CUDA IPC reach half of a plain copy or more, and TCP about a tenth at best.

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from deploy.doctor.findings import Check
-from splitserve.deployment import Network
-from splitserve.dynamo_settings import check_services, dynamo_environment
+from splitserve.config.deployment import Network
+from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
-from splitserve.spec import Spec
+from splitserve.runtime.dynamo_settings import check_services, dynamo_environment
 
 
 def check_network(spec: Spec) -> Check:

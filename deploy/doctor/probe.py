@@ -19,7 +19,7 @@ import numpy as np
 from deploy.doctor.findings import LinkRate
 from splitserve.engine.runner import KvMemory
 from splitserve.files import write_atomically, write_json
-from splitserve.transfer import KvAgent, PeerInfo
+from splitserve.runtime.transfer import KvAgent, PeerInfo
 
 _BLOCK_BYTES = 1 << 20
 _NUM_BLOCKS = {False: 64, True: 512}  # by whether the memory is a GPU's

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from importlib import metadata
 
+from deploy.backends.trtllm import DYNAMO_VERSION, IMAGE, TRTLLM_VERSION
 from deploy.doctor.findings import Check
-from deploy.trtllm import DYNAMO_VERSION, IMAGE, TRTLLM_VERSION
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 # The frontend, the router and the load generator each hold up to two for a stream, and eight GPUs
 # carry about 5,000 streams.

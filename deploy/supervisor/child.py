@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from deploy.supervisor.process import Launch, Process
-from splitserve.child import RESTARTED
-from splitserve.deployment import Deadlines, WorkerGroup
+from splitserve.config.deployment import Deadlines, WorkerGroup
 from splitserve.errors import BadInput, RunFailed, SplitserveError
-from splitserve.messages import Poll, Report
+from splitserve.runtime.child import RESTARTED
+from splitserve.runtime.messages import Poll, Report
 
 _POLL_S = 1.0
 _STARTING_POLL_S = 0.05

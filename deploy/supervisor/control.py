@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from splitserve.errors import BadInput, RunFailed, SplitserveError
-from splitserve.messages import DeploymentStatus
+from splitserve.runtime.messages import DeploymentStatus
 
 _SOCKET = "control.sock"
 _STATUS_TIMEOUT_S = 10.0

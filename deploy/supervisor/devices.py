@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from deploy import topology
-from splitserve.deployment import Deployment
-from splitserve.layout import Layout, Pool
+from splitserve.config.deployment import Deployment
+from splitserve.config.layout import Layout, Pool
 
 
 class Devices:

@@ -5,13 +5,14 @@ import socket
 import sys
 from pathlib import Path
 
-from deploy import proxy, trtllm
+from deploy import proxy
+from deploy.backends import trtllm
 from deploy.supervisor.process import Launch
-from splitserve.child import LISTEN_FD
-from splitserve.deployment import Deployment, WorkerGroup
-from splitserve.dynamo_settings import dynamo_environment
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Role
 from splitserve.files import write_json
-from splitserve.layout import Role
+from splitserve.runtime.child import LISTEN_FD
+from splitserve.runtime.dynamo_settings import dynamo_environment
 
 # Each of these libraries would start a thread for every core, in every process.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

@@ -17,10 +17,10 @@ import msgspec
 
 from deploy.supervisor.logs import Log
 from deploy.supervisor.reaper import MARK, kill_marked
-from splitserve.child import CONTROL_FD, MAX_CONTROL_BYTES
 from splitserve.errors import BadInput
-from splitserve.messages import Poll, Report
-from splitserve.ports import http_get, reserve_system_port
+from splitserve.runtime.child import CONTROL_FD, MAX_CONTROL_BYTES
+from splitserve.runtime.messages import Poll, Report
+from splitserve.runtime.ports import http_get, reserve_system_port
 
 
 @dataclass(frozen=True, kw_only=True)

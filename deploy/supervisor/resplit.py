@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from splitserve.layout import Layout, Role
+from splitserve.config.layout import Layout, Role
 
 
 class Move(NamedTuple):

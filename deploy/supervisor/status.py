@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import msgspec
 
 from deploy.supervisor.child import Child
-from splitserve.deployment import Deployment
-from splitserve.messages import (
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.messages import (
     DeploymentStatus,
     Poll,
     ProcessStatus,

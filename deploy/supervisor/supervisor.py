@@ -13,12 +13,12 @@ from deploy.supervisor.devices import Devices
 from deploy.supervisor.launches import Launches, reachable
 from deploy.supervisor.resplit import moves
 from deploy.supervisor.status import status_of
-from splitserve.deployment import Deployment, WorkerGroup
-from splitserve.dynamo_settings import is_loopback
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Role
 from splitserve.errors import BadInput, RunFailed, SplitserveError
-from splitserve.layout import Role
-from splitserve.messages import DeploymentStatus, Poll
-from splitserve.ports import listen
+from splitserve.runtime.dynamo_settings import is_loopback
+from splitserve.runtime.messages import DeploymentStatus, Poll
+from splitserve.runtime.ports import listen
 
 PARTS = ("router", "prefill", "decode")
 _PROGRESS_S = 15.0

@@ -7,7 +7,8 @@ GPU and told which to use. CUDA IPC needs all of that, or the KV would cross by 
 from pathlib import Path
 from typing import Any
 
-from deploy import topology, trtllm
+from deploy import topology
+from deploy.backends import trtllm
 from deploy.proxy import KEY_VARIABLE
 from deploy.targets import processes
 from deploy.targets.containers import (
@@ -19,8 +20,8 @@ from deploy.targets.containers import (
     to_yaml,
 )
 from deploy.targets.image import CACHE_DIR, USER
-from splitserve.deployment import Deployment
-from splitserve.dynamo_settings import CREDENTIALS, dynamo_environment
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.dynamo_settings import CREDENTIALS, dynamo_environment
 
 FILE = "compose.yaml"
 

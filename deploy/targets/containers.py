@@ -7,7 +7,7 @@ import msgspec
 import yaml
 
 from deploy.targets.image import EMULATED_MODEL_DIR
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 
 CONFIG_DIR = "/etc/splitserve"

@@ -4,8 +4,8 @@ import os
 import sys
 
 from deploy.topology import assign_gpus, place
+from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
-from splitserve.layout import parse_layout
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import tarfile
 from importlib import metadata, util
 from pathlib import Path
 
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
 
 USER = "1000:0"  # that of NVIDIA's image, so that both can write the volumes that they share
 CACHE_DIR = "/cache"

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from deploy import trtllm
+from deploy.backends import trtllm
 from deploy.proxy import KEY_VARIABLE
 from deploy.targets import processes
 from deploy.targets.containers import CONFIG_DIR, MODEL_DIR, in_container, literal, to_yaml
-from splitserve.deployment import Deployment, Network
-from splitserve.dynamo_settings import plane_environment
+from splitserve.config.deployment import Deployment, Network
+from splitserve.config.layout import Role
 from splitserve.errors import BadInput
-from splitserve.layout import Role
+from splitserve.runtime.dynamo_settings import plane_environment
 
 FILE = "kubernetes.yaml"
 SERVICE_PORT = 8000

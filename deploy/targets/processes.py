@@ -4,12 +4,12 @@ from typing import Literal
 
 import msgspec
 
-from deploy import trtllm
+from deploy.backends import trtllm
 from deploy.proxy import proxy_arguments
-from splitserve.deployment import Deployment, Network, WorkerGroup
-from splitserve.dynamo_settings import is_loopback
+from splitserve.config.deployment import Deployment, Network, WorkerGroup
+from splitserve.config.layout import Role
 from splitserve.files import to_json
-from splitserve.layout import Role
+from splitserve.runtime.dynamo_settings import is_loopback
 
 DEPLOYMENT_FILE = "deployment.json"
 

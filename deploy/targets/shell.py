@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from deploy import trtllm
+from deploy.backends import trtllm
 from deploy.proxy import KEY_VARIABLE
 from deploy.targets import processes
 from deploy.targets.image import EMULATED_MODEL
-from splitserve.deployment import Deployment
-from splitserve.dynamo_settings import dynamo_environment
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.dynamo_settings import dynamo_environment
 
 FILE = "launch.sh"
 

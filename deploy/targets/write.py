@@ -7,11 +7,11 @@ from typing import Literal
 
 import msgspec
 
+from deploy.backends.trtllm import engine_file_name
 from deploy.targets import compose, kubernetes, shell
 from deploy.targets.image import image_files
 from deploy.targets.processes import DEPLOYMENT_FILE
-from deploy.trtllm import engine_file_name
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 from splitserve.files import read_json, write_atomically
 

@@ -19,10 +19,10 @@ from harness.sweep.accuracy_run import AccuracyRun
 from harness.sweep.deployment import Groups
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json, to_json, write_json
-from splitserve.layout import Layout, parse_layout
-from splitserve.spec import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

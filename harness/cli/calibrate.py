@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from harness.cli.flags import PLAN_KEYS, add_json_argument, add_spec_arguments, spec_from
-from harness.plan.calibration import Calibration
+from harness.plan.costs.calibration import Calibration
 from splitserve.errors import BadInput
 from splitserve.files import read_json, to_json, write_json
 
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from harness.plan.calibrating import calibrate
-    from harness.plan.measurements import read_measurements
+    from harness.plan.fit.calibrating import calibrate
+    from harness.plan.fit.measurements import read_measurements
 
     paths = [*args.results, *args.sources]
     if args.spec and args.spec.suffix.lower() != ".toml":

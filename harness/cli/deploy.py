@@ -22,11 +22,11 @@ from harness.plan.api import plan
 from harness.resolve import resolve
 from harness.results import LayoutResult, Results, read_results
 from harness.workload.load import load_workload
-from splitserve.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import to_json
-from splitserve.layout import Layout, parse_layout
-from splitserve.spec import Spec
 
 # Stored settings and rates hold only while these keys are as they were.
 _PLANNED_KEYS = ({*flags.PLAN_KEYS, "engine", "prefill", "decode"}) - {

@@ -5,9 +5,9 @@ import textwrap
 
 from deploy.doctor import examine
 from harness.cli.flags import LAYOUT_KEYS, add_json_argument, add_spec_arguments, spec_from
+from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
 from splitserve.files import to_json
-from splitserve.layout import parse_layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 MODEL_KEYS = ("model", "checkpoint", "weights")
 MACHINE_KEYS = ("device", "devices", "link", "calibration")

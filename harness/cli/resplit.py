@@ -6,7 +6,7 @@ import sys
 from deploy.supervisor.control import ask_supervisor
 from harness.cli.flags import add_json_argument, add_state_dir_argument
 from harness.cli.status import show
-from splitserve.layout import parse_layout
+from splitserve.config.layout import parse_layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

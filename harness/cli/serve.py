@@ -19,10 +19,10 @@ from harness.cli.flags import (
 )
 from harness.plan.api import device_count
 from harness.resolve import localize, replan, resolve
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import to_json
-from splitserve.layout import Layout, parse_layout
-from splitserve.spec import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from rich.text import Text
 from deploy.supervisor.control import ask_supervisor
 from harness.cli.flags import add_json_argument, add_state_dir_argument
 from splitserve.files import to_json
-from splitserve.messages import DeploymentStatus, RouterStatus, StageTimes, WorkerStatus
+from splitserve.runtime.messages import DeploymentStatus, RouterStatus, StageTimes, WorkerStatus
 
 _REFRESH_S = 1.0
 _COLUMNS = (

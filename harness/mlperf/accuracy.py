@@ -18,9 +18,9 @@ from harness.mlperf.trial import Conduct, generate_load
 from harness.models import checkpoint_of, weights_of
 from harness.workload.tokenizer import load_tokenizer
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
 from splitserve.files import write_atomically
-from splitserve.spec import Spec
 
 ACCURACY_RECORD = "accuracy.json"
 ACCURACY_FOLDER, TEST06_FOLDER, REFERENCE_FOLDER = "accuracy", "TEST06", "reference"

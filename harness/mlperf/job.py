@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from harness.mlperf.stream import Target
-from splitserve.deployment import Bounds
-from splitserve.spec import Spec
+from splitserve.config.deployment import Bounds
+from splitserve.config.spec import Spec
 
 USER_CONF = "user.conf"
 AUDIT_CONF = "audit.config"

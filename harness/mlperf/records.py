@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.mlperf.verdict import Trial
-from splitserve.deployment import Basis
+from splitserve.config.deployment import Basis
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json, write_json
-from splitserve.spec import Spec
 
 TRIAL_FILE = "trial.json"
 PERFORMANCE_FILE = "performance.json"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.models import PRESETS
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 
 if TYPE_CHECKING:
     from harness.workload.workload import Workload

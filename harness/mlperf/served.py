@@ -5,9 +5,9 @@ from msgspec import structs
 from harness.mlperf.endpoint import Endpoint, list_models, negotiate, served_name
 from harness.mlperf.progress import Say
 from harness.models import checkpoint_of, config_of
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.errors import BadInput
-from splitserve.model_config import UnsupportedModel
-from splitserve.spec import DEFAULT_MODEL, Spec
 
 
 def reach(url: str, spec: Spec, served_model: str | None, say: Say) -> tuple[Endpoint, Spec]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from deploy.doctor.gpus import read_gpus
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 UNKNOWN = "not stated"
 # MLCommons' checker wants these fields present, and lets them be empty.

@@ -22,10 +22,10 @@ from harness.models import bounds_of, checkpoint_of, config_of
 from harness.workload.arrivals import arrival_times
 from harness.workload.samples import samples_of
 from harness.workload.workload import Workload
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
 from splitserve.files import write_atomically
-from splitserve.model_config import UnsupportedModel
-from splitserve.spec import Spec
 
 DEFAULT_MAX_STREAMS = 4096
 TEST06_QUERIES = 100

@@ -8,8 +8,8 @@ import msgspec
 from harness.mlperf.logs import read_log_text
 from harness.mlperf.rules import OFFICIAL_DURATION_S, RunRules, min_queries
 from harness.models import bounds_of
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 _LOADGEN_NAMES = {"llama2-70b": "llama2-70b", "llama3.1-8b": "llama3_1-8b"}
 _SETTING = re.compile(r"([^.\s]+)\.([^.\s]+)\.(\w+)\s*=\s*([-+]?\d+\.?\d*(?:e[-+]?\d+)?)")

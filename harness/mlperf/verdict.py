@@ -10,8 +10,8 @@ from harness.mlperf.logs import Latencies, Summary
 from harness.models import PRESETS, bounds_of
 from harness.results import LoadPoint
 from harness.workload.workload import Workload
-from splitserve.deployment import Bounds
-from splitserve.spec import Spec
+from splitserve.config.deployment import Bounds
+from splitserve.config.spec import Spec
 
 Outcome = Literal["valid", "too slow", "too few queries", "too short", "failed", "refused"]
 

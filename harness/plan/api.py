@@ -6,14 +6,14 @@ from msgspec import structs
 
 from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.models import config_of
-from harness.plan.machines import machine_for
-from harness.plan.settings import Sizer, unplanned_groups
+from harness.plan.costs.machines import machine_for
+from harness.plan.search.settings import Sizer, unplanned_groups
 from harness.results import LoadPoint, Results
 from harness.workload.workload import Workload
-from splitserve.deployment import WorkerGroup
-from splitserve.layout import Layout, parse_layout
-from splitserve.model_config import UnsupportedModel
-from splitserve.spec import Spec
+from splitserve.config.deployment import WorkerGroup
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.spec import Spec
 
 # Nothing else runs while an Offline run's last answers trickle out, so submitters make it long.
 OFFLINE_DURATION_S = 2400.0
@@ -59,7 +59,7 @@ def predict(
     spec: Spec, groups: tuple[WorkerGroup, ...], workload: Workload, qps: float
 ) -> LoadPoint:
     """One run of workers that have costs. In Offline, `qps` is the rate expected."""
-    from harness.plan.runs import Runs
+    from harness.plan.search.runs import Runs
 
     runs = Runs(spec, workload)
     return runs.point(runs.run(groups, qps))

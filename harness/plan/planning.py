@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from harness.mlperf import rules
-from harness.plan import advice
-from harness.plan.calibration import calibration_notes
-from harness.plan.candidates import layouts_of
-from harness.plan.limits import limited_by, state_at
-from harness.plan.machines import machine_for
+from harness.plan.costs.calibration import calibration_notes
+from harness.plan.costs.machines import machine_for
+from harness.plan.costs.steady import steady_qps
+from harness.plan.explain import advice
+from harness.plan.explain.limits import limited_by, state_at
+from harness.plan.explain.verdict import published_for, verdict, verdict_at
+from harness.plan.explain.winner_map import winner_map
 from harness.plan.parallel import in_parallel
-from harness.plan.runs import Runs
-from harness.plan.search import Search
-from harness.plan.settings import DoesNotFit, Sizer
-from harness.plan.steady import steady_qps
-from harness.plan.verdict import published_for, verdict, verdict_at
-from harness.plan.winner_map import winner_map
+from harness.plan.search.candidates import layouts_of
+from harness.plan.search.layout_search import Search
+from harness.plan.search.runs import Runs
+from harness.plan.search.settings import DoesNotFit, Sizer
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
+from splitserve.config.layout import Layout, Pool, Role, parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.layout import Layout, Pool, Role, parse_layout
-from splitserve.spec import Spec
 
 MAX_DEVICES = 72
 _CURVE_LOADS = (0.3, 0.6, 0.9)

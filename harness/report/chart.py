@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from harness.report.axis import Axis
-from splitserve.deployment import Basis
+from splitserve.config.deployment import Basis
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Literal
 
 from harness.report.wording import counted
 from harness.results import LayoutResult, Results
-from splitserve.deployment import Basis
-from splitserve.layout import Layout, parse_layout
+from splitserve.config.deployment import Basis
+from splitserve.config.layout import Layout, parse_layout
 
 Kind = Literal["aggregated", "split", "hybrid"]
 KINDS: tuple[Kind, ...] = ("aggregated", "split", "hybrid")

@@ -9,7 +9,7 @@ from harness.report.chart import Chart, Mark, Rule, Series
 from harness.report.entries import Entry, bases_of, leaders
 from harness.report.wording import duration, number
 from harness.results import LoadPoint
-from splitserve.deployment import Bounds
+from splitserve.config.deployment import Bounds
 
 Metric = Literal["ttft", "tpot"]
 

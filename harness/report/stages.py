@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.report.entries import Entry, leaders
 from harness.results import Stages
-from splitserve.deployment import Basis
+from splitserve.config.deployment import Basis
 
 _MOST_BARS = 5
 

@@ -9,7 +9,7 @@ from harness.models import PRESETS
 from harness.report.entries import Entry, best_of
 from harness.report.wording import change, counted, duration, number, without_folders
 from harness.results import Results
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 
 # Addresses may hold passwords, and none of these changes a result.
 _PRIVATE_KEYS = {"host", "port", "no_auth", "etcd", "nats", "advertise", "namespace"}

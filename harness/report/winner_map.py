@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.report.entries import kind_of
 from harness.report.wording import change, number
 from harness.results import MapCell
-from splitserve.layout import parse_layout
+from splitserve.config.layout import parse_layout
 
 _CLEAR_GAIN = 1.15  # over the aggregated baseline, from which a cell has the full colour
 

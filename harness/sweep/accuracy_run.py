@@ -18,10 +18,10 @@ from harness.mlperf.trial import Conduct, connect
 from harness.resolve import localize
 from harness.sweep.deployment import Groups, deployment_of, streams_to_fill
 from harness.workload.workload import Workload
+from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import write_atomically, write_json
-from splitserve.layout import Layout, Pool, Role
-from splitserve.spec import Spec
 
 _NO_IDS = "TEST06 checks token ids, and the endpoint gives none."
 

@@ -12,19 +12,19 @@ from harness.mlperf.progress import Say
 from harness.mlperf.records import Performance, TrialFolders, owning
 from harness.mlperf.trial import Conduct
 from harness.sweep.budget import parse_budget, spoken, trial_seconds
-from harness.sweep.climb import (
-    Climb,
+from harness.sweep.rate_search import (
     Deadline,
     Found,
     OutOfTime,
+    RateSearch,
     attempts_on,
     record_performance,
     unofficial_note,
 )
 from harness.sweep.search import Ending
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
-from splitserve.spec import Spec
 
 
 def bench(
@@ -42,7 +42,7 @@ def bench(
     budget_s = parse_budget(spec.budget)
     end_s = monotonic() + budget_s
     with owning(folder):
-        climb = Climb(
+        search = RateSearch(
             spec=spec,
             workload=workload,
             folders=TrialFolders(folder),
@@ -51,7 +51,7 @@ def bench(
             deadline=Deadline(end_s, end_s, end_s),
             say=say,
         )
-        found = _once(climb, qps, budget_s) if qps else climb.run([], start_qps)
+        found = _once(search, qps, budget_s) if qps else search.run([], start_qps)
         if not found.trials:
             raise RunFailed(f"no trial fits in a budget of {spoken(budget_s)}")
         notes = unofficial_note(spec, workload)
@@ -65,10 +65,10 @@ def bench(
         return performance
 
 
-def _once(climb: Climb, qps: float, budget_s: float) -> Found:
-    expected_s = trial_seconds(climb.spec, climb.workload, qps, None)
-    climb.say(f"The run should take about {spoken(expected_s)}.")
+def _once(search: RateSearch, qps: float, budget_s: float) -> Found:
+    expected_s = trial_seconds(search.spec, search.workload, qps, None)
+    search.say(f"The run should take about {spoken(expected_s)}.")
     try:
-        return Found((climb.trial(qps),), Ending.CONVERGED)
+        return Found((search.trial(qps),), Ending.CONVERGED)
     except OutOfTime:
         raise BadInput(f"the run did not end within the budget of {spoken(budget_s)}") from None

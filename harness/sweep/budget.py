@@ -10,8 +10,8 @@ from harness.mlperf import rules
 from harness.models import bounds_of
 from harness.results import LoadPoint
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 USUAL_TRIALS = 4  # in a search that starts from a plan
 _OVERHEAD_S = 1.5  # starting the load generator

@@ -6,11 +6,11 @@ from harness.plan.api import device_count, plan
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.sweep.deployment import deployment_of
 from harness.workload.workload import Workload
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
+from splitserve.config.layout import Layout, Pool, Role, parse_layout
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.layout import Layout, Pool, Role, parse_layout
-from splitserve.model_config import UnsupportedModel
-from splitserve.spec import Spec
 
 
 @dataclass(frozen=True)

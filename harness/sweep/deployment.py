@@ -4,9 +4,9 @@ from msgspec import structs
 
 from harness.resolve import resolve
 from harness.workload.workload import Workload
-from splitserve.deployment import Deployment, WorkerGroup
-from splitserve.layout import Layout
-from splitserve.spec import Spec
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Layout
+from splitserve.config.spec import Spec
 
 Groups = tuple[WorkerGroup, ...] | None  # None leaves the settings to the planner
 

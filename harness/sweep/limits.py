@@ -6,9 +6,9 @@ import msgspec
 
 from harness.mlperf.verdict import Trial
 from harness.results import Stages
-from splitserve.deployment import WorkerGroup
-from splitserve.layout import Role
-from splitserve.messages import StageTotals, WorkerStatus
+from splitserve.config.deployment import WorkerGroup
+from splitserve.config.layout import Role
+from splitserve.runtime.messages import StageTotals, WorkerStatus
 
 _FULL = 0.95
 _BUSY = 0.7

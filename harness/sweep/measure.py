@@ -15,15 +15,15 @@ from harness.mlperf.progress import Say
 from harness.mlperf.trial import Conduct, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.resolve import localize
-from harness.sweep.climb import Deadline
 from harness.sweep.deployment import streams_to_fill
 from harness.sweep.limits import Reading, limited_by, stages_between
+from harness.sweep.rate_search import Deadline
 from harness.sweep.store import unused
 from harness.workload.workload import Workload
-from splitserve.deployment import Deployment
+from splitserve.config.deployment import Deployment
+from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
-from splitserve.messages import DeploymentStatus
-from splitserve.spec import Spec
+from splitserve.runtime.messages import DeploymentStatus
 
 _READING_INTERVAL_S = 2.0
 _SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again

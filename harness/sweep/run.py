@@ -19,14 +19,20 @@ from harness.results import LayoutResult, Results, write_results
 from harness.sweep import standings, store
 from harness.sweep.budget import USUAL_TRIALS, Need, parse_budget, share_of, spoken, trial_seconds
 from harness.sweep.candidates import Candidate, candidates
-from harness.sweep.climb import Climb, Deadline, Found, record_performance, unofficial_note
 from harness.sweep.measure import Rig
+from harness.sweep.rate_search import (
+    Deadline,
+    Found,
+    RateSearch,
+    record_performance,
+    unofficial_note,
+)
 from harness.sweep.search import Ending, next_rate
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, SplitserveError
 from splitserve.files import read_json, write_atomically, write_json
-from splitserve.spec import Spec
 
 # Until a launch has been timed.
 _USUAL_STARTUP_S = {"embedded": 8.0, "emulated": 8.0, "trtllm": 300.0}
@@ -162,7 +168,7 @@ class _Sweep:
             self._say(f"{name} {line}")
 
         rig = Rig(deployment, self._workload, folder, deadline, say)
-        climb = Climb(
+        search = RateSearch(
             spec=self._spec,
             workload=self._workload,
             folders=self._trials(candidate),
@@ -174,7 +180,7 @@ class _Sweep:
             startup_s=lambda: 0.0 if rig.is_running else self._startup_s,
         )
         try:
-            climb.run(trials, predicted.qps if predicted else None)
+            search.run(trials, predicted.qps if predicted else None)
         except SplitserveError as error:
             if isinstance(error, BadInput) and rig.is_running:
                 raise  # the workload or the folder is at fault, as it would be for every layout

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from harness.results import LayoutResult, LoadPoint
-from harness.sweep.climb import Found
+from harness.sweep.rate_search import Found
 from harness.sweep.search import Ending, nearest_miss
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 
 def blank_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) -> LayoutResult:

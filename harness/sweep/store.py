@@ -14,10 +14,10 @@ import msgspec
 
 from harness.mlperf.records import TRIAL_FILE, layout_folder
 from harness.workload.workload import Workload
-from splitserve.deployment import WorkerGroup
+from splitserve.config.deployment import WorkerGroup
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json, write_json
-from splitserve.spec import Spec
 
 DOCTOR_FILE = "doctor.json"
 _SWEEP_FILE, _SETTINGS_FILE = "sweep.json", "settings.json"

@@ -3,9 +3,9 @@
 import msgspec
 
 from harness.models import config_of
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.model_config import UnsupportedModel
-from splitserve.spec import Spec
 
 MAX_TOKENS = 2**24
 

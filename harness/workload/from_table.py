@@ -8,8 +8,8 @@ from harness.workload.context import Context
 from harness.workload.mlperf_sets import MLPERF_SETS
 from harness.workload.table import Table
 from harness.workload.workload import Lengths, Seconds, Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 DEFAULT_MAX_OUTPUT_TOKENS = 256
 Rows = NDArray[np.intp]

@@ -16,8 +16,8 @@ from harness.workload.from_table import of_lengths, of_prompts
 from harness.workload.mlperf_sets import MLPERF_SETS, MlperfSet
 from harness.workload.table import read_table
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 _NAMES = ("sample", *MLPERF_SETS)
 _FIXED = re.compile(r"\s*(\d{1,12})\s*:\s*(\d{1,12})\s*", re.ASCII)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from harness.workload.workload import Lengths, Seconds
-from splitserve.spec import Weights
+from splitserve.config.spec import Weights
 
 QUANTILES_FILE = Path(__file__).with_name("quantiles.json")
 # Llama-2-70B's mean answer depends on its precision. These are typical of MLPerf's published

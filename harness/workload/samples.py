@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 
 class Sample(msgspec.Struct, frozen=True):

@@ -10,8 +10,8 @@ from harness.workload.prompts import Prompt
 from harness.workload.table import Table
 from harness.workload.tokenizer import Tokenizer, load_tokenizer
 from harness.workload.workload import Lengths
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 _CHARACTERS_PER_TOKEN = 4
 _MAX_CHARACTERS_PER_TOKEN = 32  # text that is longer still cannot fit, and need not be tokenized

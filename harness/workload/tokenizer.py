@@ -12,9 +12,9 @@ import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from harness.models import checkpoint_of
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.hub import locate
-from splitserve.spec import Spec
 
 Messages = Sequence[Mapping[str, Any]]
 # Some templates write today's date. A fixed one keeps a workload the same from day to day.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from splitserve.config.model_config import ModelConfig, UnsupportedModel, read_model_config
 from splitserve.engine.rope import inverse_frequencies
 from splitserve.engine.tensor_files import ITEM_BYTES, StoredTensor, find_tensors
 from splitserve.errors import BadInput
-from splitserve.model_config import ModelConfig, UnsupportedModel, read_model_config
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"

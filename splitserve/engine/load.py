@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from splitserve.config.model_config import ModelConfig
+from splitserve.config.spec import Weights
 from splitserve.engine.checkpoint import Checkpoint, open_checkpoint
 from splitserve.engine.runner import Chunk, Runner, Sampling
 from splitserve.errors import BadInput
-from splitserve.model_config import ModelConfig
-from splitserve.spec import Weights
 
 
 def check_supported(folder: Path, weights: Weights, *, cuda: bool) -> None:

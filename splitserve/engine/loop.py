@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from splitserve.costs import StepWork
-from splitserve.deployment import WorkerGroup
+from splitserve.config.deployment import WorkerGroup
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import FinishReason, Sequence
 from splitserve.engine.stepper import Stepper
+from splitserve.policy.step_costs import StepWork
 
 # The steps of about this many busy seconds decide the slowdown.
 _SLOWDOWN_WINDOW_S = 3.0

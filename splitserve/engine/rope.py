@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from splitserve.config.model_config import ModelConfig, UnsupportedModel
 from splitserve.errors import BadInput
-from splitserve.model_config import ModelConfig, UnsupportedModel
 
 _Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)]
 

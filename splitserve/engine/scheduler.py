@@ -3,10 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from splitserve.costs import StepWork
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.runner import Chunk
 from splitserve.engine.sequence import Sequence
+from splitserve.policy.step_costs import StepWork
 
 
 @dataclass(slots=True)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from splitserve.costs import StepCosts, StepWork
 from splitserve.engine.runner import Chunk, Runner
+from splitserve.policy.step_costs import StepCosts, StepWork
 
 # A step that still burns CPU after this long is spinning on something, such as a hung GPU.
 _LONGEST_STEP_S = 600.0

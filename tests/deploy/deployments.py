@@ -1,7 +1,7 @@
 """Deployments written out by hand, for tests that need no planner."""
 
-from splitserve.deployment import Deployment, EngineSettings, WorkerGroup
-from splitserve.layout import Role, parse_layout
+from splitserve.config.deployment import Deployment, EngineSettings, WorkerGroup
+from splitserve.config.layout import Role, parse_layout
 
 AWKWARD = """it's a "model" $HOME $(id) `id` \\ #: é"""
 

@@ -10,7 +10,7 @@ import yaml
 from harness.cli.main import main
 from harness.results import LayoutResult, Results, write_results
 from harness.spec_file import read_spec
-from splitserve.deployment import Bounds
+from splitserve.config.deployment import Bounds
 from tests.deploy.deployments import AWKWARD, deployment_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -11,7 +11,7 @@ from deploy.doctor.link import check_link
 from deploy.doctor.network import check_network
 from deploy.doctor.software import check_cores, check_worker_python
 from harness.cli.main import main
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 from tests.deploy.nvidia import install_nvidia_smi
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from deploy.launch import launched
-from splitserve.deployment import Network
+from splitserve.config.deployment import Network
 from tests.deploy.deployments import deployment_of
 from tests.deploy.endpoint import stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from deploy.launch import launched
-from splitserve.deployment import Network
+from splitserve.config.deployment import Network
 from splitserve.errors import RunFailed
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import models, tokens

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deploy.supervisor.resplit import moves
-from splitserve.layout import Role, parse_layout
+from splitserve.config.layout import Role, parse_layout
 from tests.layouts import layouts
 
 

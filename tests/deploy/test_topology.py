@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deploy.topology import assign_gpus, distance, parse_topology, place, visible_gpus
+from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
-from splitserve.layout import parse_layout
 from tests.deploy.nvidia import install_nvidia_smi, matrix, two_sockets
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from deploy.backends.trtllm import engine_config, flatten, worker_launch
 from deploy.checkpoint import check_precision
-from deploy.trtllm import engine_config, flatten, worker_launch
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo

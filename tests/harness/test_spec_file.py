@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.spec_file import MAX_SPEC_CHARACTERS, read_spec
+from splitserve.config.spec import PoolSpec, Spec
 from splitserve.errors import BadInput
-from splitserve.spec import PoolSpec, Spec
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefill.leases import LeaseTable
-from splitserve.messages import Handoff
+from splitserve.runtime.messages import Handoff
 
 
 def handoff(number):

@@ -5,11 +5,11 @@ import pytest
 
 from router.admission import Admission, PoolLoad
 from router.answer import Answer
-from router.load import Load
 from router.traffic import Traffic
-from splitserve.costs import StepCosts
-from splitserve.deployment import Bounds
+from router.workers.load import Load
+from splitserve.config.deployment import Bounds
 from splitserve.errors import Overloaded
+from splitserve.policy.step_costs import StepCosts
 from tests.deploy.deployments import deployment_of
 
 COSTS = StepCosts(

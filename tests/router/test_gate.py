@@ -10,11 +10,11 @@ import pytest
 import uvloop
 from aiohttp import web
 
-from router.frontend.gate import Gate
-from router.frontend.hold_off import HOLD_OFF_S, HoldOff
-from router.frontend.upstream import MAX_UNSENT_BYTES
+from router.http.gate import Gate
+from router.http.hold_off import HOLD_OFF_S, HoldOff
+from router.http.upstream import MAX_UNSENT_BYTES
 from splitserve.errors import Overloaded
-from splitserve.ports import listen
+from splitserve.runtime.ports import listen
 from tests.serving.cluster import until
 
 
@@ -123,7 +123,7 @@ def test_a_hold_off_ends_and_spares_smaller_requests():
 
 
 async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
-    monkeypatch.setattr("router.frontend.hold_off.HOLD_OFF_S", 60)
+    monkeypatch.setattr("router.http.hold_off.HOLD_OFF_S", 60)
     message, seen = str(Overloaded("ttft", "too slow")), []
 
     async def refuse(request):
@@ -139,7 +139,7 @@ async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
 
 
 async def test_a_429_that_an_answer_has_overtaken_is_not_repeated(monkeypatch):
-    monkeypatch.setattr("router.frontend.hold_off.HOLD_OFF_S", 60)
+    monkeypatch.setattr("router.http.hold_off.HOLD_OFF_S", 60)
     asked, overtaken = asyncio.Event(), asyncio.Event()
 
     async def refuse_the_first_late(request):
@@ -209,8 +209,8 @@ def test_an_early_refusal_survives_a_write_to_the_server_that_has_gone(run):
 
 
 async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr("router.frontend.gate._QUIET_S", 0.05)
-    monkeypatch.setattr("router.frontend.gate._MAX_LINGER_S", 0.5)
+    monkeypatch.setattr("router.http.gate._QUIET_S", 0.05)
+    monkeypatch.setattr("router.http.gate._MAX_LINGER_S", 0.5)
     async with gated(echo) as (gate, address):
         reader, writer = await asyncio.open_connection(*address)
         began = time.monotonic()
@@ -225,7 +225,7 @@ async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
 
 
 async def test_a_request_that_the_server_refused_early_is_not_answered_twice(monkeypatch):
-    monkeypatch.setattr("router.frontend.gate._QUIET_S", 0.05)
+    monkeypatch.setattr("router.http.gate._QUIET_S", 0.05)
 
     async def refuse(request):
         return web.Response(status=415, text="no")

@@ -12,9 +12,9 @@ import msgspec
 
 from deploy.launch import launched
 from harness.resolve import localize, replan, resolve
-from splitserve.deployment import Deadlines
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.deployment import Deadlines
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from tests.serving.client import Completion, complete
 
 HASTY = Deadlines(heartbeat_s=0.2, silence_s=1.5, frozen_s=3, call_s=1, read_s=2, lease_s=2)

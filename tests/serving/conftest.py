@@ -1,6 +1,6 @@
 import pytest
 
-from splitserve.deployment import Deadlines
+from splitserve.config.deployment import Deadlines
 from tests.serving.cluster import cluster
 
 

@@ -57,8 +57,8 @@ def direct(cluster):
 
 
 async def _serve(namespace):
-    from splitserve.dynamo_adapter import Runtime
     from splitserve.errors import SplitserveError
+    from splitserve.runtime.dynamo_adapter import Runtime
 
     runtime = Runtime()
     while line := await asyncio.to_thread(sys.stdin.readline):

@@ -7,7 +7,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from splitserve.spec import DEFAULT_MODEL
+from splitserve.config.spec import DEFAULT_MODEL
 from tests.serving.cluster import cluster
 
 TEXT = (

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from splitserve.byte_tokenizer import EOS_TOKEN_ID
+from splitserve.config.spec import PoolSpec
 from splitserve.engine.load import load_runner
 from splitserve.engine.runner import Chunk, Sampling
-from splitserve.spec import PoolSpec
 from tests.serving.client import Refused, prompt_of
 from tests.serving.cluster import cluster
 

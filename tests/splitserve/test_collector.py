@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from splitserve.collector import Collector
+from splitserve.runtime.collector import Collector
 
 
 class Cycle:

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.deployment import Network
-from splitserve.dynamo_settings import dynamo_environment
+from splitserve.config.deployment import Network
 from splitserve.errors import BadInput
+from splitserve.runtime.dynamo_settings import dynamo_environment
 
 ETCD = "http://127.0.0.1:2379"
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
-from splitserve.layout import parse_layout
 from tests.layouts import layouts
 
 

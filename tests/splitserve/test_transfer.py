@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from splitserve.engine.runner import KvMemory
-from splitserve.transfer import KvAgent, TransferFailed
+from splitserve.runtime.transfer import KvAgent, TransferFailed
 
 
 @pytest.fixture

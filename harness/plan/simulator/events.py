@@ -32,11 +32,11 @@ from harness.plan.simulator.state import (
     set_timer,
     stop_running,
 )
-from splitserve import policy
+from splitserve.policy import routing
 
-_choose_prefill = compiled(policy.choose_prefill)
-_choose_decode = compiled(policy.choose_decode)
-_prefills_locally = compiled(policy.prefills_locally)
+_choose_prefill = compiled(routing.choose_prefill)
+_choose_decode = compiled(routing.choose_decode)
+_prefills_locally = compiled(routing.prefills_locally)
 
 
 class World(NamedTuple):
@@ -65,8 +65,8 @@ class World(NamedTuple):
     is_hybrid: bool
     queued: Array
     held: Array
-    remote: policy.Pace
-    local: policy.Pace
+    remote: routing.Pace
+    local: routing.Pace
     ttft_bound_ms: float
     tpot_bound_ms: float
 
@@ -282,5 +282,5 @@ def _entry_point(sources: str) -> Callable[[World], float]:
     return compiled(run, is_entry=True)
 
 
-_SOURCES = (Path(policy.__file__), *sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = (Path(routing.__file__), *sorted(Path(__file__).parent.glob("*.py")))
 run = _entry_point(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest())

@@ -14,10 +14,10 @@ from harness.plan.simulator.state import (
     REQUEST,
     WORKER,
 )
-from splitserve.costs import StepCosts
-from splitserve.deployment import Bounds, WorkerGroup
-from splitserve.layout import Role
-from splitserve.policy import pace_of
+from splitserve.config.deployment import Bounds, WorkerGroup
+from splitserve.config.layout import Role
+from splitserve.policy.routing import pace_of
+from splitserve.policy.step_costs import StepCosts
 
 _COSTS = (
     "prefill_step_ms",

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deploy import trtllm
+from deploy.backends import trtllm
 from deploy.proxy import KEY_VARIABLE
-from splitserve.deployment import Network
+from splitserve.config.deployment import Network
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo

@@ -9,16 +9,16 @@ import msgspec
 import pytest
 import yaml
 
+from deploy.backends.trtllm import engine_config
 from deploy.targets.containers import CONFIG_DIR
 from deploy.targets.image import EMULATED_MODEL_DIR
-from deploy.trtllm import engine_config
 from harness.resolve import resolve
-from splitserve.deployment import Deployment, Network
-from splitserve.dynamo_settings import dynamo_environment
+from splitserve.config.deployment import Deployment, Network
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.layout import parse_layout
-from splitserve.ports import reserve_port, reserve_system_port
-from splitserve.spec import Spec
+from splitserve.runtime.dynamo_settings import dynamo_environment
+from splitserve.runtime.ports import reserve_port, reserve_system_port
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import tokens, until
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo

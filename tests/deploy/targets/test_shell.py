@@ -12,7 +12,7 @@ import pytest
 
 from deploy.proxy import KEY_VARIABLE
 from harness.cli.main import main
-from splitserve.deployment import Network
+from splitserve.config.deployment import Network
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python

@@ -19,7 +19,7 @@ CORRUPT_TRANSFER = """
 import sys
 
 if "decode" in sys.orig_argv:
-    from splitserve.transfer import KvAgent
+    from splitserve.runtime.transfer import KvAgent
 
     read = KvAgent.read
 

@@ -11,8 +11,8 @@ from harness.mlperf import rules
 from harness.mlperf.accuracy_log import CUT_MARK, answers_of, read_accuracy_log, verify_test06
 from harness.mlperf.logs import read_summary
 from harness.mlperf.user_conf import read_user_conf, user_conf, with_user_conf
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 HPE = "v6.0_hpe_rtxpro6000x8_server"
 

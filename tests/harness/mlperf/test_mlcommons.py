@@ -11,7 +11,7 @@ from harness.mlperf import rules
 from harness.workload.load import load_workload
 from harness.workload.mlperf_sets import MLPERF_SETS
 from harness.workload.tokenizer import Tokenizer
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 from tests.harness.mlperf import mlcommons
 from tests.harness.mlperf.command import splitserve
 from tests.harness.mlperf.mock_server import serving

@@ -14,8 +14,8 @@ from harness.mlperf.endpoint import list_models
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
 from harness.mlperf.trial import Conduct, connect, run_trial
 from harness.workload.load import load_workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 from tests.harness.mlperf.mock_server import serving
 
 

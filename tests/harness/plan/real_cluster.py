@@ -3,18 +3,18 @@
 import math
 from collections import deque
 
-from splitserve import policy
+from splitserve.config.layout import Role
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.layout import Role
+from splitserve.policy import routing
 
 
 class Worker:
     def __init__(self, group):
         engine = group.engine
         self.role, self.costs = group.pool.role, group.costs
-        self.pace = policy.pace_of(group.costs, engine.max_num_tokens)
+        self.pace = routing.pace_of(group.costs, engine.max_num_tokens)
         self.allocator = BlockAllocator(engine.num_blocks, engine.block_size)
         self.scheduler = Scheduler(self.allocator, engine.max_batch_size, engine.max_num_tokens)
         self.step, self.step_ends, self.pull_ends = None, math.inf, math.inf
@@ -77,14 +77,14 @@ class RealCluster:
 
     def _choose_decode(self, turn):
         held, queued = [w.held for w in self.decode], [w.queued for w in self.decode]
-        return self.decode[policy.choose_decode(held, queued, turn)]
+        return self.decode[routing.choose_decode(held, queued, turn)]
 
     def _arrive(self, query, now):
         prompt, output = int(self.queries.prompt_lens[query]), int(self.queries.output_lens[query])
         worker = self._choose_decode(query)
         if self.prefill:
-            remote = self.prefill[policy.choose_prefill([w.queued for w in self.prefill], query)]
-            if worker.role is Role.DECODE or not policy.prefills_locally(
+            remote = self.prefill[routing.choose_prefill([w.queued for w in self.prefill], query)]
+            if worker.role is Role.DECODE or not routing.prefills_locally(
                 prompt,
                 remote.queued,
                 worker.queued,

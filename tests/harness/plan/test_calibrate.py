@@ -2,11 +2,11 @@ import pytest
 from msgspec import structs
 
 from harness.plan.api import plan
-from harness.plan.calibration import Calibration, Correction
+from harness.plan.costs.calibration import Calibration, Correction
 from harness.results import write_results
 from harness.workload.load import load_workload
+from splitserve.config.spec import Spec
 from splitserve.files import write_json
-from splitserve.spec import Spec
 from tests.harness.mlperf.command import splitserve
 
 SPEC = Spec(

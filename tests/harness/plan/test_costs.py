@@ -5,19 +5,19 @@ import pytest
 from msgspec import structs
 
 from harness.models import PRESETS
-from harness.plan import cpu_costs
 from harness.plan.api import plan
-from harness.plan.fitted import fitted
-from harness.plan.gpu_costs import GpuModel, gpu_costs
-from harness.plan.gpus import GPUS
-from harness.plan.least_error import least_error
-from harness.plan.machines import machine_for
-from harness.plan.runs import Runs
-from harness.plan.settings import Sizer
+from harness.plan.costs import cpu_costs
+from harness.plan.costs.fitted import fitted
+from harness.plan.costs.gpu_costs import GpuModel, gpu_costs
+from harness.plan.costs.gpus import GPUS
+from harness.plan.costs.machines import machine_for
+from harness.plan.fit.robust_least_squares import least_error
+from harness.plan.search.runs import Runs
+from harness.plan.search.settings import Sizer
 from harness.workload.load import load_workload
-from splitserve.costs import StepWork
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
+from splitserve.policy.step_costs import StepWork
 
 LLAMA = PRESETS["llama2-70b"].config
 

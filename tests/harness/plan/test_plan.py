@@ -9,8 +9,8 @@ from msgspec import structs
 
 from harness.models import PRESETS
 from harness.results import read_results, write_results
-from splitserve.layout import parse_layout
-from splitserve.spec import Device
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Device
 from tests.harness.mlperf.command import splitserve
 
 REFERENCE = "--model llama2-70b --device rtx-pro-6000 --workload openorca"

@@ -2,10 +2,10 @@ import statistics
 
 import pytest
 
-from harness.plan.fitted import fitted
-from harness.plan.fitting import family_of
+from harness.plan.costs.fitted import fitted
+from harness.plan.fit.fitting import family_of
+from harness.plan.fit.published import best_by_machine, read_rows, replays_of
 from harness.plan.parallel import in_parallel
-from harness.plan.published import best_by_machine, read_rows, replays_of
 from splitserve.errors import BadInput
 
 
@@ -19,7 +19,7 @@ def test_the_stored_published_results_are_the_tables_best(rows):
 
 
 def test_published_rates_of_single_machines_are_predicted(rows):
-    """`python -m harness.plan.errors` adds the racks, which take too long here."""
+    """`python -m harness.plan.fit.error_table` adds the racks, which take too long here."""
 
     def error(replay):
         point = replay.at_best_rate(fitted().constants[family_of(replay)])

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.plan.simulator.run import Queries, simulate
-from splitserve.costs import StepCosts
-from splitserve.deployment import Bounds, EngineSettings, WorkerGroup
-from splitserve.layout import parse_layout
+from splitserve.config.deployment import Bounds, EngineSettings, WorkerGroup
+from splitserve.config.layout import parse_layout
+from splitserve.policy.step_costs import StepCosts
 from tests.harness.plan.real_cluster import RealCluster
 
 # Every term differs, so that a step with any other content takes another time.

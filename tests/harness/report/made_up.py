@@ -3,9 +3,9 @@
 from msgspec import structs
 
 from harness.results import LayoutResult, LoadPoint, MapCell, Published, Results, Stages
-from splitserve.deployment import Bounds, EngineSettings, WorkerGroup
-from splitserve.layout import parse_layout
-from splitserve.spec import Spec
+from splitserve.config.deployment import Bounds, EngineSettings, WorkerGroup
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 
 BOUNDS = Bounds(2000, 200)
 MARKUP = "</title></style><script>alert(1)</script><img src=x onerror=alert(1)>\"'&amp;"

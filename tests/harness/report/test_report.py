@@ -18,8 +18,8 @@ from harness.report.entries import entries_of
 from harness.report.latency import latency_charts
 from harness.report.page import render_page
 from harness.results import write_results
-from splitserve.deployment import Bounds
-from splitserve.spec import Spec
+from splitserve.config.deployment import Bounds
+from splitserve.config.spec import Spec
 from tests.harness.report import made_up
 
 

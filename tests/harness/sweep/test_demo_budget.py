@@ -9,11 +9,11 @@ from deploy.doctor import Findings
 from harness.mlperf import rules
 from harness.results import LoadPoint, MapCell
 from harness.spec_file import read_spec
-from harness.sweep import climb, run
+from harness.sweep import rate_search, run
 from harness.sweep.budget import parse_budget
 from harness.sweep.candidates import Candidate
 from harness.workload.load import load_workload
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 from tests.deploy.deployments import deployment_of
 from tests.harness.sweep.test_search import trial
 
@@ -63,9 +63,9 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
         def close(self):
             self.is_running = False
 
-    for module in (run, climb):
+    for module in (run, rate_search):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now_s)
-    monkeypatch.setattr(climb, "ticker", lambda _: lambda *_: None)
+    monkeypatch.setattr(rate_search, "ticker", lambda _: lambda *_: None)
     stand_ins = {
         "candidates": candidates,
         "plan": planned,

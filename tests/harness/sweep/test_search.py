@@ -8,14 +8,14 @@ from msgspec import structs
 from harness.mlperf.verdict import Trial
 from harness.sweep import standings
 from harness.sweep.budget import Need, parse_budget, share_of
-from harness.sweep.climb import Found
 from harness.sweep.limits import Reading, limited_by
+from harness.sweep.rate_search import Found
 from harness.sweep.search import Ending, best_trial, next_rate
-from splitserve.deployment import EngineSettings, WorkerGroup
+from splitserve.config.deployment import EngineSettings, WorkerGroup
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.layout import parse_layout
-from splitserve.messages import WorkerStatus
-from splitserve.spec import Spec
+from splitserve.runtime.messages import WorkerStatus
 
 
 def trial(qps, outcome="valid", **fields):

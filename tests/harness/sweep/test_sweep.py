@@ -15,11 +15,11 @@ from harness.mlperf.records import owning
 from harness.mlperf.trial import Conduct
 from harness.results import read_results
 from harness.sweep.candidates import candidates
-from harness.sweep.climb import Deadline
 from harness.sweep.measure import Rig
+from harness.sweep.rate_search import Deadline
 from harness.workload.load import load_workload
+from splitserve.config.spec import Spec
 from splitserve.files import read_json
-from splitserve.spec import Spec
 from tests.harness.mlperf.command import command_line, splitserve
 
 # Prefill takes a third of a second, so a run of a few queries finds the limit with little CPU.

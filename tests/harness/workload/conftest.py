@@ -1,7 +1,7 @@
 import pytest
 
 from harness.workload.load import load_workload
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 
 
 @pytest.fixture(scope="session")

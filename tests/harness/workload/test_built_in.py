@@ -3,8 +3,8 @@ import pytest
 
 from harness.workload.load import load_workload
 from harness.workload.samples import samples_of
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 
 def load(**keys):

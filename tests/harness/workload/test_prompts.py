@@ -6,8 +6,8 @@ import pytest
 
 from harness.workload.samples import samples_of
 from harness.workload.tokenizer import Tokenizer
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.spec import Spec
 
 PAIRS = [('Où est le café, "Zoë"?', "Là; à gauche."), ("Two lines:\none, two", "<b>ok</b>")]
 FRAME = pd.DataFrame(PAIRS, columns=["prompt", "reference"])

@@ -10,7 +10,7 @@ from harness.workload.derive_quantiles import derive
 from harness.workload.load import load_workload
 from harness.workload.mlperf_sets import QUANTILES_FILE
 from harness.workload.tokenizer import Tokenizer
-from splitserve.spec import Spec
+from splitserve.config.spec import Spec
 from tests.harness.workload.official_shape import openorca_frame
 
 LENGTHS = {

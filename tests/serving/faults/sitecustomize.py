@@ -37,7 +37,7 @@ def install(folder, role):
     from decode.worker import DecodeWorker
     from splitserve.engine import load
     from splitserve.errors import BadInput
-    from splitserve.transfer import KvAgent
+    from splitserve.runtime.transfer import KvAgent
 
     def is_held(point):
         held = (folder / f"hold-{point}").exists()

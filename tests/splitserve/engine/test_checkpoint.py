@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+from splitserve.config.model_config import read_model_config
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.load import check_supported, kv_bytes_per_token, load_runner
 from splitserve.errors import BadInput
-from splitserve.model_config import read_model_config
 from tests.splitserve.engine.checkpoints import LLAMA3_ROPE
 from tests.tiny_model import write_tiny_model
 

@@ -1,0 +1,1 @@
+"""What a step and a hand-off cost, and what fits in memory, on each kind of device."""

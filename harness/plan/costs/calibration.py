@@ -1,0 +1,72 @@
+"""The file that `splitserve calibrate` writes: two corrections to the predicted step costs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, structs
+
+from harness.models import weights_of
+from splitserve.config.deployment import Basis
+from splitserve.config.spec import Device, Spec, Weights
+from splitserve.errors import BadInput
+from splitserve.files import read_json
+from splitserve.policy.step_costs import StepCosts
+
+Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
+
+
+class Correction(msgspec.Struct, frozen=True, kw_only=True):
+    step_factor: Factor = 1.0  # on the time of the smallest step, which is mostly reading weights
+    work_factor: Factor = 1.0  # on all that tokens and requests add to that
+
+    def apply(self, costs: StepCosts) -> StepCosts:
+        least_ms, work = costs.dense_ms[0], self.work_factor
+        return structs.replace(
+            costs,
+            dense_ms=tuple(
+                least_ms * self.step_factor + (ms - least_ms) * work for ms in costs.dense_ms
+            ),
+            prefill_step_ms=costs.prefill_step_ms * work,
+            prefill_token_ms=costs.prefill_token_ms * work,
+            pair_ms=costs.pair_ms * work,
+            decode_ms=costs.decode_ms * work,
+            context_token_ms=costs.context_token_ms * work,
+            request_ms=costs.request_ms * work,
+        )
+
+
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    basis: Basis
+    model: str
+    weights: Weights
+    device: Device
+    correction: Correction
+    num_runs: int
+    # The mean relative error over those runs.
+    error_before: float
+    error_after: float
+
+
+def read_calibration(spec: Spec) -> Calibration | None:
+    if spec.calibration is None:
+        return None
+    found = read_json(Path(spec.calibration).expanduser(), Calibration)
+    if found.device != spec.device:
+        raise BadInput(
+            f"calibration {spec.calibration} was measured on {found.device}, "
+            f"so it does not hold for --device {spec.device}"
+        )
+    return found
+
+
+def calibration_notes(spec: Spec) -> list[str]:
+    found = read_calibration(spec)
+    if found is None:
+        return []
+    runs = f"{found.num_runs} {found.basis} run{'s' * (found.num_runs != 1)}"
+    note = f"Calibrated to {runs}, which it matches within {found.error_after:.0%} on average."
+    if (found.model, found.weights) != (spec.model, weights_of(spec)):
+        note += f" Those ran {found.model} with {found.weights} weights, so it may not carry over."
+    return [note]

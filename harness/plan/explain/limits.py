@@ -1,0 +1,91 @@
+"""What keeps a layout from going faster, in plain words."""
+
+from harness.plan.costs.steady import steady_state
+from harness.plan.search.rate import Bound, Rate, broken_bound
+from harness.plan.search.runs import Run, Runs
+from harness.results import LoadPoint
+from splitserve.config.layout import Role
+
+_NOTABLE_SHARE = 0.2
+_NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
+_NO_ROOM = 0.05
+_SLOW_STEP_SHARE = 0.7  # of the TPOT bound; shorter steps are not what breaks it
+
+
+def limited_by(runs: Runs, rate: Rate, point: LoadPoint) -> str:
+    if not rate.qps:
+        return f"even with the machine nearly idle, {missed(runs, point)}"
+    return ": ".join(filter(None, (rate.broken, _cause(runs, rate.run, rate.broken))))
+
+
+def state_at(runs: Runs, run: Run, point: LoadPoint) -> str:
+    """For a rate that the user chose."""
+    if run.valid:
+        return f"within its bounds, using {runs.pressure(point):.0%} of the tighter one"
+    return f"{missed(runs, point)}: {_cause(runs, run, broken_bound(run))}"
+
+
+def missed(runs: Runs, point: LoadPoint) -> str:
+    bounds = runs.bounds
+    latencies = (
+        ("TTFT", point.ttft_at_percentile_ms, bounds.ttft_ms),
+        ("TPOT", point.tpot_at_percentile_ms, bounds.tpot_ms),
+    )
+    over = [
+        f"p{bounds.percentile:g} {name} is {ms:,.{int(ms < 100)}f} ms against {bound_ms:,g}"
+        for name, ms, bound_ms in latencies
+        if ms is not None and ms > bound_ms
+    ]
+    return " and ".join(over) or "too many queries are late for LoadGen's early stopping"
+
+
+def _cause(runs: Runs, run: Run, broken: Bound | None) -> str:
+    if len(run.groups) == 1:
+        return _generating(runs, run, broken, has_prompts=True)
+    prefill, last = run.groups
+    workers = run.outcome.workers
+    local = float(workers["num_local"].sum()) / len(run.queries.arrivals_ms)
+    prefill_qps = prefill.pool.count * steady_state(prefill, runs.shape).qps
+    load = min(1.0, run.qps * (1 - local) / prefill_qps)
+    if local >= _NO_PROMPTS:
+        shares = f"prefill is {load:.0%} busy, and the other workers take {local:.0%} of prompts"
+        return f"{shares}; {_generating(runs, run, broken, has_prompts=True)}"
+    spare = 1.0
+    if runs.shape.decodes:
+        most_qps = last.pool.count * steady_state(last, runs.shape, runs.most_step_ms, 0.0).qps
+        spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
+    as_split = "; it acts as a split" * (last.pool.role is Role.AGGREGATED)
+    # A full decode pool breaks TTFT too, once its waiting hand-offs fill the prefill pool's KV.
+    if (broken == "TTFT" and spare > _NO_ROOM) or (broken != "TPOT" and load > 1 - spare):
+        return f"prefill is {load:.0%} busy while decode has {spare:.0%} to spare{as_split}"
+    decode = _generating(runs, run, "TPOT", has_prompts=False)
+    return f"{decode}, while prefill idles {1 - load:.0%}{as_split}"
+
+
+def _generating(runs: Runs, run: Run, broken: Bound | None, *, has_prompts: bool) -> str:
+    """The state of the pool that generates."""
+    engine, workers = run.groups[-1].engine, run.outcome.workers
+    pool = workers[workers["pool"] == len(run.groups) - 1]
+    busy_ms, num_steps = float(pool["busy_ms"].sum()), int(pool["num_counted_steps"].sum())
+    if not num_steps:
+        return "the run is over before its workers fill"
+    full = {
+        "the KV cache": pool["kv_full_ms"].sum() / busy_ms,
+        f"the batch of {engine.max_batch_size:,}": pool["batch_full_ms"].sum() / busy_ms,
+    }
+    if broken != "TPOT" and max(full.values()) < _NOTABLE_SHARE:
+        full[f"the {engine.max_num_tokens:,}-token step"] = pool["budget_full_ms"].sum() / busy_ms
+    what = max(full, key=full.__getitem__)
+    if full[what] >= _NOTABLE_SHARE:
+        return f"{what} is full {full[what]:.0%} of the time"
+    batch, step_ms = pool["num_counted_decodes"].sum() / num_steps, busy_ms / num_steps
+    steps = f"steps of {batch:,.{int(batch < 10)}f} requests" if runs.shape.decodes else "steps"
+    steps += f" take {step_ms:,.{int(step_ms < 100)}f} ms"
+    if broken == "TTFT":
+        return f"prompts queue in bursts; {steps}"
+    if has_prompts:
+        return f"{steps}, and longer with prompts in them" if broken == "TPOT" else steps
+    is_roomy = step_ms < _SLOW_STEP_SHARE * runs.most_step_ms
+    if is_roomy and batch > min(engine.max_batch_size, engine.max_num_tokens) / 2:
+        return f"hand-offs wait for room in the batch of {engine.max_batch_size:,}; {steps}"
+    return steps

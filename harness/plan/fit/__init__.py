@@ -1,0 +1,1 @@
+"""Fitting step costs to published and to the user's own measurements."""

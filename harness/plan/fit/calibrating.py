@@ -1,0 +1,141 @@
+"""Find the correction that brings the simulator nearest to a user's measurements."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from harness.models import weights_of
+from harness.plan.costs.calibration import Calibration, Correction
+from harness.plan.costs.machines import machine_for
+from harness.plan.costs.steady import Floats
+from harness.plan.fit.measurements import Measurement
+from harness.plan.fit.robust_least_squares import least_error
+from harness.plan.parallel import in_parallel
+from harness.plan.search.rate import FINAL_PRECISION, best_rate
+from harness.plan.search.runs import Runs
+from harness.plan.search.settings import Sizer
+from harness.workload.load import load_workload
+from splitserve.config.deployment import WorkerGroup
+from splitserve.errors import BadInput
+
+# How far the logarithms of the two factors may plausibly move together, and apart. One run cannot
+# tell them apart, and then they stay close.
+_SPREADS = np.array([[0.5, 0.06], [0.5, -0.06]])
+_MOST_FACTOR = 30.0
+_MOST_LENGTH_MISMATCH = 1.25
+# The best rate is what a plan is for. TTFT holds delays outside the workers, and swings widely.
+_RATE_WEIGHT, _TPOT_WEIGHT, _TTFT_WEIGHT = 2.0, 1.0, 0.1
+
+
+class Figure(NamedTuple):
+    name: str
+    measured: float
+    predicted: float
+    weight: float
+
+    @property
+    def log_error(self) -> float:
+        return math.log(max(self.predicted / self.measured, 1e-3))
+
+
+class _Twin:
+    """A measured layout in the simulator."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self.measurement = measurement
+        spec, layout = structs.replace(measurement.spec, calibration=None), measurement.layout
+        workload, machine = load_workload(spec), machine_for(spec)
+        self._runs = Runs(spec, workload)
+        ours, theirs = self._runs.shape.decodes + 1, measurement.tokens_per_sample
+        if theirs and max(ours / theirs, theirs / ours) > _MOST_LENGTH_MISMATCH:
+            raise BadInput(
+                f"{measurement.source} has answers of {theirs:.0f} tokens, but workload "
+                f"{workload.name} has {ours:.0f}: give the --model and --workload that ran"
+            )
+        engines = measurement.engines
+        if len(engines) != len(layout.pools):
+            engines = tuple(each.engine for each in Sizer(spec, machine, workload).groups(layout))
+        if min(each.num_blocks * each.block_size for each in engines) < workload.longest_request:
+            raise BadInput(f"{measurement.source} was not measured with workload {workload.name}")
+        self._groups = [
+            WorkerGroup(
+                pool=pool, engine=engine, costs=machine.costs(layout, pool, self._runs.shape)
+            )
+            for pool, engine in zip(layout.pools, engines, strict=True)
+        ]
+
+    def figures(self, correction: Correction) -> Iterator[Figure]:
+        runs, layout = self._runs, self.measurement.layout
+        groups = tuple(
+            structs.replace(group, costs=group.costs and correction.apply(group.costs))
+            for group in self._groups
+        )
+        for point in self.measurement.points:
+            ours = runs.point(runs.run(groups, point.qps, short=not runs.is_offline))
+            if runs.is_offline:
+                name = f"{layout} Offline tokens/s"
+                yield Figure(name, point.tokens_per_s, ours.tokens_per_s, _RATE_WEIGHT)
+            for name, measured, predicted, weight in (
+                ("TPOT", point.tpot_mean_ms, ours.tpot_mean_ms, _TPOT_WEIGHT),
+                ("TTFT", point.ttft_mean_ms, ours.ttft_mean_ms, _TTFT_WEIGHT),
+            ):
+                if measured and measured > 0 and predicted:
+                    at = f"{layout} mean {name} at {point.qps:.3g} queries/s, ms"
+                    yield Figure(at, measured, predicted, weight)
+        passed = max((point.qps for point in self.measurement.points if point.valid), default=0)
+        if passed and not runs.is_offline:
+            qps = best_rate(runs, groups, precision=FINAL_PRECISION, short=False, start=passed).qps
+            if self.measurement.found_limit:
+                yield Figure(f"{layout} best valid queries/s", passed, qps, _RATE_WEIGHT)
+            else:  # a valid run shows only that the limit is no lower
+                yield Figure(f"{layout} valid at queries/s", passed, min(qps, passed), _RATE_WEIGHT)
+
+
+def calibrate(
+    measurements: Sequence[Measurement],
+) -> tuple[Calibration, list[Figure], list[Figure]]:
+    """The calibration, and each measured figure as predicted without it and with it."""
+    subjects = {(one.spec.model, weights_of(one.spec), one.spec.device) for one in measurements}
+    if len(subjects) > 1:
+        named = " and ".join(f"{m} ({w}) on {device}" for m, w, device in sorted(subjects))
+        raise BadInput(f"one calibration is for one model on one device, not {named}")
+    twins = [_Twin(measurement) for measurement in measurements]
+
+    def figures(correction: Correction) -> list[Figure]:
+        found = in_parallel(lambda twin: list(twin.figures(correction)), twins)
+        return [figure for of_one in found for figure in of_one]
+
+    def errors(unknowns: Floats) -> Floats:
+        return np.array([one.weight * one.log_error for one in figures(_correction(unknowns))])
+
+    before = figures(Correction())
+    if not before:
+        raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
+    correction = _correction(least_error(errors, 2, step=0.05))
+    after = figures(correction)
+    ((model, weights, device),) = subjects
+    calibration = Calibration(
+        basis="emulated" if any(one.is_emulated for one in measurements) else "measured",
+        model=model,
+        weights=weights,
+        device=device,
+        correction=correction,
+        num_runs=sum(len(one.points) for one in measurements),
+        error_before=_mean_error(before),
+        error_after=_mean_error(after),
+    )
+    return calibration, before, after
+
+
+def _correction(unknowns: Floats) -> Correction:
+    most = math.log(_MOST_FACTOR)
+    step, work = np.exp(np.clip(_SPREADS @ unknowns, -most, most)).round(4).tolist()
+    return Correction(step_factor=step, work_factor=work)
+
+
+def _mean_error(figures: Sequence[Figure]) -> float:
+    sizes = [abs(figure.log_error) for figure in figures]
+    return round(math.expm1(np.average(sizes, weights=[figure.weight for figure in figures])), 4)

@@ -1,0 +1,1 @@
+"""Candidate layouts, their engine settings, and the search for the best valid rate."""

@@ -1,0 +1,202 @@
+"""One simulated run, with LoadGen's arrivals, length and verdict."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.mlperf import rules
+from harness.models import bounds_of
+from harness.plan.costs.steady import Shape, steady_qps, steady_state
+from harness.plan.simulator.run import Outcome, Queries, simulate
+from harness.results import LoadPoint, Stages
+from harness.workload.arrivals import arrival_times
+from harness.workload.workload import Workload
+from splitserve.config.deployment import WorkerGroup
+from splitserve.config.spec import Spec
+
+Groups = tuple[WorkerGroup, ...]
+
+# A run that the rules would make longer is cut to this many queries a device, or in all.
+MOST_QUERIES_A_DEVICE, MOST_QUERIES = 110_000, 2_500_000
+_MOST_TOKENS = 10**9  # generated in a run, which bounds its steps
+# A short run lasts several requests' lives, so that batches fill, and has a tail worth judging.
+_SHORT_LIVES, _SHORT_QUERIES, _LIGHT_QUERIES = 6, 6000, 1500
+_LAST_QUERIES = 32
+_CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
+
+
+@dataclass(frozen=True)
+class Run:
+    groups: Groups
+    qps: float  # offered; in Offline, achieved
+    valid: bool
+    queries: Queries
+    outcome: Outcome
+    full_length: int  # the queries that the rules demand
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.queries.arrivals_ms) < self.full_length
+
+
+def offline_in_flight(groups: Groups) -> int:
+    """Enough open requests to keep every batch full, and few enough that routing stays dynamic."""
+    last = groups[-1]
+    batch = min(last.engine.max_batch_size, last.engine.max_num_tokens)
+    return math.ceil(1.5 * last.pool.count * batch) + 2 * groups[0].pool.count
+
+
+def _offline_qps(outcome: Outcome, full_length: int) -> float:
+    """The queries that a cut run left out go at the pace that it kept while its workers were full.
+
+    Otherwise its start and its tail would weigh more than they do, and favour small batches.
+    """
+    ends_ms = np.sort(outcome.latency_ms)
+    count, total_ms = len(ends_ms), float(ends_ms[-1])
+    full_ms = ends_ms[(ends_ms > outcome.last_sent_ms / 3) & (ends_ms <= outcome.last_sent_ms)]
+    if count == full_length or len(full_ms) < count / 4:
+        return 1000 * count / total_ms
+    # Answers of one length end in waves, which sway a fitted line less than its two ends.
+    query_ms = float(np.polyfit(np.arange(len(full_ms)), full_ms, 1)[0])
+    return 1000 * full_length / (total_ms + (full_length - count) * query_ms)
+
+
+class Runs:
+    """Runs of one spec and workload. All meet the same queries, so that they compare fairly."""
+
+    def __init__(self, spec: Spec, workload: Workload) -> None:
+        self.spec, self.workload, self.bounds = spec, workload, bounds_of(spec)
+        self.shape = Shape.of(workload.prompt_lens, workload.output_lens)
+        self.is_offline = spec.scenario == "offline"
+        self.most_step_ms = math.inf if self.is_offline else self.bounds.tpot_ms
+        self._is_trace = workload.arrivals_s is not None and not self.is_offline
+        self._rules = rules.run_rules(spec, workload)
+        self._drawn = self._draw(_SHORT_QUERIES)
+
+    def estimate_qps(self, groups: Groups) -> float:
+        return steady_qps(groups, self.shape, self.most_step_ms)
+
+    def run(
+        self,
+        groups: Groups,
+        qps: float,
+        *,
+        short: bool = False,
+        length: int | None = None,
+        stops_early: bool = False,
+    ) -> Run:
+        """In Offline, `qps` is the rate expected, which sets the run's length."""
+        full_length = self._length(qps)
+        num_devices = max(8, sum(group.pool.num_devices for group in groups))
+        most = min(MOST_QUERIES_A_DEVICE * num_devices, MOST_QUERIES)
+        count = min(full_length, most, int(_MOST_TOKENS / (self.shape.decodes + 1)))
+        if short:
+            count = min(count, self.short_length(groups, qps))
+        count = length or count
+        queries = self._queries(qps, count)
+        if self.is_offline:
+            outcome = simulate(groups, self.bounds, queries, offline_in_flight(groups))
+            achieved = _offline_qps(outcome, max(count, full_length))
+            return Run(groups, achieved, True, queries, outcome, full_length)
+        allowed = rules.max_late(full_length, self.bounds.percentile)
+        max_late = (allowed or 0) * count // full_length
+        outcome = simulate(groups, self.bounds, queries, max_late=max_late if stops_early else None)
+        in_bounds = max(outcome.num_late_ttft, outcome.num_late_tpot) <= max_late
+        return Run(groups, qps, in_bounds and allowed is not None, queries, outcome, full_length)
+
+    def most_qps(self, groups: Groups, like: Run) -> float:
+        """The highest rate to believe, since a run can end before its queue has grown."""
+        return (_CUT_OVERLOAD if like.is_cut else _MOST_OVERLOAD) * steady_qps(groups, self.shape)
+
+    def short_length(self, groups: Groups, qps: float) -> int:
+        step_ms = min(steady_state(groups[-1], self.shape).step_ms, self.most_step_ms)
+        life_s = (self.shape.decodes + 1) * step_ms / 1000
+        lives = _SHORT_LIVES * (4 if self.is_offline else 1)  # there the tail must weigh little
+        one_pass = len(self.workload) if self._is_trace else 0  # a trace's worst burst may be last
+        # Requests that seldom meet take a step for each token, and have no queue to wait for.
+        fewest = _SHORT_QUERIES if life_s * qps > groups[-1].pool.count else _LIGHT_QUERIES
+        return max(fewest, one_pass, int(lives * life_s * qps))
+
+    def tokens_per_s(self, run: Run) -> float:
+        outputs, arrivals_ms = run.queries.output_lens, run.queries.arrivals_ms
+        if self.is_offline:
+            return run.qps * float(outputs.mean())
+        # LoadGen's clock stops when the last query issued ends. Which that is, is chance, so this
+        # takes an average answer at the pace of the last few.
+        last = slice(-max(1, min(_LAST_QUERIES, len(outputs) // 16)), None)
+        ttft_ms = run.outcome.ttft_ms[last]
+        after_ms = run.outcome.latency_ms[last] - ttft_ms
+        tpot_ms = after_ms.sum() / max((outputs[last] - 1).sum(), 1)
+        drain_ms = float(ttft_ms.mean() + tpot_ms * self.shape.decodes)
+        issue_ms = 1000 * run.full_length / run.qps if run.is_cut else float(arrivals_ms[-1])
+        return 1000 * run.full_length * float(outputs.mean()) / (issue_ms + drain_ms)
+
+    def point(self, run: Run) -> LoadPoint:
+        """The figures of a run that did not stop early."""
+        outcome, outputs = run.outcome, run.queries.output_lens
+        count, tokens_per_s = len(outputs), self.tokens_per_s(run)
+        if self.is_offline:
+            return LoadPoint(valid=True, qps=run.qps, tokens_per_s=tokens_per_s, num_queries=count)
+        ttft_ms, after_ms = outcome.ttft_ms, outcome.latency_ms - outcome.ttft_ms
+        tpot_ms = after_ms[outputs > 1] / (outputs[outputs > 1] - 1)
+        has_tpot, percentile = len(tpot_ms) > 0, self.bounds.percentile
+        queue_ms = float(outcome.workers["queue_ms"].sum()) / count
+        handoff_ms = float(outcome.workers["handoff_ms"].sum()) / count
+        return LoadPoint(
+            valid=run.valid,
+            qps=run.qps,
+            tokens_per_s=tokens_per_s,
+            ttft_p99_ms=rules.percentile_of(ttft_ms, 99),
+            tpot_p99_ms=rules.percentile_of(tpot_ms, 99) if has_tpot else None,
+            ttft_mean_ms=float(ttft_ms.mean()),
+            tpot_mean_ms=float(tpot_ms.mean()) if has_tpot else None,
+            ttft_at_percentile_ms=rules.percentile_of(ttft_ms, percentile),
+            tpot_at_percentile_ms=rules.percentile_of(tpot_ms, percentile) if has_tpot else None,
+            num_queries=count,
+            stages=Stages(
+                queue_ms=queue_ms,
+                prefill_ms=float(ttft_ms.mean()) - queue_ms,
+                handoff_ms=handoff_ms,
+                decode_ms=float(after_ms.mean()) - handoff_ms,
+            ),
+        )
+
+    def pressure(self, point: LoadPoint) -> float:
+        """The larger of TTFT and TPOT, as a share of its bound."""
+        return max(
+            (point.ttft_at_percentile_ms or 0) / self.bounds.ttft_ms,
+            (point.tpot_at_percentile_ms or 0) / self.bounds.tpot_ms,
+        )
+
+    def _length(self, qps: float) -> int:
+        """`rules.run_length`, without drawing a long run's arrivals anew only to count them."""
+        expected = qps * self._rules.min_duration_s
+        if self.is_offline or expected < 10_000:
+            return rules.run_length(self.spec, self.workload, qps)
+        count, unit = max(expected, self._rules.min_queries), len(self.workload)
+        return math.ceil(count / unit) * unit if self._rules.whole_passes else math.ceil(count)
+
+    def _queries(self, qps: float, count: int) -> Queries:
+        drawn = self._drawn
+        if count > len(drawn.arrivals_ms):
+            drawn = self._drawn = self._draw(max(count, min(count * 3 // 2, MOST_QUERIES)))
+        if self.is_offline:
+            arrivals_ms = np.zeros(count)
+        elif self._is_trace:
+            arrivals_ms = 1000 * arrival_times(self.workload, qps, count)
+        else:
+            arrivals_ms = drawn.arrivals_ms[:count] / qps
+        return Queries(arrivals_ms, drawn.prompt_lens[:count], drawn.output_lens[:count])
+
+    def _draw(self, count: int) -> Queries:
+        """Queries at one a second. A longer draw begins with the shorter one."""
+        workload, seed = self.workload, self.spec.seed
+        rows = np.arange(len(workload))
+        if not self._is_trace:
+            rows = np.random.RandomState(seed).permutation(len(workload))
+        return Queries(
+            1000 * rules.poisson_arrivals_s(seed, 1.0, count),
+            np.resize(workload.prompt_lens[rows].astype(np.int32), count),
+            np.resize(workload.output_lens[rows].astype(np.int32), count),
+        )

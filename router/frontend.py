@@ -1,0 +1,29 @@
+"""`python -m router.frontend`: the entry point that launch files name."""
+
+import argparse
+import os
+
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.child import Service, run_child
+
+_parser = argparse.ArgumentParser()
+_parser.add_argument("--port", type=int, help="listen on this loopback port, behind a proxy")
+
+
+def _make_frontend(deployment: Deployment) -> Service:
+    from router.http.options import body_limit_mb
+
+    settings = {
+        # An error in the first moments of a stream becomes the HTTP status, not an event.
+        "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
+        "DYN_HTTP_BODY_LIMIT_MB": str(1 + body_limit_mb(deployment.max_seq_len)),  # ours first
+        "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
+    }
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+    from router.http.service import Frontend  # Dynamo reads its settings on import
+
+    return Frontend(deployment, _parser.parse_args().port)
+
+
+run_child(_make_frontend, needs_weights=False, parser=_parser)

@@ -1,0 +1,117 @@
+"""The frontend process: Dynamo's server on a private port, and the gate on the public one."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from typing import TypeVar
+
+import msgspec
+
+from router.http.gate import Gate
+from router.http.options import body_limit_mb
+from router.metrics import RouterMetrics, render
+from splitserve.config.deployment import Deployment
+from splitserve.errors import BadInput, Unavailable
+from splitserve.runtime.child import LISTEN_FD, is_restart, together
+from splitserve.runtime.dynamo_adapter import Peers, Runtime
+from splitserve.runtime.dynamo_settings import is_loopback
+from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
+from splitserve.runtime.ports import http_get, listen, reserve_port
+
+T = TypeVar("T")
+
+_SCRAPE_S = 1.0
+
+
+class Frontend:
+    def __init__(self, deployment: Deployment, loopback_port: int | None) -> None:
+        self._deployment = deployment
+        self._listener = _listener(deployment, loopback_port)
+        self._reserved = reserve_port()
+        self._port: int = self._reserved.getsockname()[1]
+        limit = body_limit_mb(deployment.max_seq_len) * 2**20
+        self._gate = Gate(self._port, limit, self._metrics)
+        self._server: asyncio.Server | None = None
+        self._workers: list[Peers] = []
+        self._routers: list[Peers] = []
+
+    async def run(self) -> None:
+        runtime = Runtime(self._deployment.network)
+        await together(runtime.serve_http(self._deployment, self._port), self._open(runtime))
+
+    async def drain(self) -> None:
+        self._gate.is_open = False
+        if self._server:
+            self._server.close()
+        while self._gate.num_busy:
+            await asyncio.sleep(0.05)
+
+    def report(self, poll: Poll) -> Report:
+        gate = self._gate
+        return Report(
+            ready=gate.is_open, in_flight=gate.num_busy, held_off=gate.hold_off.num_refused
+        )
+
+    async def _open(self, runtime: Runtime) -> None:
+        network = self._deployment.network
+        self._routers = [await runtime.peers(f"{network.router_namespace}.router.metrics")]
+        for component in ("prefill", "backend"):
+            path = f"{network.worker_namespace}.{component}.status"
+            self._workers.append(await runtime.peers(path))
+        if is_restart():  # clients that wait in the backlog are better served late than refused
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._until_listed(), self._deployment.deadlines.silence_s)
+                self._gate.is_open = True
+        self._server = await self._gate.listen(self._listener)
+        if self._deployment.router == "dynamo" and not is_restart():
+            await self._until_layout_is_whole(runtime)
+        await self._until_listed()
+        self._gate.is_open = self._server.is_serving()
+        await asyncio.Future()
+
+    async def _until_layout_is_whole(self, runtime: Runtime) -> None:
+        """Dynamo's own routing would open with the first worker of each role."""
+        namespace = self._deployment.network.worker_namespace
+        for pool in self._deployment.layout.pools:
+            peers = await runtime.peers(f"{namespace}.{pool.role.component}.generate")
+            while len(peers.ids()) < pool.count:
+                await asyncio.sleep(0.02)
+
+    async def _until_listed(self) -> None:
+        while True:
+            listing = await http_get(self._port, "/v1/models", _SCRAPE_S)
+            if listing and msgspec.json.decode(listing).get("data"):
+                return
+            await asyncio.sleep(0.05)
+
+    async def _metrics(self) -> bytes:
+        dynamo, workers, routers = await asyncio.gather(
+            http_get(self._port, "/metrics", _SCRAPE_S),
+            _ask_all(self._workers, WorkerStatus),
+            _ask_all(self._routers, RouterMetrics),
+        )
+        return render(workers, routers, self._gate.hold_off.num_refused) + (dynamo or b"")
+
+
+async def _ask_all(endpoints: list[Peers], kind: type[T]) -> dict[int, T]:
+    """The answer of every instance that gives one in time."""
+    answers = {}
+
+    async def ask(peers: Peers, instance_id: int) -> None:
+        with contextlib.suppress(Unavailable):
+            answers[instance_id] = await peers.ask(instance_id, StatusQuery(), kind, _SCRAPE_S)
+
+    await asyncio.gather(*(ask(peers, each) for peers in endpoints for each in peers.ids()))
+    return answers
+
+
+def _listener(deployment: Deployment, loopback_port: int | None) -> socket.socket:
+    network = deployment.network
+    if LISTEN_FD in os.environ:  # the supervisor's, which outlives a restart of this process
+        return socket.socket(fileno=int(os.environ[LISTEN_FD]))
+    if loopback_port is not None:
+        return listen("127.0.0.1", loopback_port)
+    if not (is_loopback(network.host) or network.no_auth):
+        raise BadInput(f"the frontend checks no API key, so it will not listen on {network.host}")
+    return listen(network.host, network.port)

@@ -1,0 +1,111 @@
+"""A deployment with every choice made. `deploy/` and each child process read only this."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.spec import Backend, Device, RequestPlane, RouterKind, StockMode, Weights
+from splitserve.policy.step_costs import StepCosts
+
+Basis = Literal["measured", "emulated", "predicted"]
+
+
+class Bounds(msgspec.Struct, frozen=True):
+    ttft_ms: float
+    tpot_ms: float
+    percentile: float = 99.0
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    max_batch_size: int
+    max_num_tokens: int
+    max_seq_len: int
+    block_size: int
+    # Our engines allocate `num_blocks`. TensorRT-LLM is told `kv_fraction`, which it was
+    # predicted from.
+    num_blocks: int
+    kv_fraction: float = 0.9
+    stream_interval: int = 1
+    # The user's further TensorRT-LLM keys.
+    extra: dict[str, Any] = {}
+
+
+class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
+    """A pool of the layout, with the settings that all its workers share."""
+
+    pool: Pool
+    engine: EngineSettings
+    costs: StepCosts | None = None  # None for a model or device that cannot be planned
+
+
+class Network(msgspec.Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    no_auth: bool = False
+    etcd: str | None = None
+    nats: str | None = None
+    request_plane: RequestPlane = "tcp"
+    advertise: str | None = None
+    namespace: str = "splitserve"
+
+    @property
+    def worker_namespace(self) -> str:
+        return f"{self.namespace}-pool"
+
+    @property
+    def router_namespace(self) -> str:
+        return f"{self.namespace}-front"
+
+
+class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
+    heartbeat_s: float = 0.5
+    silence_s: float = 3.0  # without a heartbeat, before the router goes around a worker
+    frozen_s: float = 8.0  # without an answer, before the supervisor restarts a process
+    call_s: float = 2.0  # for a prefill worker to answer a claim, renewal or release
+    read_s: float = 10.0  # for a transfer
+    lease_s: float = 10.0  # before a lease that nobody renews is swept
+    vacancy_s: float = 30.0  # for a request to wait when no decode worker is left
+    drain_s: float = 30.0
+
+
+class Deployment(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    backend: Backend
+    model: str  # the name that clients use
+    # A hub id or folder. In a deployment that is about to run it is a local folder, which for
+    # the emulated backend holds only a config and a tokenizer.
+    checkpoint: str
+    weights: Weights
+    device: Device
+    num_devices: int
+    groups: tuple[WorkerGroup, ...]  # prefill first, if there is one
+    bounds: Bounds | None = None  # None when the user gave none and the model has none
+    router: RouterKind = "splitserve"
+    stock_mode: StockMode = "round-robin"
+    network: Network = Network()
+    max_queued: int = 1024
+    deadlines: Deadlines = Deadlines()
+    worker_python: str | None = None
+    # A benchmark measures this layout or fails: nothing is shed, restarted or worked around.
+    benchmark: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.groups[0].pool if len(self.groups) > 1 else None, self.groups[-1].pool)
+
+    @property
+    def basis(self) -> Basis:
+        return "emulated" if self.backend == "emulated" else "measured"
+
+    @property
+    def max_seq_len(self) -> int:
+        return min(group.engine.max_seq_len for group in self.groups)
+
+    @property
+    def has_own_workers(self) -> bool:
+        """Ours have a heartbeat, and leases that can be given back. NVIDIA's have neither."""
+        return self.backend != "trtllm"
+
+    def group(self, role: Role) -> WorkerGroup:
+        return next(group for group in self.groups if group.pool.role is role)

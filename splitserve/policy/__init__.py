@@ -1,0 +1,1 @@
+"""Pure decisions that the router, the emulation and the simulator share."""

@@ -1,0 +1,1 @@
+"""The Dynamo and NIXL adapters, a process's life, and the messages between processes."""

@@ -1,0 +1,179 @@
+"""What our processes tell one another, beside requests and tokens."""
+
+import msgspec
+
+from splitserve.config.deployment import Deployment
+from splitserve.config.layout import Role
+from splitserve.runtime.transfer import PeerInfo
+
+
+class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
+    """What two workers must share for one to use the other's KV."""
+
+    block_size: int
+    kv_dtype: str
+    block_bytes: int
+    weights: str
+    weights_digest: str
+
+    def difference(self, expected: "Fingerprint") -> str | None:
+        for field in self.__struct_fields__:
+            ours, theirs = getattr(self, field), getattr(expected, field)
+            if ours != theirs:
+                return f"its {field} is {ours}, but the other workers' is {theirs}"
+        return None
+
+
+class Handoff(msgspec.Struct, frozen=True, kw_only=True):
+    """Our `disaggregated_params`: where a prompt's KV waits, and the token that follows it."""
+
+    lease_id: str
+    prefill_id: int
+    blocks: tuple[int, ...]
+    first_token: int
+
+
+class Claim(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A decode worker takes over a hand-off. The prefill worker checks every field."""
+
+    handoff: Handoff
+    prompt_checksum: int
+    fingerprint: Fingerprint
+    decode_id: int
+    wants_peer: bool
+
+
+class Renewal(msgspec.Struct, frozen=True, tag=True):
+    lease_ids: tuple[str, ...]
+    decode_id: int
+
+
+class Release(msgspec.Struct, frozen=True):
+    """Ends a lease that `decode_id` has claimed, or that nobody has."""
+
+    lease_id: str
+    decode_id: int | None = None
+
+
+class LeaseAnswer(msgspec.Struct, frozen=True):
+    refusal: str | None = None
+    peer: PeerInfo | None = None
+
+
+class StatusQuery(msgspec.Struct, frozen=True):
+    repeat: bool = False  # answer again and again, as a heartbeat
+    refusal: str | None = None  # why the router will never use this worker
+
+
+class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """A counter is None if the worker does not keep it, or did not answer."""
+
+    role: Role
+    pid: int | None
+    name: str = ""
+    state: str = "ready"  # or starting, draining, stalled, silent or down
+    restarts: int = 0
+    devices: tuple[str, ...] = ()
+    instance_id: int | None = None
+    in_flight: int | None = None
+    queued: int | None = None
+    blocks_total: int | None = None
+    blocks_free: int | None = None
+    leases: int | None = None
+    transfers: int | None = None  # under way
+    kv_bytes_received: int | None = None
+    transfers_done: int | None = None
+    transfer_s: float | None = None
+    handoffs_refused: int | None = None
+    transfers_failed: int | None = None
+    leases_expired: int | None = None
+    preemptions: int | None = None
+    prefill_tokens: int | None = None  # computed here, recomputation included
+    generated_tokens: int | None = None
+    step_s: float | None = None
+    slowdown: float | None = None  # of recent steps, against the step-cost table
+    fingerprint: Fingerprint | None = None
+
+
+class StageTimes(msgspec.Struct, frozen=True, kw_only=True):
+    """Where one request's time went."""
+
+    route_ms: float  # until the first token, outside the worker that computed it
+    queue_ms: float
+    prefill_ms: float
+    handoff_ms: float  # from the first token until decode has the KV
+    decode_ms: float
+
+    def as_dict(self) -> dict[str, float]:
+        return {name: round(getattr(self, name), 3) for name in self.__struct_fields__}
+
+
+class StageTotals(msgspec.Struct, kw_only=True):
+    """Time by stage, summed over `num_requests` finished requests."""
+
+    num_requests: int = 0
+    route_ms: float = 0.0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    handoff_ms: float = 0.0
+    decode_ms: float = 0.0
+
+    def add(self, times: StageTimes) -> None:
+        self.num_requests += 1
+        for name in times.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(times, name))
+
+
+class RouterStatus(msgspec.Struct, frozen=True, kw_only=True):
+    in_flight: int
+    # The load that this router sees, that of other routers included.
+    queued_tokens: int
+    held_tokens: int
+    num_routers: int
+    prefill_workers: int  # those that are given requests
+    decode_workers: int
+    refused_workers: tuple[str, ...]  # why each was
+    completed: int
+    migrations: int
+    local_prefills: int
+    refusals: dict[str, int]
+    stages: StageTotals | None
+
+
+class ProcessStatus(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    pid: int | None
+    state: str
+    restarts: int
+
+
+class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    model: str
+    layout: str
+    backend: str
+    basis: str
+    url: str | None
+    pid: int  # the supervisor's
+    ready: bool
+    workers: tuple[WorkerStatus, ...]
+    processes: tuple[ProcessStatus, ...]  # the router, the frontend and the proxy
+    router: RouterStatus | None
+
+    @property
+    def stages(self) -> StageTotals | None:
+        return self.router.stages if self.router else None
+
+
+class Poll(msgspec.Struct, frozen=True):
+    """From the supervisor to a child, which answers with a `Report`."""
+
+    deployment: Deployment | None = None  # in a resplit, the new one
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    ready: bool
+    in_flight: int = 0
+    worker: WorkerStatus | None = None
+    router: RouterStatus | None = None
+    held_off: int = 0  # requests that a frontend refused without asking its router

@@ -1,0 +1,170 @@
+"""What prefill and decode workers share: an engine, a NIXL agent, a heartbeat and a drain."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import zlib
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Awaitable
+from pathlib import Path
+
+import msgspec
+
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.model_config import read_model_config
+from splitserve.engine.emulated import EmulatedRunner
+from splitserve.engine.loop import Engine
+from splitserve.engine.runner import Runner
+from splitserve.engine.sequence import Sequence
+from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
+from splitserve.errors import BadInput
+from splitserve.runtime.child import LAST_ARRIVALS_S, stay_listed, together
+from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
+from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
+from splitserve.runtime.requests import Request, read_request
+from splitserve.runtime.transfer import KvAgent
+
+_log = logging.getLogger(__name__)
+
+
+def prompt_checksum(token_ids: list[int]) -> int:
+    return zlib.crc32(array("I", token_ids))
+
+
+class Worker(ABC):
+    def __init__(self, deployment: Deployment, group: WorkerGroup) -> None:
+        self.deployment = deployment
+        self.group = group
+        self._vocab_size = read_model_config(Path(deployment.checkpoint)).vocab_size
+        self.runner, stepper = self._load()
+        self.engine = Engine(stepper, group)
+        self.agent = KvAgent(self.runner.kv)
+        self.fingerprint = Fingerprint(
+            block_size=group.engine.block_size,
+            kv_dtype=self.runner.kv.dtype,
+            block_bytes=self.runner.kv.block_bytes,
+            weights=deployment.weights,
+            weights_digest=self.runner.weights_digest,
+        )
+        self.instance_id = 0
+        self._endpoint: Endpoint | None = None  # set once the worker is announced
+        self._in_flight = 0
+        self._draining = False
+        self._refusals: asyncio.Queue[str] = asyncio.Queue()
+
+    @abstractmethod
+    async def generate(self, request: Request, sequence: Sequence, send: Send) -> None: ...
+
+    @abstractmethod
+    async def start_handoffs(self, runtime: Runtime) -> list[Awaitable[object]]:
+        """Set up this side of the hand-off, and return what must keep running."""
+
+    @abstractmethod
+    def with_handoff_counters(self, status: WorkerStatus) -> WorkerStatus: ...
+
+    def path(self, component: str, endpoint: str) -> str:
+        return f"{self.deployment.network.worker_namespace}.{component}.{endpoint}"
+
+    async def run(self) -> None:
+        runtime, role = Runtime(self.deployment.network), self.group.pool.role
+        heartbeat = runtime.serve(self.path(role.component, "status"), self._heartbeat)
+        self.instance_id = heartbeat.instance_id
+        handoffs = await self.start_handoffs(runtime)
+        endpoint = runtime.serve(self.path(role.component, "generate"), self._generate)
+        await endpoint.announce(self.deployment, role)
+        self._endpoint = endpoint
+        _log.info("%s worker %x is ready", role, self.instance_id)
+        await together(
+            self.engine.run(),
+            endpoint.serving,
+            heartbeat.serving,
+            stay_listed(endpoint, lambda: self._draining),
+            self._leave_if_refused(endpoint),
+            *handoffs,
+        )
+
+    async def drain(self) -> None:
+        self._draining = True
+        if self._endpoint:
+            await self._endpoint.withdraw()
+            await asyncio.sleep(LAST_ARRIVALS_S)
+            # A lease or a transfer holds blocks after its request has ended.
+            allocator = self.engine.allocator
+            while self._in_flight or allocator.num_free < allocator.num_blocks:
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)  # for the last chunks to leave
+
+    def report(self, poll: Poll) -> Report:
+        status = self._status()
+        return Report(ready=status.state == "ready", in_flight=self._in_flight, worker=status)
+
+    def _load(self) -> tuple[Runner, Stepper]:
+        deployment, settings = self.deployment, self.group.engine
+        runner: Runner
+        if deployment.backend == "emulated":
+            # Many of these share the router's cores, and catch up after a delay: let it go first.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            assert self.group.costs
+            runner = EmulatedRunner(settings.num_blocks, settings.block_size, self._vocab_size)
+            return runner, EmulatedStepper(runner, self.group.costs)
+        from splitserve.engine.load import load_runner
+
+        runner = load_runner(
+            Path(deployment.checkpoint),
+            weights=deployment.weights,
+            num_blocks=settings.num_blocks,
+            block_size=settings.block_size,
+            cuda=deployment.device != "cpu",
+            num_threads=self.group.pool.tp,
+        )
+        return runner, RealStepper(runner)
+
+    async def _generate(self, body: Body, send: Send) -> None:
+        request = read_request(body)
+        sequence = request.to_sequence(self.deployment.max_seq_len, self._vocab_size)
+        self._in_flight += 1
+        try:
+            await self.generate(request, sequence, send)
+        finally:
+            self._in_flight -= 1
+
+    async def _heartbeat(self, body: Body, send: Send) -> None:
+        query = msgspec.convert(body, StatusQuery)
+        send(msgspec.to_builtins(self._status()))
+        if query.refusal:
+            self._refusals.put_nowait(query.refusal)
+        while query.repeat:
+            await asyncio.sleep(self.deployment.deadlines.heartbeat_s)
+            send(msgspec.to_builtins(self._status()))
+
+    async def _leave_if_refused(self, endpoint: Endpoint) -> None:
+        refusal = await self._refusals.get()
+        await endpoint.withdraw()
+        raise BadInput(f"the router refused this worker: {refusal}")
+
+    def _status(self) -> WorkerStatus:
+        engine = self.engine
+        if engine.stepper.stalled_s() > self.deployment.deadlines.silence_s:
+            state = "stalled"
+        else:
+            state = "draining" if self._draining else "ready" if self._endpoint else "starting"
+        status = WorkerStatus(
+            role=self.group.pool.role,
+            pid=os.getpid(),
+            state=state,
+            instance_id=self.instance_id,
+            in_flight=self._in_flight,
+            queued=engine.scheduler.num_queued,
+            blocks_total=engine.allocator.num_blocks,
+            blocks_free=engine.allocator.num_free,
+            preemptions=engine.scheduler.num_preemptions,
+            prefill_tokens=engine.prefill_tokens,
+            generated_tokens=engine.generated_tokens,
+            step_s=engine.step_s,
+            slowdown=engine.slowdown,
+            fingerprint=self.fingerprint,
+        )
+        return self.with_handoff_counters(status)
