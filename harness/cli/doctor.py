@@ -11,7 +11,7 @@ from splitserve.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    machine = ("device", "devices", *LAYOUT_KEYS, "backend", "worker_python")
+    machine = ("device", "devices", *LAYOUT_KEYS, "worker_python")
     add_spec_arguments(parser, (*machine, "etcd", "nats", "advertise"))
     add_json_argument(parser)
 

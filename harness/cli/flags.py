@@ -13,13 +13,20 @@ from msgspec import inspect
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
-MODEL_KEYS = ("model", "checkpoint", "weights")
+MODEL_KEYS = ("model", "checkpoint", "weights", "kv_dtype")
 MACHINE_KEYS = ("device", "devices", "link", "calibration")
 WORKLOAD_KEYS = ("workload", "columns", "max_output_tokens", "ignore_eos", "seed")
 BOUND_KEYS = ("scenario", "ttft_ms", "tpot_ms", "percentile")
 RUN_KEYS = ("min_duration_s", "min_queries")
-LAYOUT_KEYS = ("layouts", "oversubscribe")
-BACKEND_KEYS = ("backend", "router", "stock_mode", "max_queued", "worker_python", "engine")
+LAYOUT_KEYS = ("layouts", "oversubscribe", "backend")
+BACKEND_KEYS = (
+    "router",
+    "stock_mode",
+    "max_queued",
+    "worker_python",
+    "engine",
+    "served_model_name",
+)
 ENGINE_KEYS = (
     "max_batch_size",
     "max_num_tokens",
@@ -28,6 +35,9 @@ ENGINE_KEYS = (
     "kv_blocks",
     "kv_fraction",
     "stream_interval",
+    "speculation",
+    "acceptance",
+    "hold_first_token",
 )
 NETWORK_KEYS = (
     "host",

@@ -5,7 +5,16 @@ from typing import Any, Literal
 import msgspec
 
 from splitserve.config.layout import Layout, Pool, Role
-from splitserve.config.spec import Backend, Device, RequestPlane, RouterKind, StockMode, Weights
+from splitserve.config.spec import (
+    BackendName,
+    Device,
+    KvDtype,
+    RequestPlane,
+    RouterKind,
+    StockMode,
+    Weights,
+)
+from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
 Basis = Literal["measured", "emulated", "predicted"]
@@ -18,16 +27,21 @@ class Bounds(msgspec.Struct, frozen=True):
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Counts are the whole worker's, also where attention-dp divides them among its GPUs."""
+
     max_batch_size: int
     max_num_tokens: int
     max_seq_len: int
     block_size: int
-    # Our engines allocate `num_blocks`. TensorRT-LLM is told `kv_fraction`, which it was
-    # predicted from.
+    # Our engines allocate `num_blocks`. NVIDIA's are told `kv_fraction`, the share of the memory
+    # that the weights leave, which it was predicted from.
     num_blocks: int
     kv_fraction: float = 0.9
     stream_interval: int = 1
-    # The user's further TensorRT-LLM keys.
+    kv_dtype: KvDtype | None = None  # None follows the weights
+    num_drafts: int = 0  # of multi-token prediction
+    acceptance: float = 0.0  # the chance that each further draft is kept
+    # The user's further settings of the engine.
     extra: dict[str, Any] = {}
 
 
@@ -37,6 +51,8 @@ class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
     pool: Pool
     engine: EngineSettings
     costs: StepCosts | None = None  # None for a model or device that cannot be planned
+    # Of the generating pool: the first token is sent only when its worker has the KV.
+    holds_first_token: bool = False
 
 
 class Network(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,14 +87,15 @@ class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
 
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
-    backend: Backend
+    backend: BackendName
     model: str  # the name that clients use
     # A hub id or folder. In a deployment that is about to run it is a local folder, which for
     # the emulated backend holds only a config and a tokenizer.
     checkpoint: str
     weights: Weights
     device: Device
-    num_devices: int
+    num_devices: int  # of one replica
+    replicas: int = 1
     groups: tuple[WorkerGroup, ...]  # prefill first, if there is one
     bounds: Bounds | None = None  # None when the user gave none and the model has none
     router: RouterKind = "splitserve"
@@ -106,6 +123,9 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     def has_own_workers(self) -> bool:
         """Ours have a heartbeat, and leases that can be given back. NVIDIA's have neither."""
         return self.backend != "trtllm"
+
+    def shape(self, group: WorkerGroup) -> WorkerShape:
+        return group.pool.shape(self.device)
 
     def group(self, role: Role) -> WorkerGroup:
         return next(group for group in self.groups if group.pool.role is role)

@@ -1,14 +1,16 @@
-"""How devices are divided among workers: `3P+5D`, `8A`, `2P+3Dtp2`, `2P+6A`."""
+"""How devices are divided among workers: `3P+5D`, `8A`, `2P+3Dtp2`, `2P+6A`, `1Adep8`."""
 
 import re
 from enum import StrEnum
 
 import msgspec
 
+from splitserve.config.spec import Device
+from splitserve.config.worker_shape import WorkerShape, suffix_of
 from splitserve.errors import BadInput
 
 MAX_WORKERS = 1024
-_POOL = re.compile(r"\+?(\d{1,4})([pda])(?:tp(\d{1,2}))?", re.ASCII)
+_POOL = re.compile(r"\+?(\d{1,4})([pda])(?:(tp|tep|dep)(\d{1,2}))?", re.ASCII)
 
 
 class Role(StrEnum):
@@ -27,18 +29,38 @@ class Role(StrEnum):
 
 
 class Pool(msgspec.Struct, frozen=True):
-    """`count` workers of one role, with `tp` devices each."""
+    """`count` workers of one role and shape.
+
+    A layout names no device, so a pool stores the rest of a `WorkerShape`, as flat keys.
+    """
 
     role: Role
     count: int
     tp: int = 1
+    ep: int = 1
+    attention_dp: int = 1
+
+    @classmethod
+    def of(cls, role: Role, count: int, shape: WorkerShape) -> "Pool":
+        return cls(role, count, shape.tp, shape.ep, shape.attention_dp)
 
     def __str__(self) -> str:
-        return f"{self.count}{self.role.letter}" + (f"tp{self.tp}" if self.tp > 1 else "")
+        return f"{self.count}{self.role.letter}{self.suffix}"
+
+    def shape(self, device: Device) -> WorkerShape:
+        return WorkerShape(device, self.tp, self.ep, self.attention_dp)
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.tp, self.ep, self.attention_dp)
+
+    @property
+    def devices_per_worker(self) -> int:
+        return self.tp * self.attention_dp
 
     @property
     def num_devices(self) -> int:
-        return self.count * self.tp
+        return self.count * self.devices_per_worker
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -63,14 +85,20 @@ class Layout(msgspec.Struct, frozen=True):
         return self.prefill is not None and self.decode.role is Role.AGGREGATED
 
 
+def _pool(role: Role, count: int, kind: str | None, size: int) -> Pool:
+    if kind == "dep":
+        return Pool(role, count, ep=size, attention_dp=size)
+    return Pool(role, count, tp=size, ep=size if kind == "tep" else 1)
+
+
 def parse_layout(text: str) -> Layout:
     compact = "".join(text.split()).lower()
     matches = list(_POOL.finditer(compact))
     if not matches or compact[0] == "+" or "".join(m[0] for m in matches) != compact:
-        raise BadInput(f"cannot read layout {text!r}: write it like 8A, 3P+5D or 2P+3Dtp2")
+        raise BadInput(f"cannot read layout {text!r}: write it like 8A, 3P+5D, 2P+3Dtp2 or 1Adep8")
     roles = {role.letter.lower(): role for role in Role}
-    pools = [Pool(roles[m[2]], int(m[1]), int(m[3] or 1)) for m in matches]
-    if any(pool.count < 1 or pool.tp < 1 for pool in pools):
+    pools = [_pool(roles[m[2]], int(m[1]), m[3], int(m[4] or 1)) for m in matches]
+    if any(pool.num_devices < 1 for pool in pools):
         raise BadInput(f"layout {text!r} has a zero in it: leave out a pool that has no workers")
     if sum(pool.count for pool in pools) > MAX_WORKERS:
         raise BadInput(f"layout {text!r} has more than the limit of {MAX_WORKERS} workers")

@@ -10,8 +10,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Device = Literal[
     "cpu", "rtx-pro-6000", "h100", "h200", "b200", "b300", "gb200", "gb300", "l40s", "a100"
 ]
-Backend = Literal["trtllm", "embedded", "emulated"]
-Weights = Literal["nvfp4", "fp8", "bf16", "int8"]
+BackendName = Literal["trtllm", "vllm", "sglang", "embedded", "emulated"]
+Weights = Literal["nvfp4", "mxfp4", "fp8", "bf16", "int8"]
+KvDtype = Literal["fp8", "bf16"]
 Scenario = Literal["server", "interactive", "offline"]
 RouterKind = Literal["splitserve", "dynamo"]
 StockMode = Literal["round-robin", "least-loaded"]
@@ -44,6 +45,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model: Annotated[str, _doc("llama2-70b, llama3.1-8b, a hub id or a folder")] = DEFAULT_MODEL
     checkpoint: Annotated[str | None, _doc("where the weights are: hub id or folder")] = None
     weights: Annotated[Weights | None, _doc("precision of the weights")] = None
+    kv_dtype: Annotated[KvDtype | None, _doc("precision of the KV cache")] = None
     device: Annotated[Device, _doc("kind of device")] = "cpu"
     devices: Annotated[Count | None, _doc("how many devices; a CPU device is one core")] = None
     link: Annotated[Link | None, _doc("what carries the KV between workers")] = None
@@ -56,6 +58,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_output_tokens: Annotated[Count | None, _doc("longest answer")] = None
     ignore_eos: Annotated[bool, _doc("make every answer run to its longest")] = False
     scenario: Annotated[Scenario, _doc("MLPerf scenario")] = "server"
+    concurrency: Annotated[
+        Count | None, _doc("closed loop: requests in flight over the whole deployment")
+    ] = None
     ttft_ms: Annotated[Positive | None, _doc("bound on the time to the first token")] = None
     tpot_ms: Annotated[Positive | None, _doc("bound on the time per output token")] = None
     percentile: Annotated[
@@ -76,13 +81,23 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     # The deployment.
     layouts: Annotated[tuple[str, ...], _doc("a layout such as 8A, 3P+5D or 2P+3Dtp2")] = ()
     oversubscribe: Annotated[bool, _doc("let workers share devices")] = False
-    backend: Annotated[Backend | None, _doc("embedded on a CPU and trtllm on GPUs")] = None
+    backend: Annotated[BackendName | None, _doc("embedded on a CPU and trtllm on GPUs")] = None
     router: Annotated[RouterKind, _doc("our router, or Dynamo's stock routing")] = "splitserve"
     stock_mode: Annotated[StockMode, _doc("how Dynamo's stock routing chooses")] = "round-robin"
     max_queued: Annotated[
         Count | None, _doc("requests that may wait for each decode worker before a 429")
     ] = None
-    worker_python: Annotated[str | None, _doc("the Python that has TensorRT-LLM")] = None
+    worker_python: Annotated[str | None, _doc("the Python that has the engine")] = None
+    hold_first_token: Annotated[
+        bool | None, _doc("send the first token only when decode has the KV")
+    ] = None
+    replicas: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)], _doc("copies of the layout behind one endpoint")
+    ] = 1
+    served_model_name: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=256)] | None,
+        _doc("the model's name in requests"),
+    ] = None
 
     # The engines.
     max_batch_size: Annotated[Count | None, _doc("most requests in a step")] = None
@@ -94,7 +109,12 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_blocks: Annotated[Count | None, _doc("KV blocks in a worker")] = None
     kv_fraction: Annotated[Fraction | None, _doc("share of free GPU memory for the KV")] = None
     stream_interval: Annotated[Count | None, _doc("tokens in a streamed chunk")] = None
-    engine: Annotated[dict[str, Any], _doc("a further TensorRT-LLM key: a.b=value")] = {}
+    speculation: Annotated[
+        Annotated[str, Meta(pattern=r"^mtp[1-8]\Z")] | None,
+        _doc("multi-token prediction with N drafts: mtp1 to mtp8"),
+    ] = None
+    acceptance: Annotated[Fraction | None, _doc("chance that each further draft is kept")] = None
+    engine: Annotated[dict[str, Any], _doc("a further setting of the engine: a.b=value")] = {}
     prefill: PoolSpec = PoolSpec()
     decode: PoolSpec = PoolSpec()
 
@@ -112,5 +132,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = "splitserve"
 
     @property
-    def resolved_backend(self) -> Backend:
+    def num_drafts(self) -> int:
+        return int(self.speculation.removeprefix("mtp")) if self.speculation else 0
+
+    @property
+    def resolved_backend(self) -> BackendName:
         return self.backend or ("embedded" if self.device == "cpu" else "trtllm")

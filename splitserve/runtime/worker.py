@@ -118,7 +118,7 @@ class Worker(ABC):
             num_blocks=settings.num_blocks,
             block_size=settings.block_size,
             cuda=deployment.device != "cpu",
-            num_threads=self.group.pool.tp,
+            num_threads=deployment.shape(self.group).num_threads,
         )
         return runner, RealStepper(runner)
 
