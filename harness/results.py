@@ -21,20 +21,30 @@ class Stages(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
-    """One run at one rate. A latency is None where the run has none, as in Offline."""
+    """One run at one load. A latency is None where the run has none, as in Offline."""
 
     valid: bool
     qps: float
     tokens_per_s: float
+    # Of a prediction: with step costs at the edges of the planner's out-of-sample error.
+    tokens_per_s_low: float | None = None
+    tokens_per_s_high: float | None = None
+    concurrency: int | None = None  # of a closed loop, whose `qps` is the rate achieved
     ttft_p99_ms: float | None = None
     tpot_p99_ms: float | None = None
     ttft_mean_ms: float | None = None
     tpot_mean_ms: float | None = None
+    ttft_median_ms: float | None = None
+    tpot_median_ms: float | None = None
     # At the percentile of the bounds, which need not be the 99th.
     ttft_at_percentile_ms: float | None = None
     tpot_at_percentile_ms: float | None = None
     num_queries: int = 0
     stages: Stages | None = None
+
+    @property
+    def tokens_per_s_per_user(self) -> float | None:
+        return 1000 / self.tpot_median_ms if self.tpot_median_ms else None
 
 
 class LayoutResult(LoadPoint, frozen=True, kw_only=True):
@@ -44,11 +54,12 @@ class LayoutResult(LoadPoint, frozen=True, kw_only=True):
     basis: Basis
     limited_by: str
     groups: tuple[WorkerGroup, ...] = ()  # the settings that it ran, or would run, with
-    points: tuple[LoadPoint, ...] = ()  # every rate tried, for latency against load
+    points: tuple[LoadPoint, ...] = ()  # every rate or concurrency tried
     tokens_per_s_per_device: float | None = None
     cost_per_million_tokens: float | None = None
     share_of_limit: float | None = None
     too_close_to_call: bool = False  # against the best
+    tuned: bool | None = None  # False: first-guess settings and short runs. None: not recorded
     predicted: LoadPoint | None = None  # beside a measured or emulated result
     error: str | None = None  # why it could not run
     log: str | None = None  # the log that shows the error, relative to the results
