@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from harness.models import PRESETS, weights_of
 from harness.workload.columns import parse_chosen
 from harness.workload.context import context_of
 from harness.workload.from_table import of_lengths, of_prompts
+from harness.workload.length_ranges import of_ranges, parse_ranges
 from harness.workload.mlperf_sets import MLPERF_SETS, MlperfSet
 from harness.workload.table import read_table
 from harness.workload.workload import Workload
@@ -20,8 +20,6 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 _NAMES = ("sample", *MLPERF_SETS)
-_FIXED = re.compile(r"\s*(\d{1,12})\s*:\s*(\d{1,12})\s*", re.ASCII)
-_FIXED_SAMPLES = 1024  # distinct made-up prompts, so that no server's prefix cache is flattered
 _SAMPLE_FILE = Path(__file__).with_name("sample.jsonl")
 _SAMPLE_OUTPUT_TOKENS = 64
 
@@ -34,15 +32,15 @@ def load_workload(spec: Spec) -> Workload:
         raise BadInput(f"--column is for a workload file, and {name} is built in")
     if name.lower() in MLPERF_SETS:
         return _mlperf_lengths(MLPERF_SETS[name.lower()], spec)
-    if fixed := _FIXED.fullmatch(name):
-        return _fixed_lengths(int(fixed[1]), int(fixed[2]), spec)
+    if ranges := parse_ranges(name):
+        return of_ranges(*ranges, spec)
     if name.lower() == "sample":
         return _sample(spec)
     return _from_file(Path(os.path.expanduser(name)), spec)
 
 
 def is_built_in(name: str) -> bool:
-    return name.lower() in _NAMES or _FIXED.fullmatch(name) is not None
+    return name.lower() in _NAMES or parse_ranges(name) is not None
 
 
 def _from_file(path: Path, spec: Spec) -> Workload:
@@ -52,7 +50,7 @@ def _from_file(path: Path, spec: Spec) -> Workload:
         close = difflib.get_close_matches(path.name.lower(), _NAMES, 1)
         raise BadInput(
             f"unknown workload {str(path)!r:.300}: it is not a file, {', '.join(_NAMES)} "
-            "or lengths such as 1000:500" + (f"; did you mean {close[0]}?" if close else "")
+            "or lengths such as 1000:500 or 800-1000:400-500" + (f"; did you mean {close[0]}?" if close else "")
         )
     chosen, context = parse_chosen(spec.columns), context_of(spec)
     try:
@@ -88,20 +86,4 @@ def _mlperf_lengths(data: MlperfSet, spec: Spec) -> Workload:
         max_output_tokens=cap,
         longest_request=int(prompt_lens.max()) + cap,
         notes=() if spec.ignore_eos else (data.answers_note(weights),),
-    )
-
-
-def _fixed_lengths(prompt_len: int, output_len: int, spec: Spec) -> Workload:
-    name = f"{prompt_len}:{output_len}"
-    if not prompt_len or not output_len:
-        raise BadInput(f"workload {name}: a prompt and an answer each need at least one token")
-    cap = min(output_len, spec.max_output_tokens or output_len)
-    context_of(spec).check(f"workload {name}", prompt_len, cap)
-    return Workload(
-        name=name,
-        prompt_lens=np.full(_FIXED_SAMPLES, prompt_len, np.int32),
-        output_lens=np.full(_FIXED_SAMPLES, cap, np.int32),
-        max_output_tokens=cap,
-        longest_request=prompt_len + cap,
-        notes=(f"--max-output-tokens cuts every answer to {cap}.",) if cap < output_len else (),
     )

@@ -54,3 +54,22 @@ def test_the_sample_has_prompts_and_references(tiny_model):
 def test_a_wrong_workload_is_refused_with_the_cause(keys, message):
     with pytest.raises(BadInput, match=message):
         load(**keys)
+
+
+def test_ranges_of_lengths_are_drawn_uniformly_and_apart():
+    workload = load_workload(Spec(model="llama3.1-8b", workload="820-1024 : 10\u201320"))
+    assert workload.name == "820-1024:10-20"
+    assert set(workload.prompt_lens) == set(range(820, 1025))
+    assert np.ptp(np.bincount(workload.output_lens)[10:]) <= 1
+    assert workload.prompt_lens.mean() == pytest.approx(922, abs=0.1)
+    assert abs(np.corrcoef(workload.prompt_lens, workload.output_lens)[0, 1]) < 0.1
+    assert (workload.longest_request, workload.max_output_tokens) == (1044, 20)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [("9-5:5", "smaller end first"), ("5:0-5", "at least one token"), ("5-999999:5", "context")],
+)
+def test_a_wrong_range_is_refused(lengths, message):
+    with pytest.raises(BadInput, match=message):
+        load_workload(Spec(model="llama3.1-8b", workload=lengths))
