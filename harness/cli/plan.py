@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from harness.cli.tables import print_results
-    from harness.plan.api import plan, with_usual_length
+    from harness.plan.api import plan
     from harness.results import write_results
     from harness.workload.load import load_workload
 
-    spec = with_usual_length(spec_from(args))
+    spec = spec_from(args)
     if args.out:
         _check_folder(args.out)
     results = plan(spec, load_workload(spec), qps=args.qps, with_map=args.out is not None)

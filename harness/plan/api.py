@@ -1,6 +1,7 @@
-"""What the rest of the harness asks of the planner. Only `plan` and `predict` load numba."""
+"""What the rest of the harness asks of the planner. numba is loaded only to simulate."""
 
 import os
+from dataclasses import dataclass
 
 from msgspec import structs
 
@@ -8,15 +9,23 @@ from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.models import config_of
 from harness.plan.costs.machines import machine_for
 from harness.plan.search.settings import Sizer, unplanned_groups
-from harness.results import LoadPoint, Results
+from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
 
 # Nothing else runs while an Offline run's last answers trickle out, so submitters make it long.
 OFFLINE_DURATION_S = 2400.0
+
+
+@dataclass(frozen=True)
+class PlannedLayout:
+    groups: tuple[WorkerGroup, ...]
+    row: LayoutResult | None = None  # None where nothing was simulated: the groups are untuned
+    notes: tuple[str, ...] = ()  # why not, where the user should know
 
 
 def with_usual_length(spec: Spec) -> Spec:
@@ -36,7 +45,7 @@ def device_count(spec: Spec) -> int:
 
 
 def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[WorkerGroup, ...]:
-    """Settings and costs for a layout, with no simulation. A CPU is profiled the first time."""
+    """Untuned settings and costs, with no simulation. A CPU is profiled the first time."""
     try:
         machine = machine_for(spec)
     except UnsupportedModel:
@@ -52,7 +61,38 @@ def plan(
     """The spec's layouts, or else all, best first: each at its best valid rate, or at `qps`."""
     from harness.plan.planning import make_plan
 
-    return make_plan(spec, workload, device_count(spec), qps, with_map)
+    return make_plan(with_usual_length(spec), workload, device_count(spec), qps, with_map)
+
+
+def plan_layout(spec: Spec, layout: Layout, workload: Workload | None = None) -> PlannedLayout:
+    """The settings and the row that `splitserve plan --layout` gives, for whatever deploys them.
+
+    `workload` saves loading the spec's again. Whether the machine has the layout's devices is the
+    caller's to check. Raises BadInput for a layout that cannot run, or a workload that the user
+    named and that cannot be read or held.
+    """
+    from harness.workload.load import load_workload
+
+    if workload is None and spec.workload:
+        workload = load_workload(spec)
+    untuned = groups_for(spec, layout, workload)
+    if any(group.costs is None for group in untuned):
+        note = f"{spec.model} cannot be planned, so {layout} has cautious default settings"
+        return PlannedLayout(untuned, notes=(note,))
+    if workload is None and spec.device == "cpu" and not _has_bounds(spec):
+        return PlannedLayout(untuned)  # nothing to tune for, and a small model should start at once
+    devices = device_count(spec)
+    if not spec.oversubscribe:
+        devices = max(devices, layout.num_devices)
+    named = structs.replace(spec, layouts=(str(layout),), devices=devices)
+    try:
+        [row] = plan(named, workload or load_workload(spec)).layouts
+        if row.error:
+            raise BadInput(row.error)
+    except BadInput as error:
+        note = f"{layout} has default settings, since it cannot be planned: {error}"
+        return PlannedLayout(untuned, notes=(note,))
+    return PlannedLayout(row.groups, row)
 
 
 def predict(
@@ -63,6 +103,10 @@ def predict(
 
     runs = Runs(spec, workload)
     return runs.point(runs.run(groups, qps))
+
+
+def _has_bounds(spec: Spec) -> bool:
+    return bool(spec.ttft_ms or spec.tpot_ms or spec.scenario == "interactive")
 
 
 def _context_of(spec: Spec) -> int | None:
