@@ -6,11 +6,12 @@ import msgspec
 
 from splitserve.config.deployment import Bounds
 from splitserve.config.model_config import ModelConfig, read_model_config
-from splitserve.config.spec import Spec, Weights
+from splitserve.config.spec import KvDtype, Spec, Weights
 from splitserve.hub import locate
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 DEFAULT_INTERACTIVE_BOUNDS = Bounds(ttft_ms=450, tpot_ms=40)
+USUAL_ACCEPTANCE = 0.75
 
 
 class Preset(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +84,16 @@ def weights_of(spec: Spec) -> Weights:
     if spec.device == "a100":
         return "bf16"
     return "fp8" if spec.device in ("h100", "h200", "l40s") else "nvfp4"
+
+
+def kv_dtype_of(spec: Spec) -> KvDtype:
+    """The user's precision of the KV cache; else fp8 beside fp8 or nvfp4 weights."""
+    return spec.kv_dtype or ("fp8" if weights_of(spec) in ("nvfp4", "fp8") else "bf16")
+
+
+def acceptance_of(spec: Spec) -> float:
+    """The chance that each further draft is kept, or 0 without speculation."""
+    return (spec.acceptance or USUAL_ACCEPTANCE) if spec.speculation else 0.0
 
 
 def checkpoint_of(spec: Spec) -> str:

@@ -1,4 +1,6 @@
-"""The step-cost table: how long a worker takes over a step or a hand-off. Pure."""
+"""The step-cost table, and the one formula for a step's time. Pure."""
+
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -6,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class StepWork(msgspec.Struct, frozen=True):
-    """What one engine step computes."""
+    """What one engine step computes, over all of a worker's devices."""
 
     num_prefill_tokens: int = 0
     # Query-key pairs of the prefill chunks: the sum of count * (start + count / 2).
     num_prefill_pairs: float = 0.0
-    num_decodes: int = 0
+    num_decodes: int = 0  # requests, however many drafts each has
     # KV tokens that the decodes read: the sum of their lengths, the token being fed included.
     num_context_tokens: int = 0
     # Requests that compute their first step on this worker, local or handed over.
@@ -21,7 +23,7 @@ class StepWork(msgspec.Struct, frozen=True):
 class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     """A worker's whole time for a step, its host's included."""
 
-    # What depends only on the number of tokens in the step, as points to interpolate between.
+    # What depends only on the number of tokens fed, as points to interpolate between.
     token_counts: tuple[int, ...]
     dense_ms: tuple[float, ...]
     pair_ms: float
@@ -32,6 +34,19 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     prefill_step_ms: float = 0.0  # once in a step that has any prompt tokens
     prefill_token_ms: float = 0.0
     decode_ms: float = 0.0
+    # A step with prompt tokens is launched kernel by kernel, and cannot end before the host does.
+    launch_ms: float = 0.0
+    # Multi-token prediction: each decode feeds its drafts too, and drafting takes its own passes.
+    num_drafts: int = 0
+    draft_step_ms: float = 0.0  # once in a step that has any decodes
+    # Attention-dp: a prompt lies on one rank, and the others wait for it. The other terms assume
+    # an even spread, so this prices each token that the busiest rank has beyond its share.
+    uneven_token_ms: float = 0.0
+    usual_prompt: float = 0.0
+    rank_share: float = 1.0
+    # From the client to the first worker's queue: HTTP, tokenizing and the engine's look-ahead.
+    ingress_base_ms: float = 0.0
+    ingress_token_ms: float = 0.0
 
     def dense_ms_at(self, num_tokens: ArrayLike) -> NDArray[np.float64]:
         """Past the last point, time is proportional to tokens."""
@@ -40,15 +55,58 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
         return np.asarray(within * beyond)
 
     def step_ms(self, work: StepWork) -> float:
-        return (
-            float(self.dense_ms_at(work.num_prefill_tokens + work.num_decodes))
-            + (work.num_prefill_tokens > 0) * self.prefill_step_ms
-            + work.num_prefill_tokens * self.prefill_token_ms
-            + work.num_prefill_pairs * self.pair_ms
-            + work.num_decodes * self.decode_ms
-            + work.num_context_tokens * self.context_token_ms
-            + work.num_new_requests * self.request_ms
+        num_fed = work.num_prefill_tokens + work.num_decodes * (1 + self.num_drafts)
+        return float(
+            step_time_ms(
+                self,
+                float(self.dense_ms_at(num_fed)),
+                work.num_prefill_tokens > 0,
+                work.num_prefill_tokens,
+                work.num_prefill_pairs,
+                work.num_decodes,
+                work.num_context_tokens,
+                work.num_new_requests,
+            )
         )
 
     def transfer_ms(self, num_tokens: int) -> float:
         return self.transfer_base_ms + num_tokens * self.transfer_token_ms
+
+    def ingress_ms(self, num_tokens: int) -> float:
+        return self.ingress_base_ms + num_tokens * self.ingress_token_ms
+
+
+# The table's plain numbers. Compiled code keeps them in a record with these names.
+TERMS = tuple(field.name for field in msgspec.structs.fields(StepCosts) if field.type is float)
+
+
+def step_time_ms(
+    terms: Any,
+    dense_ms: Any,
+    prefill_share: Any,
+    num_prefill_tokens: Any,
+    num_prefill_pairs: Any,
+    num_decodes: Any,
+    num_context_tokens: Any,
+    num_new_requests: Any,
+) -> Any:
+    """A step's time, from numbers or from arrays of them. The simulator compiles this with numba.
+
+    `terms` is a `StepCosts`, or a record of its `TERMS`. `dense_ms` is its curve at the tokens fed.
+    `prefill_share` is whether the step has prompt tokens; for an average step, the share that do.
+    """
+    on_busiest_rank = np.minimum(num_prefill_tokens, prefill_share * terms.usual_prompt)
+    uneven_tokens = np.maximum(on_busiest_rank - num_prefill_tokens * terms.rank_share, 0.0)
+    device_ms = (
+        dense_ms
+        + prefill_share * terms.prefill_step_ms
+        + num_prefill_tokens * terms.prefill_token_ms
+        + num_prefill_pairs * terms.pair_ms
+        + num_decodes * terms.decode_ms
+        + num_context_tokens * terms.context_token_ms
+        + uneven_tokens * terms.uneven_token_ms
+        + np.minimum(num_decodes, 1.0) * terms.draft_step_ms
+    )
+    return (
+        np.maximum(device_ms, prefill_share * terms.launch_ms) + num_new_requests * terms.request_ms
+    )

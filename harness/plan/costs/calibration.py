@@ -20,6 +20,11 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
     step_factor: Factor = 1.0  # on the time of the smallest step, which is mostly reading weights
     work_factor: Factor = 1.0  # on all that tokens and requests add to that
 
+    @classmethod
+    def of(cls, factor: float) -> "Correction":
+        """Every step takes `factor` times as long."""
+        return cls(step_factor=factor, work_factor=factor)
+
     def apply(self, costs: StepCosts) -> StepCosts:
         least_ms, work = costs.dense_ms[0], self.work_factor
         return structs.replace(
@@ -33,6 +38,9 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
             decode_ms=costs.decode_ms * work,
             context_token_ms=costs.context_token_ms * work,
             request_ms=costs.request_ms * work,
+            launch_ms=costs.launch_ms * work,
+            draft_step_ms=costs.draft_step_ms * self.step_factor,
+            uneven_token_ms=costs.uneven_token_ms * work,
         )
 
 

@@ -17,6 +17,7 @@ from harness.plan.costs.steady import Shape, average_step_ms
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig, UnsupportedModel
 from splitserve.config.spec import Spec
+from splitserve.config.worker_shape import WorkerShape
 from splitserve.engine.load import check_supported, kv_bytes_per_token
 from splitserve.errors import BadInput
 from splitserve.hub import locate
@@ -30,15 +31,28 @@ class Machine(Protocol):
     config: ModelConfig
     correction: Correction
     block_size: int
-    most_batch_size: int
+    most_batch_size: int  # these two are of one attention-dp rank
     most_num_tokens: int
     error: float  # the planner's own: layouts that are closer than this are too close to call
+    # Applied to any step costs, these give the fast and the slow edge of the out-of-sample error.
+    edges: tuple[Correction, Correction]
+
+    def worker_shapes(self) -> list[WorkerShape]:
+        """Those that the model allows and that are worth searching, the smallest first."""
 
     def tp_sizes(self) -> list[int]:
         """Those that are worth searching."""
 
     def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
-        """Raises BadInput for a `tp` that the model does not allow."""
+        """Raises BadInput for a worker shape that the model does not allow."""
+
+    def kv_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+    ) -> float | None:
+        """The KV tokens that would fill a worker's memory, over all its attention-dp ranks.
+
+        0 if the weights do not fit, and None if the worker has no such fixed limit.
+        """
 
     def free_tokens(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float | None:
         """The KV tokens that would fill a worker's memory; None if it has no such fixed limit."""
@@ -74,6 +88,7 @@ class GpuMachine:
     most_batch_size = 4096
     most_num_tokens = 16384
     error = 0.05
+    edges = (Correction.of(0.92), Correction.of(1.08))
 
     def __init__(self, spec: Spec, config: ModelConfig, constants: Constants | None = None) -> None:
         self.config, self.correction = config, Correction()
@@ -88,6 +103,14 @@ class GpuMachine:
         self.model = GpuModel.of(config, spec.device, weights)
         self._link = spec.link
         self._constants = constants or fitted().constants[self.gpu.family]
+
+    def worker_shapes(self) -> list[WorkerShape]:
+        return [WorkerShape(self.model.device, tp) for tp in self.tp_sizes()]
+
+    def kv_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+    ) -> float | None:
+        return self.free_tokens(worker.tp, max_num_tokens, max_batch_size)
 
     def tp_sizes(self) -> list[int]:
         return [tp for tp in (1, 2, 4, 8, 16) if tp <= self.gpu.domain and self._divides(tp)]
@@ -137,12 +160,21 @@ class CpuMachine:
     most_batch_size = 128
     most_num_tokens = 512
     error = 0.10
+    edges = (Correction.of(0.85), Correction.of(1.25))
 
     def __init__(self, spec: Spec, config: ModelConfig) -> None:
         self.config, self.correction = config, Correction()
         self._spec = spec
         self._num_cores = len(os.sched_getaffinity(0))
         self._profiles: dict[int, Profile] = {}
+
+    def worker_shapes(self) -> list[WorkerShape]:
+        return [WorkerShape("cpu", tp) for tp in self.tp_sizes()]
+
+    def kv_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+    ) -> float | None:
+        return None
 
     def tp_sizes(self) -> list[int]:
         return [tp for tp in (1, 2, 4, 8) if tp <= self._num_cores]
@@ -154,7 +186,7 @@ class CpuMachine:
         costs = self.correction.apply(costs)
         crowding = layout.num_devices / (self._spec.devices or self._num_cores)
         if crowding > 1:  # oversubscribed workers take turns
-            return Correction(step_factor=crowding, work_factor=crowding).apply(costs)
+            return Correction.of(crowding).apply(costs)
         return costs
 
     def free_tokens(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from harness.workload.workload import Lengths
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Role
-from splitserve.policy.step_costs import StepCosts
+from splitserve.policy.step_costs import StepCosts, step_time_ms
 
 Floats = NDArray[np.float64]
 
@@ -54,38 +54,51 @@ class Steady:
 
 
 def average_step_ms(
-    costs: StepCosts, shape: Shape, prefills: Floats, generations: Floats
+    costs: StepCosts, shape: Shape, prefills: Floats, generations: Floats, gain: float = 1.0
 ) -> Floats:
-    """The time of steps that each do so many requests' prefill, and so many requests' decoding."""
-    num_tokens = prefills * shape.prompt + generations * shape.decodes
-    prefill_ms = shape.prompt * costs.prefill_token_ms + shape.pairs * costs.pair_ms
-    decode_ms = shape.decodes * costs.decode_ms + shape.context * costs.context_token_ms
+    """The time of steps that each do so many requests' prefill, and so many requests' decoding.
+
+    `gain` is `tokens_a_step`.
+    """
+    num_prefill_tokens, num_decodes = prefills * shape.prompt, generations * shape.decodes / gain
     return np.asarray(
-        costs.dense_ms_at(num_tokens)
-        + np.minimum(prefills, 1) * costs.prefill_step_ms
-        + prefills * prefill_ms
-        + generations * decode_ms
-        + np.maximum(prefills, generations) * costs.request_ms
+        step_time_ms(
+            costs,
+            costs.dense_ms_at(num_prefill_tokens + num_decodes * (1 + costs.num_drafts)),
+            np.minimum(prefills, 1),
+            num_prefill_tokens,
+            prefills * shape.pairs,
+            num_decodes,
+            generations * shape.context / gain,
+            np.maximum(prefills, generations),
+        )
     )
 
 
+def tokens_a_step(num_drafts: int, acceptance: float) -> float:
+    """What a decode gains on average, when each further draft is kept with this chance."""
+    return sum(acceptance**kept for kept in range(num_drafts + 1))
+
+
 def steady_state(
-    group: WorkerGroup, shape: Shape, most_step_ms: float = np.inf, local_share: float = 1.0
+    group: WorkerGroup, shape: Shape, most_tpot_ms: float = np.inf, local_share: float = 1.0
 ) -> Steady:
     """The fastest state that the settings allow. `local_share` is for a hybrid's workers."""
     assert group.costs is not None
     engine, role = group.engine, group.pool.role
     prefills = 0.0 if role is Role.DECODE else local_share
     generates = float(role is not Role.PREFILL)
-    decodes = generates * shape.decodes
-    held = generates * (shape.context + shape.decodes * engine.block_size / 2)
+    gain = tokens_a_step(engine.num_drafts, engine.acceptance)
+    decodes = generates * shape.decodes / gain
+    held = generates * (shape.context + shape.decodes * engine.block_size / 2) / gain
     needs = (
-        (prefills * shape.prompt + decodes, engine.max_num_tokens),
+        (prefills * shape.prompt + decodes * (1 + engine.num_drafts), engine.max_num_tokens),
         (decodes + 1, min(engine.max_batch_size, engine.max_num_tokens)),
         (held + shape.prompt, engine.num_blocks * engine.block_size),
     )
     requests = _LOADS * min(room / need for need, room in needs if need)
-    step_ms = average_step_ms(group.costs, shape, prefills * requests, generates * requests)
+    step_ms = average_step_ms(group.costs, shape, prefills * requests, generates * requests, gain)
+    most_step_ms = most_tpot_ms * gain
     if step_ms[0] > most_step_ms:
         return Steady(0.0, 0.0, float(step_ms[0]))
     requests = np.minimum(requests, np.interp(most_step_ms, step_ms, requests))
@@ -96,7 +109,7 @@ def steady_state(
 
 
 def steady_qps(groups: tuple[WorkerGroup, ...], shape: Shape, tpot_ms: float = np.inf) -> float:
-    """A layout's rate when no average step of its generating pool is longer than `tpot_ms`."""
+    """A layout's rate when its generating pool's average TPOT is at most `tpot_ms`."""
     last = groups[-1]
     if not shape.decodes:
         tpot_ms = np.inf
