@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_ENV ?= .venv-vllm
 # A benchmark is a module that records rows in docs/benchmarks.md.
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^from benchmarks.table import.*record' benchmarks/*.py)))
 # These run with both sides held to AVX2, and a second time unless that is all the CPU has.
@@ -7,7 +8,7 @@ AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
 NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test vllm-env test-vllm lint bench constraints
 
 install: .venv/installed
 
@@ -24,6 +25,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# vLLM for the CPU, in a third party's build: for tests and benchmarks only.
+vllm-env: $(VLLM_ENV)/installed
+
+$(VLLM_ENV)/installed: $(wildcard tests/vllm/environment/*)
+	tests/vllm/environment/create.sh $(PYTHON) $(VLLM_ENV)
+	touch $@
+
+test-vllm: install vllm-env
+	SPLITSERVE_TEST_VLLM=$(abspath $(VLLM_ENV))/bin/python $(BIN)/pytest tests/vllm $(PYTEST_FLAGS)
 
 lint: install
 	$(BIN)/ruff check .
