@@ -1,12 +1,57 @@
-"""From a checkpoint's folder to a runner. Importing this loads neither torch nor numba."""
+"""From a deployment to what computes its steps. Importing this loads neither torch nor numba."""
 
+import contextlib
+import os
 from pathlib import Path
 
-from splitserve.config.model_config import ModelConfig
-from splitserve.config.spec import Weights
-from splitserve.engine.checkpoint import Checkpoint, open_checkpoint
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.model_config import ModelConfig, read_model_config
+from splitserve.config.spec import Spec, Weights
+from splitserve.engine.checkpoint import Checkpoint, check_architecture, open_checkpoint
+from splitserve.engine.emulated import EmulatedRunner
 from splitserve.engine.runner import Chunk, Runner, Sampling
+from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
 from splitserve.errors import BadInput
+
+
+def load_engine(deployment: Deployment, group: WorkerGroup) -> tuple[Runner, Stepper]:
+    """The one place that chooses between the emulation and the embedded engine."""
+    folder, settings = Path(deployment.checkpoint), group.engine
+    runner: Runner
+    if deployment.backend == "emulated":
+        # Many of these share the router's cores, and catch up after a delay: let it go first.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        assert group.costs
+        vocab_size = read_model_config(folder).vocab_size
+        runner = EmulatedRunner(settings.num_blocks, settings.block_size, vocab_size)
+        return runner, EmulatedStepper(runner, group.costs)
+    runner = load_runner(
+        folder,
+        weights=deployment.weights,
+        num_blocks=settings.num_blocks,
+        block_size=settings.block_size,
+        cuda=deployment.device != "cpu",
+        num_threads=deployment.shape(group).num_threads,
+    )
+    return runner, RealStepper(runner)
+
+
+def check_embedded(spec: Spec, config: ModelConfig) -> None:
+    """Refuse the options and architectures that the embedded engine lacks. Reads no file."""
+    cuda = spec.device != "cpu"
+    check_architecture(config)
+    _check_weights(spec.weights or "bf16", cuda=cuda)
+    if spec.speculation:
+        raise BadInput(
+            f"the embedded engine has no --speculation {spec.speculation}: "
+            "leave it out, or on GPUs choose another --backend"
+        )
+    if spec.kv_dtype and (spec.kv_dtype != "bf16" or not cuda):
+        kept = "the checkpoint's type on a GPU" if cuda else "fp32 on a CPU"
+        raise BadInput(
+            f"the embedded engine has no --kv-dtype {spec.kv_dtype}: its KV is in {kept}"
+        )
 
 
 def check_supported(folder: Path, weights: Weights, *, cuda: bool) -> None:
