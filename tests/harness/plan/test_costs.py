@@ -29,7 +29,7 @@ def test_no_step_beats_the_gpus_memory_or_its_arithmetic(device):
         model = GpuModel.of(LLAMA, device, weights)
         costs = gpu_costs(model, 1, fitted().constants[gpu.family], 64)
         read_ms = model.weight_bytes(1) / gpu.memory_gb_per_s / 1e6
-        multiply_ms = 2 * model.num_parameters(1) * 8192 / tflops / 1e9
+        multiply_ms = 2 * 68.45e9 * 8192 / tflops / 1e9
         assert 1 < costs.step_ms(StepWork(num_decodes=1)) / read_ms < 4
         assert 1 < costs.step_ms(StepWork(8192)) / multiply_ms < 4
         assert list(costs.dense_ms) == sorted(costs.dense_ms)
