@@ -13,6 +13,10 @@ from splitserve.errors import BadInput
 
 DEFAULT_MAX_OUTPUT_TOKENS = 256
 Rows = NDArray[np.intp]
+# A few rows are strays if the gap that parts them from the rest is this many times the rest's span.
+_STRAY_SPANS = 2
+_MOST_STRAYS = 0.01
+_FEWEST_IN_BODY = 10
 
 
 def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workload:
@@ -131,6 +135,7 @@ def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Se
     if table.times_s is None:
         return rows, None
     rows = rows[np.argsort(table.times_s[rows], kind="stable")]
+    rows = _without_strays(table, rows, notes)
     arrivals_s = table.times_s[rows] - table.times_s[rows[0]]
     if arrivals_s[-1] == 0:
         notes.append("All requests have the same time, so arrivals are Poisson.")
@@ -140,3 +145,20 @@ def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Se
         "--column time= makes them Poisson."
     )
     return rows, arrivals_s
+
+
+def _without_strays(table: Table, rows: Rows, notes: list[str]) -> Rows:
+    """One time such as 1970-01-01 would, at any mean rate, squeeze all others into one burst."""
+    assert table.times_s is not None
+    times = table.times_s[rows]
+    most = max(1, int(_MOST_STRAYS * len(rows)))
+    if len(rows) - 2 * most < _FEWEST_IN_BODY or not (span := times[-most - 1] - times[most]):
+        return rows
+    wide = np.flatnonzero(np.diff(times) > _STRAY_SPANS * span) + 1  # only near the two ends
+    first, end = wide[wide <= most].max(initial=0), wide[wide > most].min(initial=len(rows))
+    if len(strays := np.concatenate([rows[:first], rows[end:]])):
+        notes.append(
+            f"Left out {len(strays):,} of {len(rows):,} requests, whose time is far from all the "
+            f"others'; the first is {table.place(int(strays.min()))}."
+        )
+    return rows[first:end]

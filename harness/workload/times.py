@@ -7,8 +7,10 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import repeat
 from operator import sub
+from typing import Literal
 
 import numpy as np
+from dateutil.parser import parse
 
 from harness.workload.columns import Column, plain_name
 from harness.workload.numbers import NumberReader
@@ -25,15 +27,6 @@ _STAMP = re.compile(
     re.IGNORECASE,
 )
 _SECONDS = re.compile(r":(?<=\d:\d\d:)([0-6]\d(?:[.,]\d{1,6})?)\d*([^\0]*)", re.ASCII)
-_UNAMBIGUOUS = (
-    "%Y %m %d",
-    "%d %b %Y",
-    "%d %B %Y",
-    "%b %d %Y",
-    "%B %d %Y",
-    "%d %b %y",
-    "%a %d %b %Y",
-)
 _TYPED_UNIT = re.compile(r"[\d.,\s]+([mun]?s|sec|seconds)\s*")
 _UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}
 
@@ -158,19 +151,18 @@ def _stamp_seconds(text: str) -> tuple[float, float]:
 def _date_seconds(date: str) -> tuple[float, float]:
     if not date:
         return 0, 0
-    words = " ".join(re.findall(r"[^\W_]+", date))
-    return (
-        _first_reading(words, (*_UNAMBIGUOUS, "%d %m %Y", "%d %m %y")),
-        _first_reading(
-            words, _UNAMBIGUOUS if "." in date else (*_UNAMBIGUOUS, "%m %d %Y", "%m %d %y")
-        ),
-    )
+    words = re.findall(r"[^\W_]+", date)
+    if len(words) < 3:  # the library would fill in what is missing
+        return np.nan, np.nan
+    if not "".join(words).isdigit() or len(words[0]) == 4:
+        return (_reading(words, None),) * 2
+    return _reading(words, "day"), np.nan if "." in date else _reading(words, "month")
 
 
-def _first_reading(words: str, formats: Sequence[str]) -> float:
-    for date_format in formats:
-        try:
-            return (datetime.strptime(words, date_format) - _EPOCH).total_seconds()
-        except ValueError:
-            continue
-    return np.nan
+def _reading(words: list[str], first: Literal["day", "month"] | None) -> float:
+    try:
+        date = parse(" ".join(words), default=_EPOCH, dayfirst=first == "day", ignoretz=True)
+    except (ValueError, OverflowError):
+        return np.nan
+    is_swapped = first and getattr(date, first) != int(words[0])  # the library's second try
+    return np.nan if is_swapped else (date - _EPOCH).total_seconds()

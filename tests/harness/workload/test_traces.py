@@ -145,3 +145,18 @@ def test_without_times_arrivals_are_poisson(load):
 def test_an_ambiguous_table_is_refused_with_the_line_and_the_cause(load, content, message):
     with pytest.raises(BadInput, match=message):
         load("a.csv", content)
+
+
+@pytest.mark.parametrize(
+    "stray", ["1970-01-01 00:00:00", "2024-01-31 11:00:00", "2042-01-31 10:00"]
+)
+def test_a_stray_time_is_named_and_left_out(load, stray):
+    times = [f"2024-01-31 10:{minute:02}:00" for minute in range(15)]
+    workload = load("a.csv", trace(*times[:7], stray, *times[7:]))
+    assert workload.arrivals_s.tolist() == [60 * minute for minute in range(15)]
+    assert "Left out 1 of 16 requests" in workload.notes[0] and "line 9" in workload.notes[0]
+
+
+def test_a_pause_between_two_parts_of_a_trace_is_kept(load):
+    times = [*range(20), *range(5000, 5020)]
+    assert load("a.csv", trace(*times)).arrivals_s.tolist() == times
