@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,6 +58,24 @@ _SINGULAR = {"layouts": "layout", "columns": "column"}
 _PREFIX = "spec_key_"
 
 
+class _LastValue(argparse.Action):
+    """A script may override a flag by repeating it, but never in silence."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        args: argparse.Namespace,
+        value: Any,
+        flag: Any = None,
+    ) -> None:
+        if (earlier := getattr(args, self.dest)) not in (None, value):
+            twice = f"{flag} is given twice, as {earlier} and as {value}"
+            if flag == "--device":  # meant as a comparison or a mix, and the answer is neither
+                raise BadInput(f"{twice}: give one kind, or compare them with `splitserve size`")
+            print(f"splitserve: {twice}: the last is used", file=sys.stderr)
+        setattr(args, self.dest, value)
+
+
 def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> None:
     """Add the optional spec file, and a flag for each of `keys`."""
     parser.add_argument("spec", nargs="?", type=Path, help="a TOML spec; flags override its keys")
@@ -64,7 +83,14 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
     assert isinstance(info, inspect.StructType)
     fields = {field.name: field for field in info.fields}
     for key in dict.fromkeys(keys):
-        parser.add_argument(_flag(key), dest=_PREFIX + key, default=None, **_options(fields[key]))
+        options = {"action": _LastValue, "dest": _PREFIX + key, "default": None} | _options(
+            fields[key]
+        )
+        if key == "no_auth":  # its negation is taken, but would only confuse in the help
+            options["action"] = "store_true"
+            hidden = options | {"action": "store_false", "help": argparse.SUPPRESS}
+            parser.add_argument("--no-no-auth", **hidden)
+        parser.add_argument(_flag(key), **options)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

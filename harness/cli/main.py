@@ -58,6 +58,9 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("splitserve: interrupted", file=sys.stderr)
         return 130
+    except MemoryError:
+        print("splitserve: out of memory: free some, or use a smaller workload", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
