@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from harness.models import PRESETS
-from harness.text_file import open_text
+from harness.text_file import open_bytes, text_file
 from harness.workload.load import is_built_in
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -30,10 +31,8 @@ _ALSO_ENGINE_KEYS = (
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _ASSIGNMENT = re.compile(r"(\s*[\w.-]+\s*=\s*)([^#]*?)\s*(#.*)?")
 _MAX_LINE_MENDED = 1000
-# No-break spaces, byte-order marks and curly quotes; the surrogates are Windows-1252's bytes.
-_TYPOGRAPHY = str.maketrans(
-    "\xa0\udca0\u201c\u201d\udc93\udc94\u2018\u2019", '  """"\'\'', "\ufeff"
-)
+# No-break spaces, curly quotes and byte-order marks.
+_TYPOGRAPHY = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''", "\ufeff")
 
 
 def read_spec(path: Path) -> Spec:
@@ -54,15 +53,24 @@ def _read_text(path: Path) -> str:
     if os.path.exists(path) and not os.path.isfile(path):
         raise BadInput(f"spec {path} is a folder or a pipe: give a TOML file")
     try:
-        with open_text(path) as file:
-            text = file.read(MAX_SPEC_CHARACTERS + 1)
-    except (OSError, EOFError) as error:
-        raise BadInput(f"cannot read spec {path}: {getattr(error, 'strerror', error)}") from error
-    if len(text) > MAX_SPEC_CHARACTERS:
-        raise BadInput(f"spec {path} has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
+        with open_bytes(path) as content:
+            _check_length(len(content.read(8 * MAX_SPEC_CHARACTERS)) // 4 - 1)  # 4 in UTF-32
+        with text_file(path).open() as file:
+            text = file.read()
+        _check_length(len(text))
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadInput(f"cannot read spec {path}: {reason}") from error
+    except BadInput as error:
+        raise BadInput(f"spec {path}: {error}") from error
     if not text.strip():
         raise BadInput(f"spec {path} is empty")
     return text
+
+
+def _check_length(num_characters: int) -> None:
+    if num_characters > MAX_SPEC_CHARACTERS:
+        raise BadInput(f"it has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -123,9 +131,6 @@ def _checked(
         expected = _bare(inspect.type_info(kind))
         try:
             checked[key] = msgspec.convert(_coerced(value, expected), kind, strict=False)
-            msgspec.json.encode(checked[key])
-        except UnicodeError as error:
-            raise BadInput(f"{where}{key} is not in UTF-8: save the file as UTF-8") from error
         except msgspec.ValidationError as error:
             reason = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
             if isinstance(expected, inspect.LiteralType):

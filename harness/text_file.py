@@ -1,16 +1,18 @@
 """Text as editors and spreadsheets save it, gzipped or not."""
 
-import codecs
 import gzip
 import io
+from dataclasses import dataclass
 from pathlib import Path
 
-_BOMS = (  # UTF-32's mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from charset_normalizer import from_bytes
+
+from splitserve.errors import BadInput
+
+WINDOWS_1252 = "cp1252"
+_NARROW = ["utf_8", WINDOWS_1252]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_MOST_MESS = 0.7  # the library's default is meant for prose, and turns down code and tables
 _FENCE = "```"
 
 
@@ -23,35 +25,33 @@ def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
-def encoding_of(head: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 + 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    def open(self) -> io.TextIOBase:
+        """Lines end in `\\n`."""
+        text = io.TextIOWrapper(open_bytes(self.path), self.encoding)
+        fenced = text.read(len(_FENCE)) == _FENCE
+        text.seek(0)
+        if not fenced:
+            return text
+        with text:  # copied from a README; the fence's lines are left blank, to keep line numbers
+            text.readline()
+            return io.StringIO("\n" + text.read().rstrip().removesuffix(_FENCE))
 
 
-def open_text(path: Path) -> io.TextIOBase:
-    """Lines end in `\\n`. A byte that is not UTF-8 is kept as a surrogate: see `is_damaged`."""
+def text_file(path: Path) -> TextFile:
+    """The caller has checked the file's size."""
     with open_bytes(path) as file:
-        encoding = encoding_of(file.read(4096))
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-    text = io.TextIOWrapper(open_bytes(path), encoding, errors)
-    fenced = text.read(len(_FENCE)) == _FENCE
-    text.seek(0)
-    if not fenced:
-        return text
-    with text:  # copied from a README; the fence's lines are left blank, to keep line numbers
-        text.readline()
-        return io.StringIO("\n" + text.read().rstrip().removesuffix(_FENCE))
-
-
-def is_damaged(text: str) -> bool:
-    """Whether text holds bytes that were not UTF-8, or half of a surrogate pair."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
+        content = file.read()
+    allowed = _NARROW + _WIDE if b"\0" in content else _NARROW
+    matches = from_bytes(
+        content, cp_isolation=allowed, threshold=_MOST_MESS, preemptive_behaviour=False
+    )
+    found = [match.encoding for match in matches]
+    if not found:
+        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise BadInput(f"line {line}: it is not in UTF-8: save the file as UTF-8")
+    return TextFile(path, "utf-8-sig" if "utf_8" in found else found[0])

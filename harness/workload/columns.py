@@ -64,7 +64,7 @@ _NAMES = {
         for unit in ("", "s", "ms", "us", "ns", "utc")
     ),
 }
-_TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
+TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
 
 # From `--column`: a field's column, or "" for a field that is not to be read.
 Chosen = Mapping[Field, str]
@@ -121,7 +121,7 @@ def recognise(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
     lengths_chosen = chosen.get(Field.PROMPT_TOKENS) and not chosen.get(Field.PROMPT)
     unused: Sequence[Field] = (Field.PROMPT_TOKENS,)
     if Field.PROMPT not in found or lengths_chosen:
-        unused = _TEXT_FIELDS
+        unused = TEXT_FIELDS
     return {field: i for field, i in found.items() if field not in unused or chosen.get(field)}
 
 

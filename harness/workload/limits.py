@@ -1,8 +1,6 @@
 """How much a workload file may hold. docs/workloads.md states these."""
 
-from pathlib import Path
-
-from harness.text_file import open_bytes, open_text
+from harness.text_file import TextFile, open_bytes
 from splitserve.errors import BadInput
 
 MAX_FILE_BYTES = 2**29  # unpacked; MLPerf's largest file, cnn_eval.json, is about half of it
@@ -18,12 +16,12 @@ def check_limit(amount: int, limit: int, what: str) -> None:
         raise BadInput(f"it has more than the limit of {limit:,} {what}: use a part of it")
 
 
-def check_lines(path: Path) -> None:
+def check_lines(source: TextFile) -> None:
     """Refuse too long a file of a row a line at once, and not after parsing up to the limit."""
-    with open_bytes(path) as file:
+    with open_bytes(source.path) as file:
         num_lines = sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(2**20), b""))
     if num_lines > MAX_ROWS + _LINES_AROUND_ROWS:
-        with open_text(path) as text:
+        with source.open() as text:
             for count, _ in enumerate(filter(str.strip, text), 1):
                 if count > MAX_ROWS + _LINES_AROUND_ROWS:
                     check_limit(count, MAX_ROWS, "rows")

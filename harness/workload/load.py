@@ -50,7 +50,8 @@ def _from_file(path: Path, spec: Spec) -> Workload:
         close = difflib.get_close_matches(path.name.lower(), _NAMES, 1)
         raise BadInput(
             f"unknown workload {str(path)!r:.300}: it is not a file, {', '.join(_NAMES)} "
-            "or lengths such as 1000:500 or 800-1000:400-500" + (f"; did you mean {close[0]}?" if close else "")
+            "or lengths such as 1000:500 or 800-1000:400-500"
+            + (f"; did you mean {close[0]}?" if close else "")
         )
     chosen, context = parse_chosen(spec.columns), context_of(spec)
     try:

@@ -13,7 +13,7 @@ from harness.workload.workload import Lengths
 # These work on a batch's cells joined by `_JOIN`, which is far quicker than a call for each cell.
 _JOIN = "\0"
 _GROUP = r"(?<=\d){}(?=\d{{3}}(?!\d))"
-_SPACE_GROUP = re.compile(_GROUP.format("[ '\u2019\udca0]"))
+_SPACE_GROUP = re.compile(_GROUP.format("[ '\u2019]"))
 # A mark is surely decimal if three digits do not follow it, or cannot be grouped before it.
 _DECIMAL = re.compile(r"([.,])(?!\d{3}(?![\deE]))|(?:\d{4}|(?<![\d.,])0|[.,]\d{3}(?=[.,]))([.,])")
 _MARKED = re.compile(r"[.,]")

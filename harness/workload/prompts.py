@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from harness.text_file import is_damaged
 from harness.workload.columns import STRUCTURED_NAMES, Batch, Column, Field, plain_name
 from harness.workload.context import MAX_TOKENS
 from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS, MAX_TOKEN_IDS, check_limit
@@ -28,8 +27,7 @@ _ROLES = {
     for spelling in spellings
 }
 _NO_PROMPT = np.empty(0, np.int32)
-# Western text has its accents one or two at a time. Other legacy encodings have long runs.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]")
+_HALF_AN_EMOJI = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
 _EXPECTED = "where text, chat messages or token ids should be"
 
 
@@ -37,7 +35,6 @@ class PromptReader:
     def __init__(self) -> None:
         self.prompts: list[Prompt] = []
         self.references: list[str | None] = []
-        self.guessed_encoding = False
         self._num_characters = 0
         self._num_token_ids = 0
 
@@ -133,18 +130,8 @@ class PromptReader:
             raise column.refusal(index, _EXPECTED)
         self._num_characters += len(cell)
         check_limit(self._num_characters, MAX_CHARACTERS, "characters of text")
-        text = self._mended(cell, column, index) if is_damaged(cell) else cell
-        return unicodedata.normalize("NFC", text).replace("\0", "")
-
-    def _mended(self, text: str, column: Column, index: int) -> str:
-        try:
-            raw = text.encode(errors="surrogateescape")
-        except UnicodeEncodeError:  # an emoji that was cut in half
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        if _NOT_WESTERN.search(raw):
-            raise column.refusal(index, "which is not in UTF-8: save the file as UTF-8")
-        self.guessed_encoding = True
-        return raw.decode("cp1252")
+        whole = _HALF_AN_EMOJI.sub("\ufffd", cell)
+        return unicodedata.normalize("NFC", whole).replace("\0", "")
 
 
 def _is_number(cell: Any) -> bool:

@@ -38,8 +38,9 @@ def read_table(path: Path, chosen: Chosen) -> Table:
     times: TimeReader | None = None
     lengths = {Field.PROMPT_TOKENS: LengthReader(), Field.OUTPUT_TOKENS: LengthReader()}
     places = []
+    notes: list[str] = []
     first: Batch = {}
-    for batch in read_batches(path, chosen):
+    for batch in read_batches(path, chosen, notes):
         first = first or batch
         some = next(iter(batch.values()))
         if changed := (first.keys() ^ batch.keys()) & _NEEDED_THROUGHOUT:
@@ -53,7 +54,6 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         if Field.TIME in batch:
             times = times or TimeReader(bare_unit_s=1e-3 if _is_mooncake(batch) else 1)
             times.add(batch[Field.TIME])
-    guessed = f"{path.name} is not in UTF-8, and was read as Windows-1252."
     table = Table(
         unit=some.unit,
         places=np.concatenate(places),
@@ -62,7 +62,7 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         prompt_lens=lengths[Field.PROMPT_TOKENS].lengths(),
         output_lens=lengths[Field.OUTPUT_TOKENS].lengths(),
         times_s=times.seconds() if times else None,
-        notes=(guessed,) if prompts.guessed_encoding else (),
+        notes=tuple(notes),
     )
     _refuse_a_total(table)
     return table

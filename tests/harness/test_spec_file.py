@@ -97,7 +97,7 @@ def test_a_damaged_spec_is_read_or_refused_and_never_crashes(read, at, junk):
         ("devices = 8\nDEVICES = 4", "line 2: devices is given twice"),
         ("devices = 8\ndevices = 4", "line 2, .* Write each key once"),
         ("seed = 1\nlayouts = ['3P']", "line 2: layout '3P' needs one D or A pool"),
-        ("model = 'café'".encode("cp1252"), "line 1: model is not in UTF-8"),
+        ("seed = 1\nmodel = '北京的历史'".encode("gbk"), "line 2: it is not in UTF-8"),
         ("format = 2\nnew = 1", "has format 2"),
         ("a = " + "[" * 5000, "not TOML"),
         ("#" * (MAX_SPEC_CHARACTERS + 1), "limit of 100,000 characters"),
@@ -108,6 +108,10 @@ def test_a_damaged_spec_is_read_or_refused_and_never_crashes(read, at, junk):
 def test_a_wrong_spec_is_refused_with_the_line_and_the_cause(read, content, message):
     with pytest.raises(BadInput, match=message):
         read(content)
+
+
+def test_a_name_in_windows_1252_is_read(read):
+    assert read("model = 'café'".encode("cp1252")).model == "café"
 
 
 def test_paths_start_at_the_spec_and_then_at_the_working_directory(tmp_path, monkeypatch):

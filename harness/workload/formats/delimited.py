@@ -4,11 +4,10 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import accumulate, chain, islice, pairwise
-from pathlib import Path
 
 import msgspec
 
-from harness.text_file import open_text
+from harness.text_file import TextFile
 from harness.workload.columns import (
     BATCH_ROWS,
     Batch,
@@ -36,10 +35,10 @@ class Header(msgspec.Struct, frozen=True):
     names: list[str]
 
 
-def find_header(path: Path, chosen: Chosen) -> Header | None:
+def find_header(source: TextFile, chosen: Chosen) -> Header | None:
     """The first line that names a column of requests. A lone name yields to a later, wider one."""
     lone = None
-    for header in _possible_headers(path):
+    for header in _possible_headers(source):
         found = recognise(header.names, chosen)
         if has_requests(found):
             if len(header.names) > 1 and (lone is None or len(found) > 1):
@@ -48,19 +47,19 @@ def find_header(path: Path, chosen: Chosen) -> Header | None:
     return lone
 
 
-def read_delimited(path: Path, chosen: Chosen) -> Iterator[Batch]:
-    header = find_header(path, chosen) or max(
-        _possible_headers(path), key=lambda each: len(each.names), default=Header(1, ",", [])
+def read_delimited(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
+    header = find_header(source, chosen) or max(
+        _possible_headers(source), key=lambda each: len(each.names), default=Header(1, ",", [])
     )
     try:
         found = select(header.names, chosen)
     except BadInput as error:
         raise BadInput(f"line {header.line}: {error}") from error
     if Field.PROMPT not in found:  # a prompt may take many lines
-        check_lines(path)
+        check_lines(source)
     end: tuple[list[int], list[list[str]]] = ([], [])
     for number, ((lines, rows), following) in enumerate(
-        pairwise(chain(_rows(path, header), [end]))
+        pairwise(chain(_rows(source, header), [end]))
     ):
         if number == 0 and Field.PROMPT not in found and _is_units(rows[0], found):
             del lines[0], rows[0]
@@ -73,8 +72,8 @@ def read_delimited(path: Path, chosen: Chosen) -> Iterator[Batch]:
             }
 
 
-def _possible_headers(path: Path) -> Iterator[Header]:
-    with open_text(path) as file:
+def _possible_headers(source: TextFile) -> Iterator[Header]:
+    with source.open() as file:
         for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1):
             if not line.strip() or len(line) > _MAX_HEADER_CHARACTERS:
                 continue
@@ -83,11 +82,11 @@ def _possible_headers(path: Path) -> Iterator[Header]:
                 yield Header(number, separator, [cell.strip() for cell in cells])
 
 
-def _rows(path: Path, header: Header) -> Iterator[tuple[list[int], list[list[str]]]]:
+def _rows(source: TextFile, header: Header) -> Iterator[tuple[list[int], list[list[str]]]]:
     """Batches of rows that are as wide as the header and not blank, with their line numbers."""
     csv.field_size_limit(MAX_FILE_BYTES)
     width = len(header.names)
-    with open_text(path) as file:
+    with source.open() as file:
         below = islice(file, header.line, None)
         reader = csv.reader(below, delimiter=header.separator, skipinitialspace=True, strict=True)
         while True:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.text_file import encoding_of, is_gzipped, open_bytes, open_text
-from harness.workload.columns import Batch, Chosen, recognise
+from harness.text_file import WINDOWS_1252, TextFile, is_gzipped, open_bytes, text_file
+from harness.workload.columns import TEXT_FIELDS, Batch, Chosen, recognise
 from harness.workload.formats.delimited import find_header, read_delimited
 from harness.workload.formats.json_files import read_json_file
 from harness.workload.formats.records import batches_of
@@ -23,14 +23,16 @@ _NOT_READ = {
     b"version https://git-lfs": "it is a Git LFS pointer: fetch the data with `git lfs pull`",
 }
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{)')
+# Western text has its accents one or two at a time. Other legacy encodings have long runs.
+_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}")
 _NUMBERS_ONLY = re.compile(r"[\d\s,;:.|-]+")
 
 
-def read_batches(path: Path, chosen: Chosen) -> Iterator[Batch]:
+def read_batches(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     num_rows = 0
     try:
         _check_size(path)
-        for batch in _reader(path, chosen):
+        for batch in _reader(path, chosen, notes):
             size = len(next(iter(batch.values())).cells)
             num_rows += size
             check_limit(num_rows, MAX_ROWS, "rows")
@@ -52,7 +54,7 @@ def _check_size(path: Path) -> None:
                 check_limit(file.tell(), MAX_FILE_BYTES, "bytes when unpacked")
 
 
-def _reader(path: Path, chosen: Chosen) -> Iterator[Batch]:
+def _reader(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with open_bytes(path) as file:
         head = file.read(4096)
@@ -69,23 +71,43 @@ def _reader(path: Path, chosen: Chosen) -> Iterator[Batch]:
         from harness.workload.formats.pandas_pickle import read_pickle
 
         return read_pickle(path, chosen)
-    text = head.decode(encoding_of(head), "replace")
+    source = text_file(path)
+    batches = _text_reader(source, suffix, chosen)
+    return _western(batches, path.name, notes) if source.encoding == WINDOWS_1252 else batches
+
+
+def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batch]:
+    with source.open() as file:
+        text = file.read(4096)
     if len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > max(4, len(text) // 50):
         raise BadInput("it is not text, Parquet or a pickle")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
-        return read_json_file(path, chosen)
-    if suffix in (".csv", ".tsv") or chosen or _is_table(path) or _NUMBERS_ONLY.fullmatch(text):
-        return read_delimited(path, chosen)
-    return batches_of(_prompt_lines(path), "line", chosen)
+        return read_json_file(source, chosen)
+    if suffix in (".csv", ".tsv") or chosen or _is_table(source) or _NUMBERS_ONLY.fullmatch(text):
+        return read_delimited(source, chosen)
+    return batches_of(_prompt_lines(source), "line", chosen)
 
 
-def _is_table(path: Path) -> bool:
-    header = find_header(path, {})
+def _western(batches: Iterator[Batch], name: str, notes: list[str]) -> Iterator[Batch]:
+    """Mostly English prompts pass for Windows-1252 whatever the few others were saved in."""
+    note = f"{name} is not in UTF-8, and was read as Windows-1252."
+    for batch in batches:
+        for column in (batch[field] for field in TEXT_FIELDS if field in batch):
+            for index, text in enumerate(map(str, column.cells)):
+                if _NOT_WESTERN.search(text):
+                    raise column.refusal(index, "which is not in UTF-8: save the file as UTF-8")
+                if not text.isascii() and note not in notes:
+                    notes.append(note)
+        yield batch
+
+
+def _is_table(source: TextFile) -> bool:
+    header = find_header(source, {})
     return header is not None and len(recognise(header.names, {})) > 1
 
 
-def _prompt_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_text(path) as file:
+def _prompt_lines(source: TextFile) -> Iterator[tuple[int, str]]:
+    with source.open() as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield number, line.removesuffix("\n")

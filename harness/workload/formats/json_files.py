@@ -1,16 +1,14 @@
 """JSON Lines, and JSON. Which of the two a file is goes by its content."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from harness.text_file import open_bytes, open_text
+from harness.text_file import TextFile
 from harness.workload.columns import Batch, Chosen
 from harness.workload.formats.records import batches_of, records_in
 from harness.workload.limits import MAX_ROWS, check_limit, check_lines
@@ -18,21 +16,21 @@ from splitserve.errors import BadInput
 
 _COMMENTS = ("//", "#")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|(?://|#).*)*+")
-# msgspec is several times faster; the standard library takes NaN and stray bytes, and names lines.
+# msgspec is several times faster; the standard library takes NaN and half an emoji, and names lines.
 _STRICT = msgspec.json.Decoder()
 _LENIENT = json.JSONDecoder(strict=False)
 _MAX_FIRST_LINE = 2**24
 
 
-def read_json_file(path: Path, chosen: Chosen) -> Iterator[Batch]:
-    if _has_a_value_a_line(path):
-        check_lines(path)
-        return batches_of(_lines(path), "line", chosen)
-    return batches_of(enumerate(_document(path, chosen), 1), "record", chosen)
+def read_json_file(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
+    if _has_a_value_a_line(source):
+        check_lines(source)
+        return batches_of(_lines(source), "line", chosen)
+    return batches_of(enumerate(_document(source, chosen), 1), "record", chosen)
 
 
-def _has_a_value_a_line(path: Path) -> bool:
-    with open_text(path) as file:
+def _has_a_value_a_line(source: TextFile) -> bool:
+    with source.open() as file:
         lines = iter(lambda: file.readline(_MAX_FIRST_LINE), "")
         filled = (line for line in lines if line.strip() and not line.startswith(_COMMENTS))
         head = list(islice(filled, 2))
@@ -45,8 +43,8 @@ def _has_a_value_a_line(path: Path) -> bool:
     return True
 
 
-def _lines(path: Path) -> Iterator[tuple[int, Any]]:
-    with open_text(path) as file:
+def _lines(source: TextFile) -> Iterator[tuple[int, Any]]:
+    with source.open() as file:
         for number, line in enumerate(file, 1):
             try:
                 yield number, _STRICT.decode(line)
@@ -54,14 +52,14 @@ def _lines(path: Path) -> Iterator[tuple[int, Any]]:
                 yield from ((number, value) for value in _values(line.rstrip(), number))
 
 
-def _document(path: Path, chosen: Chosen) -> Iterable[Any]:
+def _document(source: TextFile, chosen: Chosen) -> Iterable[Any]:
     try:  # a long array is decoded a record at a time, which takes a tenth of the memory
-        with open_bytes(path) as file:
-            content = file.read().removeprefix(codecs.BOM_UTF8)
+        with source.open() as text:
+            content = b"".join(part.encode() for part in iter(lambda: text.read(2**20), ""))
         items = msgspec.json.decode(content, type=list[msgspec.Raw])
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         content = b""
-        with open_text(path) as text:
+        with source.open() as text:
             values = _values(text.read(), 1)
         return records_in(values[0], chosen) if len(values) == 1 else values
     check_limit(len(items), MAX_ROWS, "rows")
@@ -72,7 +70,7 @@ def _item(raw: msgspec.Raw) -> Any:
     try:
         return _STRICT.decode(raw)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return _values(bytes(raw).decode(errors="surrogateescape"), 1)[0]
+        return _values(bytes(raw).decode(), 1)[0]
 
 
 def _values(text: str, first_line: int) -> list[Any]:
