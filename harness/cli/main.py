@@ -26,7 +26,7 @@ COMMANDS = {
 }
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="splitserve",
         description="Find, measure and serve the best split of prefill and decode.",
@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the locale cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parse(sys.argv[1:] if argv is None else argv)
+        args = parse_arguments(sys.argv[1:] if argv is None else argv)
         exit_code: int = args.run(args)
         sys.stdout.flush()
     except SplitserveError as error:

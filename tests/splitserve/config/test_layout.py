@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.config.layout import parse_layout
+from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import BadInput
 from tests.layouts import layouts
 
@@ -17,7 +18,7 @@ def test_a_layout_reads_back_however_it_is_spelled(layout):
         assert parse_layout(spelling) == layout
 
 
-@given(st.text("0123456789PDApdatp+ -\u0663", max_size=12))
+@given(st.text("0123456789PDApdatpe+ -\u0663", max_size=12))
 def test_any_text_is_a_layout_or_bad_input(text):
     with contextlib.suppress(BadInput):
         layout = parse_layout(text)
@@ -37,3 +38,18 @@ def test_any_text_is_a_layout_or_bad_input(text):
 def test_an_impossible_layout_names_the_cause(text, cause):
     with pytest.raises(BadInput, match=cause):
         parse_layout(text)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "shape"),
+    [
+        ("tp4", WorkerShape("h200", tp=4)),
+        ("tep8", WorkerShape("h200", tp=8, ep=8)),
+        ("dep32", WorkerShape("h200", ep=32, attention_dp=32)),
+    ],
+)
+def test_a_suffix_gives_one_workers_shape(suffix, shape):
+    layout = parse_layout(f"2Pdep4+3D{suffix}")
+    assert layout.decode.shape("h200") == shape
+    assert layout.num_devices == 8 + 3 * shape.num_gpus
+    assert str(layout) == f"2Pdep4+3D{suffix}"
