@@ -55,9 +55,13 @@ def _read_text(path: Path) -> str:
     try:
         with open_bytes(path) as content:
             _check_length(len(content.read(8 * MAX_SPEC_CHARACTERS)) // 4 - 1)  # 4 in UTF-32
-        with text_file(path).open() as file:
+        source = text_file(path)
+        with source.open() as file:
             text = file.read()
         _check_length(len(text))
+        for number, line in enumerate(text.translate(_TYPOGRAPHY).split("\n"), 1):
+            if source.is_garbled(line.partition("#")[0]):
+                raise BadInput(f"line {number}: it is not in UTF-8: save the file as UTF-8")
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise BadInput(f"cannot read spec {path}: {reason}") from error

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ _NARROW = ["utf_8", WINDOWS_1252]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _MOST_MESS = 0.7  # the library's default is meant for prose, and turns down code and tables
 _FENCE = "```"
+# Western text has its accents one or two at a time. Other legacy encodings have long runs.
+_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}")
 
 
 def is_gzipped(path: Path) -> bool:
@@ -40,6 +43,10 @@ class TextFile:
         with text:  # copied from a README; the fence's lines are left blank, to keep line numbers
             text.readline()
             return io.StringIO("\n" + text.read().rstrip().removesuffix(_FENCE))
+
+    def is_garbled(self, text: str) -> bool:
+        """A mostly English file passes for Windows-1252, whatever its few other words are in."""
+        return self.encoding == WINDOWS_1252 and bool(_NOT_WESTERN.search(text))
 
 
 def text_file(path: Path) -> TextFile:

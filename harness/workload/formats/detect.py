@@ -23,8 +23,6 @@ _NOT_READ = {
     b"version https://git-lfs": "it is a Git LFS pointer: fetch the data with `git lfs pull`",
 }
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{)')
-# Western text has its accents one or two at a time. Other legacy encodings have long runs.
-_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}")
 _NUMBERS_ONLY = re.compile(r"[\d\s,;:.|-]+")
 
 
@@ -73,7 +71,7 @@ def _reader(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
         return read_pickle(path, chosen)
     source = text_file(path)
     batches = _text_reader(source, suffix, chosen)
-    return _western(batches, path.name, notes) if source.encoding == WINDOWS_1252 else batches
+    return _legible(batches, source, notes) if source.encoding == WINDOWS_1252 else batches
 
 
 def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batch]:
@@ -88,13 +86,12 @@ def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batc
     return batches_of(_prompt_lines(source), "line", chosen)
 
 
-def _western(batches: Iterator[Batch], name: str, notes: list[str]) -> Iterator[Batch]:
-    """Mostly English prompts pass for Windows-1252 whatever the few others were saved in."""
-    note = f"{name} is not in UTF-8, and was read as Windows-1252."
+def _legible(batches: Iterator[Batch], source: TextFile, notes: list[str]) -> Iterator[Batch]:
+    note = f"{source.path.name} is not in UTF-8, and was read as Windows-1252."
     for batch in batches:
         for column in (batch[field] for field in TEXT_FIELDS if field in batch):
             for index, text in enumerate(map(str, column.cells)):
-                if _NOT_WESTERN.search(text):
+                if source.is_garbled(text):
                     raise column.refusal(index, "which is not in UTF-8: save the file as UTF-8")
                 if not text.isascii() and note not in notes:
                     notes.append(note)
