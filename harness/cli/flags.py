@@ -83,9 +83,8 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
     assert isinstance(info, inspect.StructType)
     fields = {field.name: field for field in info.fields}
     for key in dict.fromkeys(keys):
-        options = {"action": _LastValue, "dest": _PREFIX + key, "default": None} | _options(
-            fields[key]
-        )
+        options: dict[str, Any] = {"action": _LastValue, "dest": _PREFIX + key, "default": None}
+        options |= _options(fields[key])
         if key == "no_auth":  # its negation is taken, but would only confuse in the help
             options["action"] = "store_true"
             hidden = options | {"action": "store_false", "help": argparse.SUPPRESS}

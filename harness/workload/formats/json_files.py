@@ -16,7 +16,7 @@ from splitserve.errors import BadInput
 
 _COMMENTS = ("//", "#")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|(?://|#).*)*+")
-# msgspec is several times faster; the standard library takes NaN and half an emoji, and names lines.
+# msgspec is much faster; the standard library takes NaN and half an emoji, and names lines.
 _STRICT = msgspec.json.Decoder()
 _LENIENT = json.JSONDecoder(strict=False)
 _MAX_FIRST_LINE = 2**24
