@@ -26,6 +26,17 @@ class Bounds(msgspec.Struct, frozen=True):
     percentile: float = 99.0
 
 
+class Scheduling(msgspec.Struct, frozen=True, kw_only=True):
+    """Where engines' schedulers differ. The defaults are the embedded engine's."""
+
+    # Decodes wait while there is a prompt to compute, instead of sharing its steps.
+    prefill_first: bool = False
+    # The next step is scheduled while one runs, so a hand-off is noticed one step later.
+    overlaps_steps: bool = False
+    # Decode is not given prefill's token, and samples the first one itself in its first step.
+    resamples_first_token: bool = False
+
+
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Counts are the whole worker's, also where attention-dp divides them among its GPUs."""
 
@@ -37,12 +48,39 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # that the weights leave, which it was predicted from.
     num_blocks: int
     kv_fraction: float = 0.9
+    # Shares of one GPU's whole memory that the plan gives to the weights and to the KV pool.
+    weights_share: float | None = None
+    kv_share: float | None = None
+    scheduling: Scheduling = Scheduling()
     stream_interval: int = 1
     kv_dtype: KvDtype | None = None  # None follows the weights
     num_drafts: int = 0  # of multi-token prediction
     acceptance: float = 0.0  # the chance that each further draft is kept
     # The user's further settings of the engine.
     extra: dict[str, Any] = {}
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a decoding request gains in the average step."""
+        return sum(self.acceptance**kept for kept in range(self.num_drafts + 1))
+
+
+class AdmissionLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """When the router refuses a request. `splitserve.policy.admission` has the rule."""
+
+    # Load that one replica is planned for: a rate, or the requests in flight of a closed loop.
+    qps: float = 0.0
+    concurrency: int = 0
+    # Requests by which arrivals may run ahead of a little more, and much more, than that rate.
+    slow_burst: float = 80.0
+    fast_burst: float = 16.0
+    # In an overload, a request is refused if a forecast is above its limit.
+    ttft_limit_ms: float
+    tpot_limit_ms: float
+    # A forecast above its ceiling shows an overload, whatever the rate.
+    ttft_ceiling_ms: float
+    tpot_ceiling_ms: float
+    answer_tokens: float = 256.0  # the mean answer, where `max_tokens` allows as many
 
 
 class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,6 +91,22 @@ class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
     costs: StepCosts | None = None  # None for a model or device that cannot be planned
     # Of the generating pool: the first token is sent only when its worker has the KV.
     holds_first_token: bool = False
+    admission: AdmissionLimits | None = None  # of the generating pool; None if not planned
+
+    @property
+    def rank_engine(self) -> EngineSettings:
+        """The settings of one attention-dp rank, which has its own requests and KV.
+
+        Its budget holds a token and the drafts of every request in its batch.
+        """
+        engine, num_ranks, num_fed = self.engine, self.pool.attention_dp, 1 + self.engine.num_drafts
+        num_tokens = max(-(-engine.max_num_tokens // num_ranks), num_fed)
+        return msgspec.structs.replace(
+            engine,
+            max_batch_size=min(-(-engine.max_batch_size // num_ranks), num_tokens // num_fed),
+            max_num_tokens=num_tokens,
+            num_blocks=engine.num_blocks // num_ranks,
+        )
 
 
 class Network(msgspec.Struct, frozen=True, kw_only=True):
