@@ -1,14 +1,12 @@
 """Whether a checkpoint holds the precision that was planned.
 
-TensorRT-LLM takes the precision from the checkpoint and has no setting for it.
+The engines take the precision from the checkpoint, and TensorRT-LLM has no setting for it.
 """
 
-import json
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
+from splitserve.config.model_config import UnsupportedModel
+from splitserve.config.quantization import read_quantization
 from splitserve.config.spec import Weights
 from splitserve.errors import BadInput
 
@@ -25,24 +23,8 @@ def check_precision(checkpoint: str, folder: Path, weights: Weights) -> None:
 
 
 def precision_of(folder: Path) -> Weights | None:
-    """Model Optimizer's record of it, or the config's. None for a scheme that we cannot name."""
-    scheme = _table(folder / "hf_quant_config.json", "quantization") or _table(
-        folder / "config.json", "quantization_config"
-    )
-    if not scheme:
-        return "bf16"
-    name = str(scheme.get("quant_algo") or scheme.get("quant_method")).lower()
-    return "nvfp4" if name.startswith("nvfp4") else "fp8" if name.startswith("fp8") else None
-
-
-def _table(path: Path, key: str) -> dict[str, Any]:
+    """None for a scheme that we cannot name, which an engine may still serve."""
     try:
-        # Python's own reader, since transformers writes `Infinity` into some models' configs.
-        document = msgspec.convert(json.loads(path.read_bytes()), dict)
-        return msgspec.convert(document.get(key) or {}, dict[str, Any])
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is damaged: {error}") from error
+        return read_quantization(folder).weights
+    except UnsupportedModel:
+        return None

@@ -1,12 +1,17 @@
 """Models by name: the MLPerf presets, hub ids and folders."""
 
+import contextlib
+import os
 from pathlib import Path
 
 import msgspec
 
+from harness.plan.costs.engines import ENGINES
 from splitserve.config.deployment import Bounds
 from splitserve.config.model_config import ModelConfig, read_model_config
+from splitserve.config.quantization import Quantization, read_quantization
 from splitserve.config.spec import KvDtype, Spec, Weights
+from splitserve.errors import BadInput
 from splitserve.hub import locate
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
@@ -76,11 +81,13 @@ def bounds_of(spec: Spec) -> Bounds:
 
 
 def weights_of(spec: Spec) -> Weights:
-    """The user's precision; else, for a preset, the narrowest that the GPU computes in."""
+    """The user's precision; else the checkpoint's; for a preset, the GPU's narrowest."""
     if spec.weights:
         return spec.weights
-    if spec.resolved_backend == "embedded" or spec.model not in PRESETS or spec.device == "cpu":
+    if not _takes_quantized(spec):
         return "bf16"
+    if spec.model not in PRESETS:
+        return _recorded_or_plain(spec).weights
     if spec.device == "a100":
         return "bf16"
     return "fp8" if spec.device in ("h100", "h200", "l40s") else "nvfp4"
@@ -88,7 +95,16 @@ def weights_of(spec: Spec) -> Weights:
 
 def kv_dtype_of(spec: Spec) -> KvDtype:
     """The user's precision of the KV cache; else fp8 beside fp8 or nvfp4 weights."""
-    return spec.kv_dtype or ("fp8" if weights_of(spec) in ("nvfp4", "fp8") else "bf16")
+    if spec.kv_dtype:
+        return spec.kv_dtype
+    if not _takes_quantized(spec):
+        return "bf16"
+    if spec.device in ENGINES[spec.resolved_backend].slow_at_fp8_latents:
+        with contextlib.suppress(BadInput):
+            if config_of(spec).has_latent_attention:
+                return "bf16"
+    is_narrow = weights_of(spec) in ("nvfp4", "fp8") or _recorded_or_plain(spec).has_fp8_kv
+    return "fp8" if is_narrow else "bf16"
 
 
 def acceptance_of(spec: Spec) -> float:
@@ -105,7 +121,26 @@ def config_of(spec: Spec) -> ModelConfig:
     """The model's shape. A preset's needs no network."""
     if spec.model in PRESETS:
         return PRESETS[spec.model].config
+    return read_model_config(_config_source(spec))
+
+
+def recorded_quantization(spec: Spec) -> Quantization:
+    """Raises UnsupportedModel for a scheme that we lack. A preset records none."""
+    return Quantization() if spec.model in PRESETS else read_quantization(_config_source(spec))
+
+
+def _recorded_or_plain(spec: Spec) -> Quantization:
+    """A model that cannot be read can still be measured. The planner refuses it by itself."""
+    try:
+        return recorded_quantization(spec)
+    except BadInput:
+        return Quantization()
+
+
+def _takes_quantized(spec: Spec) -> bool:
+    return spec.device != "cpu" and not ENGINES[spec.resolved_backend].is_embedded
+
+
+def _config_source(spec: Spec) -> Path:
     source = Path(checkpoint_of(spec)).expanduser()
-    if source.name == "config.json" and source.is_file():
-        return read_model_config(source.parent)
-    return read_model_config(locate(checkpoint_of(spec), with_weights=False))
+    return source if os.path.isfile(source) else locate(checkpoint_of(spec), with_weights=False)

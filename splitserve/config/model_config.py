@@ -1,26 +1,47 @@
-"""The shape of a dense Llama-like model, read from its `config.json`."""
+"""The shape of a language model, read from its `config.json`."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from splitserve.config.spec import Count
 from splitserve.errors import BadInput
 
+Size = Annotated[int, Meta(ge=0, le=2**24)]
+
+_MOST_CONFIG_BYTES = 2**26
+# Other names for our fields.
+_ALIASES = {
+    "num_local_experts": "num_routed_experts",
+    "num_experts": "num_routed_experts",
+    "n_routed_experts": "num_routed_experts",
+    "moe_num_experts": "num_routed_experts",
+    "moe_k": "num_experts_per_tok",
+    "experts_per_token": "num_experts_per_tok",
+    "moe_num_shared_experts": "n_shared_experts",
+    "moe_layer_start_index": "first_k_dense_replace",
+    "moe_layer_interval": "decoder_sparse_step",
+    "num_nextn_predict_layers": "num_mtp_layers",
+    "hidden_activation": "hidden_act",
+}
+# In these families every Nth layer has full attention, unless the config says otherwise.
+_WINDOW_PATTERNS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
+
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Fields have Hugging Face's names."""
+    """Fields have Hugging Face's names, where its models agree on one."""
 
     architectures: tuple[str, ...] = ()
     model_type: str = ""
-    num_hidden_layers: Count
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
     hidden_size: Count
     intermediate_size: Count
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
+    head_dim: Size | None = None
     vocab_size: Count
     max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
@@ -32,9 +53,34 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     quantization_config: dict[str, Any] | None = None
-    num_local_experts: int | None = None
-    num_experts: int | None = None
-    n_routed_experts: int | None = None
+
+    # Experts.
+    num_routed_experts: Size = 0
+    num_experts_per_tok: Size = 0
+    moe_intermediate_size: Size = 0
+    n_shared_experts: Size = 0
+    shared_expert_intermediate_size: Size = 0
+    first_k_dense_replace: Size = 0
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    # Multi-head latent attention (MLA).
+    kv_lora_rank: Size = 0
+    q_lora_rank: Size = 0
+    qk_nope_head_dim: Size = 0
+    qk_rope_head_dim: Size = 0
+    v_head_dim: Size = 0
+
+    # Sliding windows.
+    sliding_window: Size = 0
+    use_sliding_window: bool | None = None
+    sliding_window_pattern: int | str = 0
+    max_window_layers: Size = 28
+    layer_types: tuple[str, ...] = ()
+
+    num_mtp_layers: Size = 0
+    # The config's keys that are set and that no field reads. Some tell of unknown kinds of layer.
+    unread_keys: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> str:
@@ -42,7 +88,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_dense(self) -> bool:
-        return not (self.num_local_experts or self.num_experts or self.n_routed_experts)
+        return not self.num_routed_experts
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return self.kv_lora_rank > 0
 
     @property
     def num_kv_heads(self) -> int:
@@ -54,27 +104,78 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kv_values_per_token(self) -> int:
+        if self.has_latent_attention:
+            return self.num_hidden_layers * (self.kv_lora_rank + self.qk_rope_head_dim)
         return 2 * self.num_hidden_layers * self.num_kv_heads * self.head_size
+
+    def has_experts(self, layer: int) -> bool:
+        is_sparse = layer >= self.first_k_dense_replace and layer not in self.mlp_only_layers
+        return not self.is_dense and is_sparse and (layer + 1) % self.decoder_sparse_step == 0
+
+    def window(self, layer: int) -> int | None:
+        """The keys that a query sees in this layer, its own included. None if it sees all."""
+        if not self.sliding_window or self.use_sliding_window is False:
+            return None
+        pattern = self.sliding_window_pattern or _WINDOW_PATTERNS.get(self.model_type)
+        if layer < len(self.layer_types):
+            slides = self.layer_types[layer] == "sliding_attention"
+        elif isinstance(pattern, str):  # such as LLLG, for local and global
+            slides = pattern[layer % len(pattern)] == "L"
+        elif pattern:
+            slides = (layer + 1) % pattern != 0
+        elif self.model_type.startswith(("qwen2", "qwen3")):
+            slides = bool(self.use_sliding_window) and layer >= self.max_window_layers
+        else:
+            slides = True
+        return self.sliding_window if slides else None
 
 
 class UnsupportedModel(BadInput):
-    """The config is sound, but is not that of a Llama-like model."""
+    """The config is sound, but its architecture or its precision is not one that we know."""
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
+def read_model_config(source: Path) -> ModelConfig:
+    """`source` is a checkpoint's folder, or a config file of any name."""
+    path = config_file(source)
+    keys = language_model_keys(path)
+    fields = {_ALIASES.get(key, key): value for key, value in keys.items() if key in _ALIASES}
+    fields |= {key: value for key, value in keys.items() if key in ModelConfig.__struct_fields__}
+    read = {*fields, *_ALIASES}
+    fields["unread_keys"] = [key for key, value in keys.items() if value and key not in read]
+    if "moe_intermediate_size" in fields:  # a model with no dense layer may not size one
+        fields.setdefault("intermediate_size", fields["moe_intermediate_size"])
     try:
-        # Python's own parser, since the configs that it wrote may hold Infinity.
-        raw = msgspec.convert(json.loads(path.read_bytes()), dict)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not a model's config: {error}") from error
-    try:
-        return msgspec.convert(raw, ModelConfig)
+        return msgspec.convert(fields, ModelConfig)
     except msgspec.ValidationError as error:
-        names = raw.get("architectures") or [raw.get("model_type", "unnamed")]
+        names = keys.get("architectures") or [keys.get("model_type", "unnamed")]
         name = names[0] if isinstance(names, list) else names
         raise UnsupportedModel(
             f"architecture {name} in {path} is not Llama-like: {error}"
         ) from error
+
+
+def config_file(source: Path) -> Path:
+    return source if source.is_file() else source / "config.json"
+
+
+def language_model_keys(path: Path) -> dict[str, Any]:
+    """A config's keys that are not null, with those of a nested `text_config` laid over them."""
+    outer = read_json_object(path)
+    nested = outer.pop("text_config", None)
+    tables = (outer, nested) if isinstance(nested, dict) else (outer,)
+    keys = {key: value for table in tables for key, value in table.items() if value is not None}
+    if outer.get("architectures"):  # the name that the user knows
+        keys["architectures"] = outer["architectures"]
+    return keys
+
+
+def read_json_object(path: Path, fault: str = "is not a model's config") -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MOST_CONFIG_BYTES:
+            raise BadInput(f"{path} is too large to be a model's config")
+        # Python's own parser, since the configs that it wrote may hold Infinity.
+        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} {fault}: {error}") from error

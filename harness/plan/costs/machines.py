@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from harness.models import PRESETS, checkpoint_of, config_of, weights_of
+from harness.models import PRESETS, checkpoint_of, config_of, recorded_quantization, weights_of
 from harness.plan.costs.calibration import Correction, read_calibration
 from harness.plan.costs.cpu_costs import BUSY_SHARE, Profile, cpu_costs, profile_of
 from harness.plan.costs.fitted import Constants, fitted
@@ -66,6 +66,8 @@ class Machine(Protocol):
 def machine_for(spec: Spec) -> Machine:
     """Raises UnsupportedModel for a model that cannot be planned."""
     config = config_of(spec)
+    if not spec.weights:
+        recorded_quantization(spec)
     if not config.is_dense:
         raise UnsupportedModel(
             f"{spec.model} ({config.architecture}) is a mixture of experts, "
