@@ -87,7 +87,7 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
         options |= _options(fields[key])
         if key == "no_auth":  # its negation is taken, but would only confuse in the help
             options["action"] = "store_true"
-            hidden = options | {"action": "store_false", "help": argparse.SUPPRESS}
+            hidden: dict[str, Any] = options | {"action": "store_false", "help": argparse.SUPPRESS}
             parser.add_argument("--no-no-auth", **hidden)
         parser.add_argument(_flag(key), **options)
 

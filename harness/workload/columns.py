@@ -21,6 +21,10 @@ class Field(StrEnum):
     PROMPT_TOKENS = "prompt_tokens"
     OUTPUT_TOKENS = "output_tokens"
     TIME = "time"
+    MAX_TOKENS = "max_tokens"
+    MAX_COMPLETION_TOKENS = "max_completion_tokens"
+    SESSION = "session"
+    DELAY = "delay"
 
 
 def plain_name(name: str) -> str:
@@ -34,7 +38,7 @@ def _names(*lists: str) -> tuple[str, ...]:
 
 
 def _length_names(sides: str) -> str:
-    ends = ("tokens", "length", "len", "toks", "token_count", "token_length")
+    ends = ("tokens", "length", "len", "toks", "token_count", "token_length", "lengths", "lens")
     return " ".join(f"{side}_{end} num_{side}_{end}" for side in sides.split() for end in ends)
 
 
@@ -63,8 +67,13 @@ _NAMES = {
         for name in _names("timestamp arrival_time arrival arrived_at start_time datetime time ts")
         for unit in ("", "s", "ms", "us", "ns", "utc")
     ),
+    Field.MAX_TOKENS: _names("max_tokens max_new_tokens max_output_tokens"),
+    Field.MAX_COMPLETION_TOKENS: _names("max_completion_tokens"),
+    Field.SESSION: _names("session_id conversation_id"),
+    Field.DELAY: _names("delay delay_ms"),
 }
 TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
+OPTIONAL_FIELDS = (Field.MAX_TOKENS, Field.MAX_COMPLETION_TOKENS, Field.SESSION, Field.DELAY)
 
 # From `--column`: a field's column, or "" for a field that is not to be read.
 Chosen = Mapping[Field, str]

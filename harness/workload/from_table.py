@@ -24,12 +24,13 @@ def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     prompt_lens, output_lens = table.prompt_lens, table.output_lens
     notes = list(table.notes)
     if output_lens is None:
-        if not spec.max_output_tokens:
+        own = table.output_limits
+        if not spec.max_output_tokens and (own is None or not own.all()):
             raise BadInput(
                 "it has no column of answer lengths: name one with --column output_tokens=NAME, "
                 "or give all answers one length with --max-output-tokens"
             )
-        output_lens = np.full_like(prompt_lens, spec.max_output_tokens)
+        output_lens = _limits(table, spec, spec.max_output_tokens or 0, notes)
     output_lens = _capped(output_lens, spec.max_output_tokens, notes)
     notes += [
         f"These look like the prompts of MLPerf's {data.name}. Its reference answers are shorter "
@@ -63,23 +64,28 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     is_mlperf = data is not None and given_as_ids and data.matches(tokens.prompt_lens)
     forced = spec.ignore_eos or tokens.prompts is None
 
+    has_own_limits = table.output_limits is not None and table.output_lens is None
+    limits = _limits(table, spec, cap, notes if has_own_limits else [])
+
     if table.output_lens is not None:
         output_lens = _capped(table.output_lens, spec.max_output_tokens, notes)
         cap = int(output_lens.max())
+        limits = np.full_like(limits, cap)
         # Answers that are to be scored must be left to end by themselves.
         forced = forced or not any(table.references)
     elif spec.ignore_eos:
-        output_lens = np.full_like(tokens.prompt_lens, cap)
+        output_lens = limits
     elif data and is_mlperf:
         output_lens = np.minimum(data.output_lens(weights_of(spec)), cap)
         notes.append(data.answers_note(weights_of(spec)))
     else:
         known = tokens.reference_lens > 0
-        output_lens = np.where(known, np.minimum(tokens.reference_lens + 1, cap), cap)  # with EOS
-        guess = "as long as its reference, up to" if known.any() else "as long as its limit of"
-        notes.append(f"Predictions take each answer to be {guess} {cap:,} tokens.")
+        output_lens = np.where(known, np.minimum(tokens.reference_lens + 1, limits), limits)  # EOS
+        guess = "its reference, up to its limit" if known.any() else "its limit"
+        size = "" if has_own_limits else f" of {cap:,} tokens"
+        notes.append(f"Predictions take each answer to be as long as {guess}{size}.")
 
-    room = output_lens if forced else np.full_like(output_lens, cap)
+    room = output_lens if forced else limits
     rows = _usable_rows(table, tokens.prompt_lens, room, context, notes)
     rows, arrivals_s = _in_time_order(table, rows, notes)
     is_whole = len(rows) == len(table.prompts) and table.times_s is None
@@ -91,12 +97,19 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
         max_output_tokens=int(room[rows].max()),
         longest_request=int((tokens.prompt_lens + room)[rows].max()),
         ignore_eos=forced,
+        output_limits=limits[rows] if has_own_limits else None,
         prompts=[tokens.prompts[row] for row in rows] if tokens.prompts else None,
         references=[table.references[row] for row in rows] if scorable else None,
         arrivals_s=arrivals_s,
-        official=is_mlperf and is_whole and cap == usual_cap and not forced,
+        official=is_mlperf and is_whole and bool((limits == usual_cap).all()) and not forced,
         notes=tuple(notes),
     )
+
+
+def _limits(table: Table, spec: Spec, usual: int, notes: list[str]) -> Lengths:
+    """Each row's own limit on its answer, or else `usual`."""
+    own = np.zeros_like(table.places) if table.output_limits is None else table.output_limits
+    return _capped(np.where(own, own, np.int32(usual)), spec.max_output_tokens, notes)
 
 
 def _capped(output_lens: Lengths, cap: int | None, notes: list[str]) -> Lengths:

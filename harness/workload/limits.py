@@ -4,7 +4,7 @@ from harness.text_file import TextFile, open_bytes
 from splitserve.errors import BadInput
 
 MAX_FILE_BYTES = 2**29  # unpacked; MLPerf's largest file, cnn_eval.json, is about half of it
-MAX_ROWS = 2_000_000
+MAX_ROWS = 5_000_000
 MAX_PROMPTS = 200_000
 MAX_CHARACTERS = 64_000_000  # of all the text that is tokenized
 MAX_TOKEN_IDS = 64_000_000

@@ -13,7 +13,7 @@ from harness.workload.context import MAX_TOKENS
 from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS, MAX_TOKEN_IDS, check_limit
 from harness.workload.workload import Lengths
 
-Chat = list[dict[str, str]]
+Chat = list[dict[str, Any]]
 Prompt = Lengths | str | Chat  # token ids, one user's words, or messages
 
 _ROLES = {
@@ -84,10 +84,13 @@ class PromptReader:
         content = self._optional_text(batch, Field.SYSTEM, index)
         return [{"role": "system", "content": content}] if content else []
 
-    def _message(self, message: Any, column: Column, index: int) -> dict[str, str]:
+    def _message(self, message: Any, column: Column, index: int) -> dict[str, Any]:
         """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
         keys = {str(k).lower(): v for k, v in message.items()} if isinstance(message, dict) else {}
         role, content = keys.get("role", keys.get("from")), keys.get("content", keys.get("value"))
+        calls = keys.get("tool_calls")
+        if content is None and (calls is not None or role == "assistant"):
+            content = ""
         if isinstance(content, list):
             content = [part.get("text") if isinstance(part, dict) else part for part in content]
             if all(isinstance(part, str) for part in content):
@@ -100,7 +103,11 @@ class PromptReader:
             )
             raise column.refusal(index, why)
         text = self._text(content, column, index).strip()
-        return {"role": _ROLES[plain_name(role)], "content": text}
+        tool_use = {"tool_call_id": keys["tool_call_id"]} if keys.get("tool_call_id") else {}
+        if isinstance(calls, list) and calls:
+            self._text(json.dumps(calls, default=str), column, index)  # counts toward the limit
+            tool_use["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        return {"role": _ROLES[plain_name(role)], "content": text, **tool_use}
 
     def _token_ids(self, cell: Any, column: Column, index: int) -> Lengths:
         self._num_token_ids += len(cell)
@@ -132,6 +139,15 @@ class PromptReader:
         check_limit(self._num_characters, MAX_CHARACTERS, "characters of text")
         whole = _HALF_AN_EMOJI.sub("\ufffd", cell)
         return unicodedata.normalize("NFC", whole).replace("\0", "")
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's API has a call's arguments as JSON text, and chat templates expect an object."""
+    try:
+        function = call["function"]
+        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return call
 
 
 def _is_number(cell: Any) -> bool:

@@ -56,10 +56,9 @@ class _Samples(Sequence[Sample]):
         else:
             rng = np.random.default_rng([self._seed, row])
             token_ids = rng.integers(*self._plain_ids, int(workload.prompt_lens[row])).tolist()
-        forced = workload.ignore_eos
         return Sample(
             token_ids=token_ids,
-            max_tokens=int(workload.output_lens[row]) if forced else workload.max_output_tokens,
-            ignore_eos=forced,
+            max_tokens=workload.max_tokens(row),
+            ignore_eos=workload.ignore_eos,
             reference=workload.references[row] if workload.references else None,
         )

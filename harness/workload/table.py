@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.workload.columns import Batch, Chosen, Field, plain_name
+from harness.workload.columns import Batch, Chosen, Field
 from harness.workload.formats.detect import read_batches
 from harness.workload.numbers import LengthReader
+from harness.workload.optional_columns import LimitReader
 from harness.workload.prompts import Prompt, PromptReader
-from harness.workload.times import TimeReader
+from harness.workload.row_times import ArrivalReader
 from harness.workload.workload import Lengths, Seconds
 from splitserve.errors import BadInput
 
-_NEEDED_THROUGHOUT = {Field.PROMPT, Field.PROMPT_TOKENS, Field.OUTPUT_TOKENS, Field.TIME}
+_NEEDED_THROUGHOUT = {Field.PROMPT, Field.PROMPT_TOKENS, Field.OUTPUT_TOKENS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Table:
     references: list[str | None]
     prompt_lens: Lengths | None
     output_lens: Lengths | None
+    output_limits: Lengths | None  # 0 for a row that has none
     times_s: Seconds | None
     notes: tuple[str, ...]
 
@@ -35,15 +37,17 @@ class Table:
 
 def read_table(path: Path, chosen: Chosen) -> Table:
     prompts = PromptReader()
-    times: TimeReader | None = None
+    limits = LimitReader()
     lengths = {Field.PROMPT_TOKENS: LengthReader(), Field.OUTPUT_TOKENS: LengthReader()}
     places = []
     notes: list[str] = []
     first: Batch = {}
     for batch in read_batches(path, chosen, notes):
-        first = first or batch
+        if not first:
+            first, arrivals = batch, ArrivalReader(batch)
+            needed = _NEEDED_THROUGHOUT | ({Field.TIME} if not arrivals.takes_delays else set())
         some = next(iter(batch.values()))
-        if changed := (first.keys() ^ batch.keys()) & _NEEDED_THROUGHOUT:
+        if changed := (first.keys() ^ batch.keys()) & needed:
             raise BadInput(f"{some.unit} {some.places[0]}: only some rows have {min(changed)}")
         places.append(np.array(some.places, np.int32))
         if Field.PROMPT in batch:
@@ -51,9 +55,8 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         for field, reader in lengths.items():
             if field in batch:
                 reader.add(batch[field])
-        if Field.TIME in batch:
-            times = times or TimeReader(bare_unit_s=1e-3 if _is_mooncake(batch) else 1)
-            times.add(batch[Field.TIME])
+        limits.add(batch, len(some.cells))
+        arrivals.add(batch, len(some.cells))
     table = Table(
         unit=some.unit,
         places=np.concatenate(places),
@@ -61,16 +64,12 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         references=prompts.references,
         prompt_lens=lengths[Field.PROMPT_TOKENS].lengths(),
         output_lens=lengths[Field.OUTPUT_TOKENS].lengths(),
-        times_s=times.seconds() if times else None,
+        output_limits=limits.limits(),
+        times_s=arrivals.seconds(notes),
         notes=tuple(notes),
     )
     _refuse_a_total(table)
     return table
-
-
-def _is_mooncake(batch: Batch) -> bool:
-    """Mooncake's `timestamp` is in milliseconds, and does not say so."""
-    return {"timestamp", "inputlength"} <= {plain_name(column.name) for column in batch.values()}
 
 
 def _refuse_a_total(table: Table) -> None:

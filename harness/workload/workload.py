@@ -23,6 +23,7 @@ class Workload:
     longest_request: int  # the prompt plus answer that an engine must be able to hold
     # True if every answer is forced to its `output_lens`; else the model may stop where it likes.
     ignore_eos: bool = True
+    output_limits: Lengths | None = None  # each request's own, in place of `max_output_tokens`
     prompts: Sequence[Lengths] | None = None  # token ids; None if only the lengths are known
     references: Sequence[str | None] | None = None
     arrivals_s: Seconds | None = None  # a trace's own times, ascending from 0
@@ -32,12 +33,19 @@ class Workload:
     def __len__(self) -> int:
         return len(self.prompt_lens)
 
+    def max_tokens(self, row: int) -> int:
+        """The limit that a request is sent with."""
+        limits = self.output_lens if self.ignore_eos else self.output_limits
+        return self.max_output_tokens if limits is None else int(limits[row])
+
     @cached_property
     def digest(self) -> str:
         """Changes with the requests, and not with the name or form of the file."""
         digest = hashlib.sha256(f"{self.max_output_tokens} {self.ignore_eos}".encode())
         for array in (self.prompt_lens, self.output_lens, *(self.prompts or ())):
             digest.update(array.tobytes())
+        if self.output_limits is not None:
+            digest.update(self.output_limits.tobytes())
         if self.arrivals_s is not None:
             digest.update(np.rint(self.arrivals_s * 1e6).tobytes())
         for reference in self.references or ():

@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from harness.workload.columns import BATCH_ROWS, Batch, Chosen, Column, Field, recognise, select
+from harness.workload.columns import (
+    BATCH_ROWS,
+    OPTIONAL_FIELDS,
+    Batch,
+    Chosen,
+    Column,
+    Field,
+    recognise,
+    select,
+)
 from splitserve.errors import BadInput
 
 Record = dict[str, Any]
@@ -47,7 +56,11 @@ def records_in(document: Any, chosen: Chosen) -> Iterable[Any]:
         return (
             dict(zip(heads, row, strict=False)) if isinstance(row, list) else row for row in rows
         )
-    used = [names[i] for i in recognise(names, chosen).values()]
+    used = [
+        names[i]
+        for field, i in recognise(names, chosen).items()
+        if field not in OPTIONAL_FIELDS or isinstance(document[names[i]], list | dict)
+    ]
     if not used:
         wrappers = [name for name in lists if name.lower() in _WRAPPERS] or lists
         return document[wrappers[0]] if len(wrappers) == 1 else [document]

@@ -40,8 +40,8 @@ def _gzip_bomb(path):
     [
         ("large.csv", _sparse, "536,870,912 bytes"),
         ("large.csv.gz", _gzip_bomb, "536,870,912 bytes when unpacked"),
-        ("long.parquet", _many_rows, "2,000,000 rows"),
-        ("long.csv", lambda p: p.write_text("isl,osl\n" + "1,1\n" * 2_100_000), "2,000,000 rows"),
+        ("long.parquet", _many_rows, "5,000,000 rows"),
+        ("long.csv", lambda p: p.write_text("isl,osl\n" + "1,1\n" * 5_100_000), "5,000,000 rows"),
         ("many.txt", lambda p: p.write_text("Hi\n" * 200_001), "200,000 prompts"),
         ("wordy.txt", lambda p: p.write_text(("x" * 10**6 + "\n") * 65), "64,000,000 characters"),
     ],

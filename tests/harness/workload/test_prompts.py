@@ -163,3 +163,46 @@ def test_the_chat_template_agrees_with_transformers(smol_model):
 def test_a_wrong_file_is_refused_with_the_line_and_the_cause(load, name, content, message):
     with pytest.raises(BadInput, match=message):
         load(name, content)
+
+
+def batch_file(*limits):
+    return lines(
+        {"body": {"messages": [{"role": "user", "content": "Hi"}]} | each} for each in limits
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, [8, 900, 256, 12]),
+        ({"ignore_eos": True}, [8, 900, 256, 12]),
+        ({"max_output_tokens": 100}, [8, 100, 100, 12]),
+        ({"columns": ("max_tokens=",)}, [256, 900, 256, 12]),
+    ],
+)
+def test_each_request_keeps_its_own_limit_under_either_name(load, keys, expected):
+    content = batch_file(
+        {"max_tokens": 8},
+        {"max_completion_tokens": 900},
+        {"max_tokens": None},
+        {"max_tokens": 50, "max_completion_tokens": 12},
+    )
+    workload = load("a.jsonl", content, **keys)
+    assert [sample.max_tokens for sample in samples_of(workload, Spec(), 1000)] == expected
+    assert workload.output_lens.tolist() == expected
+
+
+def test_a_limit_beside_a_list_of_prompts_is_no_column(load):
+    assert len(load("a.json", json.dumps({"prompts": ["Hi", "Ho"], "max_tokens": 5}))) == 2
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}])
+def test_a_turn_that_only_calls_a_tool_is_read(load, tiny_model, content):
+    def conversation(content):
+        call = {"id": "1", "function": {"name": "tides", "arguments": '{"place": "pier"}'}}
+        calling = {"role": "assistant", "tool_calls": [call], **content}
+        answer = {"role": "tool", "tool_call_id": "1", "content": "14:20"}
+        return [{"role": "user", "content": "When?"}, calling, answer]
+
+    [prompt] = load("a.jsonl", lines([{"messages": conversation(content)}])).prompts
+    assert prompt.tolist() == Tokenizer(tiny_model).chat(conversation({"content": ""}))

@@ -1,3 +1,4 @@
+import json
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -160,3 +161,29 @@ def test_a_stray_time_is_named_and_left_out(load, stray):
 def test_a_pause_between_two_parts_of_a_trace_is_kept(load):
     times = [*range(20), *range(5000, 5020)]
     assert load("a.csv", trace(*times)).arrivals_s.tolist() == times
+
+
+def turns(*rows):
+    lengths = {"input_length": 10, "output_length": 5}
+    return "".join(json.dumps({"session_id": name} | lengths | when) + "\n" for name, when in rows)
+
+
+def test_a_later_turn_comes_its_delay_after_its_conversations_last(load):
+    starts = [("a", {"timestamp": 1000}), ("b", {"timestamp": 1700})]
+    later = [("a", {"delay": 4000}), *[("b", {"delay": 10_000})] * BATCH_ROWS]
+    arrivals_s = load("a.jsonl", turns(*starts, *later)).arrivals_s
+    np.testing.assert_allclose(arrivals_s, [0, 0.7, 4, *(10.7 + 10 * np.arange(BATCH_ROWS))])
+
+
+def test_delays_that_cannot_be_placed_are_named(load):
+    workload = load("a.jsonl", turns(("a", {}), ("a", {"delay": 5})))
+    assert len(workload) == 2 and workload.arrivals_s is None
+    assert "`delay` is not used" in workload.notes[0]
+
+
+def test_the_result_of_vllm_bench_is_a_trace(load):
+    lists = {"input_lens": [6, 9], "output_lens": [3, 4], "start_times": [8100.25, 8101.5]}
+    result = {"num_prompts": 2, "total_input_tokens": 15, "itls": [[0.1], []], **lists}
+    workload = load("a.json", json.dumps(result, indent=2))
+    assert (workload.prompt_lens.tolist(), workload.output_lens.tolist()) == ([6, 9], [3, 4])
+    assert workload.arrivals_s.tolist() == [0, 1.25]

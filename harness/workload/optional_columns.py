@@ -1,0 +1,79 @@
+"""Columns that only some rows fill: a limit on the answer, and the delay of a later turn."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.workload.columns import Batch, Column, Field
+from harness.workload.context import MAX_TOKENS
+from harness.workload.numbers import NumberReader
+from harness.workload.workload import Lengths, Seconds
+
+_BLANK = ("", "none", "null", "nan", "inf", "n/a", "<na>")
+
+
+def filled(column: Column) -> tuple[NDArray[np.bool_], Column]:
+    """Which cells have a value, and those cells."""
+    mask = np.array([str(cell).strip().lower() not in _BLANK for cell in column.cells])
+    rows = np.flatnonzero(mask).tolist()
+    cells, places = [column.cells[i] for i in rows], [column.places[i] for i in rows]
+    return mask, dataclasses.replace(column, cells=cells, places=places)
+
+
+def _numbers(reader: NumberReader, column: Column | None, size: int) -> NDArray[np.float64]:
+    """0 where a row has none."""
+    numbers = np.zeros(size)
+    if column is not None:
+        mask, given = filled(column)
+        numbers[mask] = reader.read(given)
+    return numbers.clip(0)
+
+
+class LimitReader:
+    """Each row's limit under either of OpenAI's names; the newer wins, as in that API."""
+
+    def __init__(self) -> None:
+        self._numbers = NumberReader(whole=True)
+        self._batches: list[Lengths] = []
+
+    def add(self, batch: Batch, size: int) -> None:
+        newer = _numbers(self._numbers, batch.get(Field.MAX_COMPLETION_TOKENS), size)
+        older = _numbers(self._numbers, batch.get(Field.MAX_TOKENS), size)
+        self._batches.append(np.where(newer, newer, older).clip(max=MAX_TOKENS).astype(np.int32))
+
+    def limits(self) -> Lengths | None:
+        """0 for a row that has none."""
+        limits = np.concatenate(self._batches)
+        return limits if limits.any() else None
+
+
+class DelayReader:
+    """AIPerf's later turns have no time, but a delay in ms after their conversation's last."""
+
+    def __init__(self) -> None:
+        self._numbers = NumberReader(whole=False)
+        self._last_row: dict[Any, int] = {}
+        self._turns: list[tuple[int, int | None, float]] = []  # row, the row before, delay in s
+
+    def add(self, batch: Batch, has_time: NDArray[np.bool_], first_row: int) -> None:
+        size = len(has_time)
+        sessions = batch[Field.SESSION].cells if Field.SESSION in batch else [None] * size
+        delays = batch.get(Field.DELAY) if not has_time.all() else None
+        delays_s = _numbers(self._numbers, delays, size) / 1000
+        for index, session in enumerate(map(str, sessions)):
+            row = first_row + index
+            if not has_time[index]:
+                self._turns.append((row, self._last_row.get(session), delays_s[index]))
+            self._last_row[session] = row
+
+    def completed(self, given_s: Seconds) -> Seconds | None:
+        """All rows' times, from those given. None if some conversation's start has no time."""
+        times_s = np.empty(len(given_s) + len(self._turns))
+        times_s[np.delete(np.arange(len(times_s)), [turn[0] for turn in self._turns])] = given_s
+        for row, before, delay_s in self._turns:
+            if before is None:
+                return None
+            times_s[row] = times_s[before] + delay_s
+        return times_s
