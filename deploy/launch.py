@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from deploy.processes import PARTS
 from deploy.supervisor import reaper
-from deploy.supervisor.child import Care
+from deploy.supervisor.child import ChildSettings
 from deploy.supervisor.control import remove_socket, serve_control
-from deploy.supervisor.supervisor import PARTS, Supervisor
+from deploy.supervisor.supervisor import Supervisor
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 from splitserve.runtime.dynamo_settings import check_services
@@ -67,14 +68,14 @@ def launched(
     check_services(deployment.network)
     state_dir = state_dir.expanduser().absolute()
     with _own(state_dir) as run_dir, _reaped() as mark, _event_loop() as loop:
-        care = Care(
+        settings = ChildSettings(
             log_dir=state_dir / "logs",
             mark=mark,
             deadlines=deployment.deadlines,
             restarts=not deployment.benchmark,
             progress=progress,
         )
-        supervisor = Supervisor(deployment, run_dir, care, parts)
+        supervisor = Supervisor(deployment, run_dir, settings, parts)
 
         async def obey(layout: str | None) -> DeploymentStatus:
             if layout is not None:

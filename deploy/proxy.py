@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from splitserve.errors import BadInput
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from aiohttp import web
 
 KEY_VARIABLE = "SPLITSERVE_API_KEY"
+KEY_FILE_VARIABLE = "SPLITSERVE_API_KEY_FILE"  # for platforms whose secrets are files
 
 # These describe one connection, and the key is for us alone.
 _NOT_FORWARDED = frozenset(
@@ -25,6 +27,11 @@ _DRAIN_S = 30
 
 def api_key() -> str:
     key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not key and (path := os.environ.get(KEY_FILE_VARIABLE)):
+        try:
+            key = Path(path).read_text(errors="replace").strip()
+        except OSError as error:
+            raise BadInput(f"{KEY_FILE_VARIABLE}: cannot read {path}: {error.strerror}") from error
     if not key:
         raise BadInput(
             f"an endpoint beyond loopback needs an API key: set {KEY_VARIABLE}, "
@@ -35,13 +42,8 @@ def api_key() -> str:
     return key
 
 
-def proxy_command(host: str, port: int, upstream_port: int) -> list[str]:
-    """The proxy for a frontend on loopback. It takes the key from its environment."""
-    api_key()
-    return [sys.executable, *proxy_arguments(host, port, upstream_port)]
-
-
 def proxy_arguments(host: str, port: int, upstream_port: int) -> list[str]:
+    """What follows `python`. The proxy takes the key from its environment."""
     return ["-P", "-m", "deploy.proxy", host, str(port), str(upstream_port)]
 
 

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from deploy.backends.trtllm import engine_config
-from deploy.checkpoint import check_precision
+from deploy.backends import backend_of
+from deploy.processes import part_of
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
-from splitserve.config.layout import Layout, Role, parse_layout
+from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
-from splitserve.engine.load import check_supported
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.hub import locate
@@ -38,21 +37,19 @@ def resolve(
     parts: Collection[str] | None = None,
 ) -> Deployment:
     """`groups` are planned settings to use as they are. `parts` are what this machine runs."""
-    _check_layout(spec, layout, parts)
-    _check_backend(spec)
-    if spec.resolved_backend == "embedded":
-        _check_architecture(spec)
+    backend = backend_of(spec)
+    check_runnable(spec, layout, parts)
     groups = groups or groups_for(spec, layout, workload)
-    is_emulated = spec.resolved_backend == "emulated"
-    if is_emulated and not all(group.costs for group in groups):
+    if not backend.runs_model and not all(group.costs for group in groups):
         raise BadInput(f"{spec.model} cannot be planned on {spec.device}, so it cannot be emulated")
     deployment = Deployment(
-        backend=spec.resolved_backend,
-        model=spec.model,
-        checkpoint=str(_stand_in(spec)) if is_emulated else checkpoint_of(spec),
+        backend=backend.name,
+        model=spec.served_model_name or spec.model,
+        checkpoint=checkpoint_of(spec) if backend.runs_model else str(_stand_in(spec)),
         weights=weights_of(spec),
         device=spec.device,
         num_devices=device_count(spec),
+        replicas=spec.replicas,
         groups=groups,
         bounds=_bounds(spec, benchmark),
         router=spec.router,
@@ -63,23 +60,24 @@ def resolve(
         worker_python=spec.worker_python,
         benchmark=benchmark,
     )
-    if deployment.backend == "trtllm":
-        for group in groups:
-            engine_config(deployment, group)  # refuses keys that contradict the plan
+    for group in groups:  # refuse now the engine keys that contradict the plan
+        backend.arguments(deployment, group, "", None)
+        backend.config_files(deployment, group)
     return deployment
 
 
 def localize(deployment: Deployment, *, with_weights: bool = True) -> Deployment:
     """Fetch the checkpoint, after checking what can be checked without its weights."""
-    folder = locate(deployment.checkpoint, with_weights=False)
-    if with_weights and deployment.backend != "emulated":
-        if deployment.backend == "trtllm":
-            check_precision(deployment.checkpoint, folder, deployment.weights)
-        folder = locate(deployment.checkpoint, with_weights=True)
-        if deployment.backend == "embedded":
-            check_supported(folder, deployment.weights, cuda=deployment.device != "cpu")
+    backend, checkpoint = backend_of(deployment), deployment.checkpoint
+    folder = locate(checkpoint, with_weights=False)
+    needs_weights = with_weights and backend.runs_model
+    if needs_weights:
+        backend.check_config(deployment, folder)
     if not (folder / "tokenizer.json").is_file():
-        raise BadInput(f"{deployment.checkpoint} has no tokenizer.json, which the frontend needs")
+        raise BadInput(f"{checkpoint} has no tokenizer.json, which the frontend needs")
+    if needs_weights:
+        folder = locate(checkpoint, with_weights=True)
+        backend.check_weights(deployment, folder)
     return msgspec.structs.replace(deployment, checkpoint=str(folder))
 
 
@@ -103,45 +101,29 @@ def replan(spec: Spec, running: Deployment, layout_text: str) -> Deployment:
     return target
 
 
-def _check_layout(spec: Spec, layout: Layout, parts: Collection[str] | None) -> None:
-    here = [
-        pool
-        for pool in layout.pools
-        if parts is None or ("prefill" if pool.role is Role.PREFILL else "decode") in parts
-    ]
-    needed, available = sum(pool.num_devices for pool in here), device_count(spec)
-    is_embedded = spec.resolved_backend == "embedded"
-    if is_embedded and spec.device == "cpu":
+def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = None) -> None:
+    """Refuse what the engine cannot do, and a layout that the devices cannot hold."""
+    backend = backend_of(spec)
+    backend.check_spec(spec)
+    backend.check_layout(spec, layout)
+    if not backend.serves_unplanned_models:
+        backend.check_model(spec, config_of(spec))
+    here = [pool for pool in layout.pools if parts is None or part_of(pool) in parts]
+    needed = spec.replicas * sum(pool.num_devices for pool in here)
+    available = spec.replicas * device_count(spec)
+    if backend.device_kind(spec.device) == "cpu":
         available = min(available, len(os.sched_getaffinity(0)))
     if needed > available and not spec.oversubscribe:
+        copies = f"{spec.replicas} x " if spec.replicas > 1 else ""
         raise BadInput(
-            f"layout {layout} needs {needed} devices and there are {available}: "
+            f"layout {copies}{layout} needs {needed} devices and there are {available}: "
             "choose a smaller one, or pass --oversubscribe to let workers share them"
         )
-    largest = max((pool.tp for pool in here), default=1)
+    largest = max((pool.devices_per_worker for pool in here), default=1)
     if largest > available:
         raise BadInput(f"one worker of {layout} needs {largest} devices, and there are {available}")
-    if is_embedded and spec.device != "cpu" and largest > 1:
-        raise BadInput(f"layout {layout}: on GPUs, only --backend trtllm has tensor parallelism")
     if layout.is_hybrid and spec.router == "dynamo":
         raise BadInput(f"the hybrid layout {layout} needs our router: leave out --router dynamo")
-
-
-def _check_backend(spec: Spec) -> None:
-    tables = (spec, spec.prefill, spec.decode)
-    if spec.resolved_backend == "trtllm":
-        if spec.device == "cpu":
-            raise BadInput("--backend trtllm needs GPUs: name them with --device")
-        if any(table.kv_blocks for table in tables):
-            raise BadInput("TensorRT-LLM sizes its own KV pool: use --kv-fraction, not --kv-blocks")
-    elif spec.resolved_backend == "embedded" and any(table.engine for table in tables):
-        raise BadInput("engine keys are TensorRT-LLM's, and the backend here is embedded")
-
-
-def _check_architecture(spec: Spec) -> None:
-    from splitserve.engine.checkpoint import check_architecture
-
-    check_architecture(config_of(spec))
 
 
 def _bounds(spec: Spec, benchmark: bool) -> Bounds | None:

@@ -1,1 +1,20 @@
-"""What differs between engines, one file for each."""
+"""One file for each engine: its workers' command, environment and settings, and what it can do."""
+
+from deploy.backends.backend import DYNAMO_VERSION, Address, Backend
+from deploy.backends.embedded import Embedded
+from deploy.backends.emulated import Emulated
+from deploy.backends.sglang import Sglang
+from deploy.backends.trtllm import Trtllm
+from deploy.backends.vllm import Vllm
+from splitserve.config.deployment import Deployment
+from splitserve.config.spec import BackendName, Spec
+
+__all__ = ["BACKENDS", "DYNAMO_VERSION", "Address", "Backend", "backend_of"]
+
+BACKENDS: dict[BackendName, Backend] = {
+    backend.name: backend for backend in (Trtllm(), Vllm(), Sglang(), Embedded(), Emulated())
+}
+
+
+def backend_of(source: Spec | Deployment) -> Backend:
+    return BACKENDS[source.resolved_backend if isinstance(source, Spec) else source.backend]

@@ -2,6 +2,7 @@
 
 import os
 
+from deploy.backends import backend_of
 from deploy.doctor.findings import Findings
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
@@ -18,14 +19,15 @@ __all__ = ["Findings", "examine"]
 
 
 def examine(spec: Spec) -> Findings:
-    needs_gpus = spec.device != "cpu" and spec.resolved_backend != "emulated"
+    backend = backend_of(spec)
+    needs_gpus = backend.device_kind(spec.device) == "gpu"
     gpus = read_gpus()
     checks = [check_packages(), check_descriptors(), *check_gpus(spec, gpus, needs_gpus)]
-    if spec.device == "cpu" and spec.resolved_backend == "embedded":
+    if backend.device_kind(spec.device) == "cpu":
         checks.append(check_cores(spec))
     python = None
-    if spec.resolved_backend == "trtllm":
-        checks.append(check_worker_python(spec.worker_python))
+    if backend.image:
+        checks.append(check_worker_python(backend, spec.worker_python))
         if spec.worker_python and checks[-1].state != "fault":
             python = os.path.expanduser(spec.worker_python)
     if spec.etcd or spec.nats or spec.advertise:

@@ -9,7 +9,7 @@ from typing import IO
 
 import msgspec
 
-from deploy.backends.trtllm import WORKER_ENVIRONMENT
+from deploy.backends.backend import GPU_DEFAULTS
 from deploy.doctor.findings import Check, LinkRate, State
 from deploy.topology import distance, read_links, visible_gpus
 from splitserve.errors import RunFailed
@@ -56,7 +56,7 @@ def check_link(*, on_gpus: bool, python: str | None = None) -> tuple[Check, Link
 
 def time_link(gpus: tuple[str, str] | None, python: str) -> LinkRate:
     """Read from one process into another: between two GPUs, or in host memory."""
-    environment = WORKER_ENVIRONMENT | {"UCX_NET_DEVICES": "lo"} | os.environ
+    environment = GPU_DEFAULTS | {"PYTHONSAFEPATH": "1"} | {"UCX_NET_DEVICES": "lo"} | os.environ
     memory = "gpu" if gpus else "host"
 
     def start(side: str, visible: tuple[str, ...], log: IO[bytes]) -> subprocess.Popen[bytes]:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from importlib import metadata
 
-from deploy.backends.trtllm import DYNAMO_VERSION, IMAGE, TRTLLM_VERSION
+from deploy.backends import Backend
 from deploy.doctor.findings import Check
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -16,10 +16,11 @@ from splitserve.config.spec import Spec
 # carry about 5,000 streams.
 _ENOUGH_DESCRIPTORS = 16384
 _PIN = re.compile(r"([\w.-]+)==([\w.]+)")
-# Importing TensorRT-LLM takes many seconds, so only its metadata is read.
+# Importing an engine takes many seconds, so only its metadata is read.
 _LIST_VERSIONS = """
+import sys
 from importlib import metadata
-for name in ("ai-dynamo", "tensorrt-llm"):
+for name in sys.argv[1:]:
     try:
         print("version", name, metadata.version(name))
     except metadata.PackageNotFoundError:
@@ -60,12 +61,12 @@ def check_cores(spec: Spec) -> Check:
     return Check("cores", "fault", f"the spec needs {wanted}, and there are {cores}", remedy)
 
 
-def check_worker_python(worker_python: str | None) -> Check:
+def check_worker_python(backend: Backend, worker_python: str | None) -> Check:
     python = os.path.expanduser(worker_python or sys.executable)
-    remedy = f"Run inside {IMAGE}, and name its Python with --worker-python."
+    remedy = f"Run inside {backend.image}, and name its Python with --worker-python."
     try:
         listed = subprocess.run(
-            [python, "-c", _LIST_VERSIONS],
+            [python, "-c", _LIST_VERSIONS, *backend.packages],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -77,12 +78,12 @@ def check_worker_python(worker_python: str | None) -> Check:
         reason = error.strerror if isinstance(error, OSError) else "no answer in 30 s"
         return Check("worker python", "fault", f"cannot run {python}: {reason}", remedy)
     found = dict(re.findall(r"^version (\S+) (\S+)$", listed, re.MULTILINE))
-    wanted = {"ai-dynamo": DYNAMO_VERSION, "tensorrt-llm": TRTLLM_VERSION}
+    wanted = backend.packages
     if missing := [name for name in wanted if name not in found]:
         return Check("worker python", "fault", f"{python} lacks {' and '.join(missing)}", remedy)
     detail = f"{python} has " + " and ".join(f"{name} {found[name]}" for name in wanted)
     if any(found[name].partition("+")[0] != version for name, version in wanted.items()):
-        detail += f", but our flags and keys are those of {DYNAMO_VERSION} and {TRTLLM_VERSION}"
+        detail += f", but our flags and keys are those of {' and '.join(wanted.values())}"
         return Check("worker python", "warning", detail, remedy)
     return Check("worker python", "ok", detail)
 

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from deploy.backends import backend_of
 from deploy.supervisor.process import Launch, Process
-from splitserve.config.deployment import Deadlines, WorkerGroup
+from splitserve.config.deployment import Deadlines, Deployment, WorkerGroup
 from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.runtime.child import RESTARTED
 from splitserve.runtime.messages import Poll, Report
@@ -23,7 +24,7 @@ _STABLE_S = 3.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Care:
+class ChildSettings:
     """What all of a supervisor's children share."""
 
     log_dir: Path
@@ -34,24 +35,14 @@ class Care:
 
 
 class Child:
-    def __init__(
-        self,
-        name: str,
-        launch: Launch,
-        care: Care,
-        group: WorkerGroup | None = None,
-        devices: tuple[str, ...] = (),
-    ) -> None:
+    def __init__(self, name: str, launch: Launch, settings: ChildSettings) -> None:
         self.name = name
-        self.group = group  # None for the router, the frontend and the proxy
-        self.devices = devices
-        self.hands_off = False  # whether it was started for a layout with prefill workers
         self.state = "starting"
         self.restarts = 0
         self.failure: SplitserveError | None = None  # once set, it is not started again
         self.process: Process | None = None
         self._launch = launch
-        self._care = care
+        self._settings = settings
         self._ready_at: float | None = None
         self._has_served = False
         self._stopping = asyncio.Event()
@@ -81,12 +72,12 @@ class Child:
             if error is None:
                 break
             self.state = "down"
-            if not (self._has_served and self._care.restarts):
+            if not (self._has_served and self._settings.restarts):
                 self.failure = error
                 break
             if self._ready_at and time.monotonic() - self._ready_at > _STABLE_S:
                 back_off_s = _FIRST_BACK_OFF_S
-            self._care.progress(f"{error}; restarting it in {back_off_s:g} s")
+            self._settings.progress(f"{error}; restarting it in {back_off_s:g} s")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), back_off_s)
             back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
@@ -97,7 +88,7 @@ class Child:
         launch = self._launch
         if self.restarts:
             launch = dataclasses.replace(launch, environment=launch.environment | {RESTARTED: "1"})
-        process = Process(launch, self._care.log_dir / f"{self.name}.log", self._care.mark)
+        process = Process(launch, self._settings.log_dir / f"{self.name}.log", self._settings.mark)
         await process.start()
         self.process, self.state, self._ready_at = process, "starting", None
         watch = asyncio.create_task(self._until_frozen(process))
@@ -126,7 +117,7 @@ class Child:
     async def _until_frozen(self, process: Process) -> None:
         """Loading may take any time. Silence is counted in polls, in case we were stopped too."""
         unwell_s, has_answered = 0.0, False
-        while unwell_s < self._care.deadlines.frozen_s:
+        while unwell_s < self._settings.deadlines.frozen_s:
             began = time.monotonic()
             report = await process.ask(Poll(), _POLL_S)
             has_answered |= report is not None
@@ -144,7 +135,9 @@ class Child:
     def _explain(self, process: Process, is_frozen: bool) -> SplitserveError:
         code, where = process.exit_code or 0, f"(see {process.log.path})"
         if is_frozen:
-            return RunFailed(f"{self.name} froze for {self._care.deadlines.frozen_s:g} s {where}")
+            return RunFailed(
+                f"{self.name} froze for {self._settings.deadlines.frozen_s:g} s {where}"
+            )
         if code < 0:
             hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             return RunFailed(f"{self.name} died: {signal.strsignal(-code)}{hint} {where}")
@@ -153,3 +146,31 @@ class Child:
         is_ours = self._launch.probe == "control"
         kind = BadInput if is_ours and code == BadInput.exit_code else RunFailed
         return kind(f"{self.name} failed: {process.log.last_error()} {where}")
+
+
+class WorkerChild(Child):
+    def __init__(
+        self,
+        name: str,
+        launch: Launch,
+        settings: ChildSettings,
+        *,
+        deployment: Deployment,
+        group: WorkerGroup,
+        devices: tuple[str, ...],
+        ports: range,
+    ) -> None:
+        super().__init__(name, launch, settings)
+        self.group = group
+        self.devices = devices
+        self.ports = ports
+        self._started_as = _start_settings(deployment, group)
+
+    def can_stay_in(self, target: Deployment) -> bool:
+        """Whether it is just what `target` would start."""
+        return any(_start_settings(target, group) == self._started_as for group in target.groups)
+
+
+def _start_settings(deployment: Deployment, group: WorkerGroup) -> object:
+    fixed = backend_of(deployment).fixed_at_start(deployment, group)
+    return group.pool.role, deployment.shape(group), fixed

@@ -1,21 +1,22 @@
-"""The command and environment of each kind of child."""
+"""The processes of `deploy/processes.py`, as they are started on this machine."""
 
+import dataclasses
 import os
 import socket
 import sys
 from pathlib import Path
 
-from deploy import proxy
-from deploy.backends import trtllm
+import msgspec
+
+from deploy import processes
+from deploy.backends import backend_of
+from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key
 from deploy.supervisor.process import Launch
 from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.config.layout import Role
-from splitserve.files import write_json
+from splitserve.files import write_atomically
 from splitserve.runtime.child import LISTEN_FD
 from splitserve.runtime.dynamo_settings import dynamo_environment
 
-# Each of these libraries would start a thread for every core, in every process.
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # These would make another Python load our packages in place of its own.
 _OF_THIS_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
@@ -23,60 +24,86 @@ _OF_THIS_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 class Launches:
     def __init__(self, deployment: Deployment, run_dir: Path) -> None:
         self._run_dir = run_dir
-        inherited = {k: v for k, v in os.environ.items() if k != "DYN_SYSTEM_PORT"}
-        inherited.pop(proxy.KEY_VARIABLE, None)
+        self._inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in ("DYN_SYSTEM_PORT", KEY_VARIABLE, KEY_FILE_VARIABLE)
+        }
         settings = dynamo_environment(deployment.network, run_dir / "discovery")
-        self._environment = inherited | settings | {"PYTHONUNBUFFERED": "1"}
+        self._settings = settings | {"PYTHONUNBUFFERED": "1"}
         self.adopt(deployment)
 
     def adopt(self, deployment: Deployment) -> None:
         """The router and the frontend read this deployment whenever they next start."""
-        write_json(self._run_dir / "deployment.json", deployment)
+        _write_config(deployment, self._run_dir)
 
-    def router(self) -> Launch:
-        return Launch(command=self._ours("router"), environment=_ONE_THREAD | self._environment)
-
-    def frontend(self, listener: socket.socket) -> Launch:
-        return Launch(
-            command=self._ours("router.frontend"),
-            environment=_ONE_THREAD | self._environment | {LISTEN_FD: str(listener.fileno())},
+    def front(
+        self, deployment: Deployment, port: int, listener: socket.socket
+    ) -> dict[str, Launch]:
+        """Clients come to `port`. The frontend inherits `listener`, which outlives its restarts."""
+        network = msgspec.structs.replace(deployment.network, port=port)
+        listed = processes.front(
+            msgspec.structs.replace(deployment, network=network),
+            str(self._run_dir),
+            hidden_port=listener.getsockname()[1],
+        )
+        launches = {each.name: self._launch(each, sys.executable) for each in listed}
+        frontend = launches["frontend"]
+        launches["frontend"] = dataclasses.replace(
+            frontend,
+            environment=frontend.environment | {LISTEN_FD: str(listener.fileno())},
             descriptors=(listener.fileno(),),
         )
-
-    def proxy(self, host: str, port: int, upstream_port: int) -> Launch:
-        return Launch(
-            command=proxy.proxy_command(host, port, upstream_port),
-            environment=dict(os.environ),
-            probe="connect",
-            address=(reachable(host), port),
-        )
+        if proxy := launches.get("proxy"):
+            launches["proxy"] = dataclasses.replace(
+                proxy,
+                environment=proxy.environment | {KEY_VARIABLE: api_key()},
+                probe="connect",
+                address=(reachable(network.host), port),
+            )
+        return launches
 
     def worker(
-        self, name: str, deployment: Deployment, group: WorkerGroup, devices: tuple[str, ...]
+        self,
+        name: str,
+        deployment: Deployment,
+        group: WorkerGroup,
+        devices: tuple[str, ...],
+        first_port: int,
     ) -> Launch:
-        folder = self._run_dir / name
-        if not deployment.has_own_workers:
-            command, added = trtllm.worker_launch(deployment, group, devices, folder)
-            dropped = _OF_THIS_PYTHON if deployment.worker_python else ()
-            environment = {k: v for k, v in self._environment.items() if k not in dropped}
-            return Launch(command=command, environment=environment | added, probe="health")
-        write_json(folder / "deployment.json", deployment)
-        module = "prefill" if group.pool.role is Role.PREFILL else "decode"
-        environment, is_real = _ONE_THREAD | self._environment, deployment.backend == "embedded"
-        on_gpu = is_real and deployment.device != "cpu"
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices) if on_gpu else ""
-        environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-        return Launch(
-            command=self._ours(module, folder),
+        backend, folder = backend_of(deployment), self._run_dir / name
+        _write_config(deployment, folder)
+        process = processes.worker(name, deployment, group, str(folder), first_port)
+        other_python = deployment.worker_python if process.image else None
+        launch = self._launch(process, os.path.expanduser(other_python or sys.executable))
+        environment = {
+            name: value
+            for name, value in launch.environment.items()
+            if name in backend.kept_variables or not name.startswith(backend.unset_prefixes)
+            if not (other_python and name in _OF_THIS_PYTHON)
+        }
+        kind = backend.device_kind(deployment.device)
+        if kind == "gpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        return dataclasses.replace(
+            launch,
             environment=environment,
-            cores=tuple(map(int, devices)) if is_real and not on_gpu else (),
+            cores=tuple(map(int, devices)) if kind == "cpu" else (),
+            probe="health" if process.image else "control",
         )
 
-    def _ours(self, module: str, folder: Path | None = None) -> list[str]:
-        deployment = (folder or self._run_dir) / "deployment.json"
-        return [sys.executable, "-P", "-m", module, "--deployment", str(deployment)]
+    def _launch(self, process: processes.Process, python: str) -> Launch:
+        return Launch(
+            command=[python, *process.arguments],
+            environment=process.defaults | self._inherited | self._settings | process.environment,
+        )
 
 
 def reachable(host: str) -> str:
     """An address at which this machine can reach a server that listens on `host`."""
     return {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _write_config(deployment: Deployment, folder: Path) -> None:
+    for name, text in processes.config_files(deployment).items():
+        write_atomically(folder / name, text)

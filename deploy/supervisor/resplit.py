@@ -3,44 +3,44 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from splitserve.config.layout import Layout, Role
+from splitserve.config.layout import Layout, Pool, Role
 
 
-class Move(NamedTuple):
-    starts: bool  # or else stops
+class RunningWorker(NamedTuple):
     role: Role
-    tp: int
+    num_devices: int
+    can_stay: bool  # it has the shape and the settings that the target gives its role
 
 
-def moves(
-    running: Sequence[tuple[Role, int]], target: Layout, num_devices: int, *, keep: bool = True
-) -> list[Move]:
-    """Turn the running workers, each a role and a size, into `target`, one at a time.
+def moves(running: Sequence[RunningWorker], target: Layout, num_devices: int) -> list[Pool | int]:
+    """Turn the running workers into `target`, one at a time.
 
-    A worker starts as soon as there are devices for it. Decode workers are put right first, and
-    the last one stops only if its devices are needed. Without `keep`, every worker is replaced.
+    A move is a pool of the target to start a worker of, or the index of a worker to stop. A worker
+    starts as soon as there are devices for it. Decode workers are put right first, and the last
+    one stops only if its devices are needed.
     """
-    missing = [(pool.role, pool.tp) for pool in target.pools[::-1] for _ in range(pool.count)]
+    missing = [pool for pool in target.pools[::-1] for _ in range(pool.count)]
     surplus = []
-    for worker in running:
-        if keep and worker in missing:
-            missing.remove(worker)
+    for index, worker in enumerate(running):
+        place = next((pool for pool in missing if pool.role is worker.role), None)
+        if place and worker.can_stay:
+            missing.remove(place)
         else:
-            surplus.append(worker)
-    used = sum(tp for _, tp in running)
+            surplus.append(index)
+    used = sum(worker.num_devices for worker in running)
     free = max(num_devices, used, target.num_devices) - used
-    order = []
+    order: list[Pool | int] = []
     while missing or surplus:
-        old_decodes = [worker for worker in surplus if worker[0] is not Role.PREFILL]
-        old_prefills = [worker for worker in surplus if worker[0] is Role.PREFILL]
+        old_decodes = [index for index in surplus if running[index].role is not Role.PREFILL]
+        old_prefills = [index for index in surplus if running[index].role is Role.PREFILL]
         # An aggregated worker of NVIDIA's cannot take a hand-off, so it goes before prefill comes.
-        waits = bool(missing and missing[0][0] is Role.PREFILL and old_decodes)
-        if missing and missing[0][1] <= free and not waits:
-            move = Move(True, *missing.pop(0))
+        waits = bool(missing and missing[0].role is Role.PREFILL and old_decodes)
+        if missing and missing[0].devices_per_worker <= free and not waits:
+            free -= missing[0].devices_per_worker
+            order.append(missing.pop(0))
         else:
-            victims = old_decodes + old_prefills if waits else old_prefills + old_decodes
-            move = Move(False, *victims[0])
-            surplus.remove(victims[0])
-        free += -move.tp if move.starts else move.tp
-        order.append(move)
+            victim = (old_decodes + old_prefills if waits else old_prefills + old_decodes)[0]
+            free += running[victim].num_devices
+            surplus.remove(victim)
+            order.append(victim)
     return order

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from deploy.supervisor.child import Child
+from deploy.backends import backend_of
+from deploy.supervisor.child import Child, WorkerChild
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.messages import (
     DeploymentStatus,
@@ -19,9 +20,9 @@ from splitserve.runtime.messages import (
 
 
 async def status_of(
-    deployment: Deployment, url: str | None, workers: Sequence[Child], front: Sequence[Child]
+    deployment: Deployment, url: str | None, workers: Sequence[WorkerChild], front: Sequence[Child]
 ) -> DeploymentStatus:
-    children = [*workers, *front]
+    children: list[Child] = [*workers, *front]
     answers = await asyncio.gather(*(_ask(child) for child in children))
     reports = dict(zip(children, answers, strict=True))
     states = {child: _state_of(child, report) for child, report in reports.items()}
@@ -30,7 +31,7 @@ async def status_of(
         model=deployment.model,
         layout=str(deployment.layout),
         backend=deployment.backend,
-        basis=deployment.basis,
+        basis=backend_of(deployment).basis,
         url=url,
         pid=os.getpid(),
         ready=bool(children) and all(state == "ready" for state in states.values()),
@@ -68,8 +69,7 @@ def _pid_of(child: Child) -> int | None:
     return child.process.pid if child.process else None
 
 
-def _worker(child: Child, state: str, report: Report | None) -> WorkerStatus:
-    assert child.group
+def _worker(child: WorkerChild, state: str, report: Report | None) -> WorkerStatus:
     own = (report and report.worker) or WorkerStatus(role=child.group.pool.role, pid=_pid_of(child))
     return msgspec.structs.replace(
         own, name=child.name, state=state, restarts=child.restarts, devices=child.devices

@@ -7,20 +7,20 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from deploy.backends import backend_of
+from deploy.processes import PARTS, fleet, has_proxy, part_of
 from deploy.proxy import api_key
-from deploy.supervisor.child import Care, Child
+from deploy.supervisor.child import Child, ChildSettings, WorkerChild
 from deploy.supervisor.devices import Devices
 from deploy.supervisor.launches import Launches, reachable
-from deploy.supervisor.resplit import moves
+from deploy.supervisor.resplit import RunningWorker, moves
 from deploy.supervisor.status import status_of
+from deploy.supervisor.worker_ports import free_ports
 from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.config.layout import Role
 from splitserve.errors import BadInput, RunFailed, SplitserveError
-from splitserve.runtime.dynamo_settings import is_loopback
 from splitserve.runtime.messages import DeploymentStatus, Poll
 from splitserve.runtime.ports import listen
 
-PARTS = ("router", "prefill", "decode")
 _PROGRESS_S = 15.0
 # Beyond a child's own drain deadline, for it to exit in.
 _EXIT_S = 5.0
@@ -28,16 +28,16 @@ _EXIT_S = 5.0
 
 class Supervisor:
     def __init__(
-        self, deployment: Deployment, run_dir: Path, care: Care, parts: Collection[str]
+        self, deployment: Deployment, run_dir: Path, settings: ChildSettings, parts: Collection[str]
     ) -> None:
         self.deployment = deployment
         self.url: str | None = None
-        self._care = care
+        self._settings = settings
         self._parts = parts
         self._launches = Launches(deployment, run_dir)
-        self._groups = [group for group in deployment.groups if _part_of(group) in parts]
-        self._devices = Devices(deployment, [group.pool for group in self._groups])
-        self._workers: list[Child] = []
+        self._pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
+        self._devices = Devices(deployment, self._pools)
+        self._workers: list[WorkerChild] = []
         self._front: dict[str, Child] = {}  # the proxy, the frontend and the router, in that order
         self._listener: socket.socket | None = None
         self._is_serving = False
@@ -52,8 +52,9 @@ class Supervisor:
         if "router" in self._parts:
             self._start_front()
         placement = iter(self._devices.first_placement)
-        for group in self._groups:
-            for _ in range(group.pool.count):
+        for pool in self._pools:
+            group = self.deployment.group(pool.role)
+            for _ in range(pool.count):
                 self._start_worker(self.deployment, group, next(placement))
         await self._until_ready(self._children)
         self._is_serving = True
@@ -111,21 +112,18 @@ class Supervisor:
     async def _become(self, target: Deployment) -> None:
         if not target.layout.prefill:
             await self._adopt(target)  # no more hand-offs from now on
-        # NVIDIA's workers are started either for hand-offs or without them.
-        outdated = [
-            child
-            for child in self._workers
-            if not target.has_own_workers and child.hands_off != bool(target.layout.prefill)
+        old = list(self._workers)
+        running = [
+            RunningWorker(child.group.pool.role, len(child.devices), child.can_stay_in(target))
+            for child in old
         ]
-        running = [_shape_of(child) for child in self._workers]
-        for move in moves(running, target.layout, len(self._devices.names), keep=not outdated):
+        for move in moves(running, fleet(target), len(self._devices.names)):
             if not self._is_serving:
                 raise RunFailed("the deployment is stopping")
-            if move.starts:
-                await self._add_worker(target, target.group(move.role))
+            if isinstance(move, int):
+                await self._remove_worker(old[move])
             else:
-                alike = [child for child in self._workers if _shape_of(child) == move[1:]]
-                await self._remove_worker(next((c for c in outdated if c in alike), alike[-1]))
+                await self._add_worker(target, target.group(move.role))
         await self._adopt(target)
         await self._until_ready(list(self._front.values()))
 
@@ -138,44 +136,48 @@ class Supervisor:
     async def _add_worker(self, deployment: Deployment, group: WorkerGroup) -> None:
         devices = self._devices.take(group.pool, (child.devices for child in self._workers))
         child = self._start_worker(deployment, group, devices)
-        self._care.progress(f"starting {child.name}")
+        self._settings.progress(f"starting {child.name}")
         try:
             await self._until_ready([child])
         except SplitserveError:
             await self._remove_worker(child)
             raise
 
-    async def _remove_worker(self, child: Child) -> None:
-        self._care.progress(f"draining {child.name}")
+    async def _remove_worker(self, child: WorkerChild) -> None:
+        self._settings.progress(f"draining {child.name}")
         await child.stop(self.deployment.deadlines.drain_s + _EXIT_S)
         self._workers.remove(child)
 
     def _start_worker(
         self, deployment: Deployment, group: WorkerGroup, devices: tuple[str, ...]
-    ) -> Child:
+    ) -> WorkerChild:
         names = (f"{group.pool.role}-{index}" for index in itertools.count())
         name = next(name for name in names if all(c.name != name for c in self._workers))
-        launch = self._launches.worker(name, deployment, group, devices)
-        child = Child(name, launch, self._care, group, devices)
-        child.hands_off = deployment.layout.prefill is not None
+        num_ports = backend_of(deployment).num_ports(deployment, group)
+        ports = free_ports(num_ports, [child.ports for child in self._workers])
+        child = WorkerChild(
+            name,
+            self._launches.worker(name, deployment, group, devices, ports.start),
+            self._settings,
+            deployment=deployment,
+            group=group,
+            devices=devices,
+            ports=ports,
+        )
         self._workers.append(child)
         return child
 
     def _start_front(self) -> None:
-        network, launches = self.deployment.network, {}
-        is_direct = is_loopback(network.host) or network.no_auth
-        if not is_direct:
+        network = self.deployment.network
+        if has_proxy(network):
             api_key()
         listener = listen(network.host, network.port)
         port = listener.getsockname()[1]
-        if not is_direct:
+        if has_proxy(network):
             listener.close()  # it is the proxy's to listen on
             listener = listen("127.0.0.1", 0)
-            launches["proxy"] = self._launches.proxy(network.host, port, listener.getsockname()[1])
-        launches["frontend"] = self._launches.frontend(listener)
-        if self.deployment.router == "splitserve":
-            launches["router"] = self._launches.router()
-        self._front = {name: Child(name, launch, self._care) for name, launch in launches.items()}
+        launches = reversed(self._launches.front(self.deployment, port, listener).items())
+        self._front = {name: Child(name, launch, self._settings) for name, launch in launches}
         self._listener, host = listener, reachable(network.host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -187,22 +189,13 @@ class Supervisor:
                     raise child.failure or RunFailed(f"{child.name} was stopped")
             if time.monotonic() - told > _PROGRESS_S:
                 told = time.monotonic()
-                self._care.progress(self._describe_wait(waiting, told - began))
+                self._settings.progress(self._describe_wait(waiting, told - began))
             await asyncio.sleep(0.02)
 
     def _describe_wait(self, waiting: Sequence[Child], waited_s: float) -> str:
-        loading = [child for child in waiting if child.group]
+        loading = [child for child in waiting if child in self._workers]
         if not loading:
             return f"{waited_s:.0f} s: waiting for the workers of {self.deployment.layout} to join"
         tail = loading[0].process.log.tail if loading[0].process else ()
         latest = f"; {loading[0].name}: {tail[-1][:160]}" if tail else ""
         return f"{waited_s:.0f} s: {len(loading)} of {len(self._workers)} workers loading{latest}"
-
-
-def _part_of(group: WorkerGroup) -> str:
-    return "prefill" if group.pool.role is Role.PREFILL else "decode"
-
-
-def _shape_of(child: Child) -> tuple[Role, int]:
-    assert child.group
-    return child.group.pool.role, child.group.pool.tp

@@ -3,10 +3,10 @@
 import argparse
 import textwrap
 
+from deploy.backends import backend_of
 from deploy.doctor import examine
 from harness.cli.flags import LAYOUT_KEYS, add_json_argument, add_spec_arguments, spec_from
 from splitserve.config.layout import parse_layout
-from splitserve.errors import BadInput
 from splitserve.files import to_json
 
 
@@ -18,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = spec_from(args)
-    if spec.backend == "trtllm" and spec.device == "cpu":
-        raise BadInput("--backend trtllm needs GPUs: name them with --device")
+    backend_of(spec).check_spec(spec)
     for layout in spec.layouts:
-        parse_layout(layout)
+        backend_of(spec).check_layout(spec, parse_layout(layout))
     findings = examine(spec)
     if args.json:
         print(to_json(findings), end="")

@@ -8,7 +8,7 @@ import sys
 import time
 
 from deploy.launch import launched
-from deploy.supervisor.supervisor import PARTS
+from deploy.processes import PARTS
 from harness.cli.flags import (
     DEPLOYMENT_KEYS,
     NETWORK_KEYS,

@@ -29,8 +29,7 @@ _CONNECT_S = 3
 def dynamo_environment(network: Network, discovery_dir: Path) -> dict[str, str]:
     """One machine: discovery in files, and everything on loopback. Several: etcd and NATS."""
     settings = plane_environment(network)
-    address = _own_address(network)
-    interface = _interface_of(address)
+    address, interface = own_address(network)
     settings |= {
         "DYN_TCP_RPC_HOST": address,
         "DYN_TCP_RESPONSE_STREAM_HOST": interface,
@@ -79,7 +78,8 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _own_address(network: Network) -> str:
+def own_address(network: Network) -> tuple[str, str]:
+    """The address at which the deployment's other processes reach ours, and its interface."""
     if network.advertise and not network.etcd:
         raise BadInput("--advertise is for several machines, which find one another by --etcd")
     members = _addresses("etcd", network.etcd) if network.etcd else []
@@ -88,7 +88,8 @@ def _own_address(network: Network) -> str:
             f"--etcd {network.etcd} is beyond loopback: give --advertise the IPv4 address at "
             "which the other machines reach this one"
         )
-    return network.advertise or _LOOPBACK
+    address = network.advertise or _LOOPBACK
+    return address, _interface_of(address)
 
 
 def _addresses(service: str, urls: str) -> list[tuple[str, int]]:

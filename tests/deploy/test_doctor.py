@@ -6,6 +6,7 @@ import sysconfig
 
 import pytest
 
+from deploy.backends import BACKENDS
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
 from deploy.doctor.network import check_network
@@ -91,8 +92,8 @@ def test_the_workers_python_is_asked_for_its_versions(tmp_path, monkeypatch, trt
         (tmp_path / f"{name}-{version}.dist-info").mkdir()
         (tmp_path / f"{name}-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert check_worker_python(None).state == state
-    assert check_worker_python(str(tmp_path / "missing")).state == "fault"
+    assert check_worker_python(BACKENDS["trtllm"], None).state == state
+    assert check_worker_python(BACKENDS["trtllm"], str(tmp_path / "missing")).state == "fault"
 
 
 def test_the_link_is_timed_in_the_workers_own_python(tmp_path):

@@ -6,6 +6,7 @@ import os
 import queue
 import socket
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deploy.proxy import KEY_VARIABLE, proxy_command
+from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key, proxy_arguments
 from splitserve.errors import BadInput
 
 KEY = "a key with 'quotes'"
@@ -48,7 +49,7 @@ def proxied():
         free.close()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv(KEY_VARIABLE, KEY)
-            command = proxy_command("127.0.0.1", port, server.server_port)
+            command = [sys.executable, *proxy_arguments("127.0.0.1", port, server.server_port)]
             assert not any(KEY in word for word in command)
             process = subprocess.Popen(command, env=os.environ)
         try:
@@ -117,4 +118,13 @@ def test_a_stream_that_is_cut_upstream_does_not_look_complete(proxied):
 def test_there_is_no_proxy_without_a_usable_key(monkeypatch, key):
     monkeypatch.setenv(KEY_VARIABLE, key)
     with pytest.raises(BadInput, match=KEY_VARIABLE):
-        proxy_command("127.0.0.1", 1, 2)
+        api_key()
+
+
+def test_the_key_can_come_from_a_file(monkeypatch, tmp_path):
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    monkeypatch.setenv(KEY_FILE_VARIABLE, str(tmp_path / "key"))
+    with pytest.raises(BadInput, match="cannot read"):
+        api_key()
+    (tmp_path / "key").write_text(f"{KEY}\n")
+    assert api_key() == KEY

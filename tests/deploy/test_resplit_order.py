@@ -3,32 +3,42 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deploy.supervisor.resplit import moves
+from deploy.supervisor.resplit import RunningWorker, moves
 from splitserve.config.layout import Role, parse_layout
 from tests.layouts import layouts
 
 
 def workers_of(layout):
-    return [(pool.role, pool.tp) for pool in layout.pools for _ in range(pool.count)]
+    return [
+        (pool.role, pool.devices_per_worker) for pool in layout.pools for _ in range(pool.count)
+    ]
+
+
+def running_in(old, new, keep=True):
+    return [RunningWorker(*each, keep and each in workers_of(new)) for each in workers_of(old)]
 
 
 @given(layouts(), layouts(), st.booleans())
 def test_moves_reach_the_target_within_the_devices_and_keep_a_decode_worker(old, new, keep):
     devices, running = max(old.num_devices, new.num_devices), Counter(workers_of(old))
-    for move in moves(workers_of(old), new, devices, keep=keep):
-        running[move.role, move.tp] += 1 if move.starts else -1
+    for move in moves(running_in(old, new, keep), new, devices):
+        if isinstance(move, int):
+            running[workers_of(old)[move]] -= 1
+        else:
+            running[move.role, move.devices_per_worker] += 1
         assert min(running.values()) >= 0
-        assert sum(tp * count for (_, tp), count in running.items()) <= devices
+        assert sum(size * count for (_, size), count in running.items()) <= devices
         generating = sum(n for (role, _), n in running.items() if role is not Role.PREFILL)
-        assert generating or old.decode.tp + new.decode.tp + kept_prefill(old, new, keep) > devices
+        both = old.decode.devices_per_worker + new.decode.devices_per_worker
+        assert generating or both + kept_prefill(old, new, keep) > devices
     assert +running == Counter(workers_of(new))
 
 
 def kept_prefill(old, new, keep):
-    both = keep and old.prefill and new.prefill and old.prefill.tp == new.prefill.tp
+    both = keep and old.prefill and new.prefill and workers_of(old)[0] == workers_of(new)[0]
     return min(old.prefill.num_devices, new.prefill.num_devices) if both else 0
 
 
 def test_only_the_worker_that_changes_role_is_touched():
-    order = moves(workers_of(parse_layout("3P+5D")), parse_layout("2P+6D"), 8)
-    assert order == [(False, Role.PREFILL, 1), (True, Role.DECODE, 1)]
+    old, new = parse_layout("3P+5D"), parse_layout("2P+6D")
+    assert moves(running_in(old, new), new, 8) == [2, new.decode]

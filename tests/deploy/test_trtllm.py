@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deploy.backends.trtllm import engine_config, flatten, worker_launch
+from deploy.backends.engine_keys import flatten
+from deploy.backends.trtllm import engine_config
 from deploy.checkpoint import check_precision
+from deploy.supervisor.launches import Launches
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
@@ -57,14 +59,15 @@ def test_dynamos_own_parser_reads_each_command_as_meant(tmp_path, monkeypatch, l
     monkeypatch.setenv("DYN_NAMESPACE_WORKER_SUFFIX", "added-by-the-operator")
     deployment = deployment_of(layout, model=name, checkpoint=f"/models/{AWKWARD}")
     for group, role in zip(deployment.groups, roles, strict=True):
-        command, environment = worker_launch(deployment, group, ["4", "5"], tmp_path / AWKWARD)
-        parsed = parse_with_dynamo(command[1:])
+        launches = Launches(deployment, tmp_path / AWKWARD)
+        launch = launches.worker("worker", deployment, group, ("4", "5"), 5600)
+        parsed = parse_with_dynamo(launch.command[1:])
         assert (parsed.disaggregation_mode.name, parsed.component) == role
         assert (parsed.namespace, parsed.endpoint) == ("splitserve-pool", "generate")
         assert (parsed.model, parsed.served_model_name) == (deployment.checkpoint, name)
         written = yaml.safe_load(Path(parsed.extra_engine_args).read_text())
         assert written == engine_config(deployment, group)
-        assert environment["CUDA_VISIBLE_DEVICES"] == "4,5"
+        assert launch.environment["CUDA_VISIBLE_DEVICES"] == "4,5"
 
 
 @needs_ai_dynamo

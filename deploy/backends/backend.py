@@ -1,0 +1,125 @@
+"""What differs between engines. Everything else asks a `Backend`, and never for its name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from splitserve.config.deployment import Basis, Deployment, WorkerGroup
+from splitserve.config.layout import Layout
+from splitserve.config.model_config import ModelConfig
+from splitserve.config.spec import BackendName, Device, Spec
+from splitserve.errors import BadInput
+
+DYNAMO_VERSION = "1.6.1"
+DEPLOYMENT_FILE = "deployment.json"
+GPU_DEFAULTS = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order of nvidia-smi, whose indices we pass on
+    # Without NVLink, UCX otherwise turns off CUDA-IPC reads and moves the KV over TCP.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+}
+
+
+class Address(msgspec.Struct, frozen=True):
+    """Where one worker's side channels listen, on a machine that it shares with others."""
+
+    host: str
+    interface: str
+    first_port: int  # of `Backend.num_ports` in a row
+
+
+class Backend(ABC):
+    name: ClassVar[BackendName]
+    title: ClassVar[str]  # as a sentence names it
+    basis: ClassVar[Basis] = "measured"
+    usual_startup_s: ClassVar[float]
+
+    # NVIDIA's image with the engine. None if the workers are ours, and run in our environment.
+    image: ClassVar[str | None] = None
+    framework: ClassVar[str | None] = None  # the engine's name in Dynamo's operator
+    # What the workers' Python must have, at the versions that our flags are written for.
+    packages: ClassVar[Mapping[str, str]] = {}
+    # Those of our dependencies that only workers need.
+    worker_requirements: ClassVar[frozenset[str]] = frozenset()
+    # Variables with these prefixes, but for the kept ones, must not reach a worker.
+    unset_prefixes: ClassVar[tuple[str, ...]] = ()
+    kept_variables: ClassVar[tuple[str, ...]] = ()
+
+    runs_model: ClassVar[bool] = True  # it needs weights and devices, and its tokens mean something
+    serves_unplanned_models: ClassVar[bool] = False  # also those that the planner cannot price
+    takes_precision_from_checkpoint: ClassVar[bool] = False
+    has_hybrid: ClassVar[bool] = True  # a worker that takes hand-offs can also prefill
+    # Prefill's token can go to the client at once. Otherwise it is always held, for decode's.
+    can_send_first_token_early: ClassVar[bool] = True
+
+    def device_kind(self, device: Device) -> Literal["cpu", "gpu"] | None:
+        """What a worker is pinned to."""
+        if not self.runs_model:
+            return None
+        return "cpu" if device == "cpu" else "gpu"
+
+    def is_exact(self, device: Device) -> bool:
+        """Whether a request gets the same tokens in any layout, and in any batch."""
+        return False
+
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
+        """Whether the user's keys turn on prefix caching, which is otherwise off."""
+        return False
+
+    def check_spec(self, spec: Spec) -> None:  # noqa: B027
+        """Refuse, by name, each key that this engine cannot act on."""
+
+    def check_model(self, spec: Spec, config: ModelConfig) -> None:  # noqa: B027
+        """Refuse a model that this engine lacks. Not asked if it `serves_unplanned_models`."""
+
+    def layout_refusal(self, spec: Spec, layout: Layout) -> str | None:
+        """Why this engine cannot run the layout, or None if it can."""
+        if layout.is_hybrid and not self.has_hybrid:
+            return (
+                f"{self.title}'s decode workers cannot prefill, so it has no hybrid such as "
+                f"{layout}: write D for A, or leave out the P pool"
+            )
+        return None
+
+    def check_layout(self, spec: Spec, layout: Layout) -> None:
+        if refusal := self.layout_refusal(spec, layout):
+            raise BadInput(refusal)
+
+    def check_config(self, deployment: Deployment, folder: Path) -> None:  # noqa: B027
+        """Refuse a checkpoint by its JSON files, before its weights are fetched."""
+
+    def check_weights(self, deployment: Deployment, folder: Path) -> None:  # noqa: B027
+        """Refuse a whole checkpoint that this engine cannot load."""
+
+    @abstractmethod
+    def arguments(
+        self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
+    ) -> list[str]:
+        """What follows `python`. Without an address, the worker has a pod to itself."""
+
+    @abstractmethod
+    def environment(
+        self, deployment: Deployment, group: WorkerGroup, address: Address | None
+    ) -> dict[str, str]:
+        """What a worker needs beside Dynamo's settings and its devices."""
+
+    def defaults(self, device: Device) -> dict[str, str]:
+        """More of a worker's environment, which the user's own may override."""
+        return {}
+
+    def config_files(self, deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
+        """The engine's own files, by name. They lie beside the deployment's."""
+        return {}
+
+    def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
+        return 0
+
+    def open_ports(self, layout: Layout) -> list[str]:
+        """A sentence for each port that no setting keeps on loopback."""
+        return []
+
+    @abstractmethod
+    def fixed_at_start(self, deployment: Deployment, group: WorkerGroup) -> object:
+        """A running worker can stay through a change of layout only if this stays equal."""

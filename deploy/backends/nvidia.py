@@ -1,0 +1,89 @@
+"""What NVIDIA's workers share, whichever engine they wrap."""
+
+from pathlib import Path
+
+from deploy.backends.backend import DYNAMO_VERSION, GPU_DEFAULTS, Address, Backend
+from deploy.checkpoint import check_precision
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Role
+from splitserve.config.spec import Device, Spec
+from splitserve.errors import BadInput
+
+
+def runtime_image(engine: str) -> str:
+    return f"nvcr.io/nvidia/ai-dynamo/{engine}-runtime:{DYNAMO_VERSION}"
+
+
+def disaggregation_mode(deployment: Deployment, group: WorkerGroup) -> str:
+    """Beside prefill workers an aggregated one runs as decode, which prefills when asked to."""
+    if group.pool.role is Role.PREFILL:
+        return "prefill"
+    return "decode" if deployment.layout.prefill else "agg"
+
+
+def endpoint(deployment: Deployment, group: WorkerGroup) -> str:
+    """In full, because Dynamo's operator adds a suffix to a namespace that is given alone."""
+    return f"dyn://{deployment.network.worker_namespace}.{group.pool.role.component}.generate"
+
+
+def has_fp8_kv(deployment: Deployment, group: WorkerGroup) -> bool:
+    if group.engine.kv_dtype:
+        return group.engine.kv_dtype == "fp8"
+    return deployment.weights in ("nvfp4", "fp8")
+
+
+def per_rank(count: int, group: WorkerGroup) -> int:
+    """Our counts are the whole worker's. Under attention-dp, each GPU schedules its own share."""
+    return -(-count // group.pool.attention_dp)
+
+
+def handoff_timeout_s(deployment: Deployment) -> int:
+    """How long prefill keeps KV that no decode worker has taken.
+
+    A benchmark sheds nothing, so there a hand-off may wait behind a long queue.
+    """
+    return 600 if deployment.benchmark else 60
+
+
+def flag_words(flag: str, value: str) -> list[str]:
+    return [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+
+
+class NvidiaBackend(Backend):
+    usual_startup_s = 300.0
+    serves_unplanned_models = True
+    takes_precision_from_checkpoint = True
+
+    def check_spec(self, spec: Spec) -> None:
+        if spec.device == "cpu":
+            raise BadInput(f"--backend {self.name} needs GPUs: name them with --device")
+        if any(table.kv_blocks for table in (spec, spec.prefill, spec.decode)):
+            raise BadInput(
+                f"{self.title} sizes its own KV pool: use --kv-fraction, not --kv-blocks"
+            )
+
+    def check_config(self, deployment: Deployment, folder: Path) -> None:
+        check_precision(deployment.checkpoint, folder, deployment.weights)
+
+    def environment(
+        self, deployment: Deployment, group: WorkerGroup, address: Address | None
+    ) -> dict[str, str]:
+        if address is None:
+            return {}
+        return {
+            "GLOO_SOCKET_IFNAME": address.interface,
+            "NCCL_SOCKET_IFNAME": address.interface,
+            # As under Dynamo's operator: /health passes once the worker takes requests.
+            "DYN_HEALTH_CHECK_ENABLED": "false",
+            "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]',
+        }
+
+    def defaults(self, device: Device) -> dict[str, str]:
+        return {
+            "PYTHONSAFEPATH": "1",  # `-P`, in a form that Python 3.10 ignores rather than refuses
+            # A process that renames itself would overwrite its environment, by which we find it.
+            "SPT_NOENV": "1",
+        } | ({} if device == "cpu" else GPU_DEFAULTS)
+
+    def fixed_at_start(self, deployment: Deployment, group: WorkerGroup) -> object:
+        return self.arguments(deployment, group, "", None), self.config_files(deployment, group)

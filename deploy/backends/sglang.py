@@ -1,0 +1,134 @@
+"""NVIDIA's `dynamo.sglang` workers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deploy.backends.backend import DYNAMO_VERSION, Address
+from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
+from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
+from deploy.backends.nvidia import (
+    NvidiaBackend,
+    disaggregation_mode,
+    endpoint,
+    handoff_timeout_s,
+    has_fp8_kv,
+    per_rank,
+    runtime_image,
+)
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Role
+
+# Under attention-dp SGLang takes the rendezvous port and the six after it.
+_NUM_ATTENTION_DP_PORTS = 7
+
+_FIXED = {
+    **dict.fromkeys(("model", "model_path"), set_with("--checkpoint")),
+    "served_model_name": set_with("--served-model-name"),
+    "endpoint": set_with("--namespace"),
+    "disaggregation_mode": BY_LAYOUT,
+    **dict.fromkeys(("tp_size", "tensor_parallel_size"), BY_LAYOUT),
+    **dict.fromkeys(("pp_size", "pipeline_parallel_size"), NO_OTHER_PARALLELISM),
+    "max_running_requests": set_with("--max-batch-size"),
+    **dict.fromkeys(("chunked_prefill_size", "max_prefill_tokens"), set_with("--max-num-tokens")),
+    "context_length": set_with("--max-seq-len"),
+    "page_size": set_with("--block-size"),
+    "stream_interval": set_with("--stream-interval"),
+}
+# A model that has no plan may be spread, and its KV stored, as the user's keys say.
+_FIXED_BY_PLAN = {
+    **dict.fromkeys(("dp_size", "data_parallel_size", "enable_dp_attention"), BY_LAYOUT),
+    **dict.fromkeys(("ep_size", "expert_parallel_size"), BY_LAYOUT),
+    "kv_cache_dtype": set_with("--kv-dtype"),
+    **dict.fromkeys(("mem_fraction_static", "max_total_tokens"), set_with("--kv-fraction")),
+}
+
+
+class Sglang(NvidiaBackend):
+    name = "sglang"
+    title = "SGLang"
+    image = runtime_image("sglang")
+    framework = "sglang"
+    packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
+    has_hybrid = False
+    can_send_first_token_early = False  # every token comes from decode
+
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
+        return not with_user_flags({}, engine_keys, {}).get("disable_radix_cache", True)
+
+    def arguments(
+        self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
+    ) -> list[str]:
+        fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
+        fixed |= dict.fromkeys(_speculation(group), set_with("--speculation"))
+        if deployment.benchmark:
+            fixed["disable_radix_cache"] = NO_REUSE
+        planned = _planned(deployment, group) | _listening(group, address)
+        settings = with_user_flags(planned, group.engine.extra, fixed)
+        return ["-m", "dynamo.sglang", *command_line(settings, negates=False)]
+
+    def environment(
+        self, deployment: Deployment, group: WorkerGroup, address: Address | None
+    ) -> dict[str, str]:
+        environment = super().environment(deployment, group, address)
+        if address:
+            environment["SGLANG_HOST_IP"] = address.host
+        if deployment.layout.prefill:
+            for wait in ("BOOTSTRAP", "WAITING"):
+                timeout_s = handoff_timeout_s(deployment)
+                environment[f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT"] = str(timeout_s)
+        return environment
+
+    def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
+        return _NUM_ATTENTION_DP_PORTS if group.pool.attention_dp > 1 else 0
+
+
+def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
+    engine, pool = group.engine, group.pool
+    # A chunk is whole pages. SGLang itself divides the chunk and the batch among the ranks.
+    pages = max(1, per_rank(engine.max_num_tokens, group) // engine.block_size)
+    settings: dict[str, Any] = {
+        "model_path": deployment.checkpoint,
+        "served_model_name": worker_model_name(deployment),
+        "endpoint": endpoint(deployment, group),
+        "tp_size": pool.devices_per_worker,  # it counts the GPUs, however they share
+        "max_running_requests": per_rank(engine.max_batch_size, group) * pool.attention_dp,
+        "chunked_prefill_size": pages * engine.block_size * pool.attention_dp,
+        "max_prefill_tokens": pages * engine.block_size,
+        "context_length": engine.max_seq_len,
+        "page_size": engine.block_size,
+        "stream_interval": engine.stream_interval,
+        "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
+        "disable_radix_cache": True,
+    }
+    if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
+        settings["kv_cache_dtype"] = "bf16"  # `auto` would follow a quantised checkpoint
+    if pool.role is not Role.PREFILL:
+        settings["cuda_graph_max_bs_decode"] = per_rank(engine.max_batch_size, group)
+    if pool.ep > 1:
+        settings["ep_size"] = pool.ep
+    if pool.attention_dp > 1:
+        settings |= {"enable_dp_attention": True, "dp_size": pool.attention_dp}
+    if deployment.layout.prefill:
+        settings["disaggregation_mode"] = disaggregation_mode(deployment, group)
+        settings["disaggregation_transfer_backend"] = "nixl"
+    return settings | _speculation(group)
+
+
+def _speculation(group: WorkerGroup) -> dict[str, Any]:
+    if not group.engine.num_drafts:
+        return {}
+    return {
+        "speculative_algorithm": "EAGLE",  # with no draft model, it uses the checkpoint's MTP layer
+        "speculative_num_steps": group.engine.num_drafts,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": group.engine.num_drafts + 1,
+    }
+
+
+def _listening(group: WorkerGroup, address: Address | None) -> dict[str, Any]:
+    """`host` is where a prefill worker awaits decode workers; Dynamo picks that port."""
+    if address is None:
+        return {"host": "0.0.0.0"}
+    if group.pool.attention_dp == 1:
+        return {"host": address.host}
+    return {"host": address.host, "dist_init_addr": f"{address.host}:{address.first_port}"}

@@ -1,0 +1,169 @@
+"""NVIDIA's `dynamo.vllm` workers, on GPUs or with a CPU build of vLLM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deploy.backends.backend import DYNAMO_VERSION, Address
+from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
+from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
+from deploy.backends.nvidia import (
+    NvidiaBackend,
+    disaggregation_mode,
+    endpoint,
+    has_fp8_kv,
+    per_rank,
+    runtime_image,
+)
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Layout, Role
+from splitserve.config.spec import Device, Spec
+from splitserve.errors import BadInput
+
+_USUAL_LARGEST_GRAPH = 512  # tokens; larger steps run without a CUDA graph unless we say
+_BLOCK_MULTIPLE = 16
+
+_FIXED = {
+    "model": set_with("--checkpoint"),
+    "served_model_name": set_with("--served-model-name"),
+    "endpoint": set_with("--namespace"),
+    "disaggregation_mode": BY_LAYOUT,
+    "kv_transfer_config.kv_role": BY_LAYOUT,
+    "tensor_parallel_size": BY_LAYOUT,
+    "data_parallel_size": BY_LAYOUT,
+    "pipeline_parallel_size": NO_OTHER_PARALLELISM,
+    "prefill_context_parallel_size": NO_OTHER_PARALLELISM,
+    "max_num_seqs": set_with("--max-batch-size"),
+    "max_num_batched_tokens": set_with("--max-num-tokens"),
+    "max_model_len": set_with("--max-seq-len"),
+    "block_size": set_with("--block-size"),
+    "stream_interval": set_with("--stream-interval"),
+    "num_gpu_blocks_override": set_with("--kv-fraction, or on a CPU --kv-blocks"),
+}
+# A model that has no plan may be spread, and its KV stored, as the user's keys say.
+_FIXED_BY_PLAN = {
+    "enable_expert_parallel": BY_LAYOUT,
+    "kv_cache_dtype": set_with("--kv-dtype"),
+    "gpu_memory_utilization": set_with("--kv-fraction"),
+    "kv_cache_memory_bytes": set_with("--kv-fraction, or on a CPU --kv-blocks"),
+}
+
+
+class Vllm(NvidiaBackend):
+    name = "vllm"
+    title = "vLLM"
+    image = runtime_image("vllm")
+    framework = "vllm"
+    packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
+    usual_startup_s = 120.0
+    can_send_first_token_early = False  # decode samples its own
+
+    def check_spec(self, spec: Spec) -> None:
+        if spec.block_size and spec.block_size % _BLOCK_MULTIPLE:
+            raise BadInput(f"--block-size {spec.block_size}: vLLM needs a multiple of 16")
+        if spec.device != "cpu":
+            super().check_spec(spec)
+        elif spec.weights not in (None, "bf16") or spec.kv_dtype == "fp8" or spec.speculation:
+            raise BadInput(
+                "on a CPU, vLLM is run with bf16 weights and KV, and without --speculation"
+            )
+
+    def layout_refusal(self, spec: Spec, layout: Layout) -> str | None:
+        if spec.device == "cpu" and any(pool.ep > 1 for pool in layout.pools):
+            return f"layout {layout}: on a CPU a suffix counts a worker's cores, so write tpN"
+        return None
+
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
+        return bool(with_user_flags({}, engine_keys, {}).get("enable_prefix_caching"))
+
+    def arguments(
+        self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
+    ) -> list[str]:
+        fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
+        if group.engine.num_drafts:
+            for key in ("method", "num_speculative_tokens"):
+                fixed[f"speculative_config.{key}"] = set_with("--speculation")
+        if deployment.benchmark:
+            fixed["enable_prefix_caching"] = NO_REUSE
+        settings = with_user_flags(_planned(deployment, group), group.engine.extra, fixed)
+        return ["-m", "dynamo.vllm", *command_line(settings, negates=True)]
+
+    def environment(
+        self, deployment: Deployment, group: WorkerGroup, address: Address | None
+    ) -> dict[str, str]:
+        environment = super().environment(deployment, group, address)
+        if deployment.device == "cpu":
+            # The process is pinned to its cores already, and vLLM would pin it to others.
+            environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+            environment["OMP_NUM_THREADS"] = str(deployment.shape(group).num_threads)
+        if address:
+            environment["VLLM_HOST_IP"] = environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = address.host
+            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(address.first_port)
+        return environment
+
+    def defaults(self, device: Device) -> dict[str, str]:
+        return super().defaults(device) | {"VLLM_NO_USAGE_STATS": "1"}
+
+    def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
+        return group.pool.attention_dp  # a side channel for each rank
+
+
+def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
+    engine = group.engine
+    settings: dict[str, Any] = {
+        "model": deployment.checkpoint,
+        "served_model_name": worker_model_name(deployment),
+        "endpoint": endpoint(deployment, group),
+        "disaggregation_mode": disaggregation_mode(deployment, group),
+        "max_num_seqs": per_rank(min(engine.max_batch_size, engine.max_num_tokens), group),
+        "max_num_batched_tokens": per_rank(engine.max_num_tokens, group),
+        "max_model_len": engine.max_seq_len,
+        "block_size": engine.block_size,
+        "stream_interval": engine.stream_interval,
+        "enable_prefix_caching": False,
+    }
+    settings |= _on_cpu(group) if deployment.device == "cpu" else _on_gpus(deployment, group)
+    if deployment.layout.prefill:
+        settings["kv_transfer_config"] = {
+            "kv_connector": "NixlConnector",
+            "kv_role": "kv_producer" if group.pool.role is Role.PREFILL else "kv_consumer",
+            "kv_buffer_device": "cpu" if deployment.device == "cpu" else "cuda",
+            # As our own workers do when the prefill worker dies under a read.
+            "kv_load_failure_policy": "fail" if deployment.benchmark else "recompute",
+        }
+    return settings
+
+
+def _on_cpu(group: WorkerGroup) -> dict[str, Any]:
+    return {
+        "num_gpu_blocks_override": group.engine.num_blocks,
+        # Without a size vLLM claims nearly all of the machine's memory. The blocks override it.
+        "kv_cache_memory_bytes": 2**28,
+        "enforce_eager": True,  # compiling takes minutes, and needs a C++ compiler
+    }
+
+
+def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
+    engine, pool = group.engine, group.pool
+    settings: dict[str, Any] = {
+        "tensor_parallel_size": pool.tp,
+        "data_parallel_size": pool.attention_dp,
+        "enable_expert_parallel": pool.ep > 1,
+        "gpu_memory_utilization": _memory_utilization(group),
+        "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
+    }
+    if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
+        settings["kv_cache_dtype"] = "bfloat16"  # `auto` would follow a quantised checkpoint
+    largest_decode_step = per_rank(engine.max_batch_size, group) * (1 + engine.num_drafts)
+    if pool.role is not Role.PREFILL and largest_decode_step > _USUAL_LARGEST_GRAPH:
+        settings["max_cudagraph_capture_size"] = largest_decode_step
+    if engine.num_drafts:
+        settings["speculative_config"] = {
+            "method": "mtp",
+            "num_speculative_tokens": engine.num_drafts,
+        }
+    return settings
+
+
+def _memory_utilization(group: WorkerGroup) -> float:
+    """vLLM's share is of the whole GPU, and covers weights, activations and KV."""
+    return group.engine.kv_fraction

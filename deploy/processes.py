@@ -1,0 +1,118 @@
+"""The one list of a deployment's processes, which the supervisor runs and the targets write."""
+
+import itertools
+
+import msgspec
+
+from deploy.backends import Address, backend_of
+from deploy.backends.backend import DEPLOYMENT_FILE
+from deploy.backends.builtin import ONE_THREAD, module_arguments
+from deploy.proxy import proxy_arguments
+from splitserve.config.deployment import Deployment, Network, WorkerGroup
+from splitserve.config.layout import Layout, Pool, Role
+from splitserve.files import to_json
+from splitserve.runtime.dynamo_settings import is_loopback, own_address
+
+PARTS = ("router", "prefill", "decode")  # each can run on machines of its own
+# Written files cannot ask for free ports, so their workers' ports count up from here.
+FIRST_WORKER_PORT = 5600
+
+
+class Process(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    arguments: list[str]  # what follows `python`
+    environment: dict[str, str] = {}  # beside Dynamo's settings and the worker's devices
+    defaults: dict[str, str] = {}  # more of it, which the user's own environment may override
+    image: str | None = None  # NVIDIA's, or --worker-python; None for our image and our Python
+    group: WorkerGroup | None = None  # None unless it is a worker
+
+
+def config_files(deployment: Deployment) -> dict[str, str]:
+    """What the processes read from their `config_dir`, by name."""
+    files = {DEPLOYMENT_FILE: to_json(deployment)}
+    for group in deployment.groups:
+        files |= backend_of(deployment).config_files(deployment, group)
+    return files
+
+
+def fleet(deployment: Deployment) -> Layout:
+    """The layout with all its replicas, whose workers stand in the same pools behind one router."""
+    pools = [
+        msgspec.structs.replace(pool, count=pool.count * deployment.replicas)
+        for pool in deployment.layout.pools
+    ]
+    return Layout(pools[0] if len(pools) > 1 else None, pools[-1])
+
+
+def part_of(pool: Pool) -> str:
+    return "prefill" if pool.role is Role.PREFILL else "decode"
+
+
+def worker(
+    name: str, deployment: Deployment, group: WorkerGroup, config_dir: str, first_port: int | None
+) -> Process:
+    """With a `first_port` it shares this machine. Without, it has a pod to itself."""
+    backend = backend_of(deployment)
+    address = None if first_port is None else Address(*own_address(deployment.network), first_port)
+    return Process(
+        name=name,
+        arguments=backend.arguments(deployment, group, config_dir, address),
+        environment=backend.environment(deployment, group, address),
+        defaults=backend.defaults(deployment.device),
+        image=backend.image,
+        group=group,
+    )
+
+
+def pools(deployment: Deployment, config_dir: str) -> list[Process]:
+    """One process for each pool, to be run in as many pods as `fleet` gives the pool workers."""
+    return [
+        worker(group.pool.role.value, deployment, group, config_dir, None)
+        for group in deployment.groups
+    ]
+
+
+def workers(deployment: Deployment, config_dir: str) -> list[Process]:
+    """Every worker of `fleet` on one machine, prefill first, as devices are assigned."""
+    named = [
+        (f"{pool.role}-{index}", group)
+        for group, pool in zip(deployment.groups, fleet(deployment).pools, strict=True)
+        for index in range(pool.count)
+    ]
+    sizes = (backend_of(deployment).num_ports(deployment, group) for _, group in named)
+    first_ports = itertools.accumulate(sizes, initial=FIRST_WORKER_PORT)
+    return [
+        worker(name, deployment, group, config_dir, port)
+        for (name, group), port in zip(named, first_ports, strict=False)
+    ]
+
+
+def front(deployment: Deployment, config_dir: str, hidden_port: int | None = None) -> list[Process]:
+    """What stands between the workers and a client, from the workers outwards.
+
+    Behind a proxy the frontend listens on `hidden_port`, or else on `frontend_port`.
+    """
+    network = deployment.network
+    commands = {}
+    if deployment.router == "splitserve":
+        commands["router"] = module_arguments("router", config_dir)
+    commands["frontend"] = module_arguments("router.frontend", config_dir)
+    if has_proxy(network):
+        hidden_port = hidden_port or frontend_port(network)
+        commands["frontend"] += ["--port", str(hidden_port)]
+        commands["proxy"] = proxy_arguments(network.host, network.port, hidden_port)
+    return [
+        Process(name=name, arguments=arguments, defaults=ONE_THREAD)
+        for name, arguments in commands.items()
+    ]
+
+
+def has_proxy(network: Network) -> bool:
+    return not (network.no_auth or is_loopback(network.host))
+
+
+def frontend_port(network: Network) -> int:
+    """Behind the proxy, the frontend takes the next port on loopback."""
+    if not has_proxy(network):
+        return network.port
+    return network.port + 1 if network.port < 65535 else network.port - 1
