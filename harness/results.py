@@ -1,11 +1,12 @@
-"""The document that `plan` and `sweep` print and store, and `report` and `deploy` read."""
+"""The documents that `plan`, `sweep` and `size` print and store, and `report` and `deploy` read."""
 
 from pathlib import Path
 
 import msgspec
 
 from splitserve.config.deployment import Basis, Bounds, WorkerGroup
-from splitserve.config.spec import Spec
+from splitserve.config.spec import Device, Spec
+from splitserve.errors import BadInput
 from splitserve.files import read_json, write_json
 
 RESULTS_FILE = "results.json"
@@ -61,6 +62,8 @@ class LayoutResult(LoadPoint, frozen=True, kw_only=True):
     too_close_to_call: bool = False  # against the best
     tuned: bool | None = None  # False: first-guess settings and short runs. None: not recorded
     predicted: LoadPoint | None = None  # beside a measured or emulated result
+    # Of a sweep's winner: its last run with the settings that `deploy` writes, admission included.
+    confirmed: LoadPoint | None = None
     error: str | None = None  # why it could not run
     log: str | None = None  # the log that shows the error, relative to the results
 
@@ -96,12 +99,75 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()  # warnings, and what to try when nothing is valid
     published: Published | None = None
     winner_map: tuple[MapCell, ...] = ()
+    # If the predicted winner changes inside the range: the layouts of the sweep that settles it.
+    contenders: tuple[str, ...] = ()
 
 
-def write_results(folder: Path, results: Results) -> None:
+class Fleet(msgspec.Struct, frozen=True, kw_only=True):
+    """Replicas of one layout. Counts and prices include the spares, and rates leave them out."""
+
+    layout: str
+    replicas: int
+    devices: int
+    qps: float  # within the bounds, at the low end of the range
+    price_per_hour: float
+    cost_per_million_tokens: float  # at the rate asked for
+
+
+class Offer(msgspec.Struct, frozen=True, kw_only=True):
+    """The cheapest fleet of one kind of device, with `Fleet`'s fields; None where there is none."""
+
+    device: Device
+    price: float  # of one device for one hour
+    layout: str | None = None
+    replicas: int | None = None
+    devices: int | None = None
+    qps: float | None = None
+    price_per_hour: float | None = None
+    cost_per_million_tokens: float | None = None
+    aggregated: Fleet | None = None  # the cheapest that does not split
+    saving: float | None = None  # as a share of that fleet's price
+    error: str | None = None  # why there is no fleet
+    plan: Results | None = None  # of one replica; its spec has the number of replicas
+
+
+class Sizing(msgspec.Struct, frozen=True, kw_only=True):
+    """What `size` prints and stores."""
+
+    format: int = 1
+    basis: Basis = "predicted"
+    best: Device | None  # None when no offer meets the bounds
+    verdict: str
+    qps: float
+    spare: int
+    offers: tuple[Offer, ...]  # cheapest first
+    bounds: Bounds
+    notes: tuple[str, ...] = ()
+
+
+class _Outline(msgspec.Struct):
+    """Enough of a document to tell `Sizing` from `Results`."""
+
+    offers: list[msgspec.Raw] | None = None
+
+
+def write_results(folder: Path, results: Results | Sizing) -> None:
     write_json(folder / RESULTS_FILE, results)
 
 
-def read_results(path: Path) -> Results:
-    """Read a results file, or the one in a folder."""
-    return read_json(path / RESULTS_FILE if path.is_dir() else path, Results)
+def read_results(path: Path, device: Device | None = None) -> Results:
+    """Read a results file, or the one in a folder.
+
+    Of a sizing, this is the plan of one replica of `device`'s fleet, or else of the cheapest.
+    """
+    file = path / RESULTS_FILE if path.is_dir() else path
+    if read_json(file, _Outline).offers is None:
+        return read_json(file, Results)
+    offers = read_json(file, Sizing).offers
+    offer = next((each for each in offers if device in (None, each.device)), None)
+    if offer is None:
+        names = ", ".join(each.device for each in offers)
+        raise BadInput(f"{file} has no offer of {device}, only of {names}")
+    if offer.plan is None:
+        raise BadInput(f"{file} has no fleet of {offer.device}: {offer.error}")
+    return offer.plan
