@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from splitserve.config.deployment import Basis, Deployment, WorkerGroup
+from splitserve.config.deployment import Basis, Deployment, Scheduling, WorkerGroup
 from splitserve.config.layout import Layout
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import BackendName, Device, Spec
@@ -35,6 +35,7 @@ class Backend(ABC):
     title: ClassVar[str]  # as a sentence names it
     basis: ClassVar[Basis] = "measured"
     usual_startup_s: ClassVar[float]
+    scheduling: ClassVar[Scheduling] = Scheduling()  # what the simulator must do to match it
 
     # NVIDIA's image with the engine. None if the workers are ours, and run in our environment.
     image: ClassVar[str | None] = None

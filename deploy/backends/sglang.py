@@ -15,7 +15,7 @@ from deploy.backends.nvidia import (
     per_rank,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
 from splitserve.config.layout import Role
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
@@ -49,6 +49,7 @@ class Sglang(NvidiaBackend):
     image = runtime_image("sglang")
     framework = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
+    scheduling = Scheduling(overlaps_steps=True, prefill_first=True)
     has_hybrid = False
     can_send_first_token_early = False  # every token comes from decode
 
@@ -100,6 +101,9 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
         "disable_radix_cache": True,
     }
+    if engine.weights_share is not None and engine.kv_share is not None:
+        # Of the whole GPU. Unlike vLLM's share, it leaves out the activations.
+        settings["mem_fraction_static"] = round(engine.weights_share + engine.kv_share, 4)
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bf16"  # `auto` would follow a quantised checkpoint
     if pool.role is not Role.PREFILL:

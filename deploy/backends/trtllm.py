@@ -24,7 +24,7 @@ from deploy.backends.nvidia import (
     per_rank,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.config.spec import Device
 from splitserve.errors import BadInput
@@ -58,6 +58,7 @@ class Trtllm(NvidiaBackend):
     image = runtime_image("tensorrtllm")
     framework = "trtllm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "tensorrt-llm": "1.3.0rc29"}  # noqa: RUF012
+    scheduling = Scheduling(overlaps_steps=True)
 
     def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
         return bool(table_of(engine_keys, "kv_cache_config").get("enable_block_reuse"))

@@ -14,7 +14,7 @@ from deploy.backends.nvidia import (
     per_rank,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
 from splitserve.config.layout import Layout, Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
@@ -54,6 +54,7 @@ class Vllm(NvidiaBackend):
     image = runtime_image("vllm")
     framework = "vllm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
+    scheduling = Scheduling(overlaps_steps=True, resamples_first_token=True)
     usual_startup_s = 120.0
     can_send_first_token_early = False  # decode samples its own
 
@@ -135,7 +136,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 def _on_cpu(group: WorkerGroup) -> dict[str, Any]:
     return {
-        "num_gpu_blocks_override": group.engine.num_blocks,
+        "num_gpu_blocks_override": group.engine.num_blocks + 1,  # one is never handed out
         # Without a size vLLM claims nearly all of the machine's memory. The blocks override it.
         "kv_cache_memory_bytes": 2**28,
         "enforce_eager": True,  # compiling takes minutes, and needs a C++ compiler
@@ -166,4 +167,8 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 def _memory_utilization(group: WorkerGroup) -> float:
     """vLLM's share is of the whole GPU, and covers weights, activations and KV."""
-    return group.engine.kv_fraction
+    engine = group.engine
+    if engine.kv_share is None:
+        return engine.kv_fraction
+    left_free = engine.kv_share * (1 - engine.kv_fraction) / engine.kv_fraction
+    return round(1 - left_free, 4)
