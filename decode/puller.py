@@ -4,22 +4,24 @@ import asyncio
 import logging
 import time
 
-from decode.claims import Claims, HandoffRefused
+from decode.connections import PeerConnections
+from decode.lease_client import HandoffRefused, LeaseClient
 from splitserve.engine.emulated import EmulatedRunner
 from splitserve.engine.loop import Stream
-from splitserve.runtime.child import Background
-from splitserve.runtime.messages import Handoff
+from splitserve.runtime.child import BackgroundTasks
+from splitserve.runtime.messages import KvLease
 from splitserve.runtime.transfer import TransferFailed, TransferStuck
 from splitserve.runtime.worker import Worker
 
 _log = logging.getLogger(__name__)
 
 
-class Puller:
-    def __init__(self, worker: Worker, claims: Claims) -> None:
+class KvPuller:
+    def __init__(self, worker: Worker, leases: LeaseClient, connections: PeerConnections) -> None:
         self._worker = worker
-        self._claims = claims
-        self._stuck = Background()
+        self._leases = leases
+        self._connections = connections
+        self._stuck = BackgroundTasks()
         self.num_done = 0
         self.num_failed = 0
         self.kv_bytes = 0
@@ -29,14 +31,14 @@ class Puller:
     def num_under_way(self) -> int:
         return len(self._worker.engine.scheduler.pulling) + len(self._stuck)
 
-    async def pull(self, stream: Stream, handoff: Handoff, peer_name: str) -> str | None:
+    async def pull(self, stream: Stream, handoff: KvLease) -> str | None:
         """Read, release the lease, and return the sequence to the scheduler.
 
         Returns why the KV did not arrive, in which case the scheduler computes it.
         """
-        failure = await self._read(stream, handoff, peer_name)
+        failure = await self._read(stream, handoff)
         try:
-            await self._claims.release(handoff)
+            await self._leases.release(handoff)
         except HandoffRefused as error:
             failure = failure or str(error)
         if failure:
@@ -45,20 +47,22 @@ class Puller:
         self._worker.engine.end_pull(stream, arrived=failure is None)
         return failure
 
-    async def _read(self, stream: Stream, handoff: Handoff, peer_name: str) -> str | None:
-        worker, sequence, started = self._worker, stream.sequence, time.monotonic()
+    async def _read(self, stream: Stream, handoff: KvLease) -> str | None:
+        worker, sequence = self._worker, stream.sequence
         blocks = sequence.blocks[: len(handoff.blocks)]
         timeout_s = worker.deployment.deadlines.read_s
         try:
+            peer_name = await self._connections.begin_read(handoff.prefill_id)
+            started = time.monotonic()
             await asyncio.to_thread(worker.agent.read, peer_name, blocks, handoff.blocks, timeout_s)
         except TransferStuck as stuck:
-            self._stuck.start(self._quarantine(stuck, sequence.blocks))
+            self._stuck.start(self._quarantine(stuck, handoff.prefill_id, sequence.blocks))
             sequence.blocks = []
             return str(stuck)
         except TransferFailed as error:
-            if not self._stuck:
-                await self._claims.forget_peer(handoff.prefill_id)
+            await self._connections.end_read(handoff.prefill_id, failed=True)
             return str(error)
+        await self._connections.end_read(handoff.prefill_id, failed=False)
         if isinstance(worker.runner, EmulatedRunner):
             assert worker.group.costs
             prompt = sequence.tokens[:-1]
@@ -71,8 +75,9 @@ class Puller:
         self.total_s += time.monotonic() - started
         return None
 
-    async def _quarantine(self, stuck: TransferStuck, blocks: list[int]) -> None:
+    async def _quarantine(self, stuck: TransferStuck, prefill_id: int, blocks: list[int]) -> None:
         """Own the blocks of an overdue read for as long as its bytes could still land in them."""
         while not await asyncio.to_thread(self._worker.agent.has_ended, stuck):
             await asyncio.sleep(0.1)
         self._worker.engine.free(blocks)
+        await self._connections.end_read(prefill_id, failed=True)

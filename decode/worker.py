@@ -6,15 +6,16 @@ from collections.abc import Awaitable
 
 import msgspec
 
-from decode.claims import Claims, HandoffRefused
-from decode.puller import Puller
+from decode.connections import PeerConnections
+from decode.lease_client import HandoffRefused, LeaseClient
+from decode.puller import KvPuller
 from splitserve.config.deployment import Deployment
 from splitserve.engine.loop import Stream
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import RunFailed
-from splitserve.runtime.child import Background
+from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import Runtime, Send
-from splitserve.runtime.messages import Handoff, WorkerStatus
+from splitserve.runtime.messages import KvLease, WorkerStatus
 from splitserve.runtime.requests import Request, token_chunk
 from splitserve.runtime.worker import Worker, prompt_checksum
 
@@ -24,33 +25,34 @@ _log = logging.getLogger(__name__)
 class DecodeWorker(Worker):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment, deployment.groups[-1])
-        self._background = Background()
+        self._background = BackgroundTasks()
         self._num_refused = 0
-        self._claims: Claims
-        self._puller: Puller | None = None
+        self._leases: LeaseClient
+        self._puller: KvPuller | None = None
 
     async def start_handoffs(self, runtime: Runtime) -> list[Awaitable[object]]:
-        self._claims = Claims(
-            await runtime.peers(self.path("prefill", "renew")),
-            await runtime.peers(self.path("prefill", "release")),
-            self.agent,
+        connections = PeerConnections(self.agent)
+        self._leases = LeaseClient(
+            await runtime.client(self.path("prefill", "renew")),
+            await runtime.client(self.path("prefill", "release")),
+            connections,
             self.fingerprint,
             self.instance_id,
             self.deployment.deadlines,
         )
-        self._puller = Puller(self, self._claims)
-        return [self._claims.keep_renewing()]
+        self._puller = KvPuller(self, self._leases, connections)
+        return [self._leases.keep_renewing()]
 
     async def generate(self, request: Request, sequence: Sequence, send: Send) -> None:
         if request.prefill_result is not None:
             try:
-                handoff, peer_name = await self._accept(request)
+                handoff = await self._accept(request)
             except HandoffRefused as error:
                 self._num_refused += 1
                 _log.warning("hand-off refused: %s", error)
                 self._fail_a_benchmark(str(error))
             else:
-                return await self._continue(sequence, handoff, peer_name, send)
+                return await self._continue(sequence, handoff, send)
         stream = self.engine.add(sequence, lambda delivery: send(token_chunk(*delivery)))
         try:
             await stream.finished.wait()
@@ -63,7 +65,7 @@ class DecodeWorker(Worker):
             return status
         return msgspec.structs.replace(
             status,
-            leases=len(self._claims),
+            leases=len(self._leases),
             handoffs_refused=self._num_refused,
             transfers=self._puller.num_under_way,
             transfers_done=self._puller.num_done,
@@ -72,31 +74,30 @@ class DecodeWorker(Worker):
             kv_bytes_received=self._puller.kv_bytes,
         )
 
-    async def _accept(self, request: Request) -> tuple[Handoff, str]:
+    async def _accept(self, request: Request) -> KvLease:
         assert request.prefill_result is not None
         try:
-            handoff = msgspec.convert(request.prefill_result.get("disaggregated_params"), Handoff)
+            handoff = msgspec.convert(request.prefill_result.get("disaggregated_params"), KvLease)
         except msgspec.ValidationError as error:
             raise HandoffRefused(f"it is malformed: {error}") from error
-        claim = self._claims.claim(handoff, prompt_checksum(request.token_ids))
+        claim = self._leases.claim(handoff, prompt_checksum(request.token_ids))
         claiming = self._background.start(claim)
         try:
-            return handoff, await asyncio.shield(claiming)
+            await asyncio.shield(claiming)
         except asyncio.CancelledError:
             self._background.start(self._give_up_after(claiming, handoff))
             raise
+        return handoff
 
-    async def _give_up_after(self, claiming: Awaitable[str], handoff: Handoff) -> None:
+    async def _give_up_after(self, claiming: Awaitable[None], handoff: KvLease) -> None:
         await asyncio.gather(claiming, return_exceptions=True)
-        await self._claims.give_up(handoff)
+        await self._leases.give_up(handoff)
 
-    async def _continue(
-        self, sequence: Sequence, handoff: Handoff, peer_name: str, send: Send
-    ) -> None:
+    async def _continue(self, sequence: Sequence, handoff: KvLease, send: Send) -> None:
         """The lease is ours. The pull releases it; if there is no pull, we do."""
         sequence.append(handoff.first_token)
         if sequence.finish_reason:
-            self._background.start(self._claims.give_up(handoff))
+            self._background.start(self._leases.give_up(handoff))
             send(token_chunk([handoff.first_token], sequence.finish_reason))
             return
         pulls: list[asyncio.Task[None]] = []
@@ -104,7 +105,7 @@ class DecodeWorker(Worker):
 
         async def pull(stream: Stream) -> None:
             assert self._puller
-            failure = await self._puller.pull(stream, handoff, peer_name)
+            failure = await self._puller.pull(stream, handoff)
             if failure and self.deployment.benchmark:
                 failures.append(failure)
                 stream.finished.set()
@@ -119,7 +120,7 @@ class DecodeWorker(Worker):
         finally:
             self.engine.remove(stream)
             if not pulls:
-                self._background.start(self._claims.give_up(handoff))
+                self._background.start(self._leases.give_up(handoff))
         if failures:
             self._fail_a_benchmark(failures[0])
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from splitserve.runtime.messages import Handoff
+from splitserve.runtime.messages import KvLease
 
 
 @dataclass(slots=True)
 class _Lease:
-    handoff: Handoff
+    handoff: KvLease
     prompt_checksum: int
     expires: float
     claimant: int | None = None
@@ -30,7 +30,7 @@ class LeaseTable:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def grant(self, handoff: Handoff, prompt_checksum: int, now: float) -> bool:
+    def grant(self, handoff: KvLease, prompt_checksum: int, now: float) -> bool:
         """False if the lease is no longer wanted, and the blocks are still the caller's."""
         if handoff.lease_id in self._released_early:
             return False
@@ -39,7 +39,7 @@ class LeaseTable:
         return True
 
     def claim(
-        self, handoff: Handoff, prompt_checksum: int, claimant: int, now: float
+        self, handoff: KvLease, prompt_checksum: int, claimant: int, now: float
     ) -> str | None:
         """Returns the reason for a refusal."""
         lease = self._leases.get(handoff.lease_id)

@@ -13,7 +13,7 @@ from splitserve.config.layout import Role
 from splitserve.engine.loop import Delivery
 from splitserve.engine.sequence import Sequence
 from splitserve.runtime.dynamo_adapter import Body, Runtime, Send
-from splitserve.runtime.messages import Claim, Handoff, LeaseAnswer, Release, Renewal, WorkerStatus
+from splitserve.runtime.messages import Claim, KvLease, LeaseAnswer, Release, Renewal, WorkerStatus
 from splitserve.runtime.requests import Request, token_chunk
 from splitserve.runtime.worker import Worker, prompt_checksum
 
@@ -56,9 +56,9 @@ class PrefillWorker(Worker):
             kv_bytes_received=0,
         )
 
-    def _lease(self, lease_id: str, sequence: Sequence) -> Handoff:
+    def _lease(self, lease_id: str, sequence: Sequence) -> KvLease:
         blocks, sequence.blocks = sequence.blocks, []
-        handoff = Handoff(
+        handoff = KvLease(
             lease_id=lease_id,
             prefill_id=self.instance_id,
             blocks=tuple(blocks),

@@ -3,7 +3,7 @@ from splitserve.runtime.child import Service, run_child
 
 
 def _make_router(deployment: Deployment) -> Service:
-    from router.component import Router  # Dynamo reads its settings on import
+    from router.service import Router  # Dynamo reads its settings on import
 
     return Router(deployment)
 

@@ -28,7 +28,11 @@ class Admission:
         self._traffic = traffic
 
     def check(
-        self, prompt_tokens: int, max_tokens: int, prefill: PoolLoad, decode: PoolLoad
+        self,
+        prompt_tokens: int,
+        max_tokens: int,
+        prefill: PoolLoad,
+        decode: PoolLoad,
     ) -> None:
         """An idle deployment refuses nothing, since waiting could not help."""
         deployment, bounds = self._deployment, self._deployment.bounds

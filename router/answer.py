@@ -6,11 +6,13 @@ from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.messages import StageTimes
 from splitserve.runtime.requests import BYPASS, token_chunk
 
+# These say where a request is prefilled, which only the router may decide.
+_ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve"})
+
 
 class Answer:
     def __init__(self, body: Body, max_tokens: int, send: Send) -> None:
-        # Only we may say where a request is prefilled.
-        self._body = {k: v for k, v in body.items() if k not in ("prefill_result", "splitserve")}
+        self._body = {key: value for key, value in body.items() if key not in _ROUTERS_KEYS}
         self._body["annotations"] = [a for a in body.get("annotations") or () if a != BYPASS]
         self.max_tokens = max_tokens
         self._send = send
@@ -20,7 +22,7 @@ class Answer:
         self.is_abandoned = False  # by the client
         self._arrived_at = self._first_at = self._last_at = time.monotonic()
         self._worker_times: dict[str, float] = {}
-        self._handoff_ms = 0.0
+        self._prefilled_at = self._handed_off_at = 0.0
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -47,16 +49,18 @@ class Answer:
         if "prefill_ms" not in self._worker_times:
             return None
         queue_ms, prefill_ms = self._worker_times["queue_ms"], self._worker_times["prefill_ms"]
+        prefilled_ms = (self._prefilled_at - self._arrived_at) * 1000
+        decoding_from = self._handed_off_at or self._prefilled_at
         return StageTimes(
-            route_ms=max(self.ttft_ms - queue_ms - prefill_ms, 0),
+            route_ms=max(prefilled_ms - queue_ms - prefill_ms, 0),
             queue_ms=queue_ms,
             prefill_ms=prefill_ms,
-            handoff_ms=self._handoff_ms,
-            decode_ms=max((self._last_at - self._first_at) * 1000 - self._handoff_ms, 0),
+            handoff_ms=(decoding_from - self._prefilled_at) * 1000,
+            decode_ms=max(self._last_at - decoding_from, 0) * 1000,
         )
 
-    def rest(self) -> Body:
-        """Sampling depends only on seed and position, so this continues exactly where we are."""
+    def remaining_request(self) -> Body:
+        """The request for the rest of the answer: what has been sent joins the prompt."""
         stops = (self._body.get("stop_conditions") or {}) | {"max_tokens": self.num_left}
         if least := stops.get("min_tokens"):
             stops["min_tokens"] = max(least - len(self._tokens), 0)
@@ -65,23 +69,32 @@ class Answer:
             "stop_conditions": stops,
         }
 
-    def handed_over(self) -> None:
-        if len(self._tokens) == 1:
-            self._handoff_ms = (time.monotonic() - self._first_at) * 1000
+    def note_prefill(self, chunk: Body) -> None:
+        """The prompt has been computed. Stages are timed on the way to the first token only."""
+        if not self._tokens:
+            self._prefilled_at = time.monotonic()
+            self._worker_times = chunk.get("engine_data") or {}
 
-    def extend(self, chunk: Body, token_ids: list[int], finish_reason: str | None) -> None:
-        """Pass tokens on. A worker's own usage is dropped: after a move it counts wrongly."""
-        token_ids = token_ids[: self.num_left]
+    def note_handoff(self) -> None:
+        """Decode has the KV."""
+        if len(self._tokens) <= 1:
+            self._handed_off_at = time.monotonic()
+
+    def relay(self, chunk: Body, finish_reason: str | None, skip: int = 0) -> int:
+        """Send the chunk's tokens after the first `skip`, and return how many those were.
+
+        A worker's own usage is dropped, since after a move it counts wrongly.
+        """
+        token_ids = (chunk.get("token_ids") or [])[skip : skip + self.num_left]
         if token_ids:
             self._last_at = time.monotonic()
             if not self._tokens:
                 self._first_at = self._last_at
-                self._worker_times = chunk.get("engine_data") or {}
             self._tokens += token_ids
         if finish_reason is None and not self.num_left:
             finish_reason = "length"
         if not token_ids and finish_reason is None:
-            return
+            return 0
         outgoing = token_chunk(token_ids, finish_reason)
         if finish_reason is not None:
             self.is_finished = True
@@ -91,3 +104,4 @@ class Answer:
                 outgoing["engine_data"] = stages.as_dict()
         if not self.is_abandoned:
             self._send(outgoing)
+        return len(token_ids)

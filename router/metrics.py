@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from router.tally import BUCKETS_S, Histogram
+from router.counters import BUCKETS_S, Histogram
 from splitserve.runtime.messages import RouterStatus, StageTimes, WorkerStatus
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]

@@ -17,7 +17,7 @@ from router.http.hold_off import HoldOff
 from router.http.options import dropped_option
 from router.http.responses import JSON, error_body, response
 from router.http.upstream import Upstream
-from splitserve.runtime.child import Background
+from splitserve.runtime.child import BackgroundTasks
 
 _MAX_HEADER_BYTES = 2**17
 _QUIET_S = 2.0
@@ -33,7 +33,7 @@ class Gate:
         self.metrics = metrics
         self.is_open = False
         self.connections: set[Client] = set()
-        self.background = Background()
+        self.background = BackgroundTasks()
         self.hold_off = HoldOff()
 
     @property

@@ -13,8 +13,8 @@ from router.http.options import body_limit_mb
 from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput, Unavailable
-from splitserve.runtime.child import LISTEN_FD, is_restart, together
-from splitserve.runtime.dynamo_adapter import Peers, Runtime
+from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
+from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
 from splitserve.runtime.dynamo_settings import is_loopback
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.ports import http_get, listen, reserve_port
@@ -33,12 +33,12 @@ class Frontend:
         limit = body_limit_mb(deployment.max_seq_len) * 2**20
         self._gate = Gate(self._port, limit, self._metrics)
         self._server: asyncio.Server | None = None
-        self._workers: list[Peers] = []
-        self._routers: list[Peers] = []
+        self._workers: list[EndpointClient] = []
+        self._routers: list[EndpointClient] = []
 
     async def run(self) -> None:
         runtime = Runtime(self._deployment.network)
-        await together(runtime.serve_http(self._deployment, self._port), self._open(runtime))
+        await run_together(runtime.serve_http(self._deployment, self._port), self._open(runtime))
 
     async def drain(self) -> None:
         self._gate.is_open = False
@@ -55,10 +55,10 @@ class Frontend:
 
     async def _open(self, runtime: Runtime) -> None:
         network = self._deployment.network
-        self._routers = [await runtime.peers(f"{network.router_namespace}.router.metrics")]
+        self._routers = [await runtime.client(f"{network.router_namespace}.router.metrics")]
         for component in ("prefill", "backend"):
             path = f"{network.worker_namespace}.{component}.status"
-            self._workers.append(await runtime.peers(path))
+            self._workers.append(await runtime.client(path))
         if is_restart():  # clients that wait in the backlog are better served late than refused
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_listed(), self._deployment.deadlines.silence_s)
@@ -74,8 +74,8 @@ class Frontend:
         """Dynamo's own routing would open with the first worker of each role."""
         namespace = self._deployment.network.worker_namespace
         for pool in self._deployment.layout.pools:
-            peers = await runtime.peers(f"{namespace}.{pool.role.component}.generate")
-            while len(peers.ids()) < pool.count:
+            client = await runtime.client(f"{namespace}.{pool.role.component}.generate")
+            while len(client.ids()) < pool.count:
                 await asyncio.sleep(0.02)
 
     async def _until_listed(self) -> None:
@@ -94,15 +94,15 @@ class Frontend:
         return render(workers, routers, self._gate.hold_off.num_refused) + (dynamo or b"")
 
 
-async def _ask_all(endpoints: list[Peers], kind: type[T]) -> dict[int, T]:
+async def _ask_all(endpoints: list[EndpointClient], kind: type[T]) -> dict[int, T]:
     """The answer of every instance that gives one in time."""
     answers = {}
 
-    async def ask(peers: Peers, instance_id: int) -> None:
+    async def ask(client: EndpointClient, instance_id: int) -> None:
         with contextlib.suppress(Unavailable):
-            answers[instance_id] = await peers.ask(instance_id, StatusQuery(), kind, _SCRAPE_S)
+            answers[instance_id] = await client.ask(instance_id, StatusQuery(), kind, _SCRAPE_S)
 
-    await asyncio.gather(*(ask(peers, each) for peers in endpoints for each in peers.ids()))
+    await asyncio.gather(*(ask(client, each) for client in endpoints for each in client.ids()))
     return answers
 
 

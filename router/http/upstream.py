@@ -4,22 +4,32 @@ import asyncio
 import contextlib
 import os
 import socket
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import httptools
 
 from router.http.responses import overload_message, overload_response
-
-if TYPE_CHECKING:
-    from router.http.gate import Client
 
 MAX_UNSENT_BYTES = 4 * 2**20
 # The server can give these without reading the body. It then closes, and does not say so.
 _EARLY_REFUSALS = (b"HTTP/1.1 404 ", b"HTTP/1.1 405 ", b"HTTP/1.1 415 ")
 
 
+class Downstream(Protocol):
+    """The client's connection, to which the answers go."""
+
+    transport: asyncio.Transport
+    is_ending: bool
+
+    def note_answer(self, status: int) -> None: ...
+
+    def note_overload(self, message: str) -> None: ...
+
+    def hang_up(self) -> None: ...
+
+
 class Upstream(asyncio.Protocol):
-    def __init__(self, client: "Client") -> None:
+    def __init__(self, client: Downstream) -> None:
         self._client = client
         self._parser = httptools.HttpResponseParser(self)
         self._held = self._held_body = b""  # a 400, until it is whole

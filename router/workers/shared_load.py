@@ -12,7 +12,7 @@ import nats
 from nats.aio.msg import Msg
 
 from router.workers.load import Load
-from router.workers.roster import Roster
+from router.workers.registry import WorkerRegistry
 
 _PERIOD_S = 0.05
 _REPEAT_S = 1.0
@@ -29,8 +29,8 @@ class _Share(msgspec.Struct, frozen=True):
 
 
 class SharedLoad:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
         self._name = uuid.uuid4().hex
         self._others: dict[str, tuple[float, dict[int, Load]]] = {}
 
@@ -55,7 +55,7 @@ class SharedLoad:
         sent, sent_at = b"", 0.0
         while True:
             now = time.monotonic()
-            loads = {member.instance_id: member.own for member in self._roster}
+            loads = {worker.instance_id: worker.own for worker in self._registry}
             share = msgspec.msgpack.encode(_Share(self._name, loads))
             if client.is_connected and (share != sent or now - sent_at > _REPEAT_S):
                 with contextlib.suppress(nats.errors.Error):
@@ -74,9 +74,9 @@ class SharedLoad:
             self._apply()
 
     def _apply(self) -> None:
-        for member in self._roster:
-            shares = (loads.get(member.instance_id, Load()) for _, loads in self._others.values())
-            member.others = sum(shares, Load())
+        for worker in self._registry:
+            shares = (loads.get(worker.instance_id, Load()) for _, loads in self._others.values())
+            worker.others = sum(shares, Load())
 
 
 async def _complain(error: Exception) -> None:

@@ -20,8 +20,8 @@ from splitserve.config.deployment import Deployment
 from splitserve.errors import RunFailed, SplitserveError
 from splitserve.files import read_json
 from splitserve.hub import locate
-from splitserve.runtime.collector import Collector
 from splitserve.runtime.dynamo_settings import dynamo_environment
+from splitserve.runtime.garbage import GarbageCollector
 from splitserve.runtime.messages import Poll, Report
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def run_child(
     exit_code = 0
     try:
         deployment = read_json(path, Deployment)
-        with_weights = needs_weights and deployment.backend == "embedded"
+        with_weights = needs_weights and deployment.basis == "measured"
         folder = locate(deployment.checkpoint, with_weights=with_weights)
         deployment = msgspec.structs.replace(deployment, checkpoint=str(folder))
         _set_dynamo_defaults(deployment)
@@ -93,7 +93,7 @@ def run_child(
     os._exit(exit_code)  # Dynamo's and NIXL's threads do not survive an orderly interpreter exit
 
 
-async def together(*parts: Awaitable[object]) -> None:
+async def run_together(*parts: Awaitable[object]) -> None:
     """Run things that should never end, and raise as soon as one does."""
     tasks = [asyncio.ensure_future(part) for part in parts]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -101,19 +101,19 @@ async def together(*parts: Awaitable[object]) -> None:
     raise RunFailed("Dynamo's runtime shut down, as it does when it loses its discovery lease")
 
 
-async def stay_listed(endpoint: "Endpoint", is_leaving: Callable[[], bool]) -> None:
+async def watch_registration(endpoint: "Endpoint", is_leaving: Callable[[], bool]) -> None:
     """Fail if discovery drops us: Dynamo never registers again, so only a restart helps."""
     if os.environ["DYN_DISCOVERY_BACKEND"] == "kubernetes":
         await asyncio.Future()  # it has no lease, and lists a pod only after its probe has passed
-    peers = await endpoint.peers()
+    client = await endpoint.client()
     missing_s = 0
     while missing_s <= _UNLISTED_S:
         await asyncio.sleep(1)
-        missing_s = 0 if is_leaving() or endpoint.instance_id in peers.ids() else missing_s + 1
+        missing_s = 0 if is_leaving() or endpoint.instance_id in client.ids() else missing_s + 1
     raise RunFailed("this process is no longer registered in discovery")
 
 
-class Background:
+class BackgroundTasks:
     """Tasks that outlive the request that began them. asyncio itself keeps only weak references."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ async def _live(service: Service, deployment: Deployment) -> None:
         except TimeoutError:
             _log.warning("requests were still running when the drain timed out")
 
-    collector = Collector(lambda: service.report(Poll()).in_flight)
+    collector = GarbageCollector(lambda: service.report(Poll()).in_flight)
     parts = [service.run(), drain(), collector.run()]
     if CONTROL_FD in os.environ:
         parts.append(_answer_supervisor(service, int(os.environ[CONTROL_FD])))

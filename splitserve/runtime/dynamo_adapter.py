@@ -53,7 +53,7 @@ class Call:
         self._context.stop_generating()
 
 
-class Peers:
+class EndpointClient:
     """The instances that serve one endpoint."""
 
     def __init__(self, client: Any) -> None:
@@ -93,8 +93,8 @@ class Endpoint:
     def instance_id(self) -> int:
         return int(self._endpoint.connection_id())
 
-    async def peers(self) -> Peers:
-        return Peers(await self._endpoint.client())
+    async def client(self) -> EndpointClient:
+        return EndpointClient(await self._endpoint.client())
 
     async def announce(self, deployment: Deployment, role: Role | None) -> None:
         """Offer the model: as a worker of this role, or with None as our router."""
@@ -183,8 +183,8 @@ class Runtime:
         """`path` is namespace.component.endpoint."""
         return Endpoint(self._endpoint(path), handler)
 
-    async def peers(self, path: str) -> Peers:
-        return Peers(await self._endpoint(path).client())
+    async def client(self, path: str) -> EndpointClient:
+        return EndpointClient(await self._endpoint(path).client())
 
     async def serve_http(self, deployment: Deployment, port: int) -> None:
         """Run the OpenAI frontend on loopback, for ever."""

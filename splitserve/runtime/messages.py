@@ -24,7 +24,7 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
         return None
 
 
-class Handoff(msgspec.Struct, frozen=True, kw_only=True):
+class KvLease(msgspec.Struct, frozen=True, kw_only=True):
     """Our `disaggregated_params`: where a prompt's KV waits, and the token that follows it."""
 
     lease_id: str
@@ -36,7 +36,7 @@ class Handoff(msgspec.Struct, frozen=True, kw_only=True):
 class Claim(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """A decode worker takes over a hand-off. The prefill worker checks every field."""
 
-    handoff: Handoff
+    handoff: KvLease
     prompt_checksum: int
     fingerprint: Fingerprint
     decode_id: int

@@ -21,8 +21,7 @@ _NEUTRAL = {
     "min_p": 0,
     "use_beam_search": False,
 }
-_SUPPORTED = ("temperature", "top_k", "top_p", "seed")
-_IN_TRTLLM = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "min_tokens")
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")  # every engine has these
 _FRONTENDS_OWN = "include_stop_str_in_output"
 _PUBLIC_NAMES = {
     "guided_decoding": "guided decoding (response_format, tool_choice, guided_*)",
@@ -38,7 +37,7 @@ class StopConditions(msgspec.Struct, frozen=True):
     stop_token_ids_hidden: list[int] | None = None
 
 
-class Instructions(msgspec.Struct, frozen=True):
+class PrefillOptions(msgspec.Struct, frozen=True):
     """From our router to our prefill worker, under a key that no client can set."""
 
     lease_id: str | None  # None when the request ends with its first token
@@ -53,7 +52,7 @@ class Request(msgspec.Struct, frozen=True):
     prefill_result: dict[str, Any] | None = None
     prompt_embeds: Any = None
     multi_modal_data: Any = None
-    splitserve: Instructions | None = None
+    splitserve: PrefillOptions | None = None
 
     def max_tokens(self, max_seq_len: int) -> int:
         """How long the answer may be. Refuses a request that the engines could not hold."""
@@ -67,14 +66,13 @@ class Request(msgspec.Struct, frozen=True):
             )
         return wanted or max_seq_len - prompt
 
-    def check_options(self, *, own_engine: bool = True) -> None:
-        """Refuse whatever our router, or our engine, would otherwise ignore."""
+    def check_options(self, supported: tuple[str, ...]) -> None:
+        """Refuse whatever the router or the engine would otherwise ignore."""
         given = self.sampling_options | ((self.extra_args or {}).get("sampling_options") or {})
         given |= {name: self.output_options.get(name) for name in ("logprobs", "prompt_logprobs")}
         given |= {"prompt_embeds": self.prompt_embeds, "images and audio": self.multi_modal_data}
         if not self.stop_conditions.ignore_eos:
             given["min_tokens"] = self.stop_conditions.min_tokens or None
-        supported = _SUPPORTED if own_engine else _SUPPORTED + _IN_TRTLLM
         for name, value in given.items():
             if name not in (*supported, _FRONTENDS_OWN) and value not in (None, _NEUTRAL.get(name)):
                 raise BadInput(
@@ -83,7 +81,7 @@ class Request(msgspec.Struct, frozen=True):
                 )
 
     def to_sequence(self, max_seq_len: int, vocab_size: int) -> Sequence:
-        self.check_options()
+        self.check_options(SAMPLING_OPTIONS)
         max_tokens = self.max_tokens(max_seq_len)
         if min(self.token_ids) < 0 or max(self.token_ids) >= vocab_size:
             raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")

@@ -1,7 +1,6 @@
 """What prefill and decode workers share: an engine, a NIXL agent, a heartbeat and a drain."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import zlib
@@ -14,13 +13,11 @@ import msgspec
 
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.model_config import read_model_config
-from splitserve.engine.emulated import EmulatedRunner
+from splitserve.engine.load import load_engine
 from splitserve.engine.loop import Engine
-from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Sequence
-from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
 from splitserve.errors import BadInput
-from splitserve.runtime.child import LAST_ARRIVALS_S, stay_listed, together
+from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.requests import Request, read_request
@@ -38,7 +35,7 @@ class Worker(ABC):
         self.deployment = deployment
         self.group = group
         self._vocab_size = read_model_config(Path(deployment.checkpoint)).vocab_size
-        self.runner, stepper = self._load()
+        self.runner, stepper = load_engine(deployment, group)
         self.engine = Engine(stepper, group)
         self.agent = KvAgent(self.runner.kv)
         self.fingerprint = Fingerprint(
@@ -76,11 +73,11 @@ class Worker(ABC):
         await endpoint.announce(self.deployment, role)
         self._endpoint = endpoint
         _log.info("%s worker %x is ready", role, self.instance_id)
-        await together(
+        await run_together(
             self.engine.run(),
             endpoint.serving,
             heartbeat.serving,
-            stay_listed(endpoint, lambda: self._draining),
+            watch_registration(endpoint, lambda: self._draining),
             self._leave_if_refused(endpoint),
             *handoffs,
         )
@@ -99,28 +96,6 @@ class Worker(ABC):
     def report(self, poll: Poll) -> Report:
         status = self._status()
         return Report(ready=status.state == "ready", in_flight=self._in_flight, worker=status)
-
-    def _load(self) -> tuple[Runner, Stepper]:
-        deployment, settings = self.deployment, self.group.engine
-        runner: Runner
-        if deployment.backend == "emulated":
-            # Many of these share the router's cores, and catch up after a delay: let it go first.
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            assert self.group.costs
-            runner = EmulatedRunner(settings.num_blocks, settings.block_size, self._vocab_size)
-            return runner, EmulatedStepper(runner, self.group.costs)
-        from splitserve.engine.load import load_runner
-
-        runner = load_runner(
-            Path(deployment.checkpoint),
-            weights=deployment.weights,
-            num_blocks=settings.num_blocks,
-            block_size=settings.block_size,
-            cuda=deployment.device != "cpu",
-            num_threads=deployment.shape(self.group).num_threads,
-        )
-        return runner, RealStepper(runner)
 
     async def _generate(self, body: Body, send: Send) -> None:
         request = read_request(body)

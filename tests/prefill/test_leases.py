@@ -2,11 +2,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefill.leases import LeaseTable
-from splitserve.runtime.messages import Handoff
+from splitserve.runtime.messages import KvLease
 
 
 def handoff(number):
-    return Handoff(lease_id=str(number), prefill_id=1, blocks=(number,), first_token=9)
+    return KvLease(lease_id=str(number), prefill_id=1, blocks=(number,), first_token=9)
 
 
 ACTIONS = st.tuples(

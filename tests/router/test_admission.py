@@ -31,7 +31,7 @@ def admission(layout, tpot_ms, answered, shape, **engine):
     traffic = Traffic()
     for count in answered:
         answer = Answer({"token_ids": [1] * shape[0]}, shape[1], lambda chunk: None)
-        answer.extend({}, [1] * count, None)
+        answer.relay({"token_ids": [1] * count}, None)
         traffic.enter(answer)
     return Admission(msgspec.structs.replace(deployment, groups=groups), traffic)
 

@@ -63,7 +63,7 @@ async def _serve(namespace):
     runtime = Runtime()
     while line := await asyncio.to_thread(sys.stdin.readline):
         component, instance_id, body = json.loads(line)
-        peers = await runtime.peers(f"{namespace}.{component}.generate")
+        peers = await runtime.client(f"{namespace}.{component}.generate")
         while instance_id not in peers.ids():
             await asyncio.sleep(0.01)
         call, chunks = peers.call(instance_id, body), []

@@ -138,7 +138,7 @@ def test_bad_input_gets_one_clear_message(tiny_model, tmp_path, monkeypatch, fla
 
 def test_help_and_the_router_load_nothing_heavy():
     script = (
-        "import sys, harness.cli.serve, harness.cli.status, router.component, "
+        "import sys, harness.cli.serve, harness.cli.status, router.service, "
         "router.http.service; print({'torch', 'numba', 'nixl_cu12', 'scipy'} & {*sys.modules})"
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -33,7 +33,7 @@ def zero(kv, blocks):
 
 def install(folder, role):
     os.environ.setdefault("DYN_LOG", "warn")
-    from decode.claims import Claims
+    from decode.lease_client import LeaseClient
     from decode.worker import DecodeWorker
     from splitserve.engine import load
     from splitserve.errors import BadInput
@@ -49,7 +49,7 @@ def install(folder, role):
         while is_held(point):
             time.sleep(0.005)
 
-    load_runner, read, claim = load.load_runner, KvAgent.read, Claims.claim
+    load_runner, read, claim = load.load_runner, KvAgent.read, LeaseClient.claim
 
     class FaultyRunner:
         def __init__(self, *arguments, **options):
@@ -70,10 +70,10 @@ def install(folder, role):
         if (folder / "corrupt").exists():
             zero(agent._kv, local_blocks)
 
-    async def faulty_claim(claims, handoff, checksum):
+    async def faulty_claim(leases, handoff, checksum):
         while is_held("claim"):
             await asyncio.sleep(0.005)
-        return await claim(claims, handoff, checksum)
+        return await claim(leases, handoff, checksum)
 
     async def faulty_generate(worker, *arguments, generate=DecodeWorker.generate):
         if (folder / "refuse").exists():
@@ -81,7 +81,7 @@ def install(folder, role):
         await generate(worker, *arguments)
 
     DecodeWorker.generate = faulty_generate
-    load.load_runner, KvAgent.read, Claims.claim = FaultyRunner, faulty_read, faulty_claim
+    load.load_runner, KvAgent.read, LeaseClient.claim = FaultyRunner, faulty_read, faulty_claim
 
 
 if "FAULTS" in os.environ and sys.orig_argv[2:4] in (["-m", "prefill"], ["-m", "decode"]):

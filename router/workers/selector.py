@@ -2,7 +2,7 @@
 
 import itertools
 
-from router.workers.member import Member
+from router.workers.handle import WorkerHandle
 from splitserve.config.deployment import Bounds, Deployment
 from splitserve.policy import routing
 
@@ -10,7 +10,7 @@ from splitserve.policy import routing
 _USUAL_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 
 
-class Chooser:
+class WorkerSelector:
     def __init__(self, deployment: Deployment) -> None:
         self._has_prefill = deployment.layout.prefill is not None
         self._is_hybrid = deployment.layout.is_hybrid
@@ -22,17 +22,22 @@ class Chooser:
         ]
         self._prefill_turns, self._decode_turns = itertools.count(), itertools.count()
 
-    def decode(self, members: list[Member]) -> Member:
-        loads = [member.load for member in members]
-        held, queued = [load.held for load in loads], [load.queued for load in loads]
-        return members[routing.choose_decode(held, queued, next(self._decode_turns))]
+    def prefill(self, workers: list[WorkerHandle]) -> WorkerHandle:
+        queued = [worker.own.queued + worker.others.queued for worker in workers]
+        return workers[routing.choose_prefill(queued, next(self._prefill_turns))]
 
-    def first(self, prompt_tokens: int, prefills: list[Member], decodes: list[Member]) -> Member:
+    def decode(self, workers: list[WorkerHandle]) -> WorkerHandle:
+        loads = [worker.load for worker in workers]
+        held, queued = [load.held for load in loads], [load.queued for load in loads]
+        return workers[routing.choose_decode(held, queued, next(self._decode_turns))]
+
+    def for_prompt(
+        self, prompt_tokens: int, prefills: list[WorkerHandle], decodes: list[WorkerHandle]
+    ) -> WorkerHandle:
         """The worker that is to compute this prompt, from either pool."""
         if not (self._has_prefill and prefills):
             return self.decode(decodes)
-        queued = [member.load.queued for member in prefills]
-        remote = prefills[routing.choose_prefill(queued, next(self._prefill_turns))]
+        remote = self.prefill(prefills)
         if not self._is_hybrid:
             return remote
         local = self.decode(decodes)

@@ -5,11 +5,11 @@ import contextlib
 from router.metrics import RouterMetrics
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput, Unavailable
-from splitserve.runtime.dynamo_adapter import Peers
+from splitserve.runtime.dynamo_adapter import EndpointClient
 from splitserve.runtime.messages import StatusQuery
 
 
-async def check_siblings(routers: Peers, own_id: int, deployment: Deployment) -> None:
+async def check_other_routers(routers: EndpointClient, own_id: int, deployment: Deployment) -> None:
     """Refuse a checkpoint path unlike theirs, since Dynamo would silently send us nothing.
 
     Of two routers that start together, the one with the lower id stays.

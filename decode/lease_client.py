@@ -4,61 +4,52 @@ import asyncio
 import contextlib
 from collections import defaultdict
 
+from decode.connections import PeerConnections
 from splitserve.config.deployment import Deadlines
 from splitserve.errors import Unavailable
-from splitserve.runtime.dynamo_adapter import Peers
-from splitserve.runtime.messages import Claim, Fingerprint, Handoff, LeaseAnswer, Release, Renewal
-from splitserve.runtime.transfer import KvAgent, TransferFailed
+from splitserve.runtime.dynamo_adapter import EndpointClient
+from splitserve.runtime.messages import Claim, Fingerprint, KvLease, LeaseAnswer, Release, Renewal
 
 
 class HandoffRefused(Exception):
     """The lease could not be had, or did not hold. Nothing may be decoded from it."""
 
 
-class Claims:
+class LeaseClient:
     def __init__(
         self,
-        renew: Peers,
-        release: Peers,
-        agent: KvAgent,
+        renew: EndpointClient,
+        release: EndpointClient,
+        connections: PeerConnections,
         fingerprint: Fingerprint,
         decode_id: int,
         deadlines: Deadlines,
     ) -> None:
         self._renew, self._release = renew, release
-        self._agent = agent
+        self._connections = connections
         self._fingerprint = fingerprint
         self._decode_id = decode_id
         self._deadlines = deadlines
-        self._held: dict[str, Handoff] = {}
-        self._peer_names: dict[int, str] = {}  # NIXL's name for each prefill worker
+        self._held: dict[str, KvLease] = {}
 
     def __len__(self) -> int:
         return len(self._held)
 
-    async def claim(self, handoff: Handoff, prompt_checksum: int) -> str:
-        """Take over the lease, and return the peer to read from. `release` must follow."""
-        peer_name = self._peer_names.get(handoff.prefill_id)
+    async def claim(self, handoff: KvLease, prompt_checksum: int) -> None:
+        """Take over the lease. `release` must follow."""
         claim = Claim(
             handoff=handoff,
             prompt_checksum=prompt_checksum,
             fingerprint=self._fingerprint,
             decode_id=self._decode_id,
-            wants_peer=peer_name is None,
+            wants_peer=handoff.prefill_id not in self._connections.known(),
         )
         answer = await self._ask(self._renew, handoff.prefill_id, claim)
         self._held[handoff.lease_id] = handoff
-        if peer_name is None:
-            assert answer.peer
-            try:
-                await asyncio.to_thread(self._agent.add_peer, answer.peer)
-            except TransferFailed as error:
-                await self.give_up(handoff)
-                raise HandoffRefused(str(error)) from error
-            peer_name = self._peer_names[handoff.prefill_id] = answer.peer.name
-        return peer_name
+        if answer.peer:
+            self._connections.add(handoff.prefill_id, answer.peer)
 
-    async def release(self, handoff: Handoff) -> None:
+    async def release(self, handoff: KvLease) -> None:
         """Raises unless the prefill worker confirms that the lease held until now."""
         try:
             message = Release(handoff.lease_id, self._decode_id)
@@ -66,14 +57,9 @@ class Claims:
         finally:
             self._held.pop(handoff.lease_id, None)
 
-    async def give_up(self, handoff: Handoff) -> None:
+    async def give_up(self, handoff: KvLease) -> None:
         with contextlib.suppress(HandoffRefused):  # then the lease expires by itself
             await self.release(handoff)
-
-    async def forget_peer(self, prefill_id: int) -> None:
-        """Drop a connection that has failed or is no longer needed. A later claim makes another."""
-        if name := self._peer_names.pop(prefill_id, None):
-            await asyncio.to_thread(self._agent.remove_peer, name)
 
     async def keep_renewing(self) -> None:
         while True:
@@ -87,10 +73,10 @@ class Claims:
             ]
             await asyncio.gather(*renewals, return_exceptions=True)
             in_use = {handoff.prefill_id for handoff in self._held.values()}
-            for gone in self._peer_names.keys() - in_use - set(self._renew.ids()):
-                await self.forget_peer(gone)
+            for gone in self._connections.known() - in_use - set(self._renew.ids()):
+                await self._connections.forget(gone)
 
-    async def _ask(self, endpoint: Peers, prefill_id: int, message: object) -> LeaseAnswer:
+    async def _ask(self, endpoint: EndpointClient, prefill_id: int, message: object) -> LeaseAnswer:
         try:
             answer = await endpoint.ask(prefill_id, message, LeaseAnswer, self._deadlines.call_s)
         except Unavailable as error:

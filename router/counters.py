@@ -20,7 +20,7 @@ class Histogram(msgspec.Struct):
         self.sum_s += time_ms / 1000
 
 
-class Tally:
+class RouterCounters:
     def __init__(self) -> None:
         self.completed = 0
         self.migrations = 0

@@ -16,7 +16,7 @@ _BLOCKS_A_REQUEST = 1000  # most are its tokens
 _PERIOD_S = 2.0
 
 
-class Collector:
+class GarbageCollector:
     """Collects when the heap's growth beyond what requests in flight explain has doubled."""
 
     def __init__(self, in_flight: Callable[[], int]) -> None:

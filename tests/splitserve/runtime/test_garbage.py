@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from splitserve.runtime.collector import Collector
+from splitserve.runtime.garbage import GarbageCollector
 
 
 class Cycle:
@@ -20,7 +20,7 @@ def only_our_collections():
 
 
 def test_cycles_are_freed_once_they_add_up():
-    collector = Collector(lambda: 0)
+    collector = GarbageCollector(lambda: 0)
     small = weakref.ref(Cycle(5000))
     collector.check()
     assert small()
@@ -30,7 +30,7 @@ def test_cycles_are_freed_once_they_add_up():
 
 
 def test_a_heap_that_is_in_use_is_not_searched_again_until_it_has_doubled():
-    collector, kept = Collector(lambda: 0), Cycle(100_000)
+    collector, kept = GarbageCollector(lambda: 0), Cycle(100_000)
     collector.check()
     cycle = weakref.ref(Cycle(50_000))
     collector.check()
@@ -42,7 +42,7 @@ def test_a_heap_that_is_in_use_is_not_searched_again_until_it_has_doubled():
 
 def test_growth_that_requests_explain_waits_until_they_have_gone():
     in_flight = 200
-    collector = Collector(lambda: in_flight)
+    collector = GarbageCollector(lambda: in_flight)
     cycle = weakref.ref(Cycle(100_000))
     collector.check()
     assert cycle()

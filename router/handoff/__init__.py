@@ -1,0 +1,20 @@
+"""How prefill and decode workers are called: one file for each engine's contract."""
+
+from router.handoff.contract import Handoff
+from router.handoff.leased import LeasedHandoff
+from router.handoff.sglang import SglangHandoff
+from router.handoff.trtllm import TrtllmHandoff
+from router.handoff.vllm import VllmHandoff
+from splitserve.config.spec import BackendName
+
+_HANDOFFS: dict[BackendName, type[Handoff]] = {
+    "embedded": LeasedHandoff,
+    "emulated": LeasedHandoff,
+    "trtllm": TrtllmHandoff,
+    "vllm": VllmHandoff,
+    "sglang": SglangHandoff,
+}
+
+
+def handoff_for(backend: BackendName) -> Handoff:
+    return _HANDOFFS[backend]()

@@ -1,0 +1,54 @@
+"""What differs between engines when one request is split over two workers.
+
+The defaults are Dynamo's own contract. Prefill is asked for one token and answers with
+`disaggregated_params`. Decode then gets the original request with those as its `prefill_result`.
+A `Handoff` only builds requests and states facts; `router/request_flow.py` makes the calls.
+"""
+
+from typing import ClassVar
+
+from splitserve.runtime.dynamo_adapter import Body
+from splitserve.runtime.messages import Release
+from splitserve.runtime.requests import BYPASS, SAMPLING_OPTIONS
+
+
+class Handoff:
+    # The request options that the engine obeys. Any other is refused.
+    options: ClassVar[tuple[str, ...]] = (
+        *SAMPLING_OPTIONS,
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+        "min_p",
+        "min_tokens",
+    )
+    # Workers send their status twice a second, and time each request's stages.
+    has_heartbeat: ClassVar[bool] = False
+    # Sampling depends only on seed and position, so every worker computes the same tokens.
+    is_deterministic: ClassVar[bool] = False
+    # Decode continues from prefill's token and repeats it. Otherwise it samples its own.
+    keeps_first_token: ClassVar[bool] = True
+    # Prefill waits for decode, so decode is called while prefill's stream is still open.
+    is_concurrent: ClassVar[bool] = False
+    # Prefill frees its KV only when decode fetches it, so decode is called even after a hang-up.
+    needs_decode_call: ClassVar[bool] = True
+    # A decode worker can compute a prompt itself.
+    decode_can_prefill: ClassVar[bool] = True
+
+    def can_split(self, max_tokens: int) -> bool:
+        """Whether a request for so many tokens may go to a prefill worker."""
+        return True
+
+    def local_request(self, body: Body) -> Body:
+        """For a worker that is to compute both the prompt and the answer."""
+        return body | {"annotations": [*body["annotations"], BYPASS]}
+
+    def prefill_request(self, body: Body, prefill_id: int) -> Body:
+        return body | {"stop_conditions": body["stop_conditions"] | {"max_tokens": 1}}
+
+    def decode_request(self, body: Body, disaggregated_params: object) -> Body:
+        return body | {"prefill_result": {"disaggregated_params": disaggregated_params}}
+
+    def release(self, prefill_request: Body, failed_decode_id: int | None) -> Release | None:
+        """The message that frees the KV of an unfinished hand-off, if the engine takes one."""
+        return None

@@ -1,0 +1,41 @@
+"""`dynamo.sglang`: both workers are called at once, and meet in a numbered room.
+
+Prefill answers immediately with its address, and computes only once decode has joined the room.
+Every token comes from decode. Cancelling either call frees that side's KV.
+"""
+
+import itertools
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+
+from router.handoff.contract import Handoff
+from splitserve.runtime.dynamo_adapter import Body
+
+
+class SglangHandoff(Handoff):
+    keeps_first_token = False
+    is_concurrent = True
+    needs_decode_call = False
+    decode_can_prefill = False
+
+    def __init__(self) -> None:
+        # Random starts keep apart the rooms of different workers and routers.
+        self._rooms: dict[int, Iterator[int]] = defaultdict(
+            lambda: itertools.count(secrets.randbits(62))
+        )
+
+    def local_request(self, body: Body) -> Body:
+        """Even an aggregated worker refuses Dynamo's marker for local prefill."""
+        return body
+
+    def prefill_request(self, body: Body, prefill_id: int) -> Body:
+        """Under attention-dp on N GPUs, the prompt runs on rank `room % N`.
+
+        Decode looks for it there, so no rank may be named. Consecutive rooms take ranks in turn.
+        """
+        room = {"bootstrap_room": next(self._rooms[prefill_id])}
+        return super().prefill_request(body, prefill_id) | {"bootstrap_info": room}
+
+    def decode_request(self, body: Body, disaggregated_params: object) -> Body:
+        return body | {"bootstrap_info": disaggregated_params}

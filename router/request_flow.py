@@ -1,0 +1,230 @@
+"""One request from top to bottom: check, admit, prefill, decode, relay.
+
+When a worker fails, the rest of the answer is requested again from prefill on.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from router.admission import PoolLoad
+from router.answer import Answer
+from router.state import RouterState
+from router.workers.handle import WorkerHandle
+from router.workers.registry import NoWorkers
+from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.runtime.dynamo_adapter import Body, Send
+from splitserve.runtime.requests import fresh_seed, read_request
+
+# Attempts in a row that yield no token. A request that kills its workers must not kill them all.
+_MAX_EMPTY_ATTEMPTS = 6
+_BACK_OFF_S = 0.05
+
+_log = logging.getLogger(__name__)
+
+
+async def serve_request(state: RouterState, body: Body, send: Send) -> None:
+    refusals = state.counters.refusals
+    try:
+        answer = _check(state, body, send)
+        _admit(state, answer)
+    except (BadInput, Overloaded) as error:
+        refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
+        raise
+    state.traffic.enter(answer)
+    try:
+        await RequestFlow(state, answer).run()
+    except (Unavailable, RunFailed):
+        refusals["unavailable"] += 1
+        raise
+    finally:
+        state.traffic.leave(answer)
+        if answer.is_finished:
+            state.counters.complete(answer)
+
+
+def _check(state: RouterState, body: Body, send: Send) -> Answer:
+    request = read_request(body)
+    request.check_options(state.handoff.options)
+    max_tokens = request.max_tokens(state.max_seq_len)
+    if state.handoff.is_deterministic and request.sampling_options.get("seed") is None:
+        body["sampling_options"] = request.sampling_options | {"seed": fresh_seed()}
+    return Answer(body, max_tokens, send)
+
+
+def _admit(state: RouterState, answer: Answer) -> None:
+    prefills, decodes = state.workers.prefill_workers(), state.workers.decode_workers()
+    state.admission.check(
+        answer.num_prompt_tokens, answer.max_tokens, _pool(prefills), _pool(decodes)
+    )
+
+
+def _pool(workers: list[WorkerHandle]) -> PoolLoad:
+    slowdown = sum(worker.slowdown for worker in workers) / len(workers) if workers else 1.0
+    return PoolLoad([worker.load for worker in workers], slowdown)
+
+
+class RequestFlow:
+    """An admitted request's calls to workers."""
+
+    def __init__(self, state: RouterState, answer: Answer) -> None:
+        self._state = state
+        self._handoff = state.handoff
+        self._answer = answer
+        self._is_handing_off = False  # from the prefill call until decode's first chunk
+
+    async def run(self) -> None:
+        if not self._handoff.needs_decode_call:
+            await self._attempt_until_finished()
+            return
+        task = self._state.background.start(self._attempt_until_finished())
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._answer.is_abandoned = True
+            if not self._is_handing_off:  # otherwise it ends once decode has fetched the KV
+                task.cancel()
+            with contextlib.suppress(BadInput, Unavailable, RunFailed):
+                await asyncio.shield(task)
+            raise
+
+    async def _attempt_until_finished(self) -> None:
+        answer, state, num_empty = self._answer, self._state, 0
+        while not (answer.is_finished or answer.is_abandoned):
+            num_before = len(answer)
+            try:
+                await self._attempt()
+            except Unavailable as error:
+                num_empty = 0 if len(answer) > num_before + 1 else num_empty + 1
+                is_final = isinstance(error, NoWorkers) or state.deployment.benchmark
+                if is_final or num_empty > _MAX_EMPTY_ATTEMPTS:
+                    raise
+                state.counters.migrations += 1
+                _log.warning("moving a request after %d tokens: %s", len(answer), error)
+                if num_empty > 1:
+                    await asyncio.sleep(_BACK_OFF_S * 2 ** (num_empty - 2))
+
+    async def _attempt(self) -> None:
+        """Choose the worker that computes the prompt, in either pool."""
+        state, handoff, body = self._state, self._handoff, self._answer.remaining_request()
+        decodes = await state.workers.wait_for_decode_workers()
+        prefills = state.workers.prefill_workers()
+        if state.has_prefill_pool and not prefills:
+            if state.deployment.benchmark:
+                layout = state.deployment.layout
+                raise RunFailed(
+                    f"no prefill worker is left, and a benchmark measures only {layout}"
+                )
+            if not handoff.decode_can_prefill:
+                prefills = await state.workers.wait_for_prefill_workers()
+        if prefills and not handoff.decode_can_prefill:
+            return await self._split(state.selector.prefill(prefills), body)
+        if not handoff.can_split(self._answer.num_left):
+            prefills = []
+        worker = state.selector.for_prompt(len(body["token_ids"]), prefills, decodes)
+        if worker in prefills:
+            return await self._split(worker, body)
+        state.counters.local_prefills += state.has_prefill_pool
+        return await self._decode(worker, handoff.local_request(body))
+
+    async def _split(self, prefill: WorkerHandle, body: Body) -> None:
+        """The router owns the hand-off until a decode worker has it, and else gives it back."""
+        state, answer, num_before = self._state, self._answer, len(self._answer)
+        request = self._handoff.prefill_request(body, prefill.instance_id)
+        failed_decode_id = None
+
+        async def decode(disaggregated_params: object) -> None:
+            nonlocal failed_decode_id
+            worker = state.selector.decode(await state.workers.wait_for_decode_workers())
+            try:
+                continuation = self._handoff.decode_request(body, disaggregated_params)
+                await self._decode(worker, continuation, num_repeated=len(answer) - num_before)
+            except Unavailable:
+                failed_decode_id = worker.instance_id
+                raise
+
+        self._is_handing_off = True
+        try:
+            if self._handoff.is_concurrent:
+                await self._prefill_beside(prefill, request, decode)
+            else:
+                disaggregated_params = await self._prefill(prefill, request)
+                if not answer.is_finished:
+                    await decode(disaggregated_params)
+        finally:
+            self._is_handing_off = False
+            may_be_unclaimed = not answer.is_finished and len(answer) <= num_before + 1
+            if may_be_unclaimed and (release := self._handoff.release(request, failed_decode_id)):
+                state.workers.release(prefill, release)
+
+    async def _prefill(self, worker: WorkerHandle, request: Body) -> object:
+        """Run the prompt, and return what decode needs in order to fetch its KV."""
+        answer, handoff, disaggregated_params = self._answer, self._handoff, None
+        async with worker.call(request, queued=len(request["token_ids"])) as call:
+            while disaggregated_params is None and not answer.is_finished:
+                chunk, finish_reason = await call.next_chunk()
+                disaggregated_params = chunk.get("disaggregated_params")
+                answer.note_prefill(chunk)
+                if finish_reason == "length":  # the one token that prefill was asked for
+                    finish_reason = None
+                is_last = handoff.keeps_first_token and (finish_reason or answer.num_left == 1)
+                if is_last or self._state.streams_first_token:
+                    answer.relay(chunk, finish_reason)
+            if handoff.needs_decode_call and disaggregated_params is not None:
+                await call.drain()  # stopping the call sooner would abort the hand-off
+        return disaggregated_params
+
+    async def _prefill_beside(
+        self,
+        worker: WorkerHandle,
+        request: Body,
+        decode: Callable[[object], Coroutine[Any, Any, None]],
+    ) -> None:
+        """Run `decode` while prefill's call is open. Neither may be left waiting for the other."""
+        address: asyncio.Future[object] = asyncio.Future()
+
+        async def prefill() -> None:
+            async with worker.call(request, queued=len(request["token_ids"])) as call:
+                chunk, _ = await call.next_chunk()
+                address.set_result(chunk.get("disaggregated_params"))
+                await call.drain()
+
+        async def decode_at_address() -> None:
+            await decode(await asyncio.shield(address))
+
+        tasks = prefilling, decoding = [*map(asyncio.create_task, (prefill(), decode_at_address()))]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if prefilling.done() and self._is_handing_off:
+                prefilling.result()
+            await decoding
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _decode(self, worker: WorkerHandle, request: Body, num_repeated: int = 0) -> None:
+        """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
+        answer = self._answer
+        held = answer.num_prompt_tokens + len(answer)
+        queued = 0 if self._is_handing_off else held
+        async with worker.call(request, queued=queued, held=held) as call:
+            chunk, finish_reason = await call.next_chunk()
+            while not (chunk.get("token_ids") or finish_reason):
+                chunk, finish_reason = await call.next_chunk()
+            if self._is_handing_off:
+                self._is_handing_off = False
+                answer.note_handoff()
+            else:
+                answer.note_prefill(chunk)
+            if answer.is_abandoned:
+                return
+            # On a GPU a recomputed token may differ. The client's stands, so ask again after it.
+            must_match = num_repeated and self._handoff.is_deterministic
+            if must_match and chunk["token_ids"][:1] != [answer.last_token]:
+                return
+            call.add_tokens(answer.relay(chunk, finish_reason, skip=num_repeated))
+            while not answer.is_finished:
+                call.add_tokens(answer.relay(*await call.next_chunk()))

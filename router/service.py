@@ -1,0 +1,100 @@
+"""The router process. To Dynamo's frontend it looks like one aggregated worker."""
+
+import asyncio
+import functools
+import logging
+
+import msgspec
+
+from router.metrics import RouterMetrics
+from router.other_routers import check_other_routers
+from router.request_flow import serve_request
+from router.state import RouterState
+from router.workers.shared_load import SharedLoad
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
+from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
+from splitserve.runtime.messages import Poll, Report, RouterStatus
+
+_log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(self, deployment: Deployment) -> None:
+        self._state = RouterState(deployment)
+        self._shared = SharedLoad(self._state.workers)
+        self._endpoint: Endpoint | None = None  # set once the model is announced
+        self._is_open = self._draining = False
+
+    async def run(self) -> None:
+        network = self._state.deployment.network
+        runtime = Runtime(network)
+        metrics = runtime.serve(f"{network.router_namespace}.router.metrics", self._metrics)
+        parts = [self._state.workers.run(runtime), self._serve(runtime, metrics), metrics.serving]
+        if network.nats:
+            parts.append(self._shared.run(network.nats, network.namespace))
+        await run_together(*parts)
+
+    async def drain(self) -> None:
+        self._draining = True
+        if self._endpoint:
+            await self._endpoint.withdraw()
+            await asyncio.sleep(LAST_ARRIVALS_S)
+            while self._state.traffic.in_flight:
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)  # for the last chunks to leave
+
+    def report(self, poll: Poll) -> Report:
+        if poll.deployment:
+            self._state.adopt(poll.deployment)
+        status = self._status()
+        ready = self._endpoint is not None and status.decode_workers > 0
+        return Report(ready=ready, in_flight=status.in_flight, router=status)
+
+    async def _serve(self, runtime: Runtime, metrics: Endpoint) -> None:
+        routers = await metrics.client()
+        while not self._can_open():
+            await asyncio.sleep(0.02)
+        deployment = self._state.deployment
+        if not is_restart():  # asking our dead predecessor would only delay the recovery
+            await check_other_routers(routers, metrics.instance_id, deployment)
+        self._is_open = True
+        path = f"{deployment.network.router_namespace}.router.generate"
+        endpoint = runtime.serve(path, functools.partial(serve_request, self._state))
+        await endpoint.announce(deployment, None)
+        self._endpoint = endpoint
+        _log.info("routing for %s", deployment.layout)
+        await run_together(endpoint.serving, watch_registration(endpoint, lambda: self._draining))
+
+    def _can_open(self) -> bool:
+        """At first, one whole replica of the layout is needed. After a crash, any decode worker."""
+        layout, workers = self._state.deployment.layout, self._state.workers
+        num_decode = len(workers.decode_workers())
+        if is_restart():
+            return num_decode > 0
+        missing = layout.prefill and len(workers.prefill_workers()) < layout.prefill.count
+        return num_decode >= layout.decode.count and not missing
+
+    async def _metrics(self, body: Body, send: Send) -> None:
+        counters, checkpoint = self._state.counters, self._state.deployment.checkpoint
+        status = self._status()
+        metrics = RouterMetrics(status, counters.ttft, counters.tpot, checkpoint, self._is_open)
+        send(msgspec.to_builtins(metrics))
+
+    def _status(self) -> RouterStatus:
+        state, counters = self._state, self._state.counters
+        loads = [worker.load for worker in state.workers]
+        return RouterStatus(
+            in_flight=state.traffic.in_flight,
+            queued_tokens=sum(load.queued for load in loads),
+            held_tokens=sum(load.held for load in loads),
+            num_routers=self._shared.num_routers,
+            prefill_workers=len(state.workers.prefill_workers()),
+            decode_workers=len(state.workers.decode_workers()),
+            refused_workers=tuple(state.workers.refusals),
+            completed=counters.completed,
+            migrations=counters.migrations,
+            local_prefills=counters.local_prefills,
+            refusals=dict(counters.refusals),
+            stages=counters.stages if state.handoff.has_heartbeat else None,
+        )

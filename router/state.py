@@ -1,0 +1,31 @@
+"""What all of a router's requests share."""
+
+from router.admission import Admission
+from router.counters import RouterCounters
+from router.handoff import handoff_for
+from router.traffic import Traffic
+from router.workers.registry import WorkerRegistry
+from router.workers.selector import WorkerSelector
+from splitserve.config.deployment import Deployment
+from splitserve.runtime.child import BackgroundTasks
+
+
+class RouterState:
+    def __init__(self, deployment: Deployment) -> None:
+        self.handoff = handoff_for(deployment.backend)
+        self.workers = WorkerRegistry(deployment, has_heartbeat=self.handoff.has_heartbeat)
+        self.traffic = Traffic()
+        self.counters = RouterCounters()
+        self.background = BackgroundTasks()
+        self.adopt(deployment)
+
+    def adopt(self, deployment: Deployment) -> None:
+        """Take a new layout. Requests under way follow it from their next attempt."""
+        self.deployment = deployment
+        self.has_prefill_pool = deployment.layout.prefill is not None
+        self.max_seq_len = deployment.max_seq_len
+        self.streams_first_token = (
+            self.handoff.keeps_first_token and not deployment.groups[-1].holds_first_token
+        )
+        self.selector = WorkerSelector(deployment)
+        self.admission = Admission(deployment, self.traffic)

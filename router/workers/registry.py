@@ -1,0 +1,157 @@
+"""Which workers exist, and which may be given requests."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from router.workers.handle import WorkerHandle
+from splitserve.config.deployment import Deployment
+from splitserve.errors import Unavailable
+from splitserve.runtime.child import BackgroundTasks
+from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
+from splitserve.runtime.messages import Fingerprint, Release, StatusQuery, WorkerStatus
+
+_TICK_S = 0.1
+_COMPONENTS = ("prefill", "backend")
+
+_log = logging.getLogger(__name__)
+
+
+class WorkerRegistry:
+    """Discovery says who has joined. A heartbeat says, ten times sooner, who has stopped."""
+
+    def __init__(self, deployment: Deployment, *, has_heartbeat: bool) -> None:
+        self._has_heartbeat = has_heartbeat
+        self._deployment = deployment
+        self._workers: dict[str, dict[int, WorkerHandle]] = {name: {} for name in _COMPONENTS}
+        self._endpoints: dict[tuple[str, str], EndpointClient] = {}
+        self._listeners: dict[WorkerHandle, asyncio.Task[None]] = {}
+        self._background = BackgroundTasks()
+        self._fingerprint: Fingerprint | None = None
+        self.refusals: deque[str] = deque(maxlen=16)
+
+    def __iter__(self) -> Iterator[WorkerHandle]:
+        for workers in self._workers.values():
+            yield from workers.values()
+
+    def prefill_workers(self) -> list[WorkerHandle]:
+        return self._usable("prefill")
+
+    def decode_workers(self) -> list[WorkerHandle]:
+        return self._usable("backend")
+
+    async def wait_for_prefill_workers(self) -> list[WorkerHandle]:
+        return self.prefill_workers() or await self._wait_for("prefill", self.prefill_workers)
+
+    async def wait_for_decode_workers(self) -> list[WorkerHandle]:
+        return self.decode_workers() or await self._wait_for("decode", self.decode_workers)
+
+    def release(self, prefill: WorkerHandle, release: Release) -> None:
+        """Give a lease back, without waiting. If the message is lost, the lease expires."""
+
+        async def ask() -> None:
+            with contextlib.suppress(Unavailable):
+                await self._endpoints["prefill", "release"].ask(
+                    prefill.instance_id, release, dict, self._deployment.deadlines.call_s
+                )
+
+        self._background.start(ask())
+
+    async def run(self, runtime: Runtime) -> None:
+        namespace = self._deployment.network.worker_namespace
+        paths = [(name, endpoint) for name in _COMPONENTS for endpoint in ("generate", "status")]
+        for path in (*paths, ("prefill", "release")):
+            self._endpoints[path] = await runtime.client(".".join((namespace, *path)))
+        while True:
+            for component in _COMPONENTS:
+                self._refresh(component)
+            slept_at = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+            # Time in which this process was stalled does not count as a worker's silence.
+            late_s = max(time.monotonic() - slept_at - _TICK_S, 0)
+            for worker in self:
+                worker.heard_at = min(worker.heard_at + late_s, time.monotonic())
+
+    async def _wait_for(
+        self, role: str, usable: Callable[[], list[WorkerHandle]]
+    ) -> list[WorkerHandle]:
+        vacancy_s = self._deployment.deadlines.vacancy_s
+        deadline = time.monotonic() + vacancy_s
+        while not (workers := usable()):
+            if time.monotonic() > deadline:
+                raise NoWorkers(f"there has been no {role} worker for {vacancy_s:g} s")
+            await asyncio.sleep(_TICK_S)
+        return workers
+
+    def _usable(self, component: str) -> list[WorkerHandle]:
+        now = time.monotonic()
+        usable = [worker for worker in self._workers[component].values() if worker.is_usable]
+        return [worker for worker in usable if worker.avoid_until < now] or usable
+
+    def _refresh(self, component: str) -> None:
+        workers, client = self._workers[component], self._endpoints[component, "generate"]
+        listed, deadlines = set(client.ids()), self._deployment.deadlines
+        has_heartbeat = self._has_heartbeat
+        for instance_id in listed - workers.keys():
+            worker = workers[instance_id] = WorkerHandle(instance_id, client)
+            if has_heartbeat:
+                self._listeners[worker] = self._background.start(self._listen(component, worker))
+        for worker in list(workers.values()):
+            is_listed = worker.instance_id in listed
+            if not has_heartbeat and is_listed:
+                worker.heard_at = time.monotonic()
+            # Without a heartbeat, a worker that has left discovery may be draining or frozen.
+            patience_s = deadlines.silence_s if has_heartbeat else deadlines.drain_s
+            state = worker.status.state if worker.status else None
+            is_lost = time.monotonic() - worker.heard_at > patience_s or state == "stalled"
+            if is_lost:
+                worker.abort_calls()
+            worker.is_usable = is_listed and not is_lost and (state == "ready" or not has_heartbeat)
+            if not is_listed and not worker.deadlines:
+                del workers[worker.instance_id]
+                if has_heartbeat:
+                    self._listeners.pop(worker).cancel()
+
+    async def _listen(self, component: str, worker: WorkerHandle) -> None:
+        client = self._endpoints[component, "status"]
+        while True:
+            call = client.call(worker.instance_id, msgspec.to_builtins(StatusQuery(repeat=True)))
+            try:
+                while True:
+                    async with asyncio.timeout(self._deployment.deadlines.frozen_s):
+                        beat = await call.next()
+                    if beat is None:
+                        break
+                    status = msgspec.convert(beat, WorkerStatus)
+                    if worker.status is None and (refusal := self._refusal_of(status)):
+                        return await self._refuse(client, worker, refusal)
+                    worker.status, worker.heard_at = status, time.monotonic()
+            except (Unavailable, TimeoutError):
+                pass
+            finally:
+                call.stop()
+            worker.status, worker.is_usable = None, False
+            await asyncio.sleep(2 * _TICK_S)
+
+    def _refusal_of(self, status: WorkerStatus) -> str | None:
+        """The first worker to join sets what the others must match."""
+        assert status.fingerprint
+        if self._fingerprint is None or not any(worker.status for worker in self):
+            self._fingerprint = status.fingerprint
+        return status.fingerprint.difference(self._fingerprint)
+
+    async def _refuse(self, client: EndpointClient, worker: WorkerHandle, refusal: str) -> None:
+        self.refusals.append(f"worker {worker.instance_id:x} was refused: {refusal}")
+        _log.error("%s", self.refusals[-1])
+        with contextlib.suppress(Unavailable):
+            call_s = self._deployment.deadlines.call_s
+            await client.ask(worker.instance_id, StatusQuery(refusal=refusal), dict, call_s)
+
+
+class NoWorkers(Unavailable):
+    """A pool has stayed empty, so trying again would not help."""
