@@ -61,6 +61,10 @@ class Backend(ABC):
             return None
         return "cpu" if device == "cpu" else "gpu"
 
+    def block_multiple(self, device: Device) -> int:
+        """The tokens in a KV block must be a multiple of this."""
+        return 1
+
     def is_exact(self, device: Device) -> bool:
         """Whether a request gets the same tokens in any layout, and in any batch."""
         return False

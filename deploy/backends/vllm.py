@@ -20,7 +20,7 @@ from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
 _USUAL_LARGEST_GRAPH = 512  # tokens; larger steps run without a CUDA graph unless we say
-_BLOCK_MULTIPLE = 16
+_CPU_BLOCK_MULTIPLE = 32
 
 _FIXED = {
     "model": set_with("--checkpoint"),
@@ -58,9 +58,12 @@ class Vllm(NvidiaBackend):
     usual_startup_s = 120.0
     can_send_first_token_early = False  # decode samples its own
 
+    def block_multiple(self, device: Device) -> int:
+        return _CPU_BLOCK_MULTIPLE if device == "cpu" else 16
+
     def check_spec(self, spec: Spec) -> None:
-        if spec.block_size and spec.block_size % _BLOCK_MULTIPLE:
-            raise BadInput(f"--block-size {spec.block_size}: vLLM needs a multiple of 16")
+        if (spec.block_size or 0) % (multiple := self.block_multiple(spec.device)):
+            raise BadInput(f"--block-size {spec.block_size}: vLLM needs a multiple of {multiple}")
         if spec.device != "cpu":
             super().check_spec(spec)
         elif spec.weights not in (None, "bf16") or spec.kv_dtype == "fp8" or spec.speculation:
@@ -135,8 +138,11 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 
 def _on_cpu(group: WorkerGroup) -> dict[str, Any]:
+    block_size = max(group.engine.block_size, _CPU_BLOCK_MULTIPLE)
+    num_blocks = -(-group.engine.num_blocks * group.engine.block_size // block_size)
     return {
-        "num_gpu_blocks_override": group.engine.num_blocks + 1,  # one is never handed out
+        "block_size": block_size,
+        "num_gpu_blocks_override": num_blocks + 1,  # one is never handed out
         # Without a size vLLM claims nearly all of the machine's memory. The blocks override it.
         "kv_cache_memory_bytes": 2**28,
         "enforce_eager": True,  # compiling takes minutes, and needs a C++ compiler

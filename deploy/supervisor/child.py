@@ -16,7 +16,7 @@ from splitserve.runtime.child import RESTARTED
 from splitserve.runtime.messages import Poll, Report
 
 _POLL_S = 1.0
-_STARTING_POLL_S = 0.05
+_STARTING_POLL_S = {"control": 0.05, "connect": 0.05, "health": 0.25}
 _FIRST_BACK_OFF_S = 0.1
 _LONGEST_BACK_OFF_S = 30.0
 # A child that has served this long has ended its run of crashes.
@@ -127,7 +127,7 @@ class Child:
                 self._ready_at = self._ready_at or time.monotonic()
             elif self._ready_at:
                 self.state = "stalled" if is_stalled else "waiting" if report else "silent"
-            period_s = _POLL_S if self._ready_at else _STARTING_POLL_S
+            period_s = _POLL_S if self._ready_at else _STARTING_POLL_S[self._launch.probe]
             await asyncio.sleep(max(began + period_s - time.monotonic(), 0))
             is_unwell = is_stalled or (report is None and (has_answered or process.is_stopped()))
             unwell_s = unwell_s + min(time.monotonic() - began, _POLL_S) if is_unwell else 0

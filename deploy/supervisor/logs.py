@@ -17,15 +17,19 @@ _PIPE_BYTES = 2**18
 _ESCAPE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 # Dynamo writes these for every request, whatever its log level.
 _PER_REQUEST = re.compile(rb"\bINFO\b.*\brequest_id=")
+# And these for each of our own health checks, while a worker loads.
+_PER_POLL = re.compile(rb"tower_http::trace::on_failure: .*Status code: 503")
 # Dynamo quotes a request that it cannot parse, and with it the prompt.
 _QUOTED = re.compile(rb'\b(string|variant|field) (\\*"|`).*')
 _ERROR = re.compile(r"^error: |^[\w.]*(Error|Exception)\b|\bERROR\b|: error: ")
+# vLLM's last exception only points at that of its engine's process.
+_POINTS_ABOVE = "See root cause above"
 
 
 class Log(asyncio.Protocol):
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.tail: deque[str] = deque(maxlen=40)
+        self.tail: deque[str] = deque(maxlen=200)
         self.ended = asyncio.Event()
         self._partial = b""
         self._pipe: asyncio.ReadTransport | None = None
@@ -49,12 +53,16 @@ class Log(asyncio.Protocol):
 
     def last_error(self) -> str:
         """The child's own account of its failure."""
-        errors = [line for line in self.tail if _ERROR.search(line)]
+        errors = [line for line in self.tail if _ERROR.search(line) and _POINTS_ABOVE not in line]
         return (errors or list(self.tail) or ["it wrote nothing"])[-1].removeprefix("error: ")
 
     def _keep(self, lines: list[bytes]) -> None:
         plain = (_ESCAPE.sub(b"", line[:_MAX_LINE_BYTES]) for line in lines if line.strip())
-        kept = [_QUOTED.sub(rb"\1 ...", line) for line in plain if not _PER_REQUEST.search(line)]
+        kept = [
+            _QUOTED.sub(rb"\1 ...", line)
+            for line in plain
+            if not (_PER_REQUEST.search(line) or _PER_POLL.search(line))
+        ]
         if not kept:
             return
         self.tail.extend(line.decode(errors="replace") for line in kept)

@@ -28,3 +28,13 @@ def test_lines_that_trickle_in_are_all_kept(tmp_path):
         return log.path.read_text()
 
     assert asyncio.run(trickle()).splitlines() == [f"line {number}" for number in range(30)]
+
+
+def test_an_engines_own_error_is_found_behind_health_checks_and_pointers_to_it(tmp_path):
+    log = Log(tmp_path / "worker.log")
+    poll = b"ERROR tower_http::trace::on_failure: response failed classification=Status code: 503\n"
+    log.data_received(b"ValueError: no common block size\n" + b"  File x\n" * 60 + poll * 500)
+    log.data_received(b"RuntimeError: Engine core initialization failed. See root cause above.\n")
+    log.data_received(poll)
+    assert log.last_error() == "ValueError: no common block size"
+    assert "503" not in log.path.read_text()
