@@ -1,0 +1,115 @@
+"""Is what was planned served? `python -m benchmarks.planned_load [CASE]`, on emulated workers.
+
+Only the commands are used, with default settings: `plan`, `serve`, `resplit`, and `bench`, which
+runs LoadGen. Each layout gets 90% of its planned rate and then three times it. Then the deployment
+is resplit into it from another layout, and gets the 90% again. Goodput counts the requests that
+arrived in the second half of the overload and met both bounds.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.table import Row, record
+from splitserve.config.layout import parse_layout
+
+COMMAND = Path(sys.executable).with_name("splitserve")
+MACHINE = ("--device", "rtx-pro-6000", "--devices", "8")
+# Each case's traffic, and its layouts. None stands for the best hybrid.
+CASES = {
+    "interactive": (("--scenario", "interactive"), ("2P+6D", "8A")),
+    "server": (("--scenario", "server"), ("8A", "3P+5D")),
+    "hybrid": (("--workload", "3000:200", "--tpot-ms", "60"), (None,)),
+}
+DURATION_S = 60
+FEWEST_QUERIES = 1500  # with fewer, LoadGen's p99 allows next to no late query
+
+
+def printed(*words):
+    """`bench` ends with 1 when a run is not valid, and still prints it."""
+    done = subprocess.run([COMMAND, *map(str, words), "--json"], capture_output=True, text=True)
+    if not done.stdout:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)
+
+
+class Case:
+    def __init__(self, name, traffic):
+        self.name = name
+        self._flags = ("--model", "llama2-70b", *traffic)
+
+    def plan(self, layout):
+        if layout is None:
+            rows = printed("plan", *self._flags, *MACHINE)["layouts"]
+            layout = next(row["layout"] for row in rows if parse_layout(row["layout"]).is_hybrid)
+        return printed("plan", *self._flags, *MACHINE, "--layout", layout)["layouts"][0]
+
+    @contextlib.contextmanager
+    def serving(self, layout):
+        """Yields the endpoint and the state folder."""
+        with tempfile.TemporaryDirectory() as state:
+            words = ("serve", *self._flags, *MACHINE, "--layout", layout, "--backend", "emulated")
+            words += ("--port", "0", "--state-dir", state, "--json")
+            with subprocess.Popen([COMMAND, *words], stdout=subprocess.PIPE, text=True) as server:
+                try:
+                    if not server.stdout.readline():
+                        sys.exit(f"{layout} did not start")
+                    yield printed("status", "--state-dir", state)["url"], state
+                finally:
+                    server.terminate()
+
+    def offer(self, url, qps):
+        with tempfile.TemporaryDirectory() as out:
+            length = ("--min-duration-s", DURATION_S, "--min-queries", FEWEST_QUERIES)
+            flags = (*self._flags, *length, "--backend", "emulated", "--out", out)
+            trial = printed("bench", "--url", url, "--qps", qps, *flags)
+        print(f"{qps:.1f}/s: {trial['reason']}", *trial["notes"], file=sys.stderr)
+        return trial
+
+
+def within_plan(measure, trial, prefix=""):
+    ours = (
+        f"{prefix}{'VALID' if trial['valid'] else 'INVALID'}, {trial['num_refused']:,} of "
+        f"{trial['num_queries']:,} refused; p99 TTFT {trial['ttft_p99_ms']:,.0f} ms, "
+        f"TPOT {trial['tpot_p99_ms']:.1f} ms"
+    )
+    return Row(measure, ours, "", "", "", "VALID, none refused", "emulated")
+
+
+def fresh_rows(case, plan, url):
+    title = f"{plan['layout']}, {case.name}, planned at {plan['qps']:.1f} requests/s"
+    within = within_plan(f"{title}: at 90%", case.offer(url, 0.9 * plan["qps"]))
+    goodput = case.offer(url, 3 * plan["qps"])["steady_goodput_qps"]
+    ours, ratio = f"{goodput:.1f} requests/s", f"{goodput / plan['qps']:.2f}x"
+    return [within, Row("... goodput at 3x", ours, "the plan", "", ratio, "0.95x", "emulated")]
+
+
+def resplit_row(case, plan, url, state):
+    before = printed("status", "--state-dir", state)["layout"]
+    status = printed("resplit", "--layout", plan["layout"], "--state-dir", state)
+    settings = "the plan's settings; " if status["groups"] == plan["groups"] else "OTHER settings; "
+    trial = case.offer(url, 0.9 * plan["qps"])
+    return within_plan(f"... at 90%, after `resplit` from {before}", trial, settings)
+
+
+def rows_of(name):
+    traffic, layouts = CASES[name]
+    case = Case(name, traffic)
+    plans = [case.plan(layout) for layout in layouts]
+    rows = {}
+    # Each deployment ends as the next one's layout, so that no layout is started twice.
+    for plan, following in zip(plans, plans[1:] + plans[:1], strict=True):
+        with case.serving(plan["layout"]) as (url, state):
+            rows[plan["layout"], 0] = fresh_rows(case, plan, url)
+            if following is plan:
+                printed("resplit", "--layout", "8A", "--state-dir", state)
+            rows[following["layout"], 1] = [resplit_row(case, following, url, state)]
+    return [row for plan in plans for part in (0, 1) for row in rows[plan["layout"], part]]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        record(f"planned_load {name}", rows_of(name))
