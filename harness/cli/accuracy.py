@@ -11,9 +11,9 @@ from harness.cli.flags import DEPLOYMENT_KEYS, add_json_argument, add_spec_argum
 from harness.mlperf import accuracy
 from harness.mlperf.accuracy import Accuracy, Reference
 from harness.mlperf.accuracy_log import answers_of, read_accuracy_log, verify_test06
+from harness.mlperf.external import connect_external
 from harness.mlperf.progress import to_stderr
-from harness.mlperf.records import owning
-from harness.mlperf.served import reach
+from harness.mlperf.records import locked_folder
 from harness.results import RESULTS_FILE, read_results
 from harness.sweep.accuracy_run import AccuracyRun
 from harness.sweep.deployment import Groups
@@ -78,7 +78,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
         raise BadInput("give a folder for the logs with --out")
     endpoint = layout = groups = None
     if args.url:
-        endpoint, spec = reach(args.url, spec_from(args), args.served_model, to_stderr)
+        endpoint, spec = connect_external(args.url, spec_from(args), args.served_model, to_stderr)
     else:
         spec, layout, groups = _what_to_start(args)
     if spec.backend == "emulated":
@@ -98,7 +98,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
         stall_s=args.stall_s,
         say=to_stderr,
     )
-    with owning(args.out):
+    with locked_folder(args.out):
         if endpoint:
             return job.of_endpoint(endpoint)
         assert layout

@@ -16,11 +16,11 @@ from harness.cli.flags import (
     spec_from,
 )
 from harness.mlperf.endpoint import KEY_VARIABLES
+from harness.mlperf.external import connect_external
 from harness.mlperf.logs import Summary, read_summary
 from harness.mlperf.progress import to_stderr
 from harness.mlperf.records import Performance
-from harness.mlperf.served import reach
-from harness.mlperf.trial import DEFAULT_MAX_STREAMS, Conduct
+from harness.mlperf.trial import DEFAULT_MAX_STREAMS, TrialOptions
 from harness.mlperf.user_conf import with_user_conf
 from harness.sweep.bench import bench
 from harness.sweep.budget import parse_budget
@@ -76,14 +76,14 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput("give a folder for the logs with --out")
     spec, qps = spec_from(args), args.qps
     parse_budget(spec.budget)
-    endpoint, spec = reach(args.url, spec, args.served_model, to_stderr)
+    endpoint, spec = connect_external(args.url, spec, args.served_model, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
         qps = qps or (None if args.start_qps else conf_qps)
     workload = load_workload(spec)
     for note in workload.notes:
         to_stderr(note)
-    conduct = Conduct(
+    options = TrialOptions(
         max_streams=math.ceil(args.max_streams),
         stall_s=args.stall_s,
         waits_when_busy=spec.scenario == "offline",
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         args.out,
         qps=qps,
         start_qps=args.start_qps,
-        conduct=conduct,
+        options=options,
         say=to_stderr,
     )
     print(to_json(result) if args.json else _in_words(result, args.out), end="")

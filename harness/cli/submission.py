@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.cli.flags import add_json_argument
 from harness.mlperf.pairing import pair_runs
-from harness.mlperf.records import owning
+from harness.mlperf.records import locked_folder
 from harness.mlperf.submission import Names, write_submission
 from splitserve.errors import BadInput
 from splitserve.files import to_json
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         benchmark=args.benchmark,
     )
     pairs = pair_runs(args.folders)
-    with owning(args.out):
+    with locked_folder(args.out):
         written = write_submission(pairs, names, described, args.out)
     if args.json:
         print(to_json(written), end="")

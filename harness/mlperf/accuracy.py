@@ -10,11 +10,11 @@ import numpy as np
 
 from harness.mlperf import rouge
 from harness.mlperf.accuracy_log import Ids, Test06, read_accuracy_log, verify_test06
+from harness.mlperf.accuracy_targets import OFFICIAL, Check, as_reference, check_scores, within
 from harness.mlperf.endpoint import Endpoint
-from harness.mlperf.gate import OFFICIAL, Check, as_reference, gate, within
 from harness.mlperf.job import Mode
-from harness.mlperf.progress import Say, ticker
-from harness.mlperf.trial import Conduct, generate_load
+from harness.mlperf.progress import Say, progress_printer
+from harness.mlperf.trial import TrialOptions, generate_load
 from harness.models import checkpoint_of, weights_of
 from harness.workload.tokenizer import load_tokenizer
 from harness.workload.workload import Workload
@@ -26,7 +26,7 @@ ACCURACY_RECORD = "accuracy.json"
 ACCURACY_FOLDER, TEST06_FOLDER, REFERENCE_FOLDER = "accuracy", "TEST06", "reference"
 SCORES_FILE, TEST06_FILE = "accuracy.txt", "verify_accuracy.txt"
 DEFAULT_TARGET = 99.0
-# Latency is not judged, so LoadGen issues quickly and `Conduct.max_streams` sets the pace.
+# Latency is not judged, so LoadGen issues quickly and `TrialOptions.max_streams` sets the pace.
 _ISSUE_QPS = 1000.0
 
 Answers = Mapping[int, Ids]
@@ -81,17 +81,17 @@ def collect(
     workload: Workload,
     folder: Path,
     mode: Mode,
-    conduct: Conduct,
+    options: TrialOptions,
     say: Say,
 ) -> None:
     """Leave LoadGen's logs of an accuracy or TEST06 run in `folder`."""
     shutil.rmtree(folder, ignore_errors=True)
-    conduct = replace(conduct, on_progress=ticker(say), waits_when_busy=True)
-    tally = generate_load(endpoint, spec, workload, _ISSUE_QPS, folder, mode, conduct)
-    if tally.ending != "finished":
-        raise (BadInput if tally.ending == "refused" else RunFailed)(tally.failure)
-    if tally.num_one_token:
-        say(f"  {tally.num_one_token:,} answers had one token, which LoadGen logs as an error")
+    options = replace(options, on_progress=progress_printer(say), waits_when_busy=True)
+    stats = generate_load(endpoint, spec, workload, _ISSUE_QPS, folder, mode, options)
+    if stats.ending != "finished":
+        raise (BadInput if stats.ending == "refused" else RunFailed)(stats.failure)
+    if stats.num_one_token:
+        say(f"  {stats.num_one_token:,} answers had one token, which LoadGen logs as an error")
 
 
 def eos_ids_of(spec: Spec) -> Collection[int]:
@@ -130,12 +130,12 @@ def judge_answers(
     if reference:
         name, same = reference.name, _count_same(answers, reference)
         theirs = rouge.score(reference.answers, workload.references, tokenizer)
-        checks = gate(scores, as_reference(theirs), target)
+        checks = check_scores(scores, as_reference(theirs), target)
         # Any answers reach 99% of nothing, so a reference that scores nothing must be matched.
         if (launched and reference.must_equal(spec)) or not theirs.rouge1:
             checks.append(within("same_answers", same, len(answers), 1.0))
     elif official and workload.official:
-        name, checks = "MLPerf", gate(scores, official.scores, target)
+        name, checks = "MLPerf", check_scores(scores, official.scores, target)
         checks.append(within("gen_num", scores.gen_num, len(workload), 1.0))
     else:
         notes.append("Not gated: there is no reference. Give an earlier run with --reference.")

@@ -1,4 +1,4 @@
-"""The load generator's process: one job on stdin, progress and a tally on stdout.
+"""The load generator's process: one job on stdin, progress and a stats on stdout.
 
 LoadGen reads its configuration once a process, cannot be stopped, and writes to the working
 directory. So each run has a process and a folder of its own, and a lost run simply exits.
@@ -19,7 +19,7 @@ import mlperf_loadgen as loadgen
 import msgspec
 import uvloop
 
-from harness.mlperf.driver import Driver
+from harness.mlperf.client import LoadClient
 from harness.mlperf.job import AUDIT_CONF, USER_CONF, Job
 from harness.mlperf.stream import Answer
 
@@ -48,39 +48,39 @@ def _send(message: msgspec.Struct) -> None:
 async def _run(job: Job) -> None:
     if job.replay_s is None:
         responder = _Responder(job)
-        driver = Driver(job, responder.first_token, responder.done)
-        issuing = asyncio.to_thread(_run_loadgen, job, driver, asyncio.get_running_loop())
+        client = LoadClient(job, responder.first_token, responder.done)
+        issuing = asyncio.to_thread(_run_loadgen, job, client, asyncio.get_running_loop())
     else:
-        driver = Driver(job, lambda *_: None, lambda *_: None)
-        issuing = _replay(job.replay_s, driver)
+        client = LoadClient(job, lambda *_: None, lambda *_: None)
+        issuing = _replay(job.replay_s, client)
     tasks: list[asyncio.Future[Any]] = [
-        asyncio.ensure_future(work) for work in (issuing, driver.watch(_send))
+        asyncio.ensure_future(work) for work in (issuing, client.watch(_send))
     ]
-    await asyncio.wait([*tasks, driver.ended], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([*tasks, client.ended], return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         if task.done() and (error := task.exception()):
-            driver.stop("failed", f"the load generator failed: {error!r}")
-    driver.stop("finished")
-    _send(driver.ended.result())
+            client.stop("failed", f"the load generator failed: {error!r}")
+    client.stop("finished")
+    _send(client.ended.result())
     os._exit(0)
 
 
-async def _replay(arrivals_s: list[float], driver: Driver) -> None:
+async def _replay(arrivals_s: list[float], client: LoadClient) -> None:
     """A trace's own schedule. As under LoadGen, latency runs from the scheduled time."""
     start_s = monotonic()
     for query, arrival_s in enumerate(arrivals_s):
         while (wait_s := start_s + arrival_s - monotonic()) > 0:
             await asyncio.sleep(max(wait_s, 0.001))
-        driver.issue([(query, query)], start_s + arrival_s)
-    while driver.num_done < len(arrivals_s):
+        client.issue([(query, query)], start_s + arrival_s)
+    while client.num_done < len(arrivals_s):
         await asyncio.sleep(0.01)
 
 
-def _run_loadgen(job: Job, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+def _run_loadgen(job: Job, client: LoadClient, loop: asyncio.AbstractEventLoop) -> None:
     def issue(samples: list[Any]) -> None:
         # This is LoadGen's thread, where an exception is a segfault and a delay is a late query.
         queries = [(sample.id, sample.index) for sample in samples]
-        loop.call_soon_threadsafe(driver.issue, queries, monotonic())
+        loop.call_soon_threadsafe(client.issue, queries, monotonic())
 
     settings = loadgen.TestSettings()
     settings.scenario = getattr(loadgen.TestScenario, job.loadgen_scenario)

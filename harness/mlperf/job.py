@@ -41,14 +41,14 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
     num_late: int
 
 
-class Spread(msgspec.Struct, frozen=True):
+class LatencyStats(msgspec.Struct, frozen=True):
     mean_ms: float
     p99_ms: float
     at_percentile_ms: float
     num_late: int
 
 
-class Tally(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """The load generator's own count, which is all there is when LoadGen did not finish."""
 
     ending: Literal["finished", "hopeless", "failed", "refused"]
@@ -58,8 +58,8 @@ class Tally(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     num_issued: int
     num_done: int
     num_tokens: int
-    ttft: Spread | None
-    tpot: Spread | None
+    ttft: LatencyStats | None
+    tpot: LatencyStats | None
     peak_open: int
     mean_open: float
     num_one_token: int  # answers that have no TPOT

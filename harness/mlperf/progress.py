@@ -15,8 +15,8 @@ def to_stderr(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def ticker(say: Say) -> Callable[[Progress, int], None]:
-    """A `Conduct.on_progress` that speaks less often as a run grows long."""
+def progress_printer(say: Say) -> Callable[[Progress, int], None]:
+    """A `TrialOptions.on_progress` that speaks less often as a run grows long."""
     due_s = _FIRST_INTERVAL_S
 
     def tick(now: Progress, num_queries: int) -> None:

@@ -59,7 +59,7 @@ class TrialFolders:
 
 
 @contextmanager
-def owning(folder: Path) -> Iterator[None]:
+def locked_folder(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other commands out of it for as long as this process lives."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ import msgspec
 
 from harness.mlperf import accuracy
 from harness.mlperf.accuracy_log import CUT_MARK
-from harness.mlperf.gate import OFFICIAL
+from harness.mlperf.accuracy_targets import OFFICIAL
 from harness.mlperf.job import USER_CONF
 from harness.mlperf.logs import ACCURACY_FILE, DETAIL_FILE, SUMMARY_FILE
 from harness.mlperf.pairing import Pair

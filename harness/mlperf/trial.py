@@ -14,7 +14,7 @@ import numpy as np
 
 from harness.mlperf import rules
 from harness.mlperf.endpoint import Endpoint, list_models, negotiate, served_name
-from harness.mlperf.job import AUDIT_CONF, USER_CONF, Job, Mode, Progress, Tally
+from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClientStats, Job, Mode, Progress
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
 from harness.mlperf.user_conf import loadgen_model, loadgen_scenario, user_conf
 from harness.mlperf.verdict import Trial, judge
@@ -40,7 +40,7 @@ _TEST06_SETTINGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conduct:
+class TrialOptions:
     """How a run is carried out, as opposed to what it asks."""
 
     stops_early: bool = False  # give up once too many queries are late to pass
@@ -62,15 +62,15 @@ def run_trial(
     workload: Workload,
     qps: float,
     folder: Path,
-    conduct: Conduct | None = None,
+    options: TrialOptions | None = None,
 ) -> Trial:
     """A performance run at `qps` (in Offline, the rate expected), with its logs in `folder`."""
     endpoint = connect(endpoint, spec) if isinstance(endpoint, str) else endpoint
     start_s = monotonic()
-    tally = generate_load(endpoint, spec, workload, qps, folder, "performance", conduct)
-    has_summary = tally.ending == "finished" and not is_replayed(spec, workload)
+    stats = generate_load(endpoint, spec, workload, qps, folder, "performance", options)
+    has_summary = stats.ending == "finished" and not is_replayed(spec, workload)
     summary = read_summary(folder / SUMMARY_FILE) if has_summary else None
-    return judge(spec, workload, qps, tally, summary, wall_s=monotonic() - start_s)
+    return judge(spec, workload, qps, stats, summary, wall_s=monotonic() - start_s)
 
 
 def is_replayed(spec: Spec, workload: Workload) -> bool:
@@ -85,9 +85,9 @@ def generate_load(
     qps: float,
     folder: Path,
     mode: Mode,
-    conduct: Conduct | None = None,
-) -> Tally:
-    conduct = conduct or Conduct()
+    options: TrialOptions | None = None,
+) -> ClientStats:
+    options = options or TrialOptions()
     is_timed = mode == "performance"
     num_queries = {"accuracy": len(workload), "test06": TEST06_QUERIES}.get(mode)
     num_queries = num_queries or rules.run_length(spec, workload, qps)
@@ -102,7 +102,7 @@ def generate_load(
     if not replays:
         _write_settings(spec, workload, qps, len(rows), mode, folder)
     bounds = bounds_of(spec) if is_timed and spec.scenario != "offline" else None
-    gives_up = bounds is not None and conduct.stops_early
+    gives_up = bounds is not None and options.stops_early
     with tempfile.TemporaryFile(dir=folder) as bodies:
         job = Job(
             spec=_with_absolute_checkpoint(spec),
@@ -116,12 +116,12 @@ def generate_load(
             replay_s=arrival_times(workload, qps, num_queries).tolist() if replays else None,
             bounds=bounds,
             max_late=rules.max_late(num_queries, spec.percentile) if gives_up else None,
-            max_streams=None if bounds else conduct.max_streams,
-            waits_when_busy=conduct.waits_when_busy,
+            max_streams=None if bounds else options.max_streams,
+            waits_when_busy=options.waits_when_busy,
             tokenizes_text=not is_timed and not endpoint.gives_ids,
-            stall_s=conduct.stall_s or _usual_stall_s(spec),
+            stall_s=options.stall_s or _usual_stall_s(spec),
         )
-        return _run_generator(job, folder, lambda now: conduct.on_progress(now, num_queries))
+        return _run_generator(job, folder, lambda now: options.on_progress(now, num_queries))
 
 
 def _usual_stall_s(spec: Spec) -> float:
@@ -188,8 +188,8 @@ def _write_bodies(
     return [places[row] for row in rows]
 
 
-def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], None]) -> Tally:
-    decode = msgspec.json.Decoder(Progress | Tally).decode
+def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], None]) -> ClientStats:
+    decode = msgspec.json.Decoder(Progress | ClientStats).decode
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(
@@ -208,7 +208,7 @@ def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], Non
             child.stdin.flush()
             for line in child.stdout:
                 message = decode(line)
-                if isinstance(message, Tally):
+                if isinstance(message, ClientStats):
                     return message
                 on_progress(message)
         except BrokenPipeError:
@@ -218,3 +218,6 @@ def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], Non
         errors.seek(0)
         last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]
         raise RunFailed(f"the load generator died: {last_words[0] if last_words else child.wait()}")
+
+
+Conduct = TrialOptions  # the former name, until the benchmarks have changed over

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from harness.mlperf import rules
-from harness.mlperf.job import Spread, Tally
+from harness.mlperf.job import ClientStats, LatencyStats
 from harness.mlperf.logs import Latencies, Summary
 from harness.models import PRESETS, bounds_of
 from harness.results import LoadPoint
@@ -71,26 +71,26 @@ def judge(
     spec: Spec,
     workload: Workload,
     qps: float,
-    tally: Tally,
+    stats: ClientStats,
     summary: Summary | None,
     *,
     wall_s: float,
 ) -> Trial:
     """`summary` is None for a run that was replayed or did not finish."""
     bounds, is_offline = bounds_of(spec), spec.scenario == "offline"
-    ttft = _merged(tally.ttft, summary.ttft if summary else None, bounds)
+    ttft = _merged(stats.ttft, summary.ttft if summary else None, bounds)
     # LoadGen gives a one-token answer a negative TPOT, which spoils its statistics.
-    trusts_tpot = summary is not None and not tally.num_one_token
-    tpot = _merged(tally.tpot, summary.tpot if summary and trusts_tpot else None, bounds)
-    outcome, reason = _outcome(spec, tally, summary, ttft, tpot)
-    is_finished = tally.ending == "finished"
+    trusts_tpot = summary is not None and not stats.num_one_token
+    tpot = _merged(stats.tpot, summary.tpot if summary and trusts_tpot else None, bounds)
+    outcome, reason = _outcome(spec, stats, summary, ttft, tpot)
+    is_finished = stats.ending == "finished"
     if summary:
         tokens_per_s, completed_qps = summary.tokens_per_s, summary.completed_qps
     else:
-        span_s = tally.last_issued_done_s if is_finished else tally.elapsed_s
-        tokens_per_s, completed_qps = tally.num_tokens / span_s, tally.num_done / span_s
-    saturation = _saturation(tally, None if is_offline else bounds)
-    oddities = _oddities(tally)
+        span_s = stats.last_issued_done_s if is_finished else stats.elapsed_s
+        tokens_per_s, completed_qps = stats.num_tokens / span_s, stats.num_done / span_s
+    saturation = _saturation(stats, None if is_offline else bounds)
+    answer_notes = _answer_notes(stats)
     replayed = [_REPLAY_NOTE] if workload.arrivals_s is not None and not is_offline else []
     ttft_share = ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0
     tpot_share = tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0
@@ -105,22 +105,24 @@ def judge(
         tpot_mean_ms=tpot.mean_ms if tpot else None,
         ttft_at_percentile_ms=ttft.at_percentile_ms if ttft else None,
         tpot_at_percentile_ms=tpot.at_percentile_ms if tpot else None,
-        num_queries=tally.num_issued,
+        num_queries=stats.num_issued,
         outcome=outcome,
         reason=reason,
-        notes=(*saturation, *oddities, *_backlog(summary), *replayed),
-        official=not (departures(spec, workload) or oddities or replayed),
+        notes=(*saturation, *answer_notes, *_backlog(summary), *replayed),
+        official=not (departures(spec, workload) or answer_notes or replayed),
         saturated=bool(saturation),
-        generator_cpu_share=tally.cpu_share,
-        peak_streams=tally.peak_open,
-        uncontended=tally.peak_open <= 1 or tally.mean_open < 0.3,
+        generator_cpu_share=stats.cpu_share,
+        peak_streams=stats.peak_open,
+        uncontended=stats.peak_open <= 1 or stats.mean_open < 0.3,
         pressure=max(ttft_share, tpot_share),
         tightest="TPOT" if tpot_share > ttft_share else "TTFT" if ttft else None,
         wall_s=wall_s,
     )
 
 
-def _merged(ours: Spread | None, loadgens: Latencies | None, bounds: Bounds) -> Spread | None:
+def _merged(
+    ours: LatencyStats | None, loadgens: Latencies | None, bounds: Bounds
+) -> LatencyStats | None:
     """LoadGen's figures, wherever its summary has them."""
     if ours is None or loadgens is None:
         return ours
@@ -134,27 +136,31 @@ def _merged(ours: Spread | None, loadgens: Latencies | None, bounds: Bounds) -> 
 
 
 def _outcome(
-    spec: Spec, tally: Tally, summary: Summary | None, ttft: Spread | None, tpot: Spread | None
+    spec: Spec,
+    stats: ClientStats,
+    summary: Summary | None,
+    ttft: LatencyStats | None,
+    tpot: LatencyStats | None,
 ) -> tuple[Outcome, str]:
-    if tally.ending == "failed" or tally.ending == "refused":
-        return tally.ending, tally.failure
-    if summary and summary.num_errors > tally.num_one_token:
+    if stats.ending == "failed" or stats.ending == "refused":
+        return stats.ending, stats.failure
+    if summary and summary.num_errors > stats.num_one_token:
         return "failed", f"LoadGen logged {summary.num_errors} errors: see its detail log"
-    if summary and tally.num_one_token == tally.num_done:
+    if summary and stats.num_one_token == stats.num_done:
         return "refused", "no answer had two tokens, and LoadGen counts no shorter one"
     if summary and spec.scenario == "offline":
         if summary.valid:
-            return "valid", f"{tally.num_done:,} samples in {tally.elapsed_s:.0f} s"
-        took = f"it took {tally.elapsed_s:.1f} s of the {summary.min_duration_s:g} s required"
+            return "valid", f"{stats.num_done:,} samples in {stats.elapsed_s:.0f} s"
+        took = f"it took {stats.elapsed_s:.1f} s of the {summary.min_duration_s:g} s required"
         return "too short", f"{took}: expect more than {summary.completed_qps:.3g} queries/s"
-    bounds, count = bounds_of(spec), tally.num_issued
+    bounds, count = bounds_of(spec), stats.num_issued
     latencies = [("TTFT", ttft, bounds.ttft_ms), ("TPOT", tpot, bounds.tpot_ms)]
     num_late, name, bound_ms, at_percentile_ms = max(
         ((each.num_late, name, ms, each.at_percentile_ms) for name, each, ms in latencies if each),
         key=lambda late: (late[0], late[3] / late[2]),
     )
     late = f"{name}: {num_late:,} of {count:,} queries over {bound_ms:g} ms"
-    if tally.ending == "hopeless":
+    if stats.ending == "hopeless":
         return "too slow", f"{late}, so the run was stopped early"
     allowed = rules.max_late(count, bounds.percentile)
     if summary.valid if summary else allowed is not None and num_late <= allowed:
@@ -168,13 +174,13 @@ def _outcome(
     return "too slow", f"{late}, where {allowed or 0} may be"
 
 
-def _saturation(tally: Tally, bounds: Bounds | None) -> list[str]:
+def _saturation(stats: ClientStats, bounds: Bounds | None) -> list[str]:
     lag_ms = max(_SMALLEST_LAG_MS, _SATURATED_LAG_SHARE * bounds.ttft_ms) if bounds else None
-    if tally.cpu_share < _SATURATED_CPU_SHARE and (lag_ms is None or tally.lag_p99_ms < lag_ms):
+    if stats.cpu_share < _SATURATED_CPU_SHARE and (lag_ms is None or stats.lag_p99_ms < lag_ms):
         return []
     return [
-        f"The load generator was saturated: it used {tally.cpu_share:.0%} of a core and ran "
-        f"{tally.lag_p99_ms:.0f} ms behind at p99, so the server may be faster than measured. "
+        f"The load generator was saturated: it used {stats.cpu_share:.0%} of a core and ran "
+        f"{stats.lag_p99_ms:.0f} ms behind at p99, so the server may be faster than measured. "
         "Give it a free core, or stream more tokens a chunk."
     ]
 
@@ -191,20 +197,20 @@ def _backlog(summary: Summary | None) -> list[str]:
     ]
 
 
-def _oddities(tally: Tally) -> list[str]:
+def _answer_notes(stats: ClientStats) -> list[str]:
     counted = {
         "had fewer than two tokens: they have no TPOT, and LoadGen logs an error for each and "
-        "leaves it out of tokens/s": tally.num_one_token,
+        "leaves it out of tokens/s": stats.num_one_token,
         "did not have the length asked for: does the endpoint honour ignore_eos?": (
-            tally.num_wrong_length
+            stats.num_wrong_length
         ),
-        "used a cached prompt, which MLPerf forbids": tally.num_cached,
+        "used a cached prompt, which MLPerf forbids": stats.num_cached,
         "came with neither token ids nor usage, so a chunk was counted as one token": (
-            tally.num_uncounted
+            stats.num_uncounted
         ),
     }
     return [
-        f"{count:,} of {tally.num_done:,} answers {what}{'' if what.endswith('?') else '.'}"
+        f"{count:,} of {stats.num_done:,} answers {what}{'' if what.endswith('?') else '.'}"
         for what, count in counted.items()
         if count
     ]

@@ -14,7 +14,7 @@ from harness.mlperf.accuracy import Accuracy, Reference
 from harness.mlperf.accuracy_log import answers_of, read_accuracy_log
 from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.progress import Say
-from harness.mlperf.trial import Conduct, connect
+from harness.mlperf.trial import TrialOptions, connect
 from harness.resolve import localize
 from harness.sweep.deployment import Groups, deployment_of, streams_to_fill
 from harness.workload.workload import Workload
@@ -43,38 +43,38 @@ class AccuracyRun:
         if not (self.scores or endpoint.gives_ids):
             raise BadInput(_NO_IDS)
         run = replace(self, test06=self.test06 and endpoint.gives_ids)
-        run._collect(endpoint, self._conduct(256))
+        run._collect(endpoint, self._options(256))
         return run._judge(None, self.reference, () if run.test06 == self.test06 else (_NO_IDS,))
 
     def of_layout(self, layout: Layout, groups: Groups) -> Accuracy:
         spec, reference = self.spec, self.reference
-        with self._serving(layout, groups) as (endpoint, conduct):
-            self._collect(endpoint, conduct)
+        with self._serving(layout, groups) as (endpoint, options):
+            self._collect(endpoint, options)
         if self.scores and not (reference or self.workload.official) and layout.prefill:
             tp = layout.decode.tp
             aggregated = Layout(None, Pool(Role.AGGREGATED, layout.num_devices // tp, tp))
             logs = self.folder / accuracy.REFERENCE_FOLDER
-            with self._serving(aggregated, None) as (endpoint, conduct):
+            with self._serving(aggregated, None) as (endpoint, options):
                 self.say(f"Answering {len(self.workload):,} samples, for the reference")
-                accuracy.collect(endpoint, spec, self.workload, logs, "accuracy", conduct, self.say)
+                accuracy.collect(endpoint, spec, self.workload, logs, "accuracy", options, self.say)
             answers = answers_of(read_accuracy_log(logs, "int32"))
             reference = Reference(str(aggregated), answers, spec)
         return self._judge(layout, reference, ())
 
     @contextmanager
-    def _serving(self, layout: Layout, groups: Groups) -> Iterator[tuple[Endpoint, Conduct]]:
+    def _serving(self, layout: Layout, groups: Groups) -> Iterator[tuple[Endpoint, TrialOptions]]:
         deployment = localize(deployment_of(self.spec, layout, self.workload, groups))
         self.say(f"Starting {layout}")
         with launched(deployment, self.folder / f"launch-{layout}", progress=self.say) as running:
             try:
-                yield connect(running.url, self.spec), self._conduct(streams_to_fill(deployment))
+                yield connect(running.url, self.spec), self._options(streams_to_fill(deployment))
             finally:
                 running.check()  # a dead worker's own error says more than a broken stream
 
-    def _conduct(self, usual_streams: int) -> Conduct:
-        return Conduct(max_streams=self.max_streams or usual_streams, stall_s=self.stall_s)
+    def _options(self, usual_streams: int) -> TrialOptions:
+        return TrialOptions(max_streams=self.max_streams or usual_streams, stall_s=self.stall_s)
 
-    def _collect(self, endpoint: Endpoint, conduct: Conduct) -> None:
+    def _collect(self, endpoint: Endpoint, options: TrialOptions) -> None:
         # No verdict may outlive the logs that it was made from.
         (self.folder / accuracy.ACCURACY_RECORD).unlink(missing_ok=True)
         shutil.rmtree(self.folder / accuracy.TEST06_FOLDER, ignore_errors=True)
@@ -82,11 +82,11 @@ class AccuracyRun:
         if self.scores:
             self.say(f"Answering {len(workload):,} samples")
             logs = self.folder / accuracy.ACCURACY_FOLDER
-            accuracy.collect(endpoint, spec, workload, logs, "accuracy", conduct, self.say)
+            accuracy.collect(endpoint, spec, workload, logs, "accuracy", options, self.say)
         if self.test06:
             self.say("Running TEST06")
             logs = self.folder / accuracy.TEST06_FOLDER
-            accuracy.collect(endpoint, spec, workload, logs, "test06", conduct, self.say)
+            accuracy.collect(endpoint, spec, workload, logs, "test06", options, self.say)
 
     def _judge(
         self, layout: Layout | None, reference: Reference | None, notes: tuple[str, ...]

@@ -28,7 +28,7 @@ _UNITS_S = {
 _TERM = re.compile(r"(\d{1,9}(?:\.\d+)?)(second|minute|hour|sec|min|s|m|h)s?", re.ASCII)
 
 
-class Need(msgspec.Struct, frozen=True):
+class TimeEstimate(msgspec.Struct, frozen=True):
     """What measuring one layout costs."""
 
     startup_s: float
@@ -51,7 +51,7 @@ def parse_budget(budget: str | float | None) -> float:
     return seconds
 
 
-def spoken(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
@@ -71,16 +71,18 @@ def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | 
     return float(issuing_s) + tail_s + _OVERHEAD_S
 
 
-def share_of(left_s: float, needs: Sequence[Need], fewest_trials: float) -> tuple[float, float]:
+def time_share(
+    left_s: float, estimates: Sequence[TimeEstimate], fewest_trials: float
+) -> tuple[float, float]:
     """The seconds that the first layout may take: usually, and while it has nothing valid.
 
     The time goes to as many layouts, in order, as can each have `fewest_trials`.
     """
-    served = [needs[0]]
-    for need in needs[1:]:
+    served = [estimates[0]]
+    for need in estimates[1:]:
         if sum(each.with_trials(fewest_trials) for each in (*served, need)) > left_s:
             break
         served.append(need)
     weights = [each.with_trials(fewest_trials) for each in served]
-    usual_s = left_s * weights[0] / sum(weights)
-    return usual_s, max(usual_s, left_s - sum(each.with_trials(1.5) for each in served[1:]))
+    soft_s = left_s * weights[0] / sum(weights)
+    return soft_s, max(soft_s, left_s - sum(each.with_trials(1.5) for each in served[1:]))

@@ -12,20 +12,20 @@ from msgspec import structs
 from harness.mlperf import rules
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
-from harness.mlperf.progress import Say, ticker, to_stderr
+from harness.mlperf.progress import Say, progress_printer, to_stderr
 from harness.mlperf.records import PERFORMANCE_FILE, Performance, TrialFolders
-from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial, departures
 from harness.results import LoadPoint
 from harness.sweep.budget import trial_seconds
-from harness.sweep.search import Ending, best_trial, nearest_miss, next_rate, rounded
+from harness.sweep.search import StopReason, best_trial, nearest_miss, next_rate, rounded
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
 from splitserve.files import write_json
 
 # Runs one trial of a spec at a rate, with its logs in a folder.
-Attempt = Callable[[Spec, float, Path, Conduct], Trial]
+Attempt = Callable[[Spec, float, Path, TrialOptions], Trial]
 
 _PILOT_BURSTS = (8, 32, 128, 512, 2048, 8192)
 _PILOT_SHARE = 0.7  # of a burst's throughput, as a first rate under latency bounds
@@ -39,8 +39,8 @@ class OutOfTime(Exception):
 class Deadline:
     """Times on the monotonic clock."""
 
-    usual_s: float = math.inf  # no trial is begun that would end after this,
-    needy_s: float = math.inf  # or after this, while nothing is valid
+    soft_s: float = math.inf  # no trial is begun that would end after this,
+    extended_s: float = math.inf  # or after this, while nothing is valid
     hard_s: float = math.inf  # whatever is running is stopped
 
     def check(self) -> None:
@@ -49,9 +49,9 @@ class Deadline:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     trials: tuple[Trial, ...]
-    ending: Ending
+    stop_reason: StopReason
 
     @property
     def best(self) -> Trial | None:
@@ -69,21 +69,21 @@ class RateSearch:
     workload: Workload
     folders: TrialFolders
     attempt: Attempt
-    conduct: Conduct
+    options: TrialOptions
     deadline: Deadline
     say: Say
     predicted: LoadPoint | None = None
     startup_s: Callable[[], float] = lambda: 0.0  # what the next attempt must first spend
 
-    def run(self, trials: list[Trial], start_qps: float | None) -> Found:
+    def run(self, trials: list[Trial], start_qps: float | None) -> SearchResult:
         """Go on from `trials`, and add to them. With no rate to start from, pilots find one."""
         try:
             start_qps = start_qps or (trials[0].target_qps if trials else self._pilot())
-            while not isinstance(qps := self._affordable_rate(trials, start_qps), Ending):
+            while not isinstance(qps := self._affordable_rate(trials, start_qps), StopReason):
                 trials.append(self.trial(qps))
         except OutOfTime:
-            qps = Ending.OUT_OF_TIME
-        return Found(tuple(trials), qps)
+            qps = StopReason.OUT_OF_TIME
+        return SearchResult(tuple(trials), qps)
 
     def trial(self, qps: float) -> Trial:
         folder = self.folders.begin()
@@ -94,10 +94,10 @@ class RateSearch:
         self.say(f"{folder.name}: {trial.describe()}")
         return trial
 
-    def _affordable_rate(self, trials: list[Trial], start_qps: float) -> float | Ending:
+    def _affordable_rate(self, trials: list[Trial], start_qps: float) -> float | StopReason:
         best, spec = best_trial(trials), self.spec
 
-        def rate(trials_left: float) -> float | Ending:
+        def rate(trials_left: float) -> float | StopReason:
             offline = spec.scenario == "offline"
             return next_rate(
                 trials, start_qps, spec.precision, offline=offline, trials_left=trials_left
@@ -106,17 +106,19 @@ class RateSearch:
         def seconds(qps: float) -> float:
             return trial_seconds(spec, self.workload, qps, best or self.predicted)
 
-        if isinstance(unhurried := rate(math.inf), Ending):
+        if isinstance(unhurried := rate(math.inf), StopReason):
             return unhurried
         now_s = monotonic() + self.startup_s()
-        hurried = rate((self.deadline.usual_s - now_s) / seconds(unhurried))
-        left_s = (self.deadline.usual_s if best else self.deadline.needy_s) - now_s
+        hurried = rate((self.deadline.soft_s - now_s) / seconds(unhurried))
+        left_s = (self.deadline.soft_s if best else self.deadline.extended_s) - now_s
         choices = [hurried, unhurried]
         # A cautious rate makes a longer trial, which may not fit where a bolder one does.
         if not best and spec.scenario != "offline" and (miss := nearest_miss(trials)):
             choices += [rounded(share * miss.qps) for share in (0.75, 0.9)]
-        fitting = (qps for qps in choices if not isinstance(qps, Ending) and seconds(qps) <= left_s)
-        return next(fitting, Ending.OUT_OF_TIME)
+        fitting = (
+            qps for qps in choices if not isinstance(qps, StopReason) and seconds(qps) <= left_s
+        )
+        return next(fitting, StopReason.OUT_OF_TIME)
 
     def _pilot(self) -> float:
         """Send ever larger bursts until the throughput stops growing."""
@@ -138,23 +140,23 @@ class RateSearch:
                 break
         return qps if self.spec.scenario == "offline" else _PILOT_SHARE * qps
 
-    def _watched(self) -> Conduct:
-        tick = ticker(self.say)
+    def _watched(self) -> TrialOptions:
+        tick = progress_printer(self.say)
 
         def on_progress(now: Progress, num_queries: int) -> None:
             self.deadline.check()
             tick(now, num_queries)
 
-        return replace(self.conduct, on_progress=on_progress)
+        return replace(self.options, on_progress=on_progress)
 
 
 def attempts_on(endpoint: Endpoint, workload: Workload) -> Attempt:
     """Trials against a server whose queues we cannot see."""
 
-    def attempt(spec: Spec, qps: float, folder: Path, conduct: Conduct) -> Trial:
+    def attempt(spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
         # These queue behind whatever an earlier trial has left, so it is gone when they return.
         warm_up(endpoint, 4)
-        return run_trial(endpoint, spec, workload, qps, folder, conduct)
+        return run_trial(endpoint, spec, workload, qps, folder, options)
 
     return attempt
 
@@ -166,14 +168,14 @@ def search_url(
     start_qps: float | None,
     folder: Path,
     say: Say = to_stderr,
-) -> Found:
+) -> SearchResult:
     """One whole search against an endpoint, to `spec.precision`."""
     return RateSearch(
         spec=spec,
         workload=workload,
         folders=TrialFolders(folder),
         attempt=attempts_on(connect(url, spec), workload),
-        conduct=Conduct(stops_early=True),
+        options=TrialOptions(stops_early=True),
         deadline=Deadline(),
         say=say,
     ).run([], start_qps)
@@ -183,7 +185,7 @@ def record_performance(
     folder: Path,
     spec: Spec,
     workload: Workload,
-    found: Found,
+    found: SearchResult,
     layout: str | None = None,
     notes: tuple[str, ...] = (),
 ) -> Performance:

@@ -8,26 +8,33 @@ from msgspec import structs
 
 from deploy.doctor import Findings, examine
 from harness.mlperf.progress import Say, to_stderr
-from harness.mlperf.records import TrialFolders, layout_folder, owning
+from harness.mlperf.records import TrialFolders, layout_folder, locked_folder
 from harness.mlperf.rules import run_rules
-from harness.mlperf.trial import Conduct
+from harness.mlperf.trial import TrialOptions
 from harness.models import bounds_of
 from harness.plan.api import device_count, plan
 from harness.report import write_report
 from harness.resolve import localize
 from harness.results import LayoutResult, Results, write_results
-from harness.sweep import standings, store
-from harness.sweep.budget import USUAL_TRIALS, Need, parse_budget, share_of, spoken, trial_seconds
+from harness.sweep import ranking, store
+from harness.sweep.budget import (
+    USUAL_TRIALS,
+    TimeEstimate,
+    format_duration,
+    parse_budget,
+    time_share,
+    trial_seconds,
+)
 from harness.sweep.candidates import Candidate, candidates
-from harness.sweep.measure import Rig
 from harness.sweep.rate_search import (
     Deadline,
-    Found,
     RateSearch,
+    SearchResult,
     record_performance,
     unofficial_note,
 )
-from harness.sweep.search import Ending, next_rate
+from harness.sweep.search import StopReason, next_rate
+from harness.sweep.trial_runner import TrialRunner
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
@@ -42,7 +49,7 @@ _CPU_MAP_S = 60.0  # ample for the profiles that a winner map needs
 def sweep(spec: Spec, folder: Path, say: Say = to_stderr, *, fresh: bool = False) -> Results:
     end_s = monotonic() + parse_budget(spec.budget)
     workload = load_workload(spec)
-    with owning(folder):
+    with locked_folder(folder):
         if moved_to := store.open_sweep(folder, spec, workload, fresh=fresh):
             say(f"The earlier trials are now in {moved_to}.")
         say("Planning")
@@ -94,7 +101,7 @@ class _Sweep:
             each
             for each in self._candidates
             if each.deployment and each.layout not in self._errors
-            if self._found[each.layout].ending is Ending.OUT_OF_TIME
+            if self._found[each.layout].stop_reason is StopReason.OUT_OF_TIME
         ]
 
     def _go_through(self, pending: list[Candidate]) -> bool:
@@ -108,17 +115,24 @@ class _Sweep:
     def _trials(self, candidate: Candidate) -> TrialFolders:
         return TrialFolders(layout_folder(self._folder, candidate.layout))
 
-    def _stored(self, candidate: Candidate) -> Found:
+    def _stored(self, candidate: Candidate) -> SearchResult:
         """A search that has not ended is, so far, one that had no time."""
         trials, spec = self._trials(candidate).finished(), self._spec
-        ending = next_rate(trials, 1.0, spec.precision, offline=spec.scenario == "offline")
-        return Found(tuple(trials), ending if isinstance(ending, Ending) else Ending.OUT_OF_TIME)
+        stop_reason = next_rate(trials, 1.0, spec.precision, offline=spec.scenario == "offline")
+        return SearchResult(
+            tuple(trials),
+            stop_reason if isinstance(stop_reason, StopReason) else StopReason.OUT_OF_TIME,
+        )
 
-    def _need(self, candidate: Candidate) -> Need:
+    def _time_estimate(self, candidate: Candidate) -> TimeEstimate:
         spec, predicted = self._spec, candidate.predicted
         if predicted is None:
-            return Need(self._startup_s, max(run_rules(spec, self._workload).min_duration_s, 20.0))
-        return Need(self._startup_s, trial_seconds(spec, self._workload, predicted.qps, predicted))
+            return TimeEstimate(
+                self._startup_s, max(run_rules(spec, self._workload).min_duration_s, 20.0)
+            )
+        return TimeEstimate(
+            self._startup_s, trial_seconds(spec, self._workload, predicted.qps, predicted)
+        )
 
     def _announce(self, pending: list[Candidate]) -> None:
         if num_done := sum(len(found.trials) for found in self._found.values()):
@@ -127,15 +141,21 @@ class _Sweep:
             return
         usual = 1 if self._spec.scenario == "offline" else USUAL_TRIALS
         total_s = sum(
-            self._need(each).with_trials(max(1, usual - len(self._found[each.layout].trials)))
+            self._time_estimate(each).with_trials(
+                max(1, usual - len(self._found[each.layout].trials))
+            )
             for each in pending
         )
         left_s = max(0.0, self._end_s - monotonic())
-        cap = f"the budget has {spoken(left_s)} left" if left_s < math.inf else "--budget caps it"
+        cap = (
+            f"the budget has {format_duration(left_s)} left"
+            if left_s < math.inf
+            else "--budget caps it"
+        )
         for each in pending:
             guess = f", predicted at {each.predicted.qps:.4g} queries/s" if each.predicted else ""
             self._say(f"  {each.layout}{guess}")
-        self._say(f"Measuring these takes an estimated {spoken(total_s)} ({cap}).")
+        self._say(f"Measuring these takes an estimated {format_duration(total_s)} ({cap}).")
 
     def _see_doctor(self, *, again: bool) -> None:
         path = self._folder / store.DOCTOR_FILE
@@ -151,9 +171,9 @@ class _Sweep:
             return Deadline()
         # Every layout that the user named should get a result; of the plan's, the best should.
         fewest = 1 if self._spec.layouts or self._spec.scenario == "offline" else USUAL_TRIALS - 1
-        now_s, needs = monotonic(), [self._need(each) for each in pending]
-        usual_s, needy_s = share_of(self._end_s - now_s, needs, fewest)
-        return Deadline(now_s + usual_s, now_s + needy_s, self._end_s)
+        now_s, estimates = monotonic(), [self._time_estimate(each) for each in pending]
+        soft_s, extended_s = time_share(self._end_s - now_s, estimates, fewest)
+        return Deadline(now_s + soft_s, now_s + extended_s, self._end_s)
 
     def _measure(self, candidate: Candidate, deadline: Deadline) -> None:
         name, deployment, predicted = candidate.layout, candidate.deployment, candidate.predicted
@@ -167,38 +187,38 @@ class _Sweep:
         def say(line: str) -> None:
             self._say(f"{name} {line}")
 
-        rig = Rig(deployment, self._workload, folder, deadline, say)
+        runner = TrialRunner(deployment, self._workload, folder, deadline, say)
         search = RateSearch(
             spec=self._spec,
             workload=self._workload,
             folders=self._trials(candidate),
-            attempt=rig.attempt,
-            conduct=Conduct(stops_early=True),
+            attempt=runner.attempt,
+            options=TrialOptions(stops_early=True),
             deadline=deadline,
             say=say,
             predicted=predicted,
-            startup_s=lambda: 0.0 if rig.is_running else self._startup_s,
+            startup_s=lambda: 0.0 if runner.is_running else self._startup_s,
         )
         try:
             search.run(trials, predicted.qps if predicted else None)
         except SplitserveError as error:
-            if isinstance(error, BadInput) and rig.is_running:
+            if isinstance(error, BadInput) and runner.is_running:
                 raise  # the workload or the folder is at fault, as it would be for every layout
             say(f"cannot run: {error}")
-            self._errors[name] = (str(error), _write_failure(folder, rig.state_dir, error))
+            self._errors[name] = (str(error), _write_failure(folder, runner.state_dir, error))
         finally:
-            rig.close()
+            runner.close()
             self._found[name] = self._stored(candidate)
             if trials:
                 record_performance(folder, self._spec, self._workload, self._found[name], name)
-        self._startup_s = rig.startup_s or self._startup_s
+        self._startup_s = runner.startup_s or self._startup_s
 
     def _row(self, candidate: Candidate) -> LayoutResult:
         name, spec, found = candidate.layout, self._spec, self._found[candidate.layout]
-        row = standings.blank_row(spec, name, "not measured: no time was left", candidate.predicted)
+        row = ranking.empty_row(spec, name, "not measured: no time was left", candidate.predicted)
         if found.trials:
             row = structs.replace(row, groups=store.stored_groups(self._folder, name))
-            row = standings.with_trials(row, spec, found)
+            row = ranking.with_trials(row, spec, found)
         elif candidate.deployment:
             row = structs.replace(row, groups=candidate.deployment.groups)
         if candidate.refusal:
@@ -212,16 +232,16 @@ class _Sweep:
 
     def _results(self) -> Results:
         spec, planned = self._spec, self._plan
-        rows = standings.ranked([self._row(each) for each in self._candidates], spec)
+        rows = ranking.ranked([self._row(each) for each in self._candidates], spec)
         best = self._found[rows[0].layout].best
         notes = [*self._warnings, *unofficial_note(spec, self._workload), *self._workload.notes]
-        notes += [note for each in self._found.items() for note in standings.notes_on(*each)]
+        notes += [note for each in self._found.items() for note in ranking.notes_on(*each)]
         if self._pending():
             notes.append("Not every search has ended: the same command goes on from here.")
         return Results(
             basis=rows[0].basis,
             best=rows[0].layout if best else None,
-            verdict=standings.verdict_of(rows),
+            verdict=ranking.verdict_of(rows),
             layouts=rows,
             spec=structs.replace(spec, devices=device_count(spec)),
             bounds=bounds_of(spec),

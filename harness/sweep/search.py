@@ -13,7 +13,7 @@ _MAX_STEP_DOWN = 1.6  # a rate too high is stopped early, but one too low makes 
 _OFFLINE_MARGIN = 1.1  # a longer Offline run fills batches better, so it is faster still
 
 
-class Ending(StrEnum):
+class StopReason(StrEnum):
     CONVERGED = "converged"
     NO_RATE = "no rate can be valid"
     TOO_SHORT = "runs this short cannot overload it: raise --min-duration-s or --min-queries"
@@ -39,25 +39,25 @@ def next_rate(
     *,
     offline: bool = False,
     trials_left: float = math.inf,
-) -> float | Ending:
+) -> float | StopReason:
     """`trials_left` is how many more the budget affords: with few, any valid result comes first."""
     if not trials:
         return rounded(start_qps if offline else start_qps * _caution(trials_left))
     if trials[-1].outcome in ("refused", "too few queries"):
-        return Ending.NO_RATE
+        return StopReason.NO_RATE
     best, miss = best_trial(trials), nearest_miss(trials)
     if not best and sum(each.outcome == "failed" for each in trials) >= _MAX_FAILURES:
-        return Ending.NO_RATE
+        return StopReason.NO_RATE
     if best and (offline or (miss and miss.qps <= best.qps * (1 + precision) * 1.001)):
-        return Ending.CONVERGED
+        return StopReason.CONVERGED
     if len(trials) >= MAX_TRIALS:
-        return Ending.TRIAL_LIMIT
+        return StopReason.TRIAL_LIMIT
     if offline:
         last = trials[-1]
         return rounded(last.qps * _OFFLINE_MARGIN if last.outcome == "too short" else start_qps)
     if best and miss:
         middle = rounded(math.sqrt(best.qps * miss.qps))
-        return middle if best.qps < middle < miss.qps else Ending.CONVERGED
+        return middle if best.qps < middle < miss.qps else StopReason.CONVERGED
     # A good plan is confirmed by two trials. After a poor one, each step is the last one squared.
     step = min((1 + max(precision, 0.01)) ** min(2 ** (len(trials) - 1), 256), _MAX_STEP)
     if best:
@@ -65,17 +65,17 @@ def next_rate(
     assert miss
     # A single miss with nothing else in flight may be the machine's noise.
     if sum(each.uncontended and each.outcome == "too slow" for each in trials) >= 2:
-        return Ending.NO_RATE
+        return StopReason.NO_RATE
     return rounded(miss.qps / max(min(step, _MAX_STEP_DOWN), _caution(trials_left) ** -1.5))
 
 
 def _higher(
     trials: Sequence[Trial], best: Trial, step: float, trials_left: float
-) -> float | Ending:
+) -> float | StopReason:
     if any(
         2 * each.qps <= best.qps and 1.1 * each.tokens_per_s > best.tokens_per_s for each in trials
     ):
-        return Ending.TOO_SHORT  # the whole run has become one burst
+        return StopReason.TOO_SHORT  # the whole run has become one burst
     if best.uncontended:
         step = max(step, 2.0)
     elif best.pressure < 0.25 or trials_left < 4:
@@ -89,3 +89,6 @@ def _caution(trials_left: float) -> float:
 
 def rounded(qps: float) -> float:
     return float(f"{qps:.4g}")
+
+
+Ending = StopReason  # the former name, until the benchmarks have changed over

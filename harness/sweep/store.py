@@ -66,7 +66,7 @@ def store_groups(folder: Path, layout: str, groups: tuple[WorkerGroup, ...]) -> 
     write_json(layout_folder(folder, layout) / _SETTINGS_FILE, _Settings(groups=groups))
 
 
-def unused(folder: Path, stem: str) -> Path:
+def unused_path(folder: Path, stem: str) -> Path:
     names = (folder / f"{stem}-{number}" for number in itertools.count(1))
     return next(name for name in names if not name.exists())
 
@@ -95,7 +95,7 @@ def _shown(value: object) -> str:
 
 
 def _set_aside(folder: Path) -> Path:
-    aside = unused(folder, "earlier")
+    aside = unused_path(folder, "earlier")
     aside.mkdir()
     for name in _OURS:
         if (folder / name).exists():

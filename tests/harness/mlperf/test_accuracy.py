@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from harness.mlperf import rouge
-from harness.mlperf.gate import OFFICIAL, gate
+from harness.mlperf.accuracy_targets import OFFICIAL, check_scores
 from harness.workload.tokenizer import Tokenizer
 from tests.harness.mlperf.command import splitserve
 from tests.harness.mlperf.mock_server import serving
@@ -73,7 +73,7 @@ def test_the_official_gate_passes_the_reference_result_and_nothing_below_it(chan
     lengths = {"gen_len": 0, "gen_num": 24576, "gen_tok_len": 0, "tokens_per_sample": 267.3}
     dell = rouge.Scores(rouge1=44.6929, rouge2=22.2906, rougeL=29.0805, rougeLsum=0, **lengths)
     official = OFFICIAL["llama2-70b"]
-    checks = gate(structs.replace(dell, **change), official.scores, official.target)
+    checks = check_scores(structs.replace(dell, **change), official.scores, official.target)
     assert [check.name for check in checks if not check.passed] == failed
 
 

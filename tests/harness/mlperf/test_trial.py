@@ -12,7 +12,7 @@ import pytest
 from harness.mlperf import rules
 from harness.mlperf.endpoint import list_models
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
-from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.workload.load import load_workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -23,10 +23,10 @@ from tests.harness.mlperf.mock_server import serving
 def trial(tiny_model, tmp_path):
     """Runs 8 queries, which is enough at p50, under bounds that a loaded machine still meets."""
 
-    def run(mock, qps=200, conduct=None, change=lambda workload: workload, **keys):
+    def run(mock, qps=200, options=None, change=lambda workload: workload, **keys):
         usual = {"percentile": 50, "min_queries": 8, "ttft_ms": 20_000, "tpot_ms": 5_000}
         spec = Spec(model=str(tiny_model), workload="12:4", **usual | keys)
-        return run_trial(mock.url, spec, change(load_workload(spec)), qps, tmp_path, conduct)
+        return run_trial(mock.url, spec, change(load_workload(spec)), qps, tmp_path, options)
 
     return run
 
@@ -90,7 +90,7 @@ def test_one_failed_request_fails_the_run(trial, tmp_path, fault, outcome, words
 @pytest.mark.parametrize("scenario", ["server", "offline"])
 def test_a_stalled_request_fails_the_run_though_its_connection_is_kept_alive(trial, scenario):
     with serving(faults={2: "stall"}) as mock:
-        result = trial(mock, conduct=Conduct(stall_s=0.4), scenario=scenario)
+        result = trial(mock, options=TrialOptions(stall_s=0.4), scenario=scenario)
     assert result.outcome == "failed" and "stalled" in result.reason
 
 
@@ -106,7 +106,7 @@ def test_a_single_token_answer_is_reported_and_not_padded(trial, tmp_path):
 
 def test_a_hundred_quick_queries_at_p99_are_too_few_and_not_too_slow(trial):
     with serving() as mock:
-        result = trial(mock, percentile=99, min_queries=100, conduct=Conduct(stops_early=True))
+        result = trial(mock, percentile=99, min_queries=100, options=TrialOptions(stops_early=True))
     assert result.outcome == "too few queries" and "needs 459" in result.reason
 
 
@@ -118,15 +118,17 @@ def test_a_valid_run_whose_queue_was_still_growing_says_so(trial):
 
 def test_a_hopeless_run_stops_early(trial):
     with serving(prefill_s=0.2) as mock:
-        conduct = Conduct(stops_early=True)
-        result = trial(mock, qps=20, conduct=conduct, ttft_ms=50, percentile=99, min_queries=459)
+        options = TrialOptions(stops_early=True)
+        result = trial(mock, qps=20, options=options, ttft_ms=50, percentile=99, min_queries=459)
     assert result.outcome == "too slow" and result.reason.startswith("TTFT")
     assert len(mock.requests) < 459
 
 
 def test_offline_keeps_to_its_limit_of_streams(trial):
     with serving(prefill_s=0.02) as mock:
-        result = trial(mock, conduct=Conduct(max_streams=3), scenario="offline", min_queries=12)
+        result = trial(
+            mock, options=TrialOptions(max_streams=3), scenario="offline", min_queries=12
+        )
     assert result.valid and len(mock.requests) == 12 and 1 < mock.peak_open <= 3
 
 
@@ -158,8 +160,8 @@ def test_a_load_generator_that_falls_behind_is_reported(trial):
 
     frozen = []
     with serving() as mock:
-        conduct = Conduct(on_progress=freeze_once)
-        result = trial(mock, qps=20, conduct=conduct, ttft_ms=1000, min_duration_s=1.5)
+        options = TrialOptions(on_progress=freeze_once)
+        result = trial(mock, qps=20, options=options, ttft_ms=1000, min_duration_s=1.5)
     assert result.saturated and "load generator was saturated" in result.notes[0]
 
 

@@ -46,18 +46,18 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
         )
         return list(map(Candidate, limits, map(deployment_of, limits), points)), planned()
 
-    class Rig:
+    class TrialRunner:
         def __init__(self, deployment, *_):
             self.limit, self.is_running, self.startup_s = limits[str(deployment.layout)], False, 12
 
-        def attempt(self, spec, qps, _, conduct):
+        def attempt(self, spec, qps, _, options):
             count = rules.run_length(spec, workload, qps)
             clock.now_s += 0 if self.is_running else self.startup_s
             self.is_running = True
             # At worst, a trial is lost with its last query.
             for _ in range(round(rules.poisson_arrivals_s(spec.seed, qps, count)[-1] + 4)):
                 clock.now_s += 1
-                conduct.on_progress(None, count)
+                options.on_progress(None, count)
             return trial(qps, "valid" if qps <= self.limit else "too slow")
 
         def close(self):
@@ -65,11 +65,11 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
 
     for module in (run, rate_search):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now_s)
-    monkeypatch.setattr(rate_search, "ticker", lambda _: lambda *_: None)
+    monkeypatch.setattr(rate_search, "progress_printer", lambda _: lambda *_: None)
     stand_ins = {
         "candidates": candidates,
         "plan": planned,
-        "Rig": Rig,
+        "TrialRunner": TrialRunner,
         "load_workload": lambda _: workload,
         "localize": lambda _: None,
         "examine": lambda _: Findings(ok=True, checks=(), gpus=(), link=None, warnings=()),

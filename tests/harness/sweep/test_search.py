@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from harness.mlperf.verdict import Trial
-from harness.sweep import standings
-from harness.sweep.budget import Need, parse_budget, share_of
-from harness.sweep.limits import Reading, limited_by
-from harness.sweep.rate_search import Found
-from harness.sweep.search import Ending, best_trial, next_rate
+from harness.sweep import ranking
+from harness.sweep.bottleneck import StatusSample, limited_by
+from harness.sweep.budget import TimeEstimate, parse_budget, time_share
+from harness.sweep.rate_search import SearchResult
+from harness.sweep.search import StopReason, best_trial, next_rate
 from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -25,9 +25,9 @@ def trial(qps, outcome="valid", **fields):
 
 def search(server, start, precision=0.05, **options):
     trials = []
-    while not isinstance(qps := next_rate(trials, start, precision, **options), Ending):
+    while not isinstance(qps := next_rate(trials, start, precision, **options), StopReason):
         trials.append(server(qps))
-    return Found(tuple(trials), qps)
+    return SearchResult(tuple(trials), qps)
 
 
 def with_capacity(capacity, beyond="too slow"):
@@ -37,7 +37,7 @@ def with_capacity(capacity, beyond="too slow"):
 @given(st.floats(0.1, 1000), st.floats(0.02, 50), st.floats(0.01, 0.5))
 def test_the_limit_is_found_to_the_precision_from_any_start(capacity, error, precision):
     found = search(with_capacity(capacity), capacity * error, precision)
-    assert found.ending is Ending.CONVERGED
+    assert found.stop_reason is StopReason.CONVERGED
     assert found.best.qps <= capacity < found.best.qps * (1 + precision) * 1.002
     assert len({each.qps for each in found.trials}) == len(found.trials)
 
@@ -62,12 +62,12 @@ def test_failing_under_overload_is_a_limit_like_any_other():
 )
 def test_a_search_gives_up_when_no_lower_rate_could_help(server, count):
     found = search(server, 10)
-    assert (found.ending, len(found.trials), found.best) == (Ending.NO_RATE, count, None)
+    assert (found.stop_reason, len(found.trials), found.best) == (StopReason.NO_RATE, count, None)
 
 
 def test_a_run_that_has_become_one_burst_ends_the_search():
     found = search(lambda qps: trial(qps, tokens_per_s=min(qps, 40)), 10)
-    assert found.ending is Ending.TOO_SHORT and found.best.qps < 400
+    assert found.stop_reason is StopReason.TOO_SHORT and found.best.qps < 400
 
 
 def test_offline_expects_more_until_the_run_is_long_enough():
@@ -107,9 +107,9 @@ def test_any_other_budget_is_refused(text):
 
 
 def test_a_budget_goes_to_as_many_layouts_as_it_can_serve():
-    needs = [Need(startup_s=10, trial_s=30)] * 10
-    assert share_of(250, needs, fewest_trials=3) == (125, 195)
-    assert share_of(50, needs, fewest_trials=3) == (50, 50)
+    estimates = [TimeEstimate(startup_s=10, trial_s=30)] * 10
+    assert time_share(250, estimates, fewest_trials=3) == (125, 195)
+    assert time_share(50, estimates, fewest_trials=3) == (50, 50)
 
 
 def explain(layout, tightest, **counters):
@@ -122,8 +122,8 @@ def explain(layout, tightest, **counters):
         for group in groups
     ]
     later = [structs.replace(each, **counters.get(each.role, {})) for each in idle]
-    readings = [Reading(0, tuple(idle)), Reading(10, tuple(later))]
-    return limited_by(trial(1, "too slow", tightest=tightest), groups, readings)
+    samples = [StatusSample(0, tuple(idle)), StatusSample(10, tuple(later))]
+    return limited_by(trial(1, "too slow", tightest=tightest), groups, samples)
 
 
 def test_the_limit_is_named_from_the_counters():
@@ -147,11 +147,11 @@ def test_the_limit_is_named_from_the_counters():
 def test_a_layout_is_too_close_to_call_if_an_untried_rate_could_win(capacity, is_close):
     spec = Spec(price=3.6)
     rows = [
-        standings.with_trials(
-            standings.blank_row(spec, layout, "", None), spec, search(with_capacity(qps), qps)
+        ranking.with_trials(
+            ranking.empty_row(spec, layout, "", None), spec, search(with_capacity(qps), qps)
         )
         for layout, qps in (("2A", capacity), ("1P+1D", 100))
     ]
-    best, other = standings.ranked(rows, spec)
+    best, other = ranking.ranked(rows, spec)
     assert (best.layout, best.cost_per_million_tokens) == ("1P+1D", pytest.approx(2))
-    assert other.too_close_to_call == is_close == ("close" in standings.verdict_of((best, other)))
+    assert other.too_close_to_call == is_close == ("close" in ranking.verdict_of((best, other)))

@@ -11,12 +11,12 @@ from msgspec import structs
 
 from deploy.doctor import Findings
 from harness.mlperf.logs import read_summary
-from harness.mlperf.records import owning
-from harness.mlperf.trial import Conduct
+from harness.mlperf.records import locked_folder
+from harness.mlperf.trial import TrialOptions
 from harness.results import read_results
 from harness.sweep.candidates import candidates
-from harness.sweep.measure import Rig
 from harness.sweep.rate_search import Deadline
+from harness.sweep.trial_runner import TrialRunner
 from harness.workload.load import load_workload
 from splitserve.config.spec import Spec
 from splitserve.files import read_json
@@ -109,7 +109,7 @@ def test_a_finished_sweep_runs_nothing_and_a_changed_spec_is_refused(resumed):
     ):
         refused = splitserve(*words, *change)
         assert refused.code == 2 and message in refused.err
-    with owning(folder):
+    with locked_folder(folder):
         assert "another splitserve command" in splitserve(*words).err
     assert finished_trials(folder) == before
 
@@ -147,11 +147,11 @@ def test_a_trial_is_not_slowed_by_the_one_before_and_a_dead_worker_fails_only_it
     spec = Spec(**KEYS | {"layouts": ("1P+1D",), "min_duration_s": None, "min_queries": 7})
     workload = load_workload(spec)
     (candidate,), _ = candidates(spec, workload)
-    rig = Rig(candidate.deployment, workload, tmp_path, Deadline(), print)
+    runner = TrialRunner(candidate.deployment, workload, tmp_path, Deadline(), print)
 
     def attempt(name, spec, qps, on_progress=lambda *_: None):
-        conduct = Conduct(stops_early=True, on_progress=on_progress)
-        return rig.attempt(spec, qps, tmp_path / name, conduct)
+        options = TrialOptions(stops_early=True, on_progress=on_progress)
+        return runner.attempt(spec, qps, tmp_path / name, options)
 
     def kill_prefill(*_):
         for child in psutil.Process().children(recursive=True):
@@ -165,7 +165,7 @@ def test_a_trial_is_not_slowed_by_the_one_before_and_a_dead_worker_fails_only_it
         flood = attempt("flood", structs.replace(spec, min_queries=100), 500)
         after = attempt("after", spec, 4)
     finally:
-        rig.close()
+        runner.close()
     assert killed.outcome == "failed" and "prefill" in killed.reason
     assert flood.outcome == "too slow" and flood.limited_by.startswith("TTFT")
     assert before.valid and after.valid and len(list(tmp_path.glob("launch-*"))) == 2

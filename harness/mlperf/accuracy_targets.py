@@ -59,7 +59,7 @@ def as_reference(scores: Scores) -> dict[str, float]:
     return {name: getattr(scores, name) for name in OFFICIAL["llama2-70b"].scores}
 
 
-def gate(scores: Scores, reference: Mapping[str, float], target: float) -> list[Check]:
+def check_scores(scores: Scores, reference: Mapping[str, float], target: float) -> list[Check]:
     checks = []
     for name, expected in reference.items():
         low, high = _LENGTH_RANGE if name in _LENGTHS else (target / 100, None)

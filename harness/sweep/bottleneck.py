@@ -20,7 +20,7 @@ _STAGE_WORDS = {
 }
 
 
-class Reading(msgspec.Struct, frozen=True):
+class StatusSample(msgspec.Struct, frozen=True):
     at_s: float
     workers: tuple[WorkerStatus, ...]
 
@@ -41,21 +41,21 @@ def stages_between(before: StageTotals | None, after: StageTotals | None) -> Sta
     )
 
 
-def limited_by(trial: Trial, groups: Sequence[WorkerGroup], readings: Sequence[Reading]) -> str:
+def limited_by(trial: Trial, groups: Sequence[WorkerGroup], samples: Sequence[StatusSample]) -> str:
     if trial.outcome in ("failed", "refused", "too few queries"):
         return trial.reason
     bound = f"{trial.tightest}: " if trial.tightest else ""
     if trial.uncontended and trial.outcome == "too slow":
         return f"{bound}one request alone takes too long"
-    uses = [_use_of(group.pool.role, readings) for group in groups]
+    uses = [_use_of(group.pool.role, samples) for group in groups]
     known = [use for use in uses if use]
     cause = _from_counters(trial, groups[-1], known) if known == uses else _from_stages(trial)
     return bound + cause + ("; the load generator was saturated too" if trial.saturated else "")
 
 
-def _use_of(role: Role, readings: Sequence[Reading]) -> _PoolUse | None:
+def _use_of(role: Role, samples: Sequence[StatusSample]) -> _PoolUse | None:
     """None if a worker keeps no counters, as NVIDIA's do not."""
-    pools = [[each for each in reading.workers if each.role is role] for reading in readings]
+    pools = [[each for each in sample.workers if each.role is role] for sample in samples]
     if len(pools) < 2 or any(each.step_s is None for each in (*pools[0], *pools[-1])):
         return None
 
@@ -64,7 +64,7 @@ def _use_of(role: Role, readings: Sequence[Reading]) -> _PoolUse | None:
         return float(last - first)
 
     seen = [each for pool in pools for each in pool]
-    span_s = readings[-1].at_s - readings[0].at_s
+    span_s = samples[-1].at_s - samples[0].at_s
     return _PoolUse(
         busy=min(1.0, growth("step_s") / (len(pools[0]) * span_s)),
         kv=max(

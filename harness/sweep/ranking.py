@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from harness.results import LayoutResult, LoadPoint
-from harness.sweep.rate_search import Found
-from harness.sweep.search import Ending, nearest_miss
+from harness.sweep.rate_search import SearchResult
+from harness.sweep.search import StopReason, nearest_miss
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 
 
-def blank_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) -> LayoutResult:
+def empty_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) -> LayoutResult:
     return LayoutResult(
         valid=False,
         qps=0.0,
@@ -23,7 +23,7 @@ def blank_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) ->
     )
 
 
-def with_trials(row: LayoutResult, spec: Spec, found: Found) -> LayoutResult:
+def with_trials(row: LayoutResult, spec: Spec, found: SearchResult) -> LayoutResult:
     shown = found.shown
     if shown is None:
         return row
@@ -34,7 +34,7 @@ def with_trials(row: LayoutResult, spec: Spec, found: Found) -> LayoutResult:
     elif spec.scenario == "offline":
         limited_by = shown.limited_by
     else:
-        limited_by = f"its limit was not reached: {found.ending}"
+        limited_by = f"its limit was not reached: {found.stop_reason}"
     usable = [each for each in found.trials if each.outcome not in ("failed", "refused")]
     point = shown.as_point() if shown in usable else LoadPoint(valid=False, qps=0, tokens_per_s=0)
     per_device = point.tokens_per_s / parse_layout(row.layout).num_devices if point.valid else None
@@ -50,13 +50,13 @@ def with_trials(row: LayoutResult, spec: Spec, found: Found) -> LayoutResult:
     )
 
 
-def notes_on(layout: str, found: Found) -> list[str]:
+def notes_on(layout: str, found: SearchResult) -> list[str]:
     best, miss = found.best, nearest_miss(found.trials)
     notes = [f"{layout}: {note}" for note in (found.shown.notes if found.shown else ())]
-    if best and miss and miss.qps > best.qps and found.ending is not Ending.CONVERGED:
+    if best and miss and miss.qps > best.qps and found.stop_reason is not StopReason.CONVERGED:
         notes.append(
             f"{layout}: its limit is between {best.qps:g} and {miss.qps:g} queries/s, "
-            f"since {found.ending}."
+            f"since {found.stop_reason}."
         )
     return notes
 

@@ -12,26 +12,26 @@ from deploy.launch import Running, launched
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
 from harness.mlperf.progress import Say
-from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.resolve import localize
+from harness.sweep.bottleneck import StatusSample, limited_by, stages_between
 from harness.sweep.deployment import streams_to_fill
-from harness.sweep.limits import Reading, limited_by, stages_between
 from harness.sweep.rate_search import Deadline
-from harness.sweep.store import unused
+from harness.sweep.store import unused_path
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
 from splitserve.runtime.messages import DeploymentStatus
 
-_READING_INTERVAL_S = 2.0
+_SAMPLE_INTERVAL_S = 2.0
 _SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again
 _NOTICE_S = 1.0  # a request fails sooner than the supervisor sees the death that caused it
 _BLIND_SETTLE_S = 3.0  # where nothing counts requests
 
 
-class Rig:
+class TrialRunner:
     """Owns the layout's processes. Each trial finds them warm and idle."""
 
     def __init__(
@@ -55,22 +55,22 @@ class Rig:
         self._live = None
         self._stack.close()
 
-    def attempt(self, spec: Spec, qps: float, folder: Path, conduct: Conduct) -> Trial:
+    def attempt(self, spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
         if self._live and not self._settles(*self._live):
             self.close()
         running, endpoint = self._live = self._live or self._start(spec)
         before = running.status()
-        readings = [Reading(monotonic(), before.workers)]
+        samples = [StatusSample(monotonic(), before.workers)]
 
         def on_progress(now: Progress, num_queries: int) -> None:
-            conduct.on_progress(now, num_queries)
+            options.on_progress(now, num_queries)
             # The drain at a run's end would make every worker look idle.
             is_loaded = now.num_done + now.num_open < num_queries
-            if is_loaded and monotonic() - readings[-1].at_s >= _READING_INTERVAL_S:
-                readings.extend(_read(running))
+            if is_loaded and monotonic() - samples[-1].at_s >= _SAMPLE_INTERVAL_S:
+                samples.extend(_read(running))
 
         watched = replace(
-            conduct, on_progress=on_progress, max_streams=streams_to_fill(self._deployment)
+            options, on_progress=on_progress, max_streams=streams_to_fill(self._deployment)
         )
         trial = run_trial(endpoint, spec, self._workload, qps, folder, watched)
         try:
@@ -84,10 +84,10 @@ class Rig:
             trial = structs.replace(trial, valid=False, outcome="failed", reason=reason)
         else:
             trial = structs.replace(trial, stages=stages_between(before.stages, after.stages))
-            if len(readings) < 2:
-                readings.append(Reading(monotonic(), after.workers))
+            if len(samples) < 2:
+                samples.append(StatusSample(monotonic(), after.workers))
         return structs.replace(
-            trial, limited_by=limited_by(trial, self._deployment.groups, readings)
+            trial, limited_by=limited_by(trial, self._deployment.groups, samples)
         )
 
     def _start(self, spec: Spec) -> tuple[Running, Endpoint]:
@@ -96,7 +96,7 @@ class Rig:
             self._say(f"  {line}")
 
         deployment = localize(self._deployment)
-        start_s, self.state_dir = monotonic(), unused(self._folder, "launch")
+        start_s, self.state_dir = monotonic(), unused_path(self._folder, "launch")
         running = self._stack.enter_context(launched(deployment, self.state_dir, progress=progress))
         endpoint = connect(running.url, spec)
         warm_up(endpoint, 2 * sum(pool.count for pool in deployment.layout.pools))
@@ -122,9 +122,9 @@ class Rig:
         return True
 
 
-def _read(running: Running) -> list[Reading]:
+def _read(running: Running) -> list[StatusSample]:
     try:
-        return [Reading(monotonic(), running.status().workers)]
+        return [StatusSample(monotonic(), running.status().workers)]
     except RunFailed:
         return []  # the trial is about to fail, and `check` will say why
 

@@ -10,7 +10,9 @@ from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.errors import BadInput
 
 
-def reach(url: str, spec: Spec, served_model: str | None, say: Say) -> tuple[Endpoint, Spec]:
+def connect_external(
+    url: str, spec: Spec, served_model: str | None, say: Say
+) -> tuple[Endpoint, Spec]:
     """If the spec names no model, it takes the endpoint's, so that token ids mean the same."""
     listing = list_models(url)
     name = served_model or served_name(listing, [spec.model, checkpoint_of(spec)])

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Literal
 
 from harness.mlperf.endpoint import api_key, without_key
-from harness.mlperf.job import Job, Progress, Spread, Tally
+from harness.mlperf.job import ClientStats, Job, LatencyStats, Progress
 from harness.mlperf.stream import Answer, RequestFailed, complete
 
 _TICK_S = 0.05
@@ -21,7 +21,7 @@ Ending = Literal["finished", "hopeless", "failed", "refused"]
 Report = Callable[[int, Answer], None]  # takes the query's id
 
 
-class Driver:
+class LoadClient:
     """Lives on the event loop's thread. `ended` is set by the first of `stop` and a lost run."""
 
     def __init__(self, job: Job, on_first_token: Report, on_done: Report) -> None:
@@ -30,7 +30,7 @@ class Driver:
         self._on_done = on_done
         self._head = job.target.head(api_key())
         self._loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[Tally] = self._loop.create_future()
+        self.ended: asyncio.Future[ClientStats] = self._loop.create_future()
         self._held: deque[tuple[int, int, float]] = deque()
         self._open: dict[int, tuple[float, Answer]] = {}  # by query id, with when it was issued
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,12 +71,12 @@ class Driver:
         ttft = tpot = None
         if bounds:
             ttfts_ms = [*self._ttfts_ms, *self._overdue_ms()]
-            ttft = _spread(ttfts_ms, bounds.ttft_ms, bounds.percentile)
-            tpot = _spread(self._tpots_ms, bounds.tpot_ms, bounds.percentile)
-        lag = _spread(self._lags_ms, 0, 99)
+            ttft = _latency_stats(ttfts_ms, bounds.ttft_ms, bounds.percentile)
+            tpot = _latency_stats(self._tpots_ms, bounds.tpot_ms, bounds.percentile)
+        lag = _latency_stats(self._lags_ms, 0, 99)
         open_s = self._open_s + sum(now_s - issued_s for issued_s, _ in self._open.values())
         self.ended.set_result(
-            Tally(
+            ClientStats(
                 ending=ending,
                 failure=without_key(failure),
                 elapsed_s=elapsed_s,
@@ -181,10 +181,12 @@ class Driver:
         return Progress(now_s - self._start_s, counts["done"], len(self._open), num_late)
 
 
-def _spread(values_ms: Sequence[float], bound_ms: float, percentile: float) -> Spread | None:
+def _latency_stats(
+    values_ms: Sequence[float], bound_ms: float, percentile: float
+) -> LatencyStats | None:
     if not values_ms:
         return None
     ranked = sorted(values_ms)
     p99_ms, at_percentile_ms = (ranked[int(len(ranked) * (p / 100))] for p in (99, percentile))
     num_late = sum(value > bound_ms for value in ranked)
-    return Spread(sum(ranked) / len(ranked), p99_ms, at_percentile_ms, num_late)
+    return LatencyStats(sum(ranked) / len(ranked), p99_ms, at_percentile_ms, num_late)
