@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from deploy.backends import backend_of
 from harness.cli.bench import add_endpoint_arguments
 from harness.cli.flags import DEPLOYMENT_KEYS, add_json_argument, add_spec_arguments, spec_from
 from harness.mlperf import accuracy
@@ -78,11 +79,15 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
         raise BadInput("give a folder for the logs with --out")
     endpoint = layout = groups = None
     if args.url:
-        endpoint, spec = connect_external(args.url, spec_from(args), args.served_model, to_stderr)
+        endpoint, spec = connect_external(
+            args.url, spec_from(args), args.served_model, "completions", to_stderr
+        )
     else:
         spec, layout, groups = _what_to_start(args)
-    if spec.backend == "emulated":
-        raise BadInput("the emulated backend has no model, so its answers cannot be scored")
+    if not backend_of(spec).runs_model:
+        raise BadInput(
+            f"the {spec.resolved_backend} backend has no model, so its answers cannot be scored"
+        )
     workload = load_workload(spec)
     if not args.test06:
         accuracy.check_scorable(workload)

@@ -15,7 +15,7 @@ from harness.cli.flags import (
     add_spec_arguments,
     spec_from,
 )
-from harness.mlperf.endpoint import KEY_VARIABLES
+from harness.mlperf.api_key import KEY_VARIABLES
 from harness.mlperf.external import connect_external
 from harness.mlperf.logs import Summary, read_summary
 from harness.mlperf.progress import to_stderr
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput("give a folder for the logs with --out")
     spec, qps = spec_from(args), args.qps
     parse_budget(spec.budget)
-    endpoint, spec = connect_external(args.url, spec, args.served_model, to_stderr)
+    endpoint, spec = connect_external(args.url, spec, args.served_model, None, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
         qps = qps or (None if args.start_qps else conf_qps)

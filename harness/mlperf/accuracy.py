@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from deploy.backends import backend_of
 from harness.mlperf import rouge
 from harness.mlperf.accuracy_log import Ids, Test06, read_accuracy_log, verify_test06
 from harness.mlperf.accuracy_targets import OFFICIAL, Check, as_reference, check_scores, within
@@ -15,6 +16,7 @@ from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import Mode
 from harness.mlperf.progress import Say, progress_printer
 from harness.mlperf.trial import TrialOptions, generate_load
+from harness.mlperf.verdict import caches_prefixes
 from harness.models import checkpoint_of, weights_of
 from harness.workload.tokenizer import load_tokenizer
 from harness.workload.workload import Workload
@@ -40,14 +42,14 @@ class Reference(msgspec.Struct, frozen=True):
     launched_with: Spec | None = None  # None if we did not start the workers ourselves
 
     def must_equal(self, spec: Spec) -> bool:
-        """On a CPU, our engine gives one checkpoint's very same tokens in any layout."""
+        """Whether both runs had one checkpoint, and an engine that is exact in any layout."""
         engines = {
             (each.resolved_backend, each.device, checkpoint_of(each), weights_of(each))
             for each in (spec, self.launched_with)
             if each
         }
-        is_cpu = spec.resolved_backend == "embedded" and spec.device == "cpu"
-        return is_cpu and self.launched_with is not None and len(engines) == 1
+        is_exact = backend_of(spec).is_exact(spec.device)
+        return is_exact and self.launched_with is not None and len(engines) == 1
 
 
 class Accuracy(msgspec.Struct, frozen=True, kw_only=True):
@@ -139,6 +141,9 @@ def judge_answers(
         checks.append(within("gen_num", scores.gen_num, len(workload), 1.0))
     else:
         notes.append("Not gated: there is no reference. Give an earlier run with --reference.")
+    is_mlperfs_gate = bool(
+        official and workload.official and not reference and target >= official.target
+    )
     return Accuracy(
         passed=all(check.passed for check in checks) if checks else None,
         scores=scores,
@@ -146,9 +151,7 @@ def judge_answers(
         target=target if checks else None,
         checks=tuple(checks),
         same_answers=same,
-        official=bool(
-            official and workload.official and not reference and target >= official.target
-        ),
+        official=is_mlperfs_gate and not (caches_prefixes(spec) or spec.speculation),
         notes=tuple(notes),
         workload_digest=workload.digest,
         spec=spec,

@@ -1,11 +1,12 @@
-"""The load generator's process: one job on stdin, progress and a stats on stdout.
+"""The load generator's process: one job on stdin, its progress and figures on stdout.
 
 LoadGen reads its configuration once a process, cannot be stopped, and writes to the working
-directory. So each run has a process and a folder of its own, and a lost run simply exits.
+directory. So each run has a process and a folder of its own, and stops early by exiting.
 """
 
 import asyncio
 import gc
+import itertools
 import os
 import resource
 import sys
@@ -20,7 +21,7 @@ import msgspec
 import uvloop
 
 from harness.mlperf.client import LoadClient
-from harness.mlperf.job import AUDIT_CONF, USER_CONF, Job
+from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClosedLoop, Job
 from harness.mlperf.stream import Answer
 
 
@@ -35,7 +36,7 @@ def main() -> None:
 
 
 def _exit_with_parent() -> None:
-    """The parent holds our stdin open, and nothing closes it more surely than its death."""
+    """The parent holds our stdin open, so it closes when the parent dies."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
@@ -46,13 +47,17 @@ def _send(message: msgspec.Struct) -> None:
 
 
 async def _run(job: Job) -> None:
-    if job.replay_s is None:
-        responder = _Responder(job)
-        client = LoadClient(job, responder.first_token, responder.done)
-        issuing = asyncio.to_thread(_run_loadgen, job, client, asyncio.get_running_loop())
-    else:
+    if job.closed_loop:
+        answered: asyncio.Queue[int] = asyncio.Queue()
+        client = LoadClient(job, lambda *_: None, lambda query, _: answered.put_nowait(query))
+        issuing = _run_closed_loop(job.closed_loop, len(job.bodies.samples), answered, client)
+    elif job.replay_s is not None:
         client = LoadClient(job, lambda *_: None, lambda *_: None)
         issuing = _replay(job.replay_s, client)
+    else:
+        responder = _Responder(job)
+        client = LoadClient(job, responder.first_token, responder.done)
+        issuing = _run_under_loadgen(job, client)
     tasks: list[asyncio.Future[Any]] = [
         asyncio.ensure_future(work) for work in (issuing, client.watch(_send))
     ]
@@ -65,6 +70,20 @@ async def _run(job: Job) -> None:
     os._exit(0)
 
 
+async def _run_closed_loop(
+    loop: ClosedLoop, num_samples: int, answered: "asyncio.Queue[int]", client: LoadClient
+) -> None:
+    end_s = monotonic() + loop.min_duration_s
+    for query in itertools.count():
+        if query >= loop.concurrency:
+            if query >= loop.min_queries and monotonic() >= end_s:
+                break
+            await answered.get()
+        client.issue([(query, query % num_samples)], monotonic())
+    client.close()
+    await client.drained.wait()
+
+
 async def _replay(arrivals_s: list[float], client: LoadClient) -> None:
     """A trace's own schedule. As under LoadGen, latency runs from the scheduled time."""
     start_s = monotonic()
@@ -72,8 +91,18 @@ async def _replay(arrivals_s: list[float], client: LoadClient) -> None:
         while (wait_s := start_s + arrival_s - monotonic()) > 0:
             await asyncio.sleep(max(wait_s, 0.001))
         client.issue([(query, query)], start_s + arrival_s)
-    while client.num_done < len(arrivals_s):
-        await asyncio.sleep(0.01)
+    client.close()
+    await client.drained.wait()
+
+
+async def _run_under_loadgen(job: Job, client: LoadClient) -> None:
+    """LoadGen never hears of a dropped query, so it cannot end such a run, or call it VALID."""
+    loop = asyncio.get_running_loop()
+    test = loop.run_in_executor(None, _run_loadgen, job, client, loop)
+    drained: asyncio.Future[Any] = asyncio.ensure_future(client.drained.wait())
+    await asyncio.wait([test, drained], return_when=asyncio.FIRST_COMPLETED)
+    if test.done() or not client.has_dropped:
+        await test
 
 
 def _run_loadgen(job: Job, client: LoadClient, loop: asyncio.AbstractEventLoop) -> None:
@@ -81,6 +110,9 @@ def _run_loadgen(job: Job, client: LoadClient, loop: asyncio.AbstractEventLoop) 
         # This is LoadGen's thread, where an exception is a segfault and a delay is a late query.
         queries = [(sample.id, sample.index) for sample in samples]
         loop.call_soon_threadsafe(client.issue, queries, monotonic())
+
+    def flush() -> None:
+        loop.call_soon_threadsafe(client.close)
 
     settings = loadgen.TestSettings()
     settings.scenario = getattr(loadgen.TestScenario, job.loadgen_scenario)
@@ -95,8 +127,8 @@ def _run_loadgen(job: Job, client: LoadClient, loop: asyncio.AbstractEventLoop) 
     logs = loadgen.LogSettings()
     logs.enable_trace = False
     logs.log_mode_async_poll_interval_ms = 100
-    count = len(job.samples)
-    system = loadgen.ConstructSUT(issue, lambda: None)
+    count = len(job.bodies.samples)
+    system = loadgen.ConstructSUT(issue, flush)
     library = loadgen.ConstructQSL(count, count, lambda _: None, lambda _: None)
     loadgen.StartTestWithLogSettings(system, library, settings, logs, AUDIT_CONF)
 

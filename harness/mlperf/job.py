@@ -1,4 +1,4 @@
-"""What passes between a trial and its load generator, which is a process of its own."""
+"""The messages between a trial and its load generator, which is a process of its own."""
 
 from typing import Literal
 
@@ -12,6 +12,37 @@ USER_CONF = "user.conf"
 AUDIT_CONF = "audit.config"
 
 Mode = Literal["performance", "accuracy", "test06"]
+# "hopeless": stopped once it could no longer be valid. "refused": a request was rejected as bad.
+RunEnd = Literal["finished", "hopeless", "failed", "refused"]
+# After HTTP 429 or 503: end the run, drop the query and go on, or send it again.
+WhenBusy = Literal["stop", "drop", "retry"]
+
+
+class StoredBody(msgspec.Struct, frozen=True, array_like=True):
+    """Where one sample's request is in the file of bodies."""
+
+    offset: int
+    size: int
+    forced_tokens: int | None  # the answer's length, under `ignore_eos`
+    # A made-up prompt is stored without its first tokens, which are drawn anew for each request.
+    num_fresh_tokens: int = 0
+    prompt_at: int = 0  # where in the body they go
+
+
+class Bodies(msgspec.Struct, frozen=True):
+    """Every request of a run, encoded beforehand in an open file."""
+
+    fd: int
+    samples: list[StoredBody]
+    fresh_tokens: list[bytes]  # to draw from, each as it is written in a body
+
+
+class ClosedLoop(msgspec.Struct, frozen=True):
+    """Each client sends its next query when its last is answered, until both minimums are met."""
+
+    concurrency: int
+    min_queries: int
+    min_duration_s: float
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,15 +52,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     loadgen_model: str
     loadgen_scenario: str
     schedule_seed: int
-    # The sample library: for each sample, the offset and size of its request in the open file
-    # `bodies_fd`, and the length that its answer is forced to, or None.
-    bodies_fd: int
-    samples: list[tuple[int, int, int | None]]
-    replay_s: list[float] | None  # issue sample i at this time, without LoadGen
+    bodies: Bodies
+    # With either of these, the queries are issued without LoadGen.
+    replay_s: list[float] | None  # when to issue each sample
+    closed_loop: ClosedLoop | None
     bounds: Bounds | None  # None when latency is not judged
     max_late: int | None  # give up once more queries than this are late
     max_streams: int | None  # hold further queries back; only when latency is not judged
-    waits_when_busy: bool  # send a request again after HTTP 429 or 503
+    when_busy: WhenBusy
     tokenizes_text: bool  # the endpoint gives no token ids, and the log needs them
     stall_s: float
 
@@ -39,27 +69,40 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
     num_done: int
     num_open: int
     num_late: int
+    num_refused: int
+    is_draining: bool  # the last query has been sent
 
 
-class LatencyStats(msgspec.Struct, frozen=True):
+class LatencyStats(msgspec.Struct, frozen=True, kw_only=True):
     mean_ms: float
+    median_ms: float
+    p90_ms: float
     p99_ms: float
-    at_percentile_ms: float
+    at_percentile_ms: float  # the percentile that the bounds apply to
     num_late: int
 
 
 class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """The load generator's own count, which is all there is when LoadGen did not finish."""
+    """The load generator's own figures, which are all there is when LoadGen wrote no summary."""
 
-    ending: Literal["finished", "hopeless", "failed", "refused"]
+    ending: RunEnd
     failure: str = ""
+    # Times run from the first query.
     elapsed_s: float
-    last_issued_done_s: float
+    last_issued_s: float
+    last_issued_done_s: float  # when the query issued last was answered
+    last_done_s: float
     num_issued: int
     num_done: int
     num_tokens: int
+    num_refused: int  # queries that got HTTP 429 or 503
+    first_refusal: str
+    num_good: int  # answers within both bounds
+    num_good_in_second_half: int  # those issued in the second half of the time to `last_issued_s`
     ttft: LatencyStats | None
     tpot: LatencyStats | None
+    latency: LatencyStats | None  # of the whole answer
+    mean_tail_ms: float  # from an answer's last token to the end of its stream
     peak_open: int
     mean_open: float
     num_one_token: int  # answers that have no TPOT
@@ -67,4 +110,4 @@ class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     num_cached: int  # prompts that the server says it did not compute in full
     num_uncounted: int  # answers that came with neither token ids nor usage
     cpu_share: float
-    lag_p99_ms: float  # how long work waited for the load generator's own loop
+    lag_p99_ms: float  # how long work waited for the load generator's own event loop

@@ -1,6 +1,5 @@
 """LoadGen's summary and detail logs, ours or anyone's."""
 
-import codecs
 import json
 import math
 import re
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from harness.text_file import text_file
 from splitserve.errors import BadInput
 
 SUMMARY_FILE = "mlperf_log_summary.txt"
@@ -84,11 +84,13 @@ def read_log_text(path: Path, max_bytes: int) -> str:
             raise BadInput(f"{path} is a folder or a pipe: give a file")
         if path.stat().st_size > max_bytes:
             raise BadInput(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
-        content = path.read_bytes()
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    try:
+        with path.open(encoding=text_file(path).encoding) as file:
+            return file.read()
+    except (BadInput, OSError, EOFError, UnicodeError) as error:
+        raise BadInput(f"cannot read {path}: {error}") from error
 
 
 def read_summary(path: Path) -> Summary:

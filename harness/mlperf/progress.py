@@ -24,9 +24,11 @@ def progress_printer(say: Say) -> Callable[[Progress, int], None]:
         if now.elapsed_s >= due_s:
             due_s += min(max(_FIRST_INTERVAL_S, now.elapsed_s / 3), _LONGEST_INTERVAL_S)
             late = f", {now.num_late:,} late" if now.num_late else ""
+            refused = f", {now.num_refused:,} refused" if now.num_refused else ""
+            total = f" of {num_queries:,}" if now.num_done + now.num_open <= num_queries else ""
             say(
-                f"  {now.elapsed_s:.0f} s: {now.num_done:,} of {num_queries:,} answered, "
-                f"{now.num_open:,} in flight{late}"
+                f"  {now.elapsed_s:.0f} s: {now.num_done:,}{total} answered, "
+                f"{now.num_open:,} in flight{late}{refused}"
             )
 
     return tick

@@ -25,6 +25,7 @@ SCHEDULE_SEED = 16159082839903944936  # from mlperf.conf in LoadGen 6.0.17
 MAX_QUERIES = 10_000_000
 _RISK = 0.01
 _FEWEST_OFFLINE_SAMPLES = 32
+_QUERIES_A_CLIENT, _FEWEST_CLOSED_LOOP_QUERIES = 10, 20
 
 
 class RunRules(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +70,18 @@ def percentile_of(values: Sequence[float] | NDArray[np.float64], percentile: flo
     """LoadGen's percentile, which does not interpolate."""
     rank = int(len(values) * (percentile / 100))
     return float(np.partition(np.asarray(values), rank)[rank])
+
+
+def closed_loop_queries(spec: Spec) -> int:
+    """The fewest queries of a closed loop. Its clients go on until `min_duration_s` too."""
+    assert spec.concurrency
+    usual = max(_QUERIES_A_CLIENT * spec.concurrency, _FEWEST_CLOSED_LOOP_QUERIES)
+    return max(spec.min_queries or usual, spec.concurrency)
+
+
+def is_replayed(spec: Spec, workload: Workload) -> bool:
+    """LoadGen's arrivals are always Poisson, so a trace is issued without it."""
+    return workload.arrivals_s is not None and spec.scenario != "offline" and not spec.concurrency
 
 
 def run_rules(spec: Spec, workload: Workload) -> RunRules:

@@ -58,6 +58,7 @@ class Answer(msgspec.Struct, gc=False):
     heard_s: float  # when the last event came, or else when the request was sent
     keeps_content: bool
     first_token_s: float | None = None
+    last_token_s: float | None = None
     token_ids: list[int] = []
     texts: list[str] = []
     num_ids: int = 0
@@ -124,8 +125,17 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+class _Delta(msgspec.Struct, gc=False):
+    """Of the chat route. The chunk that opens a stream has a role, and none of these."""
+
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
+    delta: _Delta | None = None
     token_ids: list[int] | None = None  # vLLM, trtllm-serve
     finish_reason: str | None = None
 
@@ -210,7 +220,8 @@ class _Reader(asyncio.Protocol):
             count = self._answer.num_tokens
             self._end(RequestFailed(f"the stream ended unfinished, after {count} tokens"))
         else:
-            self._note_first_token()  # an answer may be no more than a hidden end-of-text token
+            if self._answer.first_token_s is None:
+                self._note_token()  # the whole answer was a hidden end-of-text token
             self._end(None)
 
     def _on_event(self, data: bytes) -> None:
@@ -229,20 +240,29 @@ class _Reader(asyncio.Protocol):
         choice = chunk.choices[0] if chunk.choices else _Choice()
         if choice.finish_reason in _BROKEN_FINISHES:
             return self._end(RequestFailed(f"the answer finished with {choice.finish_reason!r}"))
+        is_finishing = bool(choice.finish_reason) and answer.finish_reason is None
         answer.finish_reason = choice.finish_reason or answer.finish_reason
+        delta = choice.delta
+        text = (
+            (delta.content or delta.reasoning_content or delta.reasoning) if delta else choice.text
+        )
         token_ids = (chunk.nvext and chunk.nvext.completion_token_ids) or choice.token_ids or ()
-        if token_ids or choice.text:
+        if token_ids or text:
             answer.num_chunks += 1
             answer.num_ids += len(token_ids)
             if answer.keeps_content:
                 answer.token_ids += token_ids
-                answer.texts.append(choice.text or "")
-            self._note_first_token()
+                answer.texts.append(text or "")
+            self._note_token()
+        elif is_finishing and not answer.num_ids:
+            self._note_token()  # it may stand for an end-of-text token, which has no text
         return None
 
-    def _note_first_token(self) -> None:
-        if self._answer.first_token_s is None:
-            self._answer.first_token_s = monotonic()
+    def _note_token(self) -> None:
+        answer = self._answer
+        answer.last_token_s = answer.heard_s
+        if answer.first_token_s is None:
+            answer.first_token_s = answer.heard_s
             self._on_first_token()
 
     def _end(self, failure: RequestFailed | None) -> None:

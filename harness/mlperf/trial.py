@@ -7,28 +7,37 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import IO
 
 import msgspec
 import numpy as np
 
 from harness.mlperf import rules
-from harness.mlperf.endpoint import Endpoint, list_models, negotiate, served_name
-from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClientStats, Job, Mode, Progress
+from harness.mlperf.bodies import write_bodies
+from harness.mlperf.endpoint import Endpoint, negotiate
+from harness.mlperf.job import (
+    AUDIT_CONF,
+    USER_CONF,
+    ClientStats,
+    ClosedLoop,
+    Job,
+    Mode,
+    Progress,
+    WhenBusy,
+)
+from harness.mlperf.listing import list_models, served_name
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
 from harness.mlperf.user_conf import loadgen_model, loadgen_scenario, user_conf
-from harness.mlperf.verdict import Trial, judge
-from harness.models import bounds_of, checkpoint_of, config_of
+from harness.mlperf.verdict import Trial, judge, load_in_words
+from harness.models import bounds_of, checkpoint_of
 from harness.workload.arrivals import arrival_times
-from harness.workload.samples import samples_of
 from harness.workload.workload import Workload
-from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
 from splitserve.files import write_atomically
 
 DEFAULT_MAX_STREAMS = 4096
 TEST06_QUERIES = 100
+_CLOSED_LOOP_SAMPLES = 1024
 _TEST06_SETTINGS = {
     "mode": 2,
     "accuracy_log_rng_seed": 720381539243781796,
@@ -41,19 +50,20 @@ _TEST06_SETTINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrialOptions:
-    """How a run is carried out, as opposed to what it asks."""
+    """The load generator's own settings, which are not part of the spec."""
 
-    stops_early: bool = False  # give up once too many queries are late to pass
+    stops_early: bool = False  # give up once the run cannot be valid
     max_streams: int = DEFAULT_MAX_STREAMS  # in Offline and accuracy runs; Server has no limit
-    waits_when_busy: bool = False
+    waits_when_busy: bool = False  # send a query again after HTTP 429 or 503
     stall_s: float | None = None
     # Called twice a second with the run's length. It may raise, which stops the run.
     on_progress: Callable[[Progress, int], None] = lambda *_: None
 
 
 def connect(url: str, spec: Spec) -> Endpoint:
-    listing = list_models(url)
-    return negotiate(listing, served_name(listing, [spec.model, checkpoint_of(spec)]))
+    listing = list_models(url, "completions")
+    name = spec.served_model_name or served_name(listing, [spec.model, checkpoint_of(spec)])
+    return negotiate(listing, name)
 
 
 def run_trial(
@@ -64,18 +74,30 @@ def run_trial(
     folder: Path,
     options: TrialOptions | None = None,
 ) -> Trial:
-    """A performance run at `qps` (in Offline, the rate expected), with its logs in `folder`."""
+    """A performance run at `qps`, with its logs in `folder`.
+
+    In Offline, `qps` is the rate expected. With `spec.concurrency` it is not used.
+    """
     endpoint = connect(endpoint, spec) if isinstance(endpoint, str) else endpoint
     start_s = monotonic()
     stats = generate_load(endpoint, spec, workload, qps, folder, "performance", options)
-    has_summary = stats.ending == "finished" and not is_replayed(spec, workload)
-    summary = read_summary(folder / SUMMARY_FILE) if has_summary else None
-    return judge(spec, workload, qps, stats, summary, wall_s=monotonic() - start_s)
+    is_whole = stats.ending == "finished" and stats.num_done == stats.num_issued
+    has_summary = is_whole and not (spec.concurrency or rules.is_replayed(spec, workload))
+    return judge(
+        spec,
+        workload,
+        qps,
+        stats,
+        read_summary(folder / SUMMARY_FILE) if has_summary else None,
+        prefix_caching=endpoint.caches_prefixes,
+        wall_s=monotonic() - start_s,
+    )
 
 
-def is_replayed(spec: Spec, workload: Workload) -> bool:
-    """LoadGen's arrivals are always Poisson, so a trace is issued without it."""
-    return workload.arrivals_s is not None and spec.scenario != "offline"
+def num_queries_of(spec: Spec, workload: Workload, qps: float) -> int:
+    if spec.concurrency:
+        return rules.closed_loop_queries(spec)
+    return rules.run_length(spec, workload, qps)
 
 
 def generate_load(
@@ -90,20 +112,24 @@ def generate_load(
     options = options or TrialOptions()
     is_timed = mode == "performance"
     num_queries = {"accuracy": len(workload), "test06": TEST06_QUERIES}.get(mode)
-    num_queries = num_queries or rules.run_length(spec, workload, qps)
+    num_queries = num_queries or num_queries_of(spec, workload, qps)
     if num_queries > rules.MAX_QUERIES:
         raise BadInput(
-            f"a run at {qps:g} queries/s would have {num_queries:,} queries, "
+            f"a run {load_in_words(qps, spec.concurrency)} would have {num_queries:,} queries, "
             f"more than the limit of {rules.MAX_QUERIES:,}"
         )
     rows = _library_rows(spec, workload, num_queries) if is_timed else range(len(workload))
-    replays = is_timed and is_replayed(spec, workload)
+    replays = is_timed and rules.is_replayed(spec, workload)
+    closed_loop = None
+    if is_timed and spec.concurrency:
+        closed_loop = ClosedLoop(spec.concurrency, num_queries, spec.min_duration_s or 0.0)
     folder.mkdir(parents=True, exist_ok=True)
-    if not replays:
+    if not (replays or closed_loop):
         _write_settings(spec, workload, qps, len(rows), mode, folder)
     bounds = bounds_of(spec) if is_timed and spec.scenario != "offline" else None
-    gives_up = bounds is not None and options.stops_early
-    with tempfile.TemporaryFile(dir=folder) as bodies:
+    gives_up = bounds is not None and options.stops_early and not closed_loop
+    when_busy: WhenBusy = "stop" if options.stops_early else "drop"
+    with tempfile.TemporaryFile(dir=folder) as file:
         job = Job(
             spec=_with_absolute_checkpoint(spec),
             target=endpoint.target,
@@ -111,13 +137,13 @@ def generate_load(
             loadgen_model=loadgen_model(spec),
             loadgen_scenario=loadgen_scenario(spec),
             schedule_seed=rules.SCHEDULE_SEED + spec.seed,
-            bodies_fd=bodies.fileno(),
-            samples=_write_bodies(endpoint, spec, workload, rows, bodies),
+            bodies=write_bodies(endpoint, spec, workload, rows, file),
             replay_s=arrival_times(workload, qps, num_queries).tolist() if replays else None,
+            closed_loop=closed_loop,
             bounds=bounds,
             max_late=rules.max_late(num_queries, spec.percentile) if gives_up else None,
             max_streams=None if bounds else options.max_streams,
-            waits_when_busy=options.waits_when_busy,
+            when_busy="retry" if options.waits_when_busy or closed_loop else when_busy,
             tokenizes_text=not is_timed and not endpoint.gives_ids,
             stall_s=options.stall_s or _usual_stall_s(spec),
         )
@@ -139,9 +165,11 @@ def _with_absolute_checkpoint(spec: Spec) -> Spec:
 
 def _library_rows(spec: Spec, workload: Workload, num_queries: int) -> range | list[int]:
     """The workload's rows that LoadGen draws from. It uses each one equally often."""
-    if rules.run_rules(spec, workload).whole_passes:
+    if spec.concurrency and spec.min_duration_s:  # the run's length is not known beforehand
+        num_queries = max(num_queries, min(len(workload), _CLOSED_LOOP_SAMPLES))
+    if not spec.concurrency and rules.run_rules(spec, workload).whole_passes:
         return range(len(workload))
-    if is_replayed(spec, workload):
+    if rules.is_replayed(spec, workload):
         return [query % len(workload) for query in range(num_queries)]
     # A file may be sorted, so a run shorter than the file takes a fair draw and not its head.
     shuffled = np.random.RandomState(spec.seed).permutation(len(workload))
@@ -164,30 +192,6 @@ def _write_settings(
         write_atomically(folder / AUDIT_CONF, "".join(lines))
 
 
-def _write_bodies(
-    endpoint: Endpoint, spec: Spec, workload: Workload, rows: range | list[int], file: IO[bytes]
-) -> list[tuple[int, int, int | None]]:
-    """Encode every request beforehand, so that sending one is a read and a write."""
-    from harness.workload.tokenizer import load_tokenizer
-
-    try:
-        vocab_size = config_of(spec).vocab_size
-    except UnsupportedModel:
-        vocab_size = load_tokenizer(spec).vocab_size
-    samples = samples_of(workload, spec, vocab_size)
-    tokenizer = None if endpoint.takes_ids else load_tokenizer(spec)
-    places = {}
-    for row in dict.fromkeys(rows):
-        sample = samples[row]
-        ids = sample.token_ids
-        prompt = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else ids
-        body = endpoint.body(prompt, sample.max_tokens, sample.ignore_eos)
-        places[row] = (file.tell(), len(body), sample.max_tokens if sample.ignore_eos else None)
-        file.write(body)
-    file.flush()
-    return [places[row] for row in rows]
-
-
 def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], None]) -> ClientStats:
     decode = msgspec.json.Decoder(Progress | ClientStats).decode
     with (
@@ -198,7 +202,7 @@ def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], Non
             stdout=subprocess.PIPE,
             stderr=errors,
             cwd=folder,
-            pass_fds=[job.bodies_fd],
+            pass_fds=[job.bodies.fd],
             process_group=0,  # Ctrl-C is ours to act on
         ) as child,
     ):
@@ -216,8 +220,8 @@ def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], Non
         finally:
             child.kill()
         errors.seek(0)
-        last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]
-        raise RunFailed(f"the load generator died: {last_words[0] if last_words else child.wait()}")
+        last_line = errors.read().decode(errors="replace").strip().splitlines()[-1:]
+        raise RunFailed(f"the load generator died: {last_line[0] if last_line else child.wait()}")
 
 
 Conduct = TrialOptions  # the former name, until the benchmarks have changed over

@@ -1,10 +1,11 @@
 """Judging a performance run. LoadGen's VALID is necessary, but it overlooks failures. Pure."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from harness.mlperf import rules
+from deploy.backends import backend_of
+from harness.mlperf import notes, rules
 from harness.mlperf.job import ClientStats, LatencyStats
 from harness.mlperf.logs import Latencies, Summary
 from harness.models import PRESETS, bounds_of
@@ -13,20 +14,13 @@ from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds
 from splitserve.config.spec import Spec
 
-Outcome = Literal["valid", "too slow", "too few queries", "too short", "failed", "refused"]
-
-_SATURATED_CPU_SHARE = 0.85
-_SATURATED_LAG_SHARE = 0.1  # of the TTFT bound
-_KEPT_UP_SHARE = 0.75
-_SMALLEST_LAG_MS = 20.0
-_REPLAY_NOTE = (
-    "Unofficial: LoadGen's arrivals are always Poisson, so the trace was replayed without it, "
-    "and judged by its rules."
-)
+Outcome = Literal[
+    "valid", "too slow", "overloaded", "too few queries", "too short", "failed", "refused"
+]
 
 
 class Trial(LoadPoint, frozen=True, kw_only=True):
-    """One run, judged. In Offline `qps` is the rate achieved; elsewhere, the rate offered."""
+    """One run, judged. `qps` is the rate offered; in Offline or a closed loop, that achieved."""
 
     format: int = 1
     target_qps: float  # what LoadGen was told
@@ -42,27 +36,56 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     tightest: Literal["TTFT", "TPOT"] | None = None  # which of the two that is
     limited_by: str = ""  # from the workers' counters, where they could be read
     wall_s: float = 0.0
+    ttft_p90_ms: float | None = None
+    tpot_p90_ms: float | None = None
+    # Of the whole answer.
+    latency_mean_ms: float | None = None
+    latency_median_ms: float | None = None
+    latency_p90_ms: float | None = None
+    latency_p99_ms: float | None = None
+    num_refused: int = 0  # with HTTP 429 or 503
+    # Answers within both bounds, a second: over the whole run, and among the queries of its
+    # second half, which neither the idle start nor the drain at the end affects.
+    goodput_qps: float | None = None
+    steady_goodput_qps: float | None = None
+    prefix_caching: bool = False
+
+    @property
+    def has_figures(self) -> bool:
+        return self.outcome not in ("failed", "refused")
 
     def describe(self) -> str:
         word = "VALID" if self.valid else self.outcome
-        return (
-            f"{word} at {self.qps:.4g} queries/s, {self.tokens_per_s:,.1f} tokens/s ({self.reason})"
-        )
+        load = load_in_words(self.qps, self.concurrency)
+        return f"{word} {load}, {self.tokens_per_s:,.1f} tokens/s ({self.reason})"
 
     def as_point(self) -> LoadPoint:
         return LoadPoint(**{name: getattr(self, name) for name in LoadPoint.__struct_fields__})
 
 
-def departures(spec: Spec, workload: Workload) -> list[str]:
+def load_in_words(qps: float, concurrency: int | None) -> str:
+    return f"with {concurrency:,} in flight" if concurrency else f"at {qps:.4g} queries/s"
+
+
+def caches_prefixes(spec: Spec) -> bool:
+    """Whether the spec's engine keys turn on prefix caching, in any pool."""
+    tables = (spec, spec.prefill, spec.decode)
+    return any(backend_of(spec).reuses_prefixes(table.engine) for table in tables)
+
+
+def departures(spec: Spec, workload: Workload, *, prefix_caching: bool = False) -> list[str]:
     """What makes a run differ from MLPerf's own. An official run has none."""
     bounds = bounds_of(spec)
     usual = bounds_of(Spec(model=spec.model, scenario=spec.scenario))
     kept = {
-        "model": spec.model in PRESETS and spec.backend != "emulated",
+        "model": spec.model in PRESETS and backend_of(spec).runs_model,
         "data": workload.official,
         "bounds": spec.scenario == "offline" or bounds == usual,
         "run length": rules.run_rules(spec, workload).whole_passes,
         "seed": spec.seed == 0,
+        "closed loop": spec.concurrency is None,
+        "speculative decoding": spec.speculation is None,
+        "prefix caching": not (prefix_caching or caches_prefixes(spec)),
     }
     return [name for name, is_kept in kept.items() if not is_kept]
 
@@ -74,42 +97,49 @@ def judge(
     stats: ClientStats,
     summary: Summary | None,
     *,
+    prefix_caching: bool = False,
     wall_s: float,
 ) -> Trial:
-    """`summary` is None for a run that was replayed or did not finish."""
+    """`summary` is None for a run that LoadGen did not issue, or did not see to its end."""
     bounds, is_offline = bounds_of(spec), spec.scenario == "offline"
+    prefix_caching = prefix_caching or caches_prefixes(spec)
+    late_ends = notes.on_late_ends(stats) if summary else []
+    summary = None if late_ends else summary
     ttft = _merged(stats.ttft, summary.ttft if summary else None, bounds)
     # LoadGen gives a one-token answer a negative TPOT, which spoils its statistics.
-    trusts_tpot = summary is not None and not stats.num_one_token
-    tpot = _merged(stats.tpot, summary.tpot if summary and trusts_tpot else None, bounds)
+    tpot = _merged(
+        stats.tpot, summary.tpot if summary and not stats.num_one_token else None, bounds
+    )
     outcome, reason = _outcome(spec, stats, summary, ttft, tpot)
-    is_finished = stats.ending == "finished"
     if summary:
         tokens_per_s, completed_qps = summary.tokens_per_s, summary.completed_qps
     else:
-        span_s = stats.last_issued_done_s if is_finished else stats.elapsed_s
+        span_s = _span_s(stats, is_closed_loop=bool(spec.concurrency))
         tokens_per_s, completed_qps = stats.num_tokens / span_s, stats.num_done / span_s
-    saturation = _saturation(stats, None if is_offline else bounds)
-    answer_notes = _answer_notes(stats)
-    replayed = [_REPLAY_NOTE] if workload.arrivals_s is not None and not is_offline else []
+    saturation = notes.on_saturation(stats, None if is_offline else bounds)
+    irregular = [*notes.on_answers(stats), *late_ends]
+    irregular += [notes.PREFIX_CACHE] if prefix_caching else []
+    replayed = [notes.REPLAYED] if rules.is_replayed(spec, workload) else []
     ttft_share = ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0
     tpot_share = tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0
+    figures = _fields("ttft", ttft) | _fields("tpot", tpot) | _fields("latency", stats.latency)
+    if stats.ending == "finished" and not is_offline:
+        figures |= _goodput(stats)
     return Trial(
         valid=outcome == "valid",
-        target_qps=qps,
-        qps=completed_qps if is_offline else qps,
+        target_qps=completed_qps if spec.concurrency else qps,
+        qps=completed_qps if is_offline or spec.concurrency else qps,
+        concurrency=spec.concurrency,
         tokens_per_s=tokens_per_s,
-        ttft_p99_ms=ttft.p99_ms if ttft else None,
-        tpot_p99_ms=tpot.p99_ms if tpot else None,
-        ttft_mean_ms=ttft.mean_ms if ttft else None,
-        tpot_mean_ms=tpot.mean_ms if tpot else None,
         ttft_at_percentile_ms=ttft.at_percentile_ms if ttft else None,
         tpot_at_percentile_ms=tpot.at_percentile_ms if tpot else None,
         num_queries=stats.num_issued,
+        num_refused=stats.num_refused,
         outcome=outcome,
         reason=reason,
-        notes=(*saturation, *answer_notes, *_backlog(summary), *replayed),
-        official=not (departures(spec, workload) or answer_notes or replayed),
+        notes=(*saturation, *irregular, *notes.on_backlog(summary), *replayed),
+        official=not (departures(spec, workload) or irregular or replayed),
+        prefix_caching=prefix_caching or stats.num_cached > 0,
         saturated=bool(saturation),
         generator_cpu_share=stats.cpu_share,
         peak_streams=stats.peak_open,
@@ -117,7 +147,34 @@ def judge(
         pressure=max(ttft_share, tpot_share),
         tightest="TPOT" if tpot_share > ttft_share else "TTFT" if ttft else None,
         wall_s=wall_s,
+        **figures,
     )
+
+
+def _span_s(stats: ClientStats, *, is_closed_loop: bool) -> float:
+    """The time that rates are taken over. LoadGen's ends when the last-issued query does."""
+    if stats.ending != "finished":
+        return stats.elapsed_s
+    if is_closed_loop or stats.num_done < stats.num_issued:
+        return _whole_run_s(stats)
+    return stats.last_issued_done_s
+
+
+def _whole_run_s(stats: ClientStats) -> float:
+    return max(stats.last_done_s, stats.last_issued_s, 1e-6)
+
+
+def _goodput(stats: ClientStats) -> dict[str, Any]:
+    half_s = stats.last_issued_s / 2
+    return {
+        "goodput_qps": stats.num_good / _whole_run_s(stats),
+        "steady_goodput_qps": stats.num_good_in_second_half / half_s if half_s else None,
+    }
+
+
+def _fields(metric: str, latencies: LatencyStats | None) -> dict[str, Any]:
+    names = ("mean_ms", "median_ms", "p90_ms", "p99_ms") if latencies else ()
+    return {f"{metric}_{name}": getattr(latencies, name) for name in names}
 
 
 def _merged(
@@ -130,6 +187,8 @@ def _merged(
     return msgspec.structs.replace(
         ours,
         mean_ms=loadgens.mean_ms,
+        median_ms=loadgens.p50_ms,
+        p90_ms=loadgens.p90_ms,
         p99_ms=loadgens.p99_ms,
         at_percentile_ms=listed.get(bounds.percentile, ours.at_percentile_ms),
     )
@@ -144,6 +203,12 @@ def _outcome(
 ) -> tuple[Outcome, str]:
     if stats.ending == "failed" or stats.ending == "refused":
         return stats.ending, stats.failure
+    # Offline may wait for a busy server, since it has no bounds to keep.
+    if stats.num_refused and not (summary and spec.scenario == "offline"):
+        refused = f"{stats.num_refused:,} of {stats.num_issued:,} queries were refused"
+        return "overloaded", f"{refused}, the first with {stats.first_refusal}"
+    if spec.concurrency:
+        return _closed_loop_outcome(bounds_of(spec), ttft, tpot)
     if summary and summary.num_errors > stats.num_one_token:
         return "failed", f"LoadGen logged {summary.num_errors} errors: see its detail log"
     if summary and stats.num_one_token == stats.num_done:
@@ -174,43 +239,14 @@ def _outcome(
     return "too slow", f"{late}, where {allowed or 0} may be"
 
 
-def _saturation(stats: ClientStats, bounds: Bounds | None) -> list[str]:
-    lag_ms = max(_SMALLEST_LAG_MS, _SATURATED_LAG_SHARE * bounds.ttft_ms) if bounds else None
-    if stats.cpu_share < _SATURATED_CPU_SHARE and (lag_ms is None or stats.lag_p99_ms < lag_ms):
-        return []
-    return [
-        f"The load generator was saturated: it used {stats.cpu_share:.0%} of a core and ran "
-        f"{stats.lag_p99_ms:.0f} ms behind at p99, so the server may be faster than measured. "
-        "Give it a free core, or stream more tokens a chunk."
-    ]
-
-
-def _backlog(summary: Summary | None) -> list[str]:
-    if not (summary and summary.valid and summary.scheduled_qps):
-        return []
-    if summary.completed_qps >= _KEPT_UP_SHARE * summary.scheduled_qps:
-        return []
-    return [
-        f"Queries came at {summary.scheduled_qps:.3g} a second and were answered at "
-        f"{summary.completed_qps:.3g}: the run is too short to show that the rate can be kept up. "
-        "Raise --min-duration-s."
-    ]
-
-
-def _answer_notes(stats: ClientStats) -> list[str]:
-    counted = {
-        "had fewer than two tokens: they have no TPOT, and LoadGen logs an error for each and "
-        "leaves it out of tokens/s": stats.num_one_token,
-        "did not have the length asked for: does the endpoint honour ignore_eos?": (
-            stats.num_wrong_length
-        ),
-        "used a cached prompt, which MLPerf forbids": stats.num_cached,
-        "came with neither token ids nor usage, so a chunk was counted as one token": (
-            stats.num_uncounted
-        ),
-    }
-    return [
-        f"{count:,} of {stats.num_done:,} answers {what}{'' if what.endswith('?') else '.'}"
-        for what, count in counted.items()
-        if count
-    ]
+def _closed_loop_outcome(
+    bounds: Bounds, ttft: LatencyStats | None, tpot: LatencyStats | None
+) -> tuple[Outcome, str]:
+    """A closed loop is too short for LoadGen's early stopping, so its percentiles decide."""
+    latencies = [("TTFT", ttft, bounds.ttft_ms), ("TPOT", tpot, bounds.tpot_ms)]
+    name, at_percentile_ms, bound_ms = max(
+        ((name, each.at_percentile_ms, ms) for name, each, ms in latencies if each),
+        key=lambda each: each[1] / each[2],
+    )
+    reason = f"{name} p{bounds.percentile:g} {at_percentile_ms:,.0f} of {bound_ms:g} ms"
+    return "valid" if at_percentile_ms <= bound_ms else "too slow", reason

@@ -42,7 +42,7 @@ def stages_between(before: StageTotals | None, after: StageTotals | None) -> Sta
 
 
 def limited_by(trial: Trial, groups: Sequence[WorkerGroup], samples: Sequence[StatusSample]) -> str:
-    if trial.outcome in ("failed", "refused", "too few queries"):
+    if trial.outcome in ("failed", "refused", "overloaded", "too few queries"):
         return trial.reason
     bound = f"{trial.tightest}: " if trial.tightest else ""
     if trial.uncontended and trial.outcome == "too slow":

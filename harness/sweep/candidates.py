@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from deploy.backends import backend_of
 from harness.plan.api import device_count, plan
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.sweep.deployment import deployment_of
@@ -27,7 +28,7 @@ def candidates(spec: Spec, workload: Workload) -> tuple[list[Candidate], Results
     try:
         planned = plan(spec, workload, with_map=spec.device != "cpu")
     except UnsupportedModel:
-        if spec.resolved_backend != "trtllm":
+        if not backend_of(spec).serves_unplanned_models:
             raise
         layouts = named or [str(each) for each in _plain_layouts(device_count(spec))]
         return _resolved(spec, workload, dict.fromkeys(layouts)), None

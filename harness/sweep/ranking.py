@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from deploy.backends import backend_of
 from harness.results import LayoutResult, LoadPoint
 from harness.sweep.rate_search import SearchResult
 from harness.sweep.search import StopReason, nearest_miss
@@ -17,7 +18,7 @@ def empty_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) ->
         qps=0.0,
         tokens_per_s=0.0,
         layout=layout,
-        basis="emulated" if spec.backend == "emulated" else "measured",
+        basis=backend_of(spec).basis,
         limited_by=why,
         predicted=predicted,
     )

@@ -9,6 +9,7 @@ from time import monotonic
 
 from msgspec import structs
 
+from deploy.backends import backend_of
 from harness.mlperf import rules
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
@@ -193,7 +194,7 @@ def record_performance(
     assert trial
     performance = Performance(
         **structs.asdict(structs.replace(trial, notes=(*trial.notes, *notes))),
-        basis="emulated" if spec.backend == "emulated" else "measured",
+        basis=backend_of(spec).basis,
         spec=spec,
         workload_digest=workload.digest,
         departures=tuple(departures(spec, workload)),

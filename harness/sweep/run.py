@@ -6,6 +6,7 @@ from time import monotonic
 
 from msgspec import structs
 
+from deploy.backends import backend_of
 from deploy.doctor import Findings, examine
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.records import TrialFolders, layout_folder, locked_folder
@@ -41,8 +42,6 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, SplitserveError
 from splitserve.files import read_json, write_atomically, write_json
 
-# Until a launch has been timed.
-_USUAL_STARTUP_S = {"embedded": 8.0, "emulated": 8.0, "trtllm": 300.0}
 _CPU_MAP_S = 60.0  # ample for the profiles that a winner map needs
 
 
@@ -64,7 +63,7 @@ class _Sweep:
         self._end_s = end_s
         self._say = say
         self._candidates, self._plan = candidates(spec, workload)
-        self._startup_s = _USUAL_STARTUP_S[spec.resolved_backend]
+        self._startup_s = backend_of(spec).usual_startup_s  # until a launch has been timed
         self._warnings: tuple[str, ...] = ()
         self._found = {each.layout: self._stored(each) for each in self._candidates}
         self._errors: dict[str, tuple[str, Path]] = {}  # by layout: the message, and its log

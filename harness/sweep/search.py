@@ -64,7 +64,7 @@ def next_rate(
         return _higher(trials, best, step, trials_left)
     assert miss
     # A single miss with nothing else in flight may be the machine's noise.
-    if sum(each.uncontended and each.outcome == "too slow" for each in trials) >= 2:
+    if sum(each.uncontended and each.outcome in ("too slow", "overloaded") for each in trials) >= 2:
         return StopReason.NO_RATE
     return rounded(miss.qps / max(min(step, _MAX_STEP_DOWN), _caution(trials_left) ** -1.5))
 

@@ -65,8 +65,7 @@ class TrialRunner:
         def on_progress(now: Progress, num_queries: int) -> None:
             options.on_progress(now, num_queries)
             # The drain at a run's end would make every worker look idle.
-            is_loaded = now.num_done + now.num_open < num_queries
-            if is_loaded and monotonic() - samples[-1].at_s >= _SAMPLE_INTERVAL_S:
+            if not now.is_draining and monotonic() - samples[-1].at_s >= _SAMPLE_INTERVAL_S:
                 samples.extend(_read(running))
 
         watched = replace(

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from harness.mlperf import rules
-from harness.mlperf.endpoint import list_models
+from harness.mlperf.endpoint import negotiate
+from harness.mlperf.listing import list_models
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
 from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.workload.load import load_workload
@@ -74,7 +75,7 @@ def test_tokens_are_counted_and_not_chunks(trial, dialect):
     ("fault", "outcome", "words"),
     [
         ("500", "failed", "HTTP 500"),
-        ("429", "failed", "HTTP 429"),
+        ("429", "overloaded", "HTTP 429"),
         ("400", "refused", "HTTP 400"),
         ("cut", "failed", "ended unfinished, after 1 tokens"),
         ("error event", "failed", "the worker died"),
@@ -181,7 +182,10 @@ def test_the_api_key_is_sent_and_never_stored(trial, monkeypatch, tmp_path):
 def test_a_url_may_be_written_in_any_of_the_usual_ways(tail):
     with serving() as mock:
         listing = list_models(mock.url.removeprefix("http://") + tail)
-    assert listing.target.path == "/v1/completions" and listing.models[0].id == "mock"
+        assert (
+            listing.models[0].id == "mock"
+            and negotiate(listing, "mock").target.path == "/v1/completions"
+        )
 
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:x", "a:b@127.0.0.1"])
