@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from harness.cli.tables import print_results
+    from harness.mlperf.progress import to_stderr
     from harness.plan.api import plan
     from harness.results import write_results
     from harness.workload.load import load_workload
@@ -28,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
     spec = spec_from(args)
     if args.out:
         _check_folder(args.out)
-    results = plan(spec, load_workload(spec), qps=args.qps, with_map=args.out is not None)
+    results = plan(
+        spec, load_workload(spec), qps=args.qps, with_map=args.out is not None, say=to_stderr
+    )
     report = None
     if args.out:  # before printing, which ends early when a reader such as `head` leaves
         from harness.report import write_report

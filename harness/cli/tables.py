@@ -2,28 +2,105 @@
 
 import shutil
 import sys
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
-from harness.results import LayoutResult, Results
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from harness.results import LayoutResult, LoadPoint, Results
 
 MOST_ROWS = 12
+_PIPE_WIDTH = 220
 _LEAST_WORDS_WIDTH = 36
 
-Column = tuple[str, Callable[[LayoutResult], str]]
+Cell = Callable[[LayoutResult], str]
 
 
 def print_results(results: Results, *, every_row: bool = False) -> None:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     shown = results.layouts if every_row else _leading(results)
-    paragraphs = [_heading(results), _table(results, shown, width)]
+    columns = {"layout": [_marked_name(row) for row in shown]}
+    columns |= {title: [cell(row) for row in shown] for title, cell in _cells(results).items()}
+    columns["limited by"] = [row.error or row.limited_by for row in shown]
+    keys = _keys(shown)
     if hidden := len(results.layouts) - len(shown):
-        paragraphs[-1] += f"\n... and {hidden} slower layouts; --json lists them."
+        keys.append(f"--all lists {hidden} slower layouts.")
     after = [results.verdict, *_published(results)]
-    paragraphs.append("\n".join(_wrapped(text, width) for text in after))
-    if results.notes:
-        paragraphs.append("\n".join(_wrapped(f"- {note}", width, "  ") for note in results.notes))
-    print("\n\n".join(paragraphs))
+    print_page(_heading(results), columns, " ".join(keys), after, results.notes)
+
+
+def print_page(
+    heading: str,
+    columns: dict[str, list[str]],
+    key: str,
+    verdict: Sequence[str],
+    notes: Sequence[str],
+) -> None:
+    """The first column names the rows, and the last has words. Empty columns are left out."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
+    names, *figures, words = columns.items()
+    figures = [column for column in figures if any(column[1])]
+    needed = sum(max(map(len, (title, *cells))) + 2 for title, cells in (names, *figures))
+    _print(_text(heading), width)
+    print()
+    if not any(words[1]):
+        _print(_table(names, figures), max(width, needed))
+    elif width - needed >= _LEAST_WORDS_WIDTH:
+        _print(_table(names, figures, words), width)
+    else:  # figures are never cut, so on a narrow terminal the words get a table of their own
+        _print(_table(names, figures), max(width, needed))
+        print()
+        _print(_table(names, [], words), width)
+    if key:
+        _print(_text(key), width)
+    print()
+    for paragraph in verdict:
+        _print(_text(paragraph), width)
+    if notes:
+        bullets = Table.grid(padding=(0, 1))
+        bullets.add_column()
+        bullets.add_column(overflow="fold")
+        for note in notes:
+            bullets.add_row("-", _text(note))
+        print()
+        _print(bullets, width)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _table(
+    names: tuple[str, list[str]],
+    figures: Iterable[tuple[str, list[str]]],
+    words: tuple[str, list[str]] | None = None,
+) -> Table:
+    table = Table(box=None, pad_edge=False, header_style=None)
+    table.add_column(names[0], no_wrap=True)
+    cells = [names[1]]
+    for title, column in figures:
+        table.add_column(title, justify="right", no_wrap=True)
+        cells.append(column)
+    if words:
+        table.add_column(words[0], overflow="fold")
+        cells.append(words[1])
+    for row in zip(*cells, strict=True):
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _print(renderable: RenderableType, width: int) -> None:
+    """Through `print`, so that a reader that leaves early ends the command in the usual way."""
+    console = Console(width=width, height=25, color_system=None)
+    for line in console.render_lines(renderable, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
+
+
+def _text(text: str) -> Text:
+    """A file's name or a worker's error is no markup, and must not drive the terminal."""
+    return Text("".join(letter if letter.isprintable() else " " for letter in text))
 
 
 def _leading(results: Results) -> tuple[LayoutResult, ...]:
@@ -39,62 +116,67 @@ def _heading(results: Results) -> str:
     spec, bounds = results.spec, results.bounds
     machine = f"{spec.devices} x {spec.device}" if spec.devices else spec.device
     parts = [f"{results.basis.capitalize()}: {spec.model} on {machine}", spec.workload]
-    parts.append(spec.scenario.capitalize())
+    parts.append(f"{spec.concurrency:,} in flight" if spec.concurrency else spec.scenario.title())
     if spec.scenario != "offline":
         parts.append(
             f"p{bounds.percentile:g} TTFT {bounds.ttft_ms:,g} ms and TPOT {bounds.tpot_ms:,g} ms"
         )
-    return _printable(", ".join(filter(None, parts)))
+    return ", ".join(filter(None, parts))
 
 
-def _columns(results: Results) -> list[Column]:
-    def when_run(cell: Callable[[LayoutResult], str]) -> Callable[[LayoutResult], str]:
-        return lambda each: cell(each) if each.tokens_per_s else ""
-
+def _cells(results: Results) -> dict[str, Cell]:
     tail = f"p{results.bounds.percentile:g}"
-    return [
-        ("valid", lambda each: "yes" if each.valid else "no"),
-        ("tokens/s", when_run(lambda each: _number(each.tokens_per_s))),
-        ("predicted", lambda each: _number(each.predicted and each.predicted.tokens_per_s)),
-        ("a device", lambda each: _number(each.tokens_per_s_per_device)),
-        ("queries/s", when_run(lambda each: _number(each.qps))),
-        (f"TTFT {tail}", lambda each: _number(each.ttft_at_percentile_ms or each.ttft_p99_ms)),
-        (f"TPOT {tail}", lambda each: _number(each.tpot_at_percentile_ms or each.tpot_p99_ms)),
-        ("TPOT mean", lambda each: _number(each.tpot_mean_ms)),
-        ("of limit", lambda each: f"{each.share_of_limit:.0%}" if each.share_of_limit else ""),
-        ("per Mtok", lambda each: _number(each.cost_per_million_tokens)),
-        ("batch/tokens", _settings),
-    ]
+    closed_loop: dict[str, Cell] = {
+        "a user": lambda row: number(row.tokens_per_s_per_user),
+        "TTFT p50": lambda row: number(row.ttft_median_ms),
+        "TPOT p50": lambda row: number(row.tpot_median_ms),
+    }
+    is_closed = results.spec.concurrency is not None
+    return {
+        "valid": lambda row: "yes" if row.valid else "no",
+        "tokens/s": lambda row: number(row.tokens_per_s or None),
+        "predicted": lambda row: number(row.predicted and row.predicted.tokens_per_s),
+        "range": lambda row: _range(row.predicted or row),
+        "a device": lambda row: number(row.tokens_per_s_per_device),
+        **(closed_loop if is_closed else {}),
+        "queries/s": lambda row: number(row.qps) if row.tokens_per_s else "",
+        f"TTFT {tail}": lambda row: number(row.ttft_at_percentile_ms or row.ttft_p99_ms),
+        f"TPOT {tail}": lambda row: number(row.tpot_at_percentile_ms or row.tpot_p99_ms),
+        "TPOT mean": lambda row: "" if is_closed else number(row.tpot_mean_ms),
+        "of limit": lambda row: f"{row.share_of_limit:.0%}" if row.share_of_limit else "",
+        "per Mtok": lambda row: number(row.cost_per_million_tokens),
+        "batch/tokens": _settings,
+    }
 
 
-def _table(results: Results, shown: tuple[LayoutResult, ...], width: int) -> str:
-    names = ["layout", *(each.layout + " ~" * each.too_close_to_call for each in shown)]
-    lines = [name.ljust(max(map(len, names))) for name in names]
-    for title, cell in _columns(results):
-        cells = [title, *map(cell, shown)]
-        if any(cells[1:]):
-            size = max(map(len, cells))
-            lines = [f"{line}  {text:>{size}}" for line, text in zip(lines, cells, strict=True)]
-    words = ["limited by", *(each.error or each.limited_by for each in shown)]
-    indent = len(lines[0]) + 2
-    if width - indent >= _LEAST_WORDS_WIDTH:
-        rows = [
-            f"{line}  {_wrapped(' ' * indent + text, width, ' ' * indent).lstrip()}"
-            for line, text in zip(lines, words, strict=True)
-        ]
-    else:  # on a narrow terminal the words go beneath their row
-        rows = lines[:1] + [
-            f"{line}\n{_wrapped('    ' + text, width, '    ')}"
-            for line, text in zip(lines[1:], words[1:], strict=True)
-        ]
-    keys = ["Latencies are in ms."] * any(each.ttft_p99_ms for each in shown)
-    keys += ["~ is too close to call against the best."] * any("~" in name for name in names)
-    return "\n".join([*rows, " ".join(keys)]).rstrip()
+def _marked_name(row: LayoutResult) -> str:
+    return row.layout + " ~" * row.too_close_to_call + " ?" * (row.tuned is False)
 
 
-def _settings(result: LayoutResult) -> str:
-    engines = (group.engine for group in result.groups)
-    return " + ".join(f"{each.max_batch_size}/{each.max_num_tokens}" for each in engines)
+def _range(point: LoadPoint) -> str:
+    low, high = point.tokens_per_s_low, point.tokens_per_s_high
+    return "" if low is None or high is None else f"{number(low) if low else 0}-{number(high)}"
+
+
+def _settings(row: LayoutResult) -> str:
+    engines = (group.engine for group in row.groups)
+    limits = " + ".join(f"{each.max_batch_size}/{each.max_num_tokens}" for each in engines)
+    return limits + " h" * _holds(row)
+
+
+def _holds(row: LayoutResult) -> bool:
+    return any(group.holds_first_token for group in row.groups)
+
+
+def _keys(shown: Sequence[LayoutResult]) -> list[str]:
+    meanings: dict[str, Callable[[LayoutResult], object]] = {
+        "Latencies are in ms.": lambda row: row.ttft_p99_ms,
+        "The range is the planner's error.": lambda row: _range(row.predicted or row),
+        "~ is too close to call against the best.": lambda row: row.too_close_to_call,
+        "? is not tuned: name it with --layout to tune it.": lambda row: row.tuned is False,
+        "h holds the first token until decode has the KV.": _holds,
+    }
+    return [meaning for meaning, applies in meanings.items() if any(map(applies, shown))]
 
 
 def _published(results: Results) -> list[str]:
@@ -104,24 +186,3 @@ def _published(results: Results) -> list[str]:
     return [
         f"The best published result is {published.tokens_per_s:,.0f} tokens/s ({published.source})."
     ]
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def _wrapped(text: str, width: int, indent: str = "") -> str:
-    return textwrap.fill(
-        _printable(text),
-        max(width, len(indent) + 20),
-        subsequent_indent=indent,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
-
-
-def _printable(text: str) -> str:
-    """A file's name or a worker's error must not drive the terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from deploy.backends import backend_of
+from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.models import config_of
 from harness.plan.costs.machines import machine_for
-from harness.plan.search.settings import Sizer, unplanned_groups
+from harness.plan.progress import reported
+from harness.plan.search.overrides import unplanned_groups
+from harness.plan.search.settings import Sizer
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
@@ -49,22 +53,35 @@ def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[W
     try:
         machine = machine_for(spec)
     except UnsupportedModel:
-        if spec.resolved_backend != "trtllm":
+        if not backend_of(spec).serves_unplanned_models:
             raise
         return unplanned_groups(spec, layout, workload, _context_of(spec))
     return Sizer(spec, machine, workload).groups(layout)
 
 
 def plan(
-    spec: Spec, workload: Workload, *, qps: float | None = None, with_map: bool = False
+    spec: Spec,
+    workload: Workload,
+    *,
+    qps: float | None = None,
+    with_map: bool = False,
+    say: Say | None = None,
 ) -> Results:
-    """The spec's layouts, or else all, best first: each at its best valid rate, or at `qps`."""
+    """The spec's layouts, or else all, best first: each at its best valid rate, or at `qps`.
+
+    With the spec's `concurrency`, each in that closed loop. `say` hears of long work.
+    """
     from harness.plan.planning import make_plan
 
-    return make_plan(with_usual_length(spec), workload, device_count(spec), qps, with_map)
+    with reported(say) as progress:
+        return make_plan(
+            with_usual_length(spec), workload, device_count(spec), qps, with_map, progress
+        )
 
 
-def plan_layout(spec: Spec, layout: Layout, workload: Workload | None = None) -> PlannedLayout:
+def plan_layout(
+    spec: Spec, layout: Layout, workload: Workload | None = None, say: Say | None = to_stderr
+) -> PlannedLayout:
     """The settings and the row that `splitserve plan --layout` gives, for whatever deploys them.
 
     `workload` saves loading the spec's again. Whether the machine has the layout's devices is the
@@ -75,6 +92,7 @@ def plan_layout(spec: Spec, layout: Layout, workload: Workload | None = None) ->
 
     if workload is None and spec.workload:
         workload = load_workload(spec)
+    backend_of(spec).check_layout(spec, layout)
     untuned = groups_for(spec, layout, workload)
     if any(group.costs is None for group in untuned):
         note = f"{spec.model} cannot be planned, so {layout} has cautious default settings"
@@ -86,7 +104,7 @@ def plan_layout(spec: Spec, layout: Layout, workload: Workload | None = None) ->
         devices = max(devices, layout.num_devices)
     named = structs.replace(spec, layouts=(str(layout),), devices=devices)
     try:
-        [row] = plan(named, workload or load_workload(spec)).layouts
+        [row] = plan(named, workload or load_workload(spec), say=say).layouts
         if row.error:
             raise BadInput(row.error)
     except BadInput as error:

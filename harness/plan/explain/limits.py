@@ -1,13 +1,13 @@
 """What keeps a layout from going faster, in plain words."""
 
 from harness.plan.costs.steady import steady_state
+from harness.plan.search.hybrids import NO_PROMPTS, local_share
 from harness.plan.search.rate import Bound, Rate, broken_bound
 from harness.plan.search.runs import Run, Runs
 from harness.results import LoadPoint
 from splitserve.config.layout import Role
 
 _NOTABLE_SHARE = 0.2
-_NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
 _NO_ROOM = 0.05
 _SLOW_STEP_SHARE = 0.7  # of the TPOT bound; shorter steps are not what breaks it
 
@@ -43,11 +43,10 @@ def _cause(runs: Runs, run: Run, broken: Bound | None) -> str:
     if len(run.groups) == 1:
         return _generating(runs, run, broken, has_prompts=True)
     prefill, last = run.groups
-    workers = run.outcome.workers
-    local = float(workers["num_local"].sum()) / len(run.queries.arrivals_ms)
+    local = local_share(run)
     prefill_qps = prefill.pool.count * steady_state(prefill, runs.shape).qps
     load = min(1.0, run.qps * (1 - local) / prefill_qps)
-    if local >= _NO_PROMPTS:
+    if local >= NO_PROMPTS:
         shares = f"prefill is {load:.0%} busy, and the other workers take {local:.0%} of prompts"
         return f"{shares}; {_generating(runs, run, broken, has_prompts=True)}"
     spare = 1.0
@@ -85,7 +84,9 @@ def _generating(runs: Runs, run: Run, broken: Bound | None, *, has_prompts: bool
         return f"prompts queue in bursts; {steps}"
     if has_prompts:
         return f"{steps}, and longer with prompts in them" if broken == "TPOT" else steps
-    is_roomy = step_ms < _SLOW_STEP_SHARE * runs.most_step_ms
+    is_roomy = (
+        step_ms / engine.tokens_per_step < _SLOW_STEP_SHARE * runs.bounds.tpot_ms or runs.is_offline
+    )
     if is_roomy and batch > min(engine.max_batch_size, engine.max_num_tokens) / 2:
         return f"hand-offs wait for room in the batch of {engine.max_batch_size:,}; {steps}"
     return steps

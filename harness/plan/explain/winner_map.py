@@ -1,17 +1,22 @@
 """Which kind of layout wins as prompts grow and the TPOT bound moves."""
 
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import structs
 
-from harness.models import bounds_of
-from harness.plan.costs.machines import Machine
+from harness.plan.parallel import in_parallel
+from harness.plan.progress import Progress
 from harness.plan.search.candidates import kind_of, layouts_of
-from harness.plan.search.layout_search import Search
+from harness.plan.search.kv_pool import DoesNotFit
+from harness.plan.search.layout_search import LayoutSearch
 from harness.plan.search.runs import Runs
 from harness.plan.search.settings import Sizer
-from harness.results import MapCell
+from harness.results import LayoutResult, MapCell
 from harness.workload.workload import Workload
-from splitserve.config.spec import Spec
+from splitserve.config.layout import Layout, parse_layout
 
 _PROMPT_FACTORS = (0.25, 1, 4)
 _TPOT_FACTORS = (0.25, 0.5, 1, 2)
@@ -19,48 +24,78 @@ _TIGHT_TPOT_FACTORS = (1, 1.5, 2.5, 5)
 
 
 def winner_map(
-    spec: Spec, machine: Machine, workload: Workload, num_devices: int
+    plan: LayoutSearch,
+    rows: Sequence[LayoutResult],
+    named: Sequence[Layout],
+    num_devices: int,
+    progress: Progress,
 ) -> tuple[MapCell, ...]:
-    """The workload with its prompts scaled, in short runs."""
+    """The workload with its prompts scaled, among the plan's own candidates.
+
+    The cell of the plan's own question is its `rows`. The others come from short runs.
+    """
+    spec, machine, workload = plan.runs.spec, plan.sizer.machine, plan.runs.workload
     factors = _TIGHT_TPOT_FACTORS if spec.scenario == "interactive" else _TPOT_FACTORS
     context = spec.max_seq_len or machine.config.max_position_embeddings
     scaled = (_scaled(workload, factor, context) for factor in _PROMPT_FACTORS)
-    by_length = {round(float(each.prompt_lens.mean())): each for each in scaled}
-    return tuple(
-        _cell(structs.replace(spec, tpot_ms=tpot_ms), machine, each, num_devices)
-        for each in by_length.values()
-        for tpot_ms in (factor * bounds_of(spec).tpot_ms for factor in factors)
-    )
+    by_length = {_mean_prompt(each): each for each in scaled} | {_mean_prompt(workload): workload}
+    headline = {parse_layout(row.layout): row.tokens_per_s for row in rows if row.valid}
+
+    def cell(workload_and_factor: tuple[Workload, float]) -> MapCell:
+        each, factor = workload_and_factor
+        if each is workload and factor == 1:
+            return _cell(plan, headline)
+        changed = structs.replace(spec, tpot_ms=factor * plan.runs.bounds.tpot_ms)
+        progress.stage = (
+            f"mapping {_mean_prompt(each):,}-token prompts at TPOT {changed.tpot_ms:g} ms"
+        )
+        search = LayoutSearch(Runs(changed, each), Sizer(changed, machine, each))
+        layouts = _fitting(search.sizer, named or ())
+        if not named:
+            layouts = layouts_of(changed, num_devices, search.sizer.fitting_shapes)
+        search.try_roughly(layouts, also=[one for one in list(headline)[:1] if one in layouts])
+        valid = [layout for layout in search.ranked() if search.rates[layout].qps]
+        return _cell(search, {layout: search.score(layout) for layout in valid})
+
+    return tuple(in_parallel(cell, [(each, f) for each in by_length.values() for f in factors]))
+
+
+def _mean_prompt(workload: Workload) -> int:
+    return round(float(workload.prompt_lens.mean()))
 
 
 def _scaled(workload: Workload, factor: float, context: int) -> Workload:
     room = np.maximum(context - workload.output_lens, 1)
     prompt_lens = np.clip(np.rint(workload.prompt_lens * factor), 1, room).astype(np.int32)
-    return Workload(
-        name=workload.name,
-        prompt_lens=prompt_lens,
-        output_lens=workload.output_lens,
-        max_output_tokens=workload.max_output_tokens,
-        longest_request=int((prompt_lens + workload.output_lens).max()),
+    longest = int((prompt_lens + workload.output_lens).max())
+    return dataclasses.replace(
+        workload, prompt_lens=prompt_lens, prompts=None, longest_request=longest
     )
 
 
-def _cell(spec: Spec, machine: Machine, workload: Workload, num_devices: int) -> MapCell:
-    sizer = Sizer(spec, machine, workload)
-    layouts = list(layouts_of(num_devices, sizer.fitting_tps(), hybrids=spec.router != "dynamo"))
-    search = Search(Runs(spec, workload), sizer)
-    if layouts:
-        search.try_best(layouts, roughly=True)
-    valid = [layout for layout in search.ranked() if search.rates[layout].qps]
-    best = search.score(valid[0]) if valid else 0.0
-    aggregated = [search.score(layout) for layout in valid if kind_of(layout) == "aggregated"]
-    others = [search.score(layout) for layout in valid if kind_of(layout) != kind_of(valid[0])]
+def _fitting(sizer: Sizer, layouts: Sequence[Layout]) -> list[Layout]:
+    fitting = []
+    for layout in layouts:
+        with contextlib.suppress(DoesNotFit):
+            sizer.groups(layout)
+            fitting.append(layout)
+    return fitting
+
+
+def _cell(search: LayoutSearch, tokens_per_s: dict[Layout, float]) -> MapCell:
+    """`tokens_per_s` has the valid layouts, the winner first."""
+    workload, best = search.runs.workload, next(iter(tokens_per_s), None)
+    aggregated = [rate for layout, rate in tokens_per_s.items() if layout.prefill is None]
+    best_rate = tokens_per_s[best] if best else 0.0
+    others = [
+        rate for each, rate in tokens_per_s.items() if best and kind_of(each) != kind_of(best)
+    ]
     return MapCell(
-        prompt_tokens=round(float(workload.prompt_lens.mean())),
+        prompt_tokens=_mean_prompt(workload),
         output_tokens=round(float(workload.output_lens.mean())),
-        tpot_ms=bounds_of(spec).tpot_ms,
-        best=str(valid[0]) if valid else None,
-        tokens_per_s=best,
-        aggregated_tokens_per_s=max(aggregated, default=0.0),
-        too_close_to_call=max(others, default=0.0) > (1 - machine.error) * best,
+        tpot_ms=search.runs.bounds.tpot_ms,
+        best=str(best) if best else None,
+        tokens_per_s=best_rate,
+        aggregated_tokens_per_s=next(iter(aggregated), 0.0),
+        too_close_to_call=max(others, default=0.0) > (1 - search.sizer.machine.error) * best_rate,
     )

@@ -7,9 +7,13 @@ the best so far, and only then is its own best rate found.
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from msgspec import structs
+
+from harness.plan.search.kv_pool import BatchLimits, DoesNotFit
+from harness.plan.search.overrides import hold_choices
 from harness.plan.search.rate import Rate, best_rate
 from harness.plan.search.runs import Groups, Runs
-from harness.plan.search.settings import DoesNotFit, Knobs, Sizer
+from harness.plan.search.settings import Sizer
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, Role
 
@@ -23,8 +27,12 @@ _BATCH_FACTORS = (0.9, 1.15, 0.75)
 _PRESSED_SHARE = 0.02  # of the time, with a request kept waiting by memory or by the batch size
 
 
-def knobs_of(group: WorkerGroup) -> Knobs:
-    return Knobs(group.engine.max_num_tokens, group.engine.max_batch_size)
+def limits_of(group: WorkerGroup) -> BatchLimits:
+    return BatchLimits(group.engine.max_num_tokens, group.engine.max_batch_size)
+
+
+def with_hold(groups: Groups, holds: bool) -> Groups:
+    return (*groups[:-1], structs.replace(groups[-1], holds_first_token=holds))
 
 
 class Tuner:
@@ -38,16 +46,25 @@ class Tuner:
             before = best
             for index in reversed(range(len(best.groups))):
                 for moves in (self._budget_moves, self._batch_moves):
-                    for knobs in list(moves(best, index)):
-                        groups = self._changed(best.groups, index, knobs)
+                    for limits in list(moves(best, index)):
+                        groups = self._changed(best.groups, index, limits)
                         if groups and _settings(groups) not in tried:
                             tried.add(_settings(groups))
                             best = self.challenge(best, groups) or best
+            best = self.with_best_hold(best)
             if best is before:
                 break
         return best
 
-    def challenge(self, best: Rate, groups: Groups) -> Rate | None:
+    def with_best_hold(self, best: Rate, precision: float = PRECISION) -> Rate:
+        """Holding the first token moves the hand-off's wait from TPOT to TTFT."""
+        holds = best.groups[-1].holds_first_token
+        is_free = len(best.groups) > 1 and len(hold_choices(self._runs.spec)) > 1
+        if not is_free or best.broken != ("TTFT" if holds else "TPOT"):
+            return best
+        return self.challenge(best, with_hold(best.groups, not holds), precision) or best
+
+    def challenge(self, best: Rate, groups: Groups, precision: float = PRECISION) -> Rate | None:
         """The rate of `groups`, if it beats `best`."""
         runs = self._runs
         if runs.is_offline:  # one length for all, since a longer run loses less to its tail
@@ -56,22 +73,21 @@ class Tuner:
         if not best.qps:
             if not runs.run(groups, best.run.qps, short=True, stops_early=True).valid:
                 return None
-            found = best_rate(runs, groups, precision=PRECISION, short=True)
+            found = best_rate(runs, groups, precision=precision, short=True)
             return found if found.qps else None
-        qps = best.qps * (1 + PRECISION)
+        qps = best.qps * (1 + precision)
         if qps > (most_qps := runs.most_qps(groups, best.run)):
             return self._if_quicker(best, groups) if most_qps >= 0.999 * best.qps else None
         run = runs.run(groups, qps, short=True, stops_early=True)
         if not run.valid:
             return None
-        return best_rate(runs, groups, precision=PRECISION, short=True, start=run)
+        return best_rate(runs, groups, precision=precision, short=True, start=run)
 
     def moved(self, groups: Groups, layout: Layout) -> Groups:
         """Another layout with the same kinds of worker, and these settings."""
-        sizer = self._sizer
         return tuple(
-            sizer.group(pool, sizer.machine.costs(layout, pool, sizer.shape), knobs_of(group))
-            for pool, group in zip(layout.pools, groups, strict=True)
+            structs.replace(tuned, pool=new.pool, costs=new.costs)
+            for tuned, new in zip(groups, self._sizer.groups(layout), strict=True)
         )
 
     def _if_quicker(self, best: Rate, groups: Groups) -> Rate | None:
@@ -84,36 +100,36 @@ class Tuner:
             return Rate(run, None)
         return None
 
-    def _budget_moves(self, best: Rate, index: int) -> Iterator[Knobs]:
-        group, ladder = best.groups[index], self._sizer.budgets()
-        budget, batch = knobs_of(group)
-        if batch == budget:  # only the budget was holding it down
+    def _budget_moves(self, best: Rate, index: int) -> Iterator[BatchLimits]:
+        group = best.groups[index]
+        ladder, (budget, batch) = self._sizer.budgets(group.pool), limits_of(group)
+        if batch >= self._sizer.batch_within(
+            group.pool, budget
+        ):  # only the budget was holding it down
             batch = self._sizer.fitting_batch(group)
         place = bisect_left(ladder, budget)
         for move in _PREFILL_BUDGET_MOVES if group.pool.role is Role.PREFILL else _BUDGET_MOVES:
-            yield Knobs(ladder[min(max(place + move, 0), len(ladder) - 1)], batch)
+            yield BatchLimits(ladder[min(max(place + move, 0), len(ladder) - 1)], batch)
 
-    def _batch_moves(self, best: Rate, index: int) -> Iterator[Knobs]:
+    def _batch_moves(self, best: Rate, index: int) -> Iterator[BatchLimits]:
         group, workers = best.groups[index], best.run.outcome.workers
         pool = workers[workers["pool"] == index]
         pressed_ms = (pool["kv_full_ms"] + pool["batch_full_ms"]).sum()
         if group.pool.role is Role.PREFILL or pressed_ms <= _PRESSED_SHARE * pool["busy_ms"].sum():
             return
-        budget, batch = knobs_of(group)
+        budget, batch = limits_of(group)
         for factor in _BATCH_FACTORS:
             size = max(1, round(batch * factor))
             size -= size % 8 if size > 64 else 0
-            yield Knobs(budget, min(size, self._sizer.machine.most_batch_size))
+            yield BatchLimits(budget, min(size, self._sizer.most_batch_size(group.pool)))
 
-    def _changed(self, groups: Groups, index: int, knobs: Knobs) -> Groups | None:
-        group = groups[index]
-        assert group.costs is not None
+    def _changed(self, groups: Groups, index: int, limits: BatchLimits) -> Groups | None:
         try:
-            changed = self._sizer.group(group.pool, group.costs, knobs)
+            changed = self._sizer.with_limits(groups[index], limits)
         except DoesNotFit:
             return None
         return (*groups[:index], changed, *groups[index + 1 :])
 
 
-def _settings(groups: Groups) -> tuple[Knobs, ...]:
-    return tuple(map(knobs_of, groups))
+def _settings(groups: Groups) -> tuple[object, ...]:
+    return (*map(limits_of, groups), groups[-1].holds_first_token)

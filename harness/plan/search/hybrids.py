@@ -1,0 +1,17 @@
+"""Telling a hybrid from the split that has the same workers."""
+
+from msgspec import structs
+
+from harness.plan.search.runs import Run
+from splitserve.config.layout import Layout, Role
+
+NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
+
+
+def as_split(hybrid: Layout) -> Layout:
+    return Layout(hybrid.prefill, structs.replace(hybrid.decode, role=Role.DECODE))
+
+
+def local_share(run: Run) -> float:
+    """The share of the prompts that the generating workers prefilled themselves."""
+    return float(run.outcome.workers["num_local"].sum()) / len(run.queries.arrivals_ms)
