@@ -7,8 +7,9 @@ from pathlib import Path
 import msgspec
 
 from harness.plan.costs.engines import ENGINES
+from harness.plan.costs.fitted import fitted
 from splitserve.config.deployment import Bounds
-from splitserve.config.model_config import ModelConfig, read_model_config
+from splitserve.config.model_config import ModelConfig, config_file, read_model_config
 from splitserve.config.quantization import Quantization, read_quantization
 from splitserve.config.spec import KvDtype, Spec, Weights
 from splitserve.errors import BadInput
@@ -16,7 +17,6 @@ from splitserve.hub import locate
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 DEFAULT_INTERACTIVE_BOUNDS = Bounds(ttft_ms=450, tpot_ms=40)
-USUAL_ACCEPTANCE = 0.75
 
 
 class Preset(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,7 +109,7 @@ def kv_dtype_of(spec: Spec) -> KvDtype:
 
 def acceptance_of(spec: Spec) -> float:
     """The chance that each further draft is kept, or 0 without speculation."""
-    return (spec.acceptance or USUAL_ACCEPTANCE) if spec.speculation else 0.0
+    return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0
 
 
 def checkpoint_of(spec: Spec) -> str:
@@ -143,4 +143,10 @@ def _takes_quantized(spec: Spec) -> bool:
 
 def _config_source(spec: Spec) -> Path:
     source = Path(checkpoint_of(spec)).expanduser()
-    return source if os.path.isfile(source) else locate(checkpoint_of(spec), with_weights=False)
+    if os.path.isfile(source):
+        return source
+    # A config at hand saves asking the hub for the checkpoint's.
+    at_hand = Path(spec.model).expanduser()
+    if not os.path.exists(source) and os.path.isfile(config_file(at_hand)):
+        return at_hand
+    return locate(checkpoint_of(spec), with_weights=False)

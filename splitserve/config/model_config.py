@@ -1,6 +1,7 @@
 """The shape of a language model, read from its `config.json`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -155,7 +156,7 @@ def read_model_config(source: Path) -> ModelConfig:
 
 
 def config_file(source: Path) -> Path:
-    return source if source.is_file() else source / "config.json"
+    return source if os.path.isfile(source) else source / "config.json"
 
 
 def language_model_keys(path: Path) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class StepWork(msgspec.Struct, frozen=True):
     num_context_tokens: int = 0
     # Requests that compute their first step on this worker, local or handed over.
     num_new_requests: int = 0
+    # Under attention-dp, the most prompt tokens that any one rank has. None if it is not known.
+    num_rank_prefill_tokens: int | None = None
 
 
 class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,16 +58,20 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
 
     def step_ms(self, work: StepWork) -> float:
         num_fed = work.num_prefill_tokens + work.num_decodes * (1 + self.num_drafts)
+        has_prefill, on_rank = work.num_prefill_tokens > 0, work.num_rank_prefill_tokens
+        if on_rank is None:
+            on_rank = usual_rank_tokens(self, has_prefill, work.num_prefill_tokens)
         return float(
             step_time_ms(
                 self,
                 float(self.dense_ms_at(num_fed)),
-                work.num_prefill_tokens > 0,
+                has_prefill,
                 work.num_prefill_tokens,
                 work.num_prefill_pairs,
                 work.num_decodes,
                 work.num_context_tokens,
                 work.num_new_requests,
+                on_rank,
             )
         )
 
@@ -80,6 +86,11 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
 TERMS = tuple(field.name for field in msgspec.structs.fields(StepCosts) if field.type is float)
 
 
+def usual_rank_tokens(terms: Any, prefill_share: Any, num_prefill_tokens: Any) -> Any:
+    """The prompt tokens on the busiest attention-dp rank, if no rank has two prompts."""
+    return np.minimum(num_prefill_tokens, prefill_share * terms.usual_prompt)
+
+
 def step_time_ms(
     terms: Any,
     dense_ms: Any,
@@ -89,14 +100,15 @@ def step_time_ms(
     num_decodes: Any,
     num_context_tokens: Any,
     num_new_requests: Any,
+    num_rank_prefill_tokens: Any = 0.0,
 ) -> Any:
     """A step's time, from numbers or from arrays of them. The simulator compiles this with numba.
 
     `terms` is a `StepCosts`, or a record of its `TERMS`. `dense_ms` is its curve at the tokens fed.
     `prefill_share` is whether the step has prompt tokens; for an average step, the share that do.
+    `num_rank_prefill_tokens` are those of the busiest attention-dp rank; without it, all are even.
     """
-    on_busiest_rank = np.minimum(num_prefill_tokens, prefill_share * terms.usual_prompt)
-    uneven_tokens = np.maximum(on_busiest_rank - num_prefill_tokens * terms.rank_share, 0.0)
+    uneven_tokens = np.maximum(num_rank_prefill_tokens - num_prefill_tokens * terms.rank_share, 0.0)
     device_ms = (
         dense_ms
         + prefill_share * terms.prefill_step_ms

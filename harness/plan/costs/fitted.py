@@ -1,30 +1,71 @@
-"""What `python -m harness.plan.fit.refit` derives from MLPerf's published results."""
+"""What `python -m harness.plan.fit.refit` derives from published results."""
 
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+from msgspec import structs
 
+from harness.plan.costs.engines import Kernels
 from harness.plan.costs.gpus import Family
 from splitserve.config.spec import Device, Scenario, Weights
 from splitserve.files import read_json
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
+ModelKind = Literal["dense", "experts"]
+
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True):
-    """What kernel tables cannot show, because they time one kernel at a time."""
+    """What tables of single kernels cannot show. Each is a positive time, or a factor on one.
 
-    efficiency: float  # an engine's sustained speed at arithmetic, relative to the tables'
-    # Each layer of each step: small kernels, less the launches that a CUDA graph hides.
-    layer_us: float
-    # Each layer of a step that has prompt tokens, which cannot be replayed from a CUDA graph.
-    prefill_layer_us: float
-    request_ms: float  # the host's time to take a request in
+    The defaults are where a fit starts, and what it stays near where the results say little.
+    """
+
+    # A real step's time over the tables': for what grows with the tokens, and for the rest.
+    arithmetic: float = 1.0
+    reading: float = 1.0
+    expert_arithmetic: float = 1.0
+    expert_reading: float = 1.0
+    all_reduce: float = 1.0
+    all_reduce_latency: float = 1.0
+    all_to_all: float = 1.0
+    all_to_all_latency: float = 1.0
+    attention: float = 1.0
+    prefill_attention: float = 1.0
+    kernel_us: float = 2.0  # each kernel's start and tail, within a CUDA graph
+    eager_us: float = 3.0  # the further gap between kernels that are launched one by one
+    launch_us: float = 30.0  # the host's time to launch one of those
+    network_us: float = 30.0  # an exchange between machines
+    step_ms: float = 0.3  # the host's time between steps
+    token_us: float = 3.0  # the host's time for each generated token
+    request_ms: float = 0.7  # the host's time to take a request in
+    draft_ms: float = 0.5  # the host's time for each draft of a step
+    # Before a request reaches the scheduler: HTTP, tokenizing, and steps already decided.
+    ingress_ms: float = 5.0
+    ingress_token_us: float = 2.0
+    ingress_steps: float = 0.5
+    draft_odds: float = 3.0  # that each further draft is kept
+
+    @property
+    def acceptance(self) -> float:
+        return round(self.draft_odds / (1 + self.draft_odds), 3)
 
 
-# Where a fit starts from, and what it stays near where the results say little.
-USUAL_CONSTANTS = Constants(efficiency=1.0, layer_us=0.0, prefill_layer_us=50.0, request_ms=0.5)
+class Fit(msgspec.Struct, frozen=True, kw_only=True):
+    """Constants that all share, and factors on some of them for a family of GPUs or an engine."""
+
+    common: Constants = Constants()
+    families: dict[Family, dict[str, float]] = {}
+    engines: dict[Kernels, dict[str, float]] = {}
+
+    def constants(self, family: Family, kernels: Kernels) -> Constants:
+        values = structs.asdict(self.common)
+        for factors in (self.families.get(family, {}), self.engines.get(kernels, {})):
+            for name, factor in factors.items():
+                values[name] *= factor
+        return Constants(**values)
 
 
 class BestResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,8 +80,11 @@ class BestResult(msgspec.Struct, frozen=True, kw_only=True):
 
 class Fitted(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
-    constants: dict[Family, Constants]
-    published: tuple[BestResult, ...]
+    fit: Fit
+    # The factors on step time, fast and slow, between which most left-out results fell.
+    edges: dict[ModelKind, tuple[float, float]]
+    checked: tuple[tuple[Device, Kernels], ...]  # what the results were measured on
+    published: tuple[BestResult, ...]  # MLPerf's
 
 
 @cache

@@ -1,109 +1,95 @@
-"""A GPU worker's step costs: its layers' kernel times, and its family's fitted constants."""
+"""A GPU worker's step costs: its layers' kernel times, and the fitted constants."""
 
-from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
+from harness.plan.costs.architectures import Layers
 from harness.plan.costs.fitted import Constants
-from harness.plan.costs.gpus import GPUS
-from harness.plan.costs.kernel_tables import Heads
-from harness.plan.costs.layers.attention import Attention
-from harness.plan.costs.layers.layer import COUNTS, TOKEN_COUNTS, Layer, LayerTime, bytes_per_ms
+from harness.plan.costs.gpu_model import GpuModel
+from harness.plan.costs.layers.layer import COUNTS, TOKEN_COUNTS, LayerTime, Placement
 from harness.plan.costs.layers.layer import TILE_ROWS as TILE_ROWS
-from harness.plan.costs.layers.mlp import Mlp
-from harness.plan.costs.steady import Shape
-from splitserve.config.model_config import ModelConfig
-from splitserve.config.spec import Device, Weights
-from splitserve.config.worker_shape import WorkerShape
+from harness.plan.costs.steady import Floats, Shape
+from harness.plan.costs.tables.exchange import LINK_EFFICIENCY
 from splitserve.policy.step_costs import StepCosts
 
-_HEAD_EFFICIENCY = 0.7  # of the 16-bit peak, as large products reach in the tables
-_LINK_EFFICIENCY = 0.7
 _TRANSFER_BASE_MS = 0.5
-_RUNTIME_GB = 3.8  # CUDA's context, graphs and workspaces, as aiconfigurator-core allows
+_USUAL_DRAFT_ROW = TOKEN_COUNTS.index(16)  # a later draft's pass is priced at this batch
 
 
-@dataclass(frozen=True)
-class GpuModel:
-    """A model at one precision on one kind of GPU."""
-
-    device: Device
-    weights: Weights
-    layers: tuple[tuple[int, Layer], ...]  # how many of each
-    num_layers: int
-    width: int
-    mlp_width: int
-    heads: Heads
-    vocab_size: int
-    shares_embedding: bool
-
-    @classmethod
-    def of(cls, config: ModelConfig, device: Device, weights: Weights) -> "GpuModel":
-        count, width = config.num_hidden_layers, config.hidden_size
-        heads = Heads(config.num_attention_heads, config.num_kv_heads, config.head_size)
-        kv_dtype = "fp8" if weights in ("nvfp4", "fp8") else "bfloat16"
-        layers = (
-            (count, Attention(width, heads, weights, kv_dtype)),
-            (count, Mlp(width, config.intermediate_size, weights)),
+def gpu_costs(
+    model: GpuModel, place: Placement, shape: Shape, constants: Constants, link_gb_per_s: float
+) -> StepCosts:
+    """The layers are timed for one attention-dp rank, and the table is for the whole worker."""
+    num_ranks, num_drafts = place.worker.attention_dp, place.num_drafts
+    # The first draft's layer is fed all that the others are. Later drafts run it alone.
+    time = _kernel_times(model.layers, place, shape)
+    dense_ms = _dense_ms(time, constants) + constants.step_ms
+    decode_ms = time.decode_ms * constants.attention + time.sample_ms + constants.token_us / 1000
+    context_token_ms = time.context_token_ms * constants.attention
+    draft_step_ms = 0.0
+    if num_drafts:
+        layer = _kernel_times(model.draft, place._replace(num_drafts=0), shape)
+        head = _kernel_times(((1, model.vocabulary),), place, shape)
+        pass_ms = float(_dense_ms(layer, constants)[_USUAL_DRAFT_ROW])
+        draft_step_ms = (num_drafts - 1) * pass_ms + num_drafts * (
+            head.step_ms + constants.draft_ms
         )
-        sizes = (count, width, config.intermediate_size, heads, config.vocab_size)
-        return cls(device, weights, layers, *sizes, config.tie_word_embeddings)
+        decode_ms += 2 * num_drafts * time.sample_ms  # each draft is sampled, and then checked
+        context_token_ms += (num_drafts - 1) * layer.context_token_ms * constants.attention
 
-    def kv_bytes_per_token(self, tp: int) -> int:
-        worker = WorkerShape(self.device, tp)
-        return sum(count * layer.kv_bytes_per_token(worker) for count, layer in self.layers)
-
-    def weight_bytes(self, tp: int) -> float:
-        worker = WorkerShape(self.device, tp)
-        tables = (2 - self.shares_embedding) * 2 * self.vocab_size * self.width / tp
-        return sum(count * layer.weight_bytes(worker) for count, layer in self.layers) + tables
-
-    def free_bytes(self, tp: int, max_num_tokens: int, max_batch_size: int) -> float:
-        """What is left of a GPU for the KV."""
-        activations = max_num_tokens * 2 * (4 * self.width + 3 * self.mlp_width / tp)
-        logits = max_batch_size * 4 * self.vocab_size
-        memory = (GPUS[self.device].memory_gb - _RUNTIME_GB) * 1e9
-        return memory - self.weight_bytes(tp) - activations - logits
-
-    def limit_qps(self, shape: Shape) -> float:
-        """One GPU's rate with arithmetic at its peak, and the KV read at its memory's."""
-        gpu, worker = GPUS[self.device], WorkerShape(self.device)
-        operations = sum(count * layer.operations(worker, shape) for count, layer in self.layers)
-        read_s = shape.context * self.kv_bytes_per_token(1) / (gpu.memory_gb_per_s * 1e9)
-        return 1 / (operations / (gpu.tflops[self.weights] * 1e12) + read_s)
-
-
-def gpu_costs(model: GpuModel, tp: int, constants: Constants, link_gb_per_s: float) -> StepCosts:
-    gpu, layers, worker = GPUS[model.device], model.num_layers, WorkerShape(model.device, tp)
-    time = _kernel_times(model, worker)
-    # Where fewer rows were measured to take longer, an engine would pad them.
-    products_ms = np.minimum.accumulate(time.products_ms[::-1])[::-1]
-    # The efficiency is that of arithmetic, so it leaves alone the time to read the weights.
-    token_ms = products_ms[-1] / COUNTS[-1] + time.between_ms
-    corrected_ms = COUNTS * (time.between_ms + token_ms * (1 / constants.efficiency - 1))
-    layers_ms = products_ms + corrected_ms + time.exchange_ms
-    layers_ms += max(time.launch_ms + layers * constants.layer_us / 1000, -products_ms[0] / 2)
-
-    head = model.vocab_size * model.width / tp
-    sample_ms = 2 * head / (gpu.tflops["bf16"] * 1e9 * _HEAD_EFFICIENCY)
-    sample_ms += 8 * model.vocab_size / bytes_per_ms(worker)  # logits in 32 bits, written and read
-    dense_ms = np.maximum.accumulate(layers_ms + 2 * head / bytes_per_ms(worker))
-    kv_bytes = model.kv_bytes_per_token(tp)
+    prefill_token_ms = time.prefill_token_ms * constants.prefill_attention
+    pair_ms = time.pair_ms * constants.prefill_attention
+    uneven_token_ms = 0.0
+    if num_ranks > 1:  # all but the experts' work stays on the prompt's own rank
+        own_ms = time.products_ms * constants.arithmetic + time.all_to_all_ms * constants.all_to_all
+        uneven_token_ms = float(own_ms[-1] / COUNTS[-1]) + time.token_ms + prefill_token_ms
+        uneven_token_ms += pair_ms * shape.pairs / shape.prompt
+    kv_bytes = model.kv_bytes_per_token(place.worker, shape.prompt)
     return StepCosts(
-        token_counts=TOKEN_COUNTS,
-        dense_ms=tuple(round(float(ms), 4) for ms in dense_ms),
-        prefill_step_ms=time.prefill_step_ms + layers * constants.prefill_layer_us / 1000,
-        prefill_token_ms=time.prefill_token_ms / constants.efficiency,
-        pair_ms=time.pair_ms / constants.efficiency,
-        decode_ms=time.decode_ms + sample_ms,
-        context_token_ms=max(time.context_token_ms, kv_bytes / (gpu.memory_gb_per_s * 1e6)),
-        request_ms=constants.request_ms + sample_ms,
+        token_counts=tuple(count * num_ranks for count in TOKEN_COUNTS),
+        dense_ms=tuple(dense_ms.round(4).tolist()),
+        prefill_step_ms=time.prefill_step_ms + time.num_kernels * constants.eager_us / 1000,
+        prefill_token_ms=prefill_token_ms / num_ranks,
+        pair_ms=pair_ms / num_ranks,
+        decode_ms=decode_ms / num_ranks,
+        context_token_ms=context_token_ms / num_ranks,
+        request_ms=(constants.request_ms + time.sample_ms) / num_ranks,
+        launch_ms=time.num_kernels * constants.launch_us / 1000,
+        num_drafts=num_drafts,
+        draft_step_ms=draft_step_ms,
+        uneven_token_ms=uneven_token_ms,
+        usual_prompt=shape.prompt if num_ranks > 1 else 0.0,
+        rank_share=1 / num_ranks,
+        ingress_base_ms=constants.ingress_ms + constants.ingress_steps * float(dense_ms[0]),
+        ingress_token_ms=constants.ingress_token_us / 1000,
         transfer_base_ms=_TRANSFER_BASE_MS,
-        transfer_token_ms=kv_bytes / (link_gb_per_s * 1e6 * _LINK_EFFICIENCY),
+        transfer_token_ms=kv_bytes / (link_gb_per_s * 1e6 * LINK_EFFICIENCY),
     )
 
 
-@cache
-def _kernel_times(model: GpuModel, worker: WorkerShape) -> LayerTime:
-    return LayerTime.total([(count, layer.time(worker)) for count, layer in model.layers])
+def _dense_ms(time: LayerTime, constants: Constants) -> Floats:
+    total_ms = (
+        _corrected(time.products_ms, constants.reading, constants.arithmetic)
+        + _corrected(time.experts_ms, constants.expert_reading, constants.expert_arithmetic)
+        + _corrected(time.all_reduce_ms, constants.all_reduce_latency, constants.all_reduce)
+        + _corrected(time.all_to_all_ms, constants.all_to_all_latency, constants.all_to_all)
+        + COUNTS * time.token_ms * constants.arithmetic
+        + time.step_ms
+        + (time.num_kernels * constants.kernel_us + time.num_network_trips * constants.network_us)
+        / 1000
+    )
+    return np.maximum.accumulate(total_ms)
+
+
+def _corrected(times_ms: Floats, fixed_factor: float, token_factor: float) -> Floats:
+    """One factor for what grows with the tokens, and one for the rest, such as reading weights."""
+    # Where fewer rows were measured to take longer, an engine would pad them.
+    times_ms = np.minimum.accumulate(times_ms[::-1])[::-1]
+    growing_ms = np.minimum(COUNTS * (times_ms[-1] / COUNTS[-1]), times_ms)
+    return np.asarray(growing_ms * token_factor + (times_ms - growing_ms) * fixed_factor)
+
+
+@lru_cache(maxsize=4096)
+def _kernel_times(layers: Layers, place: Placement, shape: Shape) -> LayerTime:
+    return LayerTime.total([(count, layer.time(place, shape)) for count, layer in layers])

@@ -9,7 +9,13 @@ from splitserve.config.spec import Device, Link, Weights
 # GPUs of one family have the same kind of board, memory and host, and share fitted constants.
 Family = Literal["hopper", "blackwell", "grace-blackwell", "gddr"]
 
-WEIGHT_BYTES: dict[Weights, float] = {"nvfp4": 0.5625, "fp8": 1.0, "int8": 1.0, "bf16": 2.0}
+WEIGHT_BYTES: dict[Weights, float] = {
+    "mxfp4": 0.53125,
+    "nvfp4": 0.5625,
+    "fp8": 1.0,
+    "int8": 1.0,
+    "bf16": 2.0,
+}
 
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +28,15 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     nvlink_gb_per_s: float | None = None
     network_gb_per_s: float = 50
     domain: int = 8  # GPUs that PCIe or NVLink joins; beyond them lies the network
+
+    def can_run(self, weights: Weights) -> bool:
+        return weights in self.tflops or weights == "mxfp4"
+
+    def peak_tflops(self, weights: Weights) -> float:
+        """mxfp4 weights meet 8-bit inputs on Blackwell, and are widened to 16 bits before it."""
+        if weights == "mxfp4":
+            return self.tflops["fp8" if "nvfp4" in self.tflops else "bf16"]
+        return self.tflops[weights]
 
     def usual_link(self, num_devices: int) -> Link:
         if num_devices > self.domain:

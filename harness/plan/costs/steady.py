@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from harness.workload.workload import Lengths
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Role
-from splitserve.policy.step_costs import StepCosts, step_time_ms
+from splitserve.policy.step_costs import StepCosts, step_time_ms, usual_rank_tokens
 
 Floats = NDArray[np.float64]
 
@@ -71,6 +71,7 @@ def average_step_ms(
             num_decodes,
             generations * shape.context / gain,
             np.maximum(prefills, generations),
+            usual_rank_tokens(costs, np.minimum(prefills, 1), num_prefill_tokens),
         )
     )
 

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from harness.models import PRESETS, config_of
 from harness.plan.api import with_usual_length
-from harness.plan.costs.fitted import USUAL_CONSTANTS, BestResult, Constants
+from harness.plan.costs.fitted import BestResult, Constants
 from harness.plan.costs.machines import GpuMachine
 from harness.plan.search.rate import FINAL_PRECISION, best_rate
 from harness.plan.search.runs import Groups, Runs
@@ -150,12 +150,13 @@ class Replay:
         self.row = row
         spec = row.spec_as_run
         self.runs = Runs(spec, load_workload(spec))
-        machine = GpuMachine(spec, config_of(spec), USUAL_CONSTANTS)
+        machine = GpuMachine(spec, config_of(spec))
         self._groups = Sizer(spec, machine, self.runs.workload).groups(row.layout)
 
     def groups(self, constants: Constants) -> Groups:
         spec, layout = self.runs.spec, self.row.layout
-        machine = GpuMachine(spec, config_of(spec), constants)
+        machine = GpuMachine(spec, config_of(spec))
+        machine.constants = constants
         return tuple(
             structs.replace(group, costs=machine.costs(layout, group.pool, self.runs.shape))
             for group in self._groups

@@ -1,20 +1,20 @@
-"""Attention with grouped queries."""
+"""Attention with grouped queries, over all earlier tokens or a sliding window of them."""
 
 from dataclasses import dataclass
 
-from harness.plan.costs import kernel_tables
-from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES
-from harness.plan.costs.kernel_tables import Heads
+from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.layers.layer import (
     LayerTime,
-    Matrices,
-    all_reduce_ms,
-    norm_ms,
-    num_values,
+    Matrix,
+    Placement,
+    least_products_ms,
     products_ms,
+    residual_time,
+    weight_bytes,
 )
 from harness.plan.costs.steady import Shape
-from splitserve.config.spec import Weights
+from harness.plan.costs.tables.attention import KV_BYTES, Heads, decode_attention, prefill_attention
+from splitserve.config.spec import KvDtype, Weights
 from splitserve.config.worker_shape import WorkerShape
 
 
@@ -22,44 +22,73 @@ from splitserve.config.worker_shape import WorkerShape
 class Attention:
     width: int
     heads: Heads
+    window: int | None
     weights: Weights
-    kv_dtype: str
+    output_weights: Weights
+    has_block_scales: bool
+    kv_dtype: KvDtype
 
-    def time(self, worker: WorkerShape) -> LayerTime:
-        table, heads = GPUS[worker.device].table, self._heads(worker)
-        prefill = kernel_tables.prefill_attention(table, heads, self.kv_dtype)
-        decode = kernel_tables.decode_attention(table, heads, self.kv_dtype)
-        return LayerTime(
-            products_ms=products_ms(worker, self.weights, self._matrices(worker)),
-            exchange_ms=all_reduce_ms(worker, self.width),
-            between_ms=norm_ms(worker, self.weights, self.width),
-            launch_ms=decode.launch_ms,
+    def time(self, place: Placement, shape: Shape) -> LayerTime:
+        heads = self._heads(place.worker.tp)
+        prefill = prefill_attention(place.source, heads, self.kv_dtype)
+        # A request's drafts read its KV together, as more query heads would.
+        queries = heads._replace(num_query=heads.num_query * (1 + place.num_drafts))
+        decode = decode_attention(place.source, queries, self.kv_dtype)
+        read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
+        own = LayerTime(
+            num_kernels=3,  # two products, and the rotation that also writes the cache
+            products_ms=products_ms(place, self._matrices(place.worker.tp)),
+            step_ms=decode.launch_ms,
             prefill_step_ms=prefill.launch_ms,
             prefill_token_ms=prefill.token_ms,
-            pair_ms=prefill.pair_ms,
+            pair_ms=prefill.pair_ms * self._pair_share(shape),
             decode_ms=decode.token_ms,
-            context_token_ms=decode.pair_ms,
+            context_token_ms=max(decode.pair_ms, read_ms) * self._seen(shape.held) / shape.held,
         )
+        return LayerTime.total([(1, own), (1, residual_time(place, self.width, self.weights))])
 
     def weight_bytes(self, worker: WorkerShape) -> float:
-        return num_values(self._matrices(worker)) * WEIGHT_BYTES[self.weights]
+        return weight_bytes(self._matrices(worker.tp))
 
-    def kv_bytes_per_token(self, worker: WorkerShape) -> int:
-        heads = self._heads(worker)
-        return 2 * heads.num_kv * heads.size * (1 + (self.kv_dtype != "fp8"))
+    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
+        heads = self._heads(worker.tp)
+        return 2 * heads.num_kv * heads.size * KV_BYTES[self.kv_dtype] * self._seen(num_tokens)
 
-    def operations(self, worker: WorkerShape, shape: Shape) -> float:
-        products = 2 * num_values(self._matrices(worker)) * (shape.prompt + shape.decodes)
-        return products + 4 * self.heads.num_query * self.heads.size * shape.pairs
+    def activation_bytes(self, worker: WorkerShape) -> float:
+        return 2 * sum(matrix.num_outputs for matrix in self._matrices(worker.tp))
 
-    def _heads(self, worker: WorkerShape) -> Heads:
+    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+        pairs = shape.pairs * self._pair_share(shape)
+        pairs_ms = 4 * self.heads.num_query * self.heads.size * pairs / 1e9
+        read = shape.decodes * self.kv_bytes(WorkerShape("cpu"), shape.held)
+        return (
+            least_products_ms(gpu, self._matrices(1), shape)
+            + pairs_ms / gpu.peak_tflops(self.weights)
+            + read / (gpu.memory_gb_per_s * 1e6)
+        )
+
+    def fault(self, worker: WorkerShape) -> str | None:
+        (num_query, num_kv, _), tp = self.heads, worker.tp
+        if num_query % tp == 0 and (num_kv % tp == 0 or tp % num_kv == 0):
+            return None
+        return f"does not divide the model's {num_query} attention heads and {num_kv} KV heads"
+
+    def _seen(self, num_tokens: float) -> float:
+        return min(num_tokens, self.window or num_tokens)
+
+    def _pair_share(self, shape: Shape) -> float:
+        """Of a prompt's triangle of query-key pairs, the band that the window leaves."""
+        prompt = 2 * shape.pairs / shape.prompt
+        return 1 - (1 - self._seen(prompt) / prompt) ** 2
+
+    def _heads(self, tp: int) -> Heads:
         """With fewer KV heads than GPUs, each GPU keeps a copy of one."""
         num_query, num_kv, size = self.heads
-        return Heads(num_query // worker.tp, -(-num_kv // worker.tp), size)
+        return Heads(num_query // tp, -(-num_kv // tp), size)
 
-    def _matrices(self, worker: WorkerShape) -> Matrices:
-        heads = self._heads(worker)
+    def _matrices(self, tp: int) -> list[Matrix]:
+        (num_query, num_kv, size), blocks = self._heads(tp), self.has_block_scales
         return [
-            ((heads.num_query + 2 * heads.num_kv) * heads.size, self.width),
-            (self.width, heads.num_query * heads.size),
+            Matrix((num_query + 2 * num_kv) * size, self.width, self.weights, blocks),
+            Matrix(self.width, num_query * size, self.output_weights, blocks),
         ]

@@ -1,38 +1,84 @@
-"""What every kind of layer answers, and the kernels that several kinds share."""
+"""What every kind of layer answers, and the pieces that several kinds share."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Protocol
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from harness.plan.costs import kernel_tables
-from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES
-from harness.plan.costs.kernel_tables import Floats
-from harness.plan.costs.steady import Shape
-from splitserve.config.spec import Weights
+from harness.plan.costs.engines import Kernels
+from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES, Gpu
+from harness.plan.costs.steady import Floats, Shape
+from harness.plan.costs.tables import exchange
+from harness.plan.costs.tables.files import Source
+from harness.plan.costs.tables.products import gemm_ms
+from splitserve.config.spec import Device, Weights
 from splitserve.config.worker_shape import WorkerShape
 
 # Kernels work in tiles of rows, so time jumps just past each multiple of this.
 TILE_ROWS = 256
+# The tokens of one attention-dp rank at which a layer is timed.
 TOKEN_COUNTS = (
-    *(1, 32, 64, 128, 192),
+    *(1, 2, 4, 8, 16, 32, 64, 128, 192),
     *(rows + past for rows in range(TILE_ROWS, 2048, TILE_ROWS) for past in (0, 1)),
     *(2048, 3072, 4096, 8192, 16384),
 )
 COUNTS = np.array(TOKEN_COUNTS, np.float64)
 MEMORY_EFFICIENCY = 0.88  # what the best kernels in the tables reach on data that is not cached
 
-Matrices = list[tuple[int, int]]  # outputs and inputs
+
+class Placement(NamedTuple):
+    """Where and how a layer runs."""
+
+    worker: WorkerShape
+    kernels: Kernels
+    num_drafts: int = 0
+
+    @property
+    def gpu(self) -> Gpu:
+        return GPUS[self.worker.device]
+
+    @property
+    def source(self) -> Source:
+        return Source(self.gpu.table, self.kernels)
+
+    @property
+    def bytes_per_ms(self) -> float:
+        return self.gpu.memory_gb_per_s * 1e6 * MEMORY_EFFICIENCY
+
+
+class Matrix(NamedTuple):
+    """One GPU's share of a weight matrix."""
+
+    num_outputs: int
+    num_inputs: int
+    weights: Weights
+    has_block_scales: bool = False
+
+    @property
+    def num_values(self) -> int:
+        return self.num_outputs * self.num_inputs
+
+
+def _zeros() -> Floats:
+    return 0 * COUNTS
 
 
 @dataclass(frozen=True)
 class LayerTime:
-    """Kernel times on one GPU, before any fitted constant. Curves are over `TOKEN_COUNTS`."""
+    """Kernel times of one rank, before any fitted constant. Curves are over `TOKEN_COUNTS`."""
 
-    products_ms: Floats = field(default_factory=lambda: 0 * COUNTS)
-    exchange_ms: Floats = field(default_factory=lambda: 0 * COUNTS)
-    between_ms: float = 0.0  # for each token: norms, residuals and activations
-    launch_ms: float = 0.0
+    num_kernels: float = 0  # in a decode step
+    products_ms: Floats = field(default_factory=_zeros)
+    experts_ms: Floats = field(default_factory=_zeros)  # with every rank at that many tokens
+    all_reduce_ms: Floats = field(default_factory=_zeros)
+    all_to_all_ms: Floats = field(default_factory=_zeros)
+    num_network_trips: float = 0  # exchanges that leave the NVLink domain
+    step_ms: float = 0.0
+    token_ms: float = 0.0  # norms, residuals and activations
+    sample_ms: float = 0.0  # for each token that is sampled
+    # Attention, in the terms of `StepCosts`.
     prefill_step_ms: float = 0.0
     prefill_token_ms: float = 0.0
     pair_ms: float = 0.0
@@ -41,48 +87,65 @@ class LayerTime:
 
     @classmethod
     def total(cls, times: list[tuple[int, "LayerTime"]]) -> "LayerTime":
+        """Of so many of each."""
+        times = [(1, cls()), *times]
         return cls(*(sum(n * getattr(time, f.name) for n, time in times) for f in fields(cls)))
 
 
 class Layer(Protocol):
-    """Sizes are of one GPU of the worker."""
+    """A hashable description of one block of a model. Sizes are those of one GPU."""
 
-    def time(self, worker: WorkerShape) -> LayerTime: ...
+    def time(self, place: Placement, shape: Shape) -> LayerTime: ...
 
     def weight_bytes(self, worker: WorkerShape) -> float: ...
 
-    def kv_bytes_per_token(self, worker: WorkerShape) -> int: ...
+    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
+        """Of one request of this length."""
 
-    def operations(self, worker: WorkerShape, shape: Shape) -> float:
-        """The arithmetic of one request."""
+    def activation_bytes(self, worker: WorkerShape) -> float:
+        """For each of a rank's tokens in a step."""
 
+    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+        """One request on one GPU, with arithmetic at its peak and the KV read at its memory's."""
 
-def num_values(matrices: Matrices) -> int:
-    return sum(n * k for n, k in matrices)
-
-
-def bytes_per_ms(worker: WorkerShape) -> float:
-    return GPUS[worker.device].memory_gb_per_s * 1e6 * MEMORY_EFFICIENCY
-
-
-def products_ms(worker: WorkerShape, weights: Weights, matrices: Matrices) -> Floats:
-    total_ms = 0 * COUNTS
-    for n, k in matrices:
-        # A small matrix is timed from the L2 cache, but a real step reads it from memory.
-        measured_ms = kernel_tables.gemm_ms(GPUS[worker.device].table, weights, COUNTS, n, k)
-        total_ms += np.maximum(measured_ms, n * k * WEIGHT_BYTES[weights] / bytes_per_ms(worker))
-    return total_ms
+    def fault(self, worker: WorkerShape) -> str | None:
+        """Why the layer cannot be spread over this worker."""
 
 
-def all_reduce_ms(worker: WorkerShape, width: int) -> Floats:
-    if worker.tp == 1:
-        return 0 * COUNTS
-    return kernel_tables.all_reduce_ms(GPUS[worker.device].table, worker.tp, COUNTS * width)
+def weight_bytes(matrices: Iterable[Matrix]) -> float:
+    return sum(each.num_values * WEIGHT_BYTES[each.weights] for each in matrices)
 
 
-def norm_ms(worker: WorkerShape, weights: Weights, width: int) -> float:
-    """A norm and its residual read and write 16-bit values.
+def least_products_ms(gpu: Gpu, matrices: Iterable[Matrix], shape: Shape) -> float:
+    token_s = sum(2 * each.num_values / gpu.peak_tflops(each.weights) for each in matrices)
+    return token_s * (shape.prompt + shape.decodes) / 1e9
+
+
+def products_ms(place: Placement, matrices: Iterable[Matrix]) -> Floats:
+    return sum(
+        (_product_ms(place.worker.device, place.kernels, each) for each in matrices), _zeros()
+    )
+
+
+@cache
+def _product_ms(device: Device, kernels: Kernels, matrix: Matrix) -> Floats:
+    """A small matrix is timed from the L2 cache, but a real step reads it from memory."""
+    place, (n, k, weights, has_block_scales) = Placement(WorkerShape(device), kernels), matrix
+    measured_ms = gemm_ms(place.source, weights, has_block_scales, COUNTS, n, k)
+    return np.maximum(measured_ms, weight_bytes([matrix]) / place.bytes_per_ms)
+
+
+def residual_time(place: Placement, width: int, weights: Weights) -> LayerTime:
+    """What ends a block: the sum over its slices, the residual, and the next block's norm.
 
     The tables' narrow products include quantizing their input, which an engine fuses into this.
     """
-    return 2 * (4 if weights == "bf16" else 2) * width / bytes_per_ms(worker)
+    tp, token_bytes = place.worker.tp, 2 * (4 if weights == "bf16" else 2) * width
+    if tp == 1:
+        return LayerTime(num_kernels=1, token_ms=token_bytes / place.bytes_per_ms)
+    return LayerTime(
+        num_kernels=2,
+        token_ms=token_bytes / place.bytes_per_ms,
+        all_reduce_ms=exchange.all_reduce_ms(place.gpu, place.kernels, tp, COUNTS * width),
+        num_network_trips=tp > place.gpu.domain,
+    )

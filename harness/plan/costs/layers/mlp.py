@@ -1,16 +1,16 @@
-"""A gated feed-forward block."""
+"""A dense feed-forward block. Under attention-dp, every rank holds all of it."""
 
 from dataclasses import dataclass
 
-from harness.plan.costs.gpus import WEIGHT_BYTES
+from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.layers.layer import (
     LayerTime,
-    Matrices,
-    all_reduce_ms,
-    bytes_per_ms,
-    norm_ms,
-    num_values,
+    Matrix,
+    Placement,
+    least_products_ms,
     products_ms,
+    residual_time,
+    weight_bytes,
 )
 from harness.plan.costs.steady import Shape
 from splitserve.config.spec import Weights
@@ -22,25 +22,40 @@ class Mlp:
     width: int
     inner_width: int
     weights: Weights
+    has_block_scales: bool
+    is_gated: bool = True
 
-    def time(self, worker: WorkerShape) -> LayerTime:
-        gate_bytes = 2 * (3 if self.weights == "bf16" else 1) * self.inner_width / worker.tp
+    def time(self, place: Placement, shape: Shape) -> LayerTime:
+        residual = residual_time(place, self.width, self.weights)
+        return LayerTime.total([(1, self.time_without_residual(place)), (1, residual)])
+
+    def time_without_residual(self, place: Placement) -> LayerTime:
+        tp = place.worker.tp
+        activation_bytes = 2 * (3 if self.weights == "bf16" else 1) * self.inner_width / tp
         return LayerTime(
-            products_ms=products_ms(worker, self.weights, self._matrices(worker)),
-            exchange_ms=all_reduce_ms(worker, self.width),
-            between_ms=norm_ms(worker, self.weights, self.width)
-            + gate_bytes / bytes_per_ms(worker),
+            num_kernels=3,
+            products_ms=products_ms(place, self._matrices(tp)),
+            token_ms=activation_bytes / place.bytes_per_ms,
         )
 
     def weight_bytes(self, worker: WorkerShape) -> float:
-        return num_values(self._matrices(worker)) * WEIGHT_BYTES[self.weights]
+        return weight_bytes(self._matrices(worker.tp))
 
-    def kv_bytes_per_token(self, worker: WorkerShape) -> int:
+    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
         return 0
 
-    def operations(self, worker: WorkerShape, shape: Shape) -> float:
-        return 2 * num_values(self._matrices(worker)) * (shape.prompt + shape.decodes)
+    def activation_bytes(self, worker: WorkerShape) -> float:
+        return 2 * 3 * self.inner_width / worker.tp
 
-    def _matrices(self, worker: WorkerShape) -> Matrices:
-        inner = -(-self.inner_width // worker.tp)
-        return [(2 * inner, self.width), (self.width, inner)]
+    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+        return least_products_ms(gpu, self._matrices(1), shape)
+
+    def fault(self, worker: WorkerShape) -> str | None:
+        return None
+
+    def _matrices(self, tp: int) -> list[Matrix]:
+        inner, blocks = -(-self.inner_width // tp), self.has_block_scales
+        return [
+            Matrix((1 + self.is_gated) * inner, self.width, self.weights, blocks),
+            Matrix(self.width, inner, self.weights, blocks),
+        ]

@@ -1,0 +1,98 @@
+"""A model on this CPU, whose costs come from timing the embedded engine."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from harness.models import PRESETS, checkpoint_of, weights_of
+from harness.plan.costs.calibration import Correction
+from harness.plan.costs.cpu_costs import BUSY_SHARE, Profile, cpu_costs, profile_of
+from harness.plan.costs.steady import Shape, average_step_ms
+from splitserve.config.layout import Layout, Pool
+from splitserve.config.model_config import ModelConfig
+from splitserve.config.spec import Spec
+from splitserve.config.worker_shape import WorkerShape
+from splitserve.engine.load import check_supported, kv_bytes_per_token
+from splitserve.errors import BadInput
+from splitserve.hub import locate
+from splitserve.policy.step_costs import StepCosts
+
+_CPU_KV_BYTES = 2**30
+_MOST_CPU_KV_TOKENS = 2**17
+
+
+def usual_cpu_tokens(config: ModelConfig) -> int:
+    return min(_CPU_KV_BYTES // kv_bytes_per_token(config, cuda=False), _MOST_CPU_KV_TOKENS)
+
+
+class CpuMachine:
+    block_size = 16
+    most_batch_size = 128
+    most_num_tokens = 512
+    error = 0.10
+    edges = (Correction.of(0.85), Correction.of(1.25))
+
+    def __init__(self, spec: Spec, config: ModelConfig) -> None:
+        self.config, self.correction = config, Correction()
+        self._spec = spec
+        self._num_cores = len(os.sched_getaffinity(0))
+        self._profiles: dict[int, Profile] = {}
+
+    def worker_shapes(self) -> list[WorkerShape]:
+        return [WorkerShape("cpu", tp) for tp in (1, 2, 4, 8) if tp <= self._num_cores]
+
+    def kv_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+    ) -> float | None:
+        return None
+
+    def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
+        if pool.ep > 1 or pool.attention_dp > 1:
+            raise BadInput(f"layout {layout}: {pool.suffix} is for GPUs; on a CPU use tp")
+        kernels = self._profile(min(pool.tp, self._num_cores)).costs
+        interval = self._spec.stream_interval or 1
+        costs = cpu_costs(kernels, layout, pool, shape, interval, self._num_cores)
+        costs = self.correction.apply(costs)
+        crowding = layout.num_devices / (self._spec.devices or self._num_cores)
+        if crowding > 1:  # oversubscribed workers take turns
+            return Correction.of(crowding).apply(costs)
+        return costs
+
+    def limit_qps(self, shape: Shape) -> float:
+        """Every token at the best rate that the kernels were profiled at."""
+        many = np.array([1e6])
+        costs = self.correction.apply(self._profile(1).costs)
+        return float(1000 * many[0] / average_step_ms(costs, shape, many, many)[0])
+
+    def memory_shares(
+        self, worker: WorkerShape, num_kv_tokens: int, shape: Shape
+    ) -> tuple[float, float] | None:
+        return None
+
+    def notes(self) -> list[str]:
+        if all(profile.others_share <= BUSY_SHARE for profile in self._profiles.values()):
+            return []
+        return [
+            "This CPU was busy while the engine was profiled, so the plan may be too slow. "
+            "The profile is taken again after ten minutes."
+        ]
+
+    def _profile(self, tp: int) -> Profile:
+        if tp not in self._profiles:
+            self._profiles[tp] = profile_of(self._folder, weights_of(self._spec), tp)
+        return self._profiles[tp]
+
+    @cached_property
+    def _folder(self) -> Path:
+        spec = self._spec
+        if spec.model in PRESETS and not spec.checkpoint:
+            raise BadInput(
+                f"{spec.model} on a CPU is planned by running it: give its weights with "
+                "--checkpoint, or name a GPU with --device, such as --device rtx-pro-6000"
+            )
+        source = Path(checkpoint_of(spec)).expanduser()
+        folder = source.parent if source.is_file() else locate(str(source), with_weights=True)
+        check_supported(folder, weights_of(spec), cuda=False)
+        return folder

@@ -1,0 +1,73 @@
+"""A model as a list of layers, and what it takes of a GPU's memory."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from harness.plan.costs.architectures import Layers, layers_of
+from harness.plan.costs.gpus import GPUS, Gpu
+from harness.plan.costs.layers.vocabulary import Vocabulary
+from harness.plan.costs.steady import Shape
+from splitserve.config.model_config import ModelConfig
+from splitserve.config.quantization import Quantization
+from splitserve.config.spec import KvDtype
+from splitserve.config.worker_shape import WorkerShape
+
+_RUNTIME_GB = 3.8  # CUDA's context, graphs and workspaces, as aiconfigurator-core allows
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    """Sizes are those of one GPU of a worker."""
+
+    hidden: Layers
+    draft: Layers  # what multi-token prediction runs for each draft; empty without it
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(
+        cls,
+        config: ModelConfig,
+        quantization: Quantization,
+        kv_dtype: KvDtype,
+        with_drafts: bool = False,
+    ) -> "GpuModel":
+        count = config.num_hidden_layers
+        return cls(
+            layers_of(config, quantization, kv_dtype, range(count)),
+            layers_of(config, quantization, kv_dtype, range(count, count + with_drafts)),
+            Vocabulary(config.hidden_size, config.vocab_size, config.tie_word_embeddings),
+        )
+
+    @property
+    def layers(self) -> Layers:
+        return (*self.hidden, *self.draft, (1, self.vocabulary))
+
+    def fault(self, worker: WorkerShape) -> str | None:
+        return next(filter(None, (layer.fault(worker) for _, layer in self.layers)), None)
+
+    def kv_bytes_per_token(self, worker: WorkerShape, length: float) -> float:
+        """On average over a request of this length, of which a sliding window keeps only part."""
+        return sum(count * layer.kv_bytes(worker, length) for count, layer in self.layers) / length
+
+    def weight_bytes(self, worker: WorkerShape) -> float:
+        return _fixed_bytes(self, worker)[0]
+
+    def free_bytes(self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int) -> float:
+        """What is left for the KV. The limits are the whole worker's."""
+        weights, token_bytes = _fixed_bytes(self, worker)
+        logits = max_batch_size * 4 * self.vocabulary.size
+        memory = (GPUS[worker.device].memory_gb - _RUNTIME_GB) * 1e9
+        return memory - weights - (max_num_tokens * token_bytes + logits) / worker.attention_dp
+
+    def limit_qps(self, gpu: Gpu, shape: Shape, gain: float = 1.0) -> float:
+        """One GPU's rate with arithmetic at its peak, and the KV read once for `gain` tokens."""
+        shape = replace(shape, context=shape.context / gain)
+        return 1000 / sum(count * layer.least_ms(gpu, shape) for count, layer in self.hidden)
+
+
+@cache
+def _fixed_bytes(model: GpuModel, worker: WorkerShape) -> tuple[float, float]:
+    """The weights, and a token's activations: four copies of it, and the widest layer's own."""
+    widest = max(layer.activation_bytes(worker) for _, layer in model.layers)
+    weights = sum(count * layer.weight_bytes(worker) for count, layer in model.layers)
+    return weights, 2 * 4 * model.vocabulary.width + widest

@@ -1,0 +1,100 @@
+"""A mixture of experts: those that a router chooses for each token, and any that all share."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from harness.plan.costs.gpus import WEIGHT_BYTES, Gpu
+from harness.plan.costs.layers.layer import (
+    COUNTS,
+    LayerTime,
+    Matrix,
+    Placement,
+    least_products_ms,
+    products_ms,
+    residual_time,
+    weight_bytes,
+)
+from harness.plan.costs.layers.mlp import Mlp
+from harness.plan.costs.steady import Shape
+from harness.plan.costs.tables.exchange import all_to_all_ms
+from harness.plan.costs.tables.products import ExpertShape, experts_ms
+from splitserve.config.spec import Weights
+from splitserve.config.worker_shape import WorkerShape
+
+_BLOCK = 128  # the side of a block of fp8 weights that share a scale
+
+
+@dataclass(frozen=True)
+class Experts:
+    width: int
+    inner_width: int
+    num_experts: int
+    num_chosen: int
+    weights: Weights
+    has_block_scales: bool
+    shared: Mlp | None
+
+    def time(self, place: Placement, shape: Shape) -> LayerTime:
+        return _time(self, place)
+
+    def weight_bytes(self, worker: WorkerShape) -> float:
+        spread = self.spread(worker)
+        routed = spread.num_local * spread.values_each * WEIGHT_BYTES[self.weights]
+        shared = self.shared.weight_bytes(worker) if self.shared else 0
+        return routed + shared + weight_bytes([self.router])
+
+    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
+        return 0
+
+    def activation_bytes(self, worker: WorkerShape) -> float:
+        spread = self.spread(worker)
+        num_routed = worker.attention_dp * self.num_chosen / spread.ep
+        return 2 * num_routed * (self.width + 3 * self.inner_width / spread.tp)
+
+    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+        chosen = Matrix(3 * self.num_chosen * self.inner_width, self.width, self.weights)
+        shared_ms = self.shared.least_ms(gpu, shape) if self.shared else 0
+        return least_products_ms(gpu, [chosen], shape) + shared_ms
+
+    def fault(self, worker: WorkerShape) -> str | None:
+        if worker.ep > self.num_experts:
+            return f"has more GPUs than the model's {self.num_experts} experts"
+        # vLLM and SGLang refuse this when they load the weights.
+        if self.has_block_scales and self.inner_width % (_BLOCK * self.spread(worker).tp):
+            return f"cuts the experts' {self.inner_width} columns within a block of {_BLOCK} scales"
+        return None
+
+    @property
+    def router(self) -> Matrix:
+        return Matrix(self.num_experts, self.width, "bf16")
+
+    def spread(self, worker: WorkerShape) -> ExpertShape:
+        sizes = (self.width, self.inner_width, self.num_chosen, self.num_experts)
+        return ExpertShape(*sizes, worker.num_devices // worker.ep, worker.ep)
+
+
+@cache
+def _time(layer: Experts, place: Placement) -> LayerTime:
+    gpu, worker = place.gpu, place.worker
+    tokens, spread = COUNTS * worker.attention_dp, layer.spread(worker)
+    routed = LayerTime(
+        num_kernels=5,  # the router, its choice, two products, and the sum of their results
+        products_ms=products_ms(place, [layer.router]),
+        experts_ms=experts_ms(
+            place.source, gpu, layer.weights, layer.has_block_scales, spread, tokens
+        ),
+    )
+    times = [routed, residual_time(place, layer.width, layer.weights)]
+    if layer.shared:
+        times.append(layer.shared.time_without_residual(place))
+    if worker.attention_dp > 1:
+        # A token leaves as the experts' input, and comes back in 16 bits.
+        sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else layer.weights]
+        token_bytes = COUNTS * layer.width * (sent + 2)
+        exchange = LayerTime(
+            num_kernels=2,
+            all_to_all_ms=all_to_all_ms(gpu, worker.attention_dp, layer.num_chosen, token_bytes),
+            num_network_trips=2 * (worker.attention_dp > gpu.domain),
+        )
+        times.append(exchange)
+    return LayerTime.total([(1, each) for each in times])

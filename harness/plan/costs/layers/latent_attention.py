@@ -1,0 +1,90 @@
+"""Multi-head latent attention (MLA), where all heads share one small cached vector a token."""
+
+from dataclasses import dataclass
+
+from harness.plan.costs.gpus import Gpu
+from harness.plan.costs.layers.layer import (
+    LayerTime,
+    Matrix,
+    Placement,
+    least_products_ms,
+    products_ms,
+    residual_time,
+    weight_bytes,
+)
+from harness.plan.costs.steady import Shape
+from harness.plan.costs.tables.attention import KV_BYTES, latent_decode, latent_prefill
+from splitserve.config.spec import KvDtype, Weights
+from splitserve.config.worker_shape import WorkerShape
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    width: int
+    num_heads: int
+    query_rank: int  # 0 if queries are not compressed
+    kv_rank: int
+    key_size: int  # without its rotary part
+    rope_size: int
+    value_size: int
+    weights: Weights
+    output_weights: Weights
+    has_block_scales: bool
+    kv_dtype: KvDtype
+
+    def time(self, place: Placement, shape: Shape) -> LayerTime:
+        tp, source = place.worker.tp, place.source
+        num_heads = self.num_heads // tp
+        prefill = latent_prefill(source, num_heads, self._head_values, self.kv_dtype)
+        # A request's drafts read its KV together, as more heads would.
+        num_queries = num_heads * (1 + place.num_drafts)
+        decode = latent_decode(source, num_queries, self.kv_rank + self.rope_size, self.kv_dtype)
+        read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
+        own = LayerTime(
+            num_kernels=8,  # five products as decode runs them, two norms and the rotation
+            products_ms=products_ms(place, self._matrices(tp)),
+            step_ms=decode.launch_ms,
+            prefill_step_ms=prefill.launch_ms,
+            prefill_token_ms=prefill.token_ms,
+            pair_ms=prefill.pair_ms,
+            decode_ms=decode.token_ms,
+            context_token_ms=max(decode.pair_ms, read_ms),
+        )
+        return LayerTime.total([(1, own), (1, residual_time(place, self.width, self.weights))])
+
+    def weight_bytes(self, worker: WorkerShape) -> float:
+        return weight_bytes(self._matrices(worker.tp))
+
+    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
+        """tp does not divide it: every slice of the heads needs the whole vector."""
+        return (self.kv_rank + self.rope_size) * KV_BYTES[self.kv_dtype] * num_tokens
+
+    def activation_bytes(self, worker: WorkerShape) -> float:
+        return 2 * sum(matrix.num_outputs for matrix in self._matrices(worker.tp))
+
+    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+        pairs_ms = 2 * self.num_heads * self._head_values * shape.pairs / 1e9
+        return (
+            least_products_ms(gpu, self._matrices(1), shape)
+            + pairs_ms / gpu.peak_tflops(self.output_weights)
+            + self.kv_bytes(WorkerShape("cpu"), shape.context) / (gpu.memory_gb_per_s * 1e6)
+        )
+
+    def fault(self, worker: WorkerShape) -> str | None:
+        if self.num_heads % worker.tp == 0:
+            return None
+        return f"does not divide the model's {self.num_heads} attention heads"
+
+    @property
+    def _head_values(self) -> int:
+        return self.key_size + self.rope_size + self.value_size
+
+    def _matrices(self, tp: int) -> list[Matrix]:
+        heads, weights, blocks = self.num_heads // tp, self.weights, self.has_block_scales
+        queries = heads * (self.key_size + self.rope_size)
+        return [
+            Matrix(self.query_rank + self.kv_rank + self.rope_size, self.width, weights, blocks),
+            Matrix(queries, self.query_rank or self.width, weights, blocks),
+            Matrix(heads * (self.key_size + self.value_size), self.kv_rank, weights, blocks),
+            Matrix(self.width, heads * self.value_size, self.output_weights, blocks),
+        ]
