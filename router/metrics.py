@@ -44,6 +44,8 @@ _OF_ROUTERS: dict[str, tuple[_Family, str, str]] = {
     "held_tokens": (_GAUGE, "held_tokens", "Tokens of the requests on decode workers"),
     "prefill_workers": (_GAUGE, "prefill_workers", "Usable prefill workers"),
     "decode_workers": (_GAUGE, "decode_workers", "Usable decode or aggregated workers"),
+    "prefill_slowdown": (_GAUGE, "prefill_slowdown", "Prefill steps' time over the planned"),
+    "decode_slowdown": (_GAUGE, "decode_slowdown", "Generating steps' time over the planned"),
     "completed": (_COUNTER, "completed_requests", "Requests that ran to their end"),
     "migrations": (_COUNTER, "migrations", "Moves of a request off a failed worker"),
     "local_prefills": (_COUNTER, "local_prefills", "Prompts that bypassed the prefill pool"),
@@ -86,15 +88,18 @@ def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterato
     for field, (kind, name, meaning) in _OF_ROUTERS.items():
         family = kind(f"splitserve_{name}", meaning, labels=("router",))
         for router, metrics in routers.items():
-            family.add_metric((router,), getattr(metrics.status, field))
+            if (value := getattr(metrics.status, field)) is not None:
+                family.add_metric((router,), value)
         yield family
     refusals = _COUNTER("splitserve_refusals", "Requests refused", labels=("router", "reason"))
     stages = _COUNTER("splitserve_stage_seconds", "Time by stage", labels=("router", "stage"))
     ttft = HistogramMetricFamily("splitserve_ttft_seconds", "To first token", labels=("router",))
     tpot = HistogramMetricFamily("splitserve_tpot_seconds", "Per later token", labels=("router",))
+    warnings = _GAUGE("splitserve_warnings", "Warnings that `status` shows", labels=("router",))
     refusals.add_metric(("frontend", "held_off"), held_off)
     limits = [*map(str, map(float, BUCKETS_S)), "+Inf"]
     for router, metrics in routers.items():
+        warnings.add_metric((router,), len(metrics.status.warnings))
         for reason in _REASONS:
             refusals.add_metric((router, reason), metrics.status.refusals.get(reason, 0))
         for field in StageTimes.__struct_fields__ if metrics.status.stages else ():
@@ -103,4 +108,4 @@ def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterato
         for histograms, histogram in ((ttft, metrics.ttft), (tpot, metrics.tpot)):
             buckets = list(zip(limits, accumulate(histogram.counts), strict=True))
             histograms.add_metric((router,), buckets, histogram.sum_s)
-    yield from (refusals, stages, ttft, tpot)
+    yield from (refusals, warnings, stages, ttft, tpot)

@@ -6,15 +6,18 @@ When a worker fails, the rest of the answer is requested again from prefill on.
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from router.admission import PoolLoad
 from router.answer import Answer
 from router.state import RouterState
+from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
+from router.workers.pool_speed import PoolSpeed
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.policy.admission import PoolLoad
 from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.requests import fresh_seed, read_request
 
@@ -33,14 +36,14 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
     except (BadInput, Overloaded) as error:
         refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
         raise
-    state.traffic.enter(answer)
+    state.in_flight += 1
     try:
         await RequestFlow(state, answer).run()
     except (Unavailable, RunFailed):
         refusals["unavailable"] += 1
         raise
     finally:
-        state.traffic.leave(answer)
+        state.in_flight -= 1
         if answer.is_finished:
             state.counters.complete(answer)
 
@@ -55,15 +58,19 @@ def _check(state: RouterState, body: Body, send: Send) -> Answer:
 
 
 def _admit(state: RouterState, answer: Answer) -> None:
-    prefills, decodes = state.workers.prefill_workers(), state.workers.decode_workers()
     state.admission.check(
-        answer.num_prompt_tokens, answer.max_tokens, _pool(prefills), _pool(decodes)
+        time.monotonic(),
+        answer.num_prompt_tokens,
+        answer.max_tokens,
+        _pool_load(state.workers.prefill_workers(), state.prefill_speed),
+        _pool_load(state.workers.decode_workers(), state.decode_speed),
+        in_flight=state.in_flight,
+        num_routers=state.shared_load.num_routers,
     )
 
 
-def _pool(workers: list[WorkerHandle]) -> PoolLoad:
-    slowdown = sum(worker.slowdown for worker in workers) / len(workers) if workers else 1.0
-    return PoolLoad([worker.load for worker in workers], slowdown)
+def _pool_load(workers: list[WorkerHandle], speed: PoolSpeed | None) -> PoolLoad:
+    return PoolLoad([worker.load for worker in workers], speed.slowdown if speed else 1.0)
 
 
 class RequestFlow:
@@ -127,6 +134,7 @@ class RequestFlow:
         if worker in prefills:
             return await self._split(worker, body)
         state.counters.local_prefills += state.has_prefill_pool
+        state.admission.record_local_prefill(len(body["token_ids"]), state.shared_load.num_routers)
         return await self._decode(worker, handoff.local_request(body))
 
     async def _split(self, prefill: WorkerHandle, body: Body) -> None:
@@ -162,7 +170,7 @@ class RequestFlow:
     async def _prefill(self, worker: WorkerHandle, request: Body) -> object:
         """Run the prompt, and return what decode needs in order to fetch its KV."""
         answer, handoff, disaggregated_params = self._answer, self._handoff, None
-        async with worker.call(request, queued=len(request["token_ids"])) as call:
+        async with self._prefill_call(worker, request) as call:
             while disaggregated_params is None and not answer.is_finished:
                 chunk, finish_reason = await call.next_chunk()
                 disaggregated_params = chunk.get("disaggregated_params")
@@ -172,6 +180,7 @@ class RequestFlow:
                 is_last = handoff.keeps_first_token and (finish_reason or answer.num_left == 1)
                 if is_last or self._state.streams_first_token:
                     answer.relay(chunk, finish_reason)
+            call.note_prefilled()
             if handoff.needs_decode_call and disaggregated_params is not None:
                 await call.drain()  # stopping the call sooner would abort the hand-off
         return disaggregated_params
@@ -186,10 +195,11 @@ class RequestFlow:
         address: asyncio.Future[object] = asyncio.Future()
 
         async def prefill() -> None:
-            async with worker.call(request, queued=len(request["token_ids"])) as call:
+            async with self._prefill_call(worker, request) as call:
                 chunk, _ = await call.next_chunk()
                 address.set_result(chunk.get("disaggregated_params"))
                 await call.drain()
+                call.note_prefilled()
 
         async def decode_at_address() -> None:
             await decode(await asyncio.shield(address))
@@ -205,18 +215,24 @@ class RequestFlow:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
+        return WorkerCall(worker, self._state.prefill_speed, request, len(request["token_ids"]), 0)
+
     async def _decode(self, worker: WorkerHandle, request: Body, num_repeated: int = 0) -> None:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
-        answer = self._answer
+        answer, speed, called_at = self._answer, self._state.decode_speed, time.monotonic()
         held = answer.num_prompt_tokens + len(answer)
         queued = 0 if self._is_handing_off else held
-        async with worker.call(request, queued=queued, held=held) as call:
+        async with WorkerCall(worker, speed, request, queued, held) as call:
             chunk, finish_reason = await call.next_chunk()
             while not (chunk.get("token_ids") or finish_reason):
                 chunk, finish_reason = await call.next_chunk()
             if self._is_handing_off:
                 self._is_handing_off = False
                 answer.note_handoff()
+                if speed and not self._handoff.is_concurrent:  # then the wait includes the prefill
+                    waited_ms = (time.monotonic() - called_at) * 1000
+                    self._state.transfers.observe(speed, worker.load, held, waited_ms)
             else:
                 answer.note_prefill(chunk)
             if answer.is_abandoned:
@@ -225,6 +241,8 @@ class RequestFlow:
             must_match = num_repeated and self._handoff.is_deterministic
             if must_match and chunk["token_ids"][:1] != [answer.last_token]:
                 return
-            call.add_tokens(answer.relay(chunk, finish_reason, skip=num_repeated))
+            num_tokens = answer.relay(chunk, finish_reason, skip=num_repeated)
+            call.note_tokens(num_tokens, is_last=answer.is_finished)
             while not answer.is_finished:
-                call.add_tokens(answer.relay(*await call.next_chunk()))
+                num_tokens = answer.relay(*await call.next_chunk())
+                call.note_tokens(num_tokens, is_last=answer.is_finished)

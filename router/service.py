@@ -10,11 +10,13 @@ from router.metrics import RouterMetrics
 from router.other_routers import check_other_routers
 from router.request_flow import serve_request
 from router.state import RouterState
-from router.workers.shared_load import SharedLoad
+from router.workers.pool_speed import PoolSpeed
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.messages import Poll, Report, RouterStatus
+
+_WARN_AGAIN_S = 60
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +24,6 @@ _log = logging.getLogger(__name__)
 class Router:
     def __init__(self, deployment: Deployment) -> None:
         self._state = RouterState(deployment)
-        self._shared = SharedLoad(self._state.workers)
         self._endpoint: Endpoint | None = None  # set once the model is announced
         self._is_open = self._draining = False
 
@@ -31,8 +32,9 @@ class Router:
         runtime = Runtime(network)
         metrics = runtime.serve(f"{network.router_namespace}.router.metrics", self._metrics)
         parts = [self._state.workers.run(runtime), self._serve(runtime, metrics), metrics.serving]
+        parts.append(self._log_slow_transfers())
         if network.nats:
-            parts.append(self._shared.run(network.nats, network.namespace))
+            parts.append(self._state.shared_load.run(network.nats, network.namespace))
         await run_together(*parts)
 
     async def drain(self) -> None:
@@ -40,7 +42,7 @@ class Router:
         if self._endpoint:
             await self._endpoint.withdraw()
             await asyncio.sleep(LAST_ARRIVALS_S)
-            while self._state.traffic.in_flight:
+            while self._state.in_flight:
                 await asyncio.sleep(0.05)
             await asyncio.sleep(0.1)  # for the last chunks to leave
 
@@ -83,12 +85,13 @@ class Router:
 
     def _status(self) -> RouterStatus:
         state, counters = self._state, self._state.counters
+        warning = state.transfers.warning()
         loads = [worker.load for worker in state.workers]
         return RouterStatus(
-            in_flight=state.traffic.in_flight,
+            in_flight=state.in_flight,
             queued_tokens=sum(load.queued for load in loads),
             held_tokens=sum(load.held for load in loads),
-            num_routers=self._shared.num_routers,
+            num_routers=self._state.shared_load.num_routers,
             prefill_workers=len(state.workers.prefill_workers()),
             decode_workers=len(state.workers.decode_workers()),
             refused_workers=tuple(state.workers.refusals),
@@ -97,4 +100,18 @@ class Router:
             local_prefills=counters.local_prefills,
             refusals=dict(counters.refusals),
             stages=counters.stages if state.handoff.has_heartbeat else None,
+            prefill_slowdown=_slowdown(state.prefill_speed) if state.has_prefill_pool else None,
+            decode_slowdown=_slowdown(state.decode_speed),
+            warnings=(warning,) if warning else (),
         )
+
+    async def _log_slow_transfers(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if warning := self._state.transfers.warning():
+                _log.warning("%s", warning)
+                await asyncio.sleep(_WARN_AGAIN_S)
+
+
+def _slowdown(speed: PoolSpeed | None) -> float | None:
+    return round(speed.slowdown, 3) if speed else None

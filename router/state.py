@@ -1,12 +1,14 @@
 """What all of a router's requests share."""
 
-from router.admission import Admission
 from router.counters import RouterCounters
 from router.handoff import handoff_for
-from router.traffic import Traffic
+from router.workers.pool_speed import PoolSpeed
 from router.workers.registry import WorkerRegistry
 from router.workers.selector import WorkerSelector
+from router.workers.shared_load import SharedLoad
+from router.workers.transfer_watch import TransferWatch
 from splitserve.config.deployment import Deployment
+from splitserve.policy.admission import Admission
 from splitserve.runtime.child import BackgroundTasks
 
 
@@ -14,7 +16,8 @@ class RouterState:
     def __init__(self, deployment: Deployment) -> None:
         self.handoff = handoff_for(deployment.backend)
         self.workers = WorkerRegistry(deployment, has_heartbeat=self.handoff.has_heartbeat)
-        self.traffic = Traffic()
+        self.shared_load = SharedLoad(self.workers)
+        self.in_flight = 0
         self.counters = RouterCounters()
         self.background = BackgroundTasks()
         self.adopt(deployment)
@@ -27,5 +30,10 @@ class RouterState:
         self.streams_first_token = (
             self.handoff.keeps_first_token and not deployment.groups[-1].holds_first_token
         )
+        self.transfers = TransferWatch()
         self.selector = WorkerSelector(deployment)
-        self.admission = Admission(deployment, self.traffic)
+        self.admission = Admission(deployment)
+        self.prefill_speed, self.decode_speed = (
+            PoolSpeed(group, group.pool.count * deployment.replicas) if group.costs else None
+            for group in (deployment.groups[0], deployment.groups[-1])
+        )

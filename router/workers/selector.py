@@ -23,7 +23,7 @@ class WorkerSelector:
         self._prefill_turns, self._decode_turns = itertools.count(), itertools.count()
 
     def prefill(self, workers: list[WorkerHandle]) -> WorkerHandle:
-        queued = [worker.own.queued + worker.others.queued for worker in workers]
+        queued = [worker.load.queued for worker in workers]
         return workers[routing.choose_prefill(queued, next(self._prefill_turns))]
 
     def decode(self, workers: list[WorkerHandle]) -> WorkerHandle:

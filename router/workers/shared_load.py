@@ -76,7 +76,7 @@ class SharedLoad:
     def _apply(self) -> None:
         for worker in self._registry:
             shares = (loads.get(worker.instance_id, Load()) for _, loads in self._others.values())
-            worker.others = sum(shares, Load())
+            worker.others = sum(shares, Load()) if self._others else None
 
 
 async def _complain(error: Exception) -> None:

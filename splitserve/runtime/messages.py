@@ -91,7 +91,6 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     prefill_tokens: int | None = None  # computed here, recomputation included
     generated_tokens: int | None = None
     step_s: float | None = None
-    slowdown: float | None = None  # of recent steps, against the step-cost table
     fingerprint: Fingerprint | None = None
 
 
@@ -138,6 +137,10 @@ class RouterStatus(msgspec.Struct, frozen=True, kw_only=True):
     local_prefills: int
     refusals: dict[str, int]
     stages: StageTotals | None
+    # Each pool's recent step times over the planned ones. None without that pool, or step costs.
+    prefill_slowdown: float | None = None
+    decode_slowdown: float | None = None
+    warnings: tuple[str, ...] = ()  # for an operator: hand-offs far slower than planned
 
 
 class ProcessStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -139,7 +139,6 @@ class Worker(ABC):
             prefill_tokens=engine.prefill_tokens,
             generated_tokens=engine.generated_tokens,
             step_s=engine.step_s,
-            slowdown=engine.slowdown,
             fingerprint=self.fingerprint,
         )
         return self.with_handoff_counters(status)

@@ -1,0 +1,40 @@
+"""Notice hand-offs that take far longer than planned, as when KV falls back to TCP. Pure."""
+
+from collections import deque
+from statistics import median
+
+from router.workers.load import Load
+from router.workers.pool_speed import PoolSpeed
+
+_WINDOW = 32  # hand-offs
+_FAR_SLOWER = 4.0
+_CALLS_MS = 25.0  # for the calls around a transfer
+_NEARLY_FULL = 0.9
+
+
+class TransferWatch:
+    """The router sees the time from calling decode to its first chunk, which includes steps."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
+
+    def observe(self, speed: PoolSpeed, load: Load, prompt: int, waited_ms: float) -> None:
+        """`load` is the decode worker's. On a full one, a hand-off waits for other reasons."""
+        capacity = speed.capacity
+        fullness = max(load.in_flight / capacity.max_batch_size, load.held / capacity.kv_tokens)
+        if load.queued or fullness > _NEARLY_FULL:
+            return
+        step_ms = speed.slowdown * speed.step_ms(load.in_flight, load.held / load.in_flight)
+        num_steps = 3 if speed.scheduling.overlaps_steps else 1
+        transfer_ms = waited_ms - num_steps * step_ms - _CALLS_MS
+        self._recent.append((transfer_ms, speed.costs.transfer_ms(prompt)))
+
+    def warning(self) -> str | None:
+        slow = [pair for pair in self._recent if pair[0] > _FAR_SLOWER * pair[1]]
+        if len(slow) <= _WINDOW / 2:
+            return None
+        took_ms, planned_ms = (median(times) for times in zip(*slow, strict=True))
+        return (
+            f"KV transfers take at least {took_ms:,.0f} ms where the plan has {planned_ms:,.1f} "
+            "ms, so the planned rate may not hold. `splitserve doctor` times the link"
+        )
