@@ -5,12 +5,14 @@ When a worker fails, the rest of the answer is requested again from prefill on.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from router.answer import Answer
+from router.retries import Retries
 from router.state import RouterState
 from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
@@ -18,12 +20,8 @@ from router.workers.pool_speed import PoolSpeed
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
 from splitserve.policy.admission import PoolLoad
-from splitserve.runtime.dynamo_adapter import Body, Send
+from splitserve.runtime.dynamo_adapter import Body, Send, Unreachable
 from splitserve.runtime.requests import fresh_seed, read_request
-
-# Attempts in a row that yield no token. A request that kills its workers must not kill them all.
-_MAX_EMPTY_ATTEMPTS = 6
-_BACK_OFF_S = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -81,6 +79,7 @@ class RequestFlow:
         self._handoff = state.handoff
         self._answer = answer
         self._is_handing_off = False  # from the prefill call until decode's first chunk
+        self._failed_id: int | None = None  # of the decode worker that failed the last hand-off
 
     async def run(self) -> None:
         if not self._handoff.needs_decode_call:
@@ -98,20 +97,24 @@ class RequestFlow:
             raise
 
     async def _attempt_until_finished(self) -> None:
-        answer, state, num_empty = self._answer, self._state, 0
+        answer, state, retries = self._answer, self._state, None
         while not (answer.is_finished or answer.is_abandoned):
             num_before = len(answer)
             try:
                 await self._attempt()
             except Unavailable as error:
-                num_empty = 0 if len(answer) > num_before + 1 else num_empty + 1
-                is_final = isinstance(error, NoWorkers) or state.deployment.benchmark
-                if is_final or num_empty > _MAX_EMPTY_ATTEMPTS:
+                if isinstance(error, NoWorkers) or state.deployment.benchmark:
+                    raise
+                if retries is None or len(answer) > num_before + 1:
+                    retries = Retries(time.monotonic() + state.deployment.deadlines.vacancy_s)
+                pause_s = retries.pause_s(
+                    time.monotonic(), has_run=not self._handoff.never_ran(error)
+                )
+                if pause_s is None:
                     raise
                 state.counters.migrations += 1
                 _log.warning("moving a request after %d tokens: %s", len(answer), error)
-                if num_empty > 1:
-                    await asyncio.sleep(_BACK_OFF_S * 2 ** (num_empty - 2))
+                await asyncio.sleep(pause_s)
 
     async def _attempt(self) -> None:
         """Choose the worker that computes the prompt, in either pool."""
@@ -128,7 +131,8 @@ class RequestFlow:
                 prefills = await state.workers.wait_for_prefill_workers()
         if prefills and not handoff.decode_can_prefill:
             return await self._split(state.selector.prefill(prefills), body)
-        if not handoff.can_split(self._answer.num_left):
+        are_failing = not state.deployment.benchmark and all(w.has_just_failed for w in prefills)
+        if are_failing or not handoff.can_split(self._answer.num_left):
             prefills = []
         worker = state.selector.for_prompt(len(body["token_ids"]), prefills, decodes)
         if worker in prefills:
@@ -141,19 +145,8 @@ class RequestFlow:
         """The router owns the hand-off until a decode worker has it, and else gives it back."""
         state, answer, num_before = self._state, self._answer, len(self._answer)
         request = self._handoff.prefill_request(body, prefill.instance_id)
-        failed_decode_id = None
-
-        async def decode(disaggregated_params: object) -> None:
-            nonlocal failed_decode_id
-            worker = state.selector.decode(await state.workers.wait_for_decode_workers())
-            try:
-                continuation = self._handoff.decode_request(body, disaggregated_params)
-                await self._decode(worker, continuation, num_repeated=len(answer) - num_before)
-            except Unavailable:
-                failed_decode_id = worker.instance_id
-                raise
-
-        self._is_handing_off = True
+        decode = functools.partial(self._hand_off, body, num_before)
+        self._is_handing_off, self._failed_id = True, None
         try:
             if self._handoff.is_concurrent:
                 await self._prefill_beside(prefill, request, decode)
@@ -164,7 +157,7 @@ class RequestFlow:
         finally:
             self._is_handing_off = False
             may_be_unclaimed = not answer.is_finished and len(answer) <= num_before + 1
-            if may_be_unclaimed and (release := self._handoff.release(request, failed_decode_id)):
+            if may_be_unclaimed and (release := self._handoff.release(request, self._failed_id)):
                 state.workers.release(prefill, release)
 
     async def _prefill(self, worker: WorkerHandle, request: Body) -> object:
@@ -216,7 +209,30 @@ class RequestFlow:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
-        return WorkerCall(worker, self._state.prefill_speed, request, len(request["token_ids"]), 0)
+        return WorkerCall(worker, self._state.prefill_speed, request, len(request["token_ids"]))
+
+    async def _hand_off(self, body: Body, num_before: int, disaggregated_params: object) -> None:
+        """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
+        state, handoff = self._state, self._handoff
+        request = handoff.decode_request(body, disaggregated_params)
+        retries = Retries(time.monotonic() + state.deployment.deadlines.lease_s)
+        while True:
+            worker = state.selector.decode(await state.workers.wait_for_decode_workers())
+            try:
+                return await self._decode(worker, request, len(self._answer) - num_before)
+            except BadInput:
+                if handoff.needs_decode_call and self._is_handing_off:
+                    with contextlib.suppress(BadInput, Unavailable):
+                        async with WorkerCall(worker, None, handoff.fetch_request(request)) as call:
+                            await call.drain()
+                raise
+            except Unavailable as error:
+                self._failed_id = worker.instance_id
+                can_wait = isinstance(error, Unreachable) and not state.deployment.benchmark
+                pause_s = retries.pause_s(time.monotonic(), has_run=False) if can_wait else None
+                if pause_s is None:
+                    raise
+                await asyncio.sleep(pause_s)
 
     async def _decode(self, worker: WorkerHandle, request: Body, num_repeated: int = 0) -> None:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""

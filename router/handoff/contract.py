@@ -7,7 +7,8 @@ A `Handoff` only builds requests and states facts; `router/request_flow.py` make
 
 from typing import ClassVar
 
-from splitserve.runtime.dynamo_adapter import Body
+from splitserve.errors import Unavailable
+from splitserve.runtime.dynamo_adapter import Body, Unreachable
 from splitserve.runtime.messages import Release
 from splitserve.runtime.requests import BYPASS, SAMPLING_OPTIONS
 
@@ -48,6 +49,16 @@ class Handoff:
 
     def decode_request(self, body: Body, disaggregated_params: object) -> Body:
         return body | {"prefill_result": {"disaggregated_params": disaggregated_params}}
+
+    def fetch_request(self, decode_request: Body) -> Body:
+        """Stands in for a request that decode has refused, only so that the KV is fetched."""
+        stops = {"max_tokens": min(decode_request["stop_conditions"]["max_tokens"], 2)}
+        options: Body = {"sampling_options": {}, "output_options": {}, "extra_args": None}
+        return decode_request | options | {"stop_conditions": stops}
+
+    def never_ran(self, error: Unavailable) -> bool:
+        """Whether the request failed before an engine saw it."""
+        return isinstance(error, Unreachable)
 
     def release(self, prefill_request: Body, failed_decode_id: int | None) -> Release | None:
         """The message that frees the KV of an unfinished hand-off, if the engine takes one."""

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from router.handoff.contract import Handoff
+from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body
 
 
@@ -39,3 +40,7 @@ class SglangHandoff(Handoff):
 
     def decode_request(self, body: Body, disaggregated_params: object) -> Body:
         return body | {"bootstrap_info": disaggregated_params}
+
+    def never_ran(self, error: Unavailable) -> bool:
+        """In a resplit, decode workers can be up while no prefill worker is."""
+        return super().never_ran(error) or "bootstrap_info is required" in str(error)

@@ -23,7 +23,12 @@ class WorkerCall:
     """
 
     def __init__(
-        self, worker: WorkerHandle, speed: PoolSpeed | None, request: Body, queued: int, held: int
+        self,
+        worker: WorkerHandle,
+        speed: PoolSpeed | None,
+        request: Body,
+        queued: int = 0,
+        held: int = 0,
     ) -> None:
         self._worker = worker
         self._speed = speed  # None without step costs, and then nothing is timed
@@ -62,7 +67,7 @@ class WorkerCall:
             error = Unavailable("it has gone silent")
         if isinstance(error, Unavailable):
             worker.avoid_until = time.monotonic() + _AVOID_S
-            raise Unavailable(f"worker {worker.instance_id:x} failed: {error}") from error
+            raise type(error)(f"worker {worker.instance_id:x} failed: {error}") from error
 
     async def next_chunk(self) -> tuple[Body, str | None]:
         """A chunk, and why it is the last if it is."""

@@ -28,6 +28,10 @@ class WorkerHandle:
     def load(self) -> Load:
         return self.own if self.others is None else self.own + self.others
 
+    @property
+    def has_just_failed(self) -> bool:
+        return self.avoid_until > time.monotonic()
+
     def abort_calls(self) -> None:
         while self.deadlines:
             self.deadlines.pop().reschedule(0)

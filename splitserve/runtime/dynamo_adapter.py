@@ -1,6 +1,7 @@
 """The one adapter to Dynamo's runtime: endpoints, calls to them, models and the HTTP frontend."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import logging
@@ -23,7 +24,16 @@ Send = Callable[[Body], None]
 Handler = Callable[[Body, Send], Coroutine[Any, Any, None]]
 
 _MIGRATION_LIMIT = 3
+_INVALID = ("InvalidArgument", "InvalidRequest")
 _log = logging.getLogger(__name__)
+
+
+class Unreachable(Unavailable):
+    """The instance did not take the request, so nothing came of it."""
+
+
+class _HttpError(msgspec.Struct):
+    message: str
 
 
 class Call:
@@ -46,7 +56,7 @@ class Call:
         except StopAsyncIteration:
             return None
         except Exception as error:  # the bindings raise ValueError and bare Exception alike
-            raise _from_dynamo(error) from error
+            raise _from_dynamo(error, is_opening=self._stream is None) from error
         return chunk
 
     def stop(self) -> None:
@@ -219,8 +229,11 @@ def _paths(network: Network) -> list[str]:
     return [f"{component}.{name}" for component, names in served.items() for name in names]
 
 
-def _from_dynamo(error: Exception) -> Exception:
-    text = str(error)
-    if isinstance(error, exceptions.InvalidArgument) or "InvalidArgument" in text.partition(":")[0]:
-        return BadInput(text.partition("InvalidArgument: ")[2] or text)
-    return Unavailable(text)
+def _from_dynamo(error: Exception, *, is_opening: bool) -> Exception:
+    """The bindings put an error's kind before its text, as in "Unavailable: why"."""
+    kind, _, message = str(error).partition(": ")
+    if isinstance(error, exceptions.InvalidArgument) or kind.endswith(_INVALID):
+        with contextlib.suppress(msgspec.MsgspecError):  # an HTTP 400 that a worker raised
+            message = msgspec.json.decode(message, type=_HttpError).message
+        return BadInput(message if kind.endswith(_INVALID) else str(error))
+    return (Unreachable if is_opening and kind == "Unavailable" else Unavailable)(str(error))

@@ -64,7 +64,10 @@ class Request(msgspec.Struct, frozen=True):
                 f"the prompt's {prompt} tokens plus {wanted or 1} for the answer are over the "
                 f"limit of {max_seq_len} tokens (max_seq_len)"
             )
-        return wanted or max_seq_len - prompt
+        max_tokens, min_tokens = wanted or max_seq_len - prompt, self.stop_conditions.min_tokens
+        if min_tokens and min_tokens > max_tokens:
+            raise BadInput(f"min_tokens is {min_tokens}, but the answer may have only {max_tokens}")
+        return max_tokens
 
     def check_options(self, supported: tuple[str, ...]) -> None:
         """Refuse whatever the router or the engine would otherwise ignore."""
