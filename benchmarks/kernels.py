@@ -15,6 +15,7 @@ from benchmarks.table import Row, record
 from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.model import load_model
 from splitserve.engine.torch_runner import TorchRunner
 from splitserve.hub import locate
 
@@ -27,7 +28,8 @@ def main() -> None:
     torch.set_num_threads(1)
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
     pool = (checkpoint, steps.NUM_BLOCKS, steps.BLOCK_SIZE)
-    runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(*pool, torch.device("cpu"))}
+    model = load_model(checkpoint, torch.device("cpu"), torch.float32)
+    runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(model, *pool[1:])}
     if len(cores) > 1 and not only_avx2:
         runners["tp2"] = CpuRunner(*pool, num_threads=2)
     for runner in runners.values():

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.model_config import ModelConfig, read_model_config
-from splitserve.config.spec import Spec, Weights
-from splitserve.engine.checkpoint import Checkpoint, check_architecture, open_checkpoint
+from splitserve.config.spec import KvDtype, Spec, Weights
+from splitserve.engine.architecture import check_architecture
+from splitserve.engine.checkpoint import Checkpoint, open_checkpoint
 from splitserve.engine.emulated import EmulatedRunner
 from splitserve.engine.runner import Chunk, Runner, Sampling
 from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
@@ -33,6 +34,8 @@ def load_engine(deployment: Deployment, group: WorkerGroup) -> tuple[Runner, Ste
         block_size=settings.block_size,
         cuda=deployment.device != "cpu",
         num_threads=deployment.shape(group).num_threads,
+        max_batch_size=settings.max_batch_size,
+        kv_dtype=settings.kv_dtype,
     )
     return runner, RealStepper(runner)
 
@@ -73,19 +76,24 @@ def load_runner(
     block_size: int,
     cuda: bool = False,
     num_threads: int = 1,
+    max_batch_size: int = 8,
+    kv_dtype: KvDtype | None = None,
 ) -> Runner:
-    """A runner that has run once. `bf16` weights means the checkpoint's own, whatever they are."""
+    """A runner that has run once. `bf16` weights means the checkpoint's own, whatever they are.
+
+    On a GPU, batches of decodes up to `max_batch_size` get CUDA graphs. Larger ones still run.
+    """
     _check_weights(weights, cuda=cuda)
     checkpoint = open_checkpoint(folder)
     runner: Runner
     if cuda:
-        runner = _cuda_runner(checkpoint, num_blocks, block_size)
+        runner = _gpu_runner(checkpoint, num_blocks, block_size, max_batch_size, kv_dtype)
     else:
         from splitserve.engine.cpu.runner import CpuRunner
 
         int8 = weights == "int8"
         runner = CpuRunner(checkpoint, num_blocks, block_size, int8=int8, num_threads=num_threads)
-    runner.run([Chunk([0], 0, [0], Sampling())])
+    runner.run([Chunk([0, 0], 0, [0, 0], Sampling())])
     return runner
 
 
@@ -98,15 +106,26 @@ def _check_weights(weights: Weights, *, cuda: bool) -> None:
         )
 
 
-def _cuda_runner(checkpoint: Checkpoint, num_blocks: int, block_size: int) -> Runner:
+def _gpu_runner(
+    checkpoint: Checkpoint,
+    num_blocks: int,
+    block_size: int,
+    max_batch_size: int,
+    kv_dtype: KvDtype | None,
+) -> Runner:
     import torch
-
-    from splitserve.engine.torch_runner import TorchRunner
 
     if not torch.cuda.is_available():
         raise BadInput(f"torch {torch.__version__} sees no CUDA device; use --device cpu")
+    from splitserve.engine.gpu.runner import GpuRunner
+    from splitserve.engine.model import load_model
+
+    # Weights, activations and KV have one type.
+    dtype = torch.bfloat16 if kv_dtype == "bf16" else None
     try:
-        return TorchRunner(checkpoint, num_blocks, block_size, torch.device("cuda", 0))
+        model = load_model(checkpoint, torch.device("cuda", 0), dtype)
+        torch.cuda.empty_cache()  # the pieces that were joined
+        return GpuRunner(model, num_blocks, block_size, max_batch_size)
     except torch.OutOfMemoryError as error:
         raise BadInput(
             f"the weights and {num_blocks} KV blocks do not fit the GPU: lower --kv-blocks"

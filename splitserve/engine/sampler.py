@@ -25,7 +25,7 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
         tokens = nucleus if tokens is None else tokens[nucleus]
         weights = weights[nucleus]
     mass = weights.cumsum()
-    chosen = int(mass.searchsorted(_uniform(sampling.seed, position) * mass[-1]))
+    chosen = int(mass.searchsorted(uniform(sampling.seed, position) * mass[-1]))
     return chosen if tokens is None else int(tokens[chosen])
 
 
@@ -37,7 +37,7 @@ def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return np.flatnonzero(kept)
 
 
-def _uniform(seed: int, position: int) -> float:
+def uniform(seed: int, position: int) -> float:
     """In (0, 1], so that a token of zero weight is never chosen."""
     digest = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
     return ((int.from_bytes(digest, "little") >> 11) + 1) / (1 << 53)

@@ -1,21 +1,25 @@
-"""Where each tensor of a safetensors checkpoint lies. Reads headers only, and needs no numpy."""
+"""The tensors of a safetensors checkpoint, single or sharded."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import BadInput
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class StoredTensor(msgspec.Struct, frozen=True):
     path: Path
-    offset: int
+    name: str
     dtype: str
     shape: tuple[int, ...]
 
@@ -23,11 +27,13 @@ class StoredTensor(msgspec.Struct, frozen=True):
     def num_bytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
+    def read(self) -> "NDArray[Any]":
+        """A copy, so that the file adds nothing to the worker's memory."""
+        import ml_dtypes  # noqa: F401  (gives numpy its bfloat16)
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[_Size, ...]
-    data_offsets: tuple[_Size, _Size]
+        with _opened(self.path) as file:
+            array: NDArray[Any] = file.get_tensor(self.name)
+        return array
 
 
 class _Index(msgspec.Struct):
@@ -35,12 +41,16 @@ class _Index(msgspec.Struct):
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Reads headers only."""
     tensors: dict[str, StoredTensor] = {}
     for path in _shards(folder):
-        for name, tensor in _read_header(path).items():
-            if name in tensors:
-                raise BadInput(f"tensor {name} is in both {tensors[name].path} and {path}")
-            tensors[name] = tensor
+        with _opened(path) as file:
+            for name in file.offset_keys():
+                if name in tensors:
+                    raise BadInput(f"tensor {name} is in both {tensors[name].path} and {path}")
+                entry = file.get_slice(name)
+                shape = tuple(entry.get_shape())
+                tensors[name] = StoredTensor(path, name, entry.get_dtype(), shape)
     return tensors
 
 
@@ -65,35 +75,15 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        file_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            prefix = file.read(8)
-            if prefix == b"version ":
+        with path.open("rb") as start:
+            if start.read(8) == b"version ":
                 raise BadInput(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
-            header_bytes = int.from_bytes(prefix, "little")
-            if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
-                raise BadInput(f"{path} is cut short, or is not a safetensors file")
-            header = msgspec.json.decode(file.read(header_bytes), type=dict)
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+        with safe_open(path, "numpy", backend="pread") as file:
+            yield file
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise BadInput(f"{path} has a damaged header: {error}") from error
-
-    tensors = {}
-    position = 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        begin, end = entry.data_offsets
-        tensor = StoredTensor(path, 8 + header_bytes + begin, entry.dtype, entry.shape)
-        if begin != position or (entry.dtype in ITEM_BYTES and end - begin != tensor.num_bytes):
-            raise BadInput(f"{path} has a damaged header: the offsets of {name} are wrong")
-        tensors[name], position = tensor, end
-    expected_bytes = 8 + header_bytes + position
-    if expected_bytes != file_bytes:
-        raise BadInput(
-            f"{path} is cut short or damaged: it has {file_bytes} bytes, not {expected_bytes}"
-        )
-    return tensors
+        raise BadInput(f"cannot read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise BadInput(f"{path} is cut short or has a damaged header: {error}") from error

@@ -43,6 +43,9 @@ class KvAgent:
 
     def __init__(self, kv: KvMemory) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        if kv.cuda_index is not None:
+            # Otherwise UCX reads another GPU's memory directly only where NVLink joins the two.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         from nixl_cu12 import _bindings as nixl
 
         self.name = uuid.uuid4().hex  # a restarted worker is a new peer

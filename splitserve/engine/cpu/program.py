@@ -1,25 +1,28 @@
-"""Llama, written as a list of ops over fixed buffers."""
+"""The model, written as a list of ops over fixed buffers."""
 
 from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.engine.checkpoint import FINAL_NORM, Checkpoint
+from splitserve.engine.architecture import (
+    FINAL_NORM,
+    GATE_UP,
+    QK_NORMS,
+    QKV,
+    architecture_of,
+    windows,
+)
+from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.memory import Arena, address_of
 from splitserve.engine.cpu.records import WHOLE_SHARE, Kind, Op
 from splitserve.engine.cpu.target import padded
-from splitserve.engine.cpu.weights import pack, packed_bytes, read_rows, to_fp32
+from splitserve.engine.cpu.weights import pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
 
 # Longer steps run as several passes, which keeps the buffers small and in cache.
 MAX_ROWS = 240
-_MATRICES = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
-)
+_MATRICES = (QKV, ("self_attn.o_proj",), GATE_UP, ("mlp.down_proj",))
 
 Buffer = NDArray[np.float32]
 
@@ -50,14 +53,21 @@ class Program:
         gate_up, gated = _buffer(2 * mlp_width), _buffer(mlp_width)
         self.logits = _buffer(config.vocab_size)
 
-        for layer in range(config.num_hidden_layers):
+        architecture = architecture_of(config)
+        for layer, window in enumerate(windows(config)):
             to_qkv, to_output, to_gate_up, to_down = _matrices(checkpoint, layer)
             kv = address_of(pool[0, layer])
             self._add_and_norm(checkpoint.layer(layer, "input_layernorm"), normed)
             self._multiply(normed, to_qkv, qkv)
+            if architecture.has_qkv_bias:
+                biases = [_padded_vector(checkpoint.layer(layer, part, "bias")) for part in QKV]
+                self._with_vectors(Kind.ADD_BIAS, qkv, qkv, biases)
+            if architecture.has_qk_norm:
+                norms = [checkpoint.layer(layer, part).read() for part in QK_NORMS]
+                self._with_vectors(Kind.NORM_HEADS, qkv, qkv, norms)
             self._append(Kind.ROTATE_AND_STORE, qkv, qkv, kv=kv)
             self._sampled_only = layer == config.num_hidden_layers - 1
-            self._append(Kind.ATTEND, qkv, attended, kv=kv)
+            self._append(Kind.ATTEND, qkv, attended, kv=kv, window=window or 0)
             self._multiply(attended, to_output, self.update)
             self._add_and_norm(checkpoint.layer(layer, "post_attention_layernorm"), normed)
             self._multiply(normed, to_gate_up, gate_up)
@@ -68,10 +78,14 @@ class Program:
         self.ops = np.array(_with_fetches(self._ops), np.int64)
 
     def _add_and_norm(self, tensor: StoredTensor, target: Buffer) -> None:
-        weights = np.zeros(target.shape[1], np.float32)
-        weights[: tensor.shape[0]] = to_fp32(read_rows(tensor))
+        self._with_vectors(Kind.ADD_AND_NORM, self.update, target, [_padded_vector(tensor)])
+
+    def _with_vectors(
+        self, kind: Kind, source: Buffer, target: Buffer, parts: list[Buffer]
+    ) -> None:
+        weights = np.concatenate([part.astype(np.float32) for part in parts])
         self._owned.append(weights)
-        self._append(Kind.ADD_AND_NORM, self.update, target, weights=address_of(weights))
+        self._append(kind, source, target, weights=address_of(weights))
 
     def _multiply(self, source: Buffer, parts: list[StoredTensor], target: Buffer) -> None:
         matrix = pack(parts, self._arena, int8=self._int8)
@@ -119,6 +133,11 @@ def _with_fetches(ops: list[Op]) -> list[Op]:
 
 def _matrices(checkpoint: Checkpoint, layer: int) -> list[list[StoredTensor]]:
     return [[checkpoint.layer(layer, name) for name in names] for names in _MATRICES]
+
+
+def _padded_vector(tensor: StoredTensor) -> Buffer:
+    (size,) = tensor.shape
+    return np.pad(tensor.read().astype(np.float32), (0, padded(size) - size))
 
 
 def _buffer(columns: int) -> Buffer:

@@ -29,6 +29,8 @@ class Kind(IntEnum):
     ROTATE_AND_STORE = 2
     ATTEND = 3
     SWIGLU = 4
+    ADD_BIAS = 5
+    NORM_HEADS = 6
 
 
 class Op(NamedTuple):
@@ -49,6 +51,7 @@ class Op(NamedTuple):
     # A product prefetches that part of the batch's blocks, from and to these shares of them.
     fetch_from: int = 0
     fetch_to: int = 0
+    window: int = 0  # the keys that a token attends to; 0 is all
 
 
 class Model(NamedTuple):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.engine.checkpoint import EMBEDDING, Checkpoint
+from splitserve.engine.architecture import EMBEDDING
+from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.compiled import load_kernels
 from splitserve.engine.cpu.memory import Arena, address_of
 from splitserve.engine.cpu.program import MAX_ROWS, Program, weight_bytes
@@ -20,7 +21,6 @@ from splitserve.engine.cpu.records import (
     to_bytes,
 )
 from splitserve.engine.cpu.target import padded
-from splitserve.engine.cpu.weights import read_rows, to_fp32
 from splitserve.engine.runner import Chunk, KvMemory
 from splitserve.engine.sampler import sample
 from splitserve.errors import BadInput
@@ -52,7 +52,7 @@ class CpuRunner:
         )
         self.kv = KvMemory(address_of(self.pool), num_blocks, 4 * block_floats, "float32")
         self.weights_digest = checkpoint.digest("cpu int8" if int8 else "cpu exact")
-        self._embedding = read_rows(embedding)
+        self._embedding = embedding.read()
         self._frequencies = np.array(checkpoint.inverse_frequencies, np.float32)
         self._program = Program(checkpoint, self.pool, int8=int8)
         self._model = Model(
@@ -102,7 +102,7 @@ class CpuRunner:
         assert min(token_ids) >= 0 and max(token_ids) < self._config.vocab_size, "no such token"
         program, num_rows = self._program, len(token_ids)
         program.residual[:num_rows] = program.update[:num_rows] = 0
-        program.update[:num_rows, : self._model.width] = to_fp32(self._embedding[token_ids])
+        program.update[:num_rows, : self._model.width] = self._embedding[token_ids]
 
         positions = [span.position + i for span in spans for i in range(span.num_rows)]
         # Angles are rounded to fp32 as in transformers, since models were trained that way.

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.engine.checkpoint import read_bytes
 from splitserve.engine.cpu.memory import Arena
 from splitserve.engine.cpu.records import WEIGHT_BYTES, Format
 from splitserve.engine.cpu.target import LANES, PANEL_COLUMNS, WIDENS_FP16, padded
 from splitserve.engine.tensor_files import StoredTensor
 
-# numpy has no bf16, so its bits are carried as uint16.
-_STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _PACKED_TYPES = (np.uint16, np.float16, np.float32, np.int8)  # by format
 _ROWS_AT_ONCE = 256
 _BF16_ORDER = np.arange(PANEL_COLUMNS).reshape(2, LANES).T.ravel()
@@ -25,19 +22,6 @@ class Matrix:
     format: Format
     panels: NDArray[Any]  # [width / PANEL_COLUMNS, depth, PANEL_COLUMNS]
     scales: NDArray[np.float32]  # [width], for int8
-
-
-def read_rows(tensor: StoredTensor, first: int = 0, end: int | None = None) -> NDArray[Any]:
-    row_bytes = tensor.num_bytes // tensor.shape[0]
-    content = read_bytes(tensor, first * row_bytes, None if end is None else end * row_bytes)
-    return np.frombuffer(content, _STORED_TYPES[tensor.dtype]).reshape(-1, *tensor.shape[1:])
-
-
-def to_fp32(stored: NDArray[Any]) -> NDArray[np.float32]:
-    if stored.dtype == np.uint16:
-        bits: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
-        return bits.view(np.float32)
-    return stored.astype(np.float32, copy=False)
 
 
 def packed_bytes(parts: Sequence[StoredTensor], *, int8: bool) -> int:
@@ -54,18 +38,19 @@ def pack(parts: Sequence[StoredTensor], arena: Arena, *, int8: bool) -> Matrix:
     scales = np.zeros(width if int8 else 0, np.float32)
     start = 0
     for part in parts:
-        for first in range(0, part.shape[0], _ROWS_AT_ONCE):
-            rows = read_rows(part, first, first + _ROWS_AT_ONCE)
+        whole = part.read()
+        for first in range(0, len(whole), _ROWS_AT_ONCE):
+            rows = whole[first : first + _ROWS_AT_ONCE]
             column = start + first
             if stored is Format.INT8:
-                rows, scales[column : column + len(rows)] = _quantize(to_fp32(rows))
+                rows, scales[column : column + len(rows)] = _quantize(rows.astype(np.float32))
             elif stored is Format.FP32:
-                rows = to_fp32(rows)
+                rows = rows.astype(np.float32)
             if missing := -len(rows) % PANEL_COLUMNS:
                 rows = np.pad(rows, ((0, missing), (0, 0)))
             grouped = rows.reshape(-1, PANEL_COLUMNS, depth)
             if stored is Format.BF16:
-                grouped = grouped.take(_BF16_ORDER, axis=1)
+                grouped = grouped.view(np.uint16).take(_BF16_ORDER, axis=1)
             panels[column // PANEL_COLUMNS :][: len(grouped), :depth] = grouped.transpose(0, 2, 1)
         start += padded(part.shape[0])
     return Matrix(stored, panels, scales)

@@ -26,15 +26,26 @@ SHAPES = {
         "shard": "100KB",
     },
 }
+_GROUPED = {"dtype": "bfloat16", "heads": 4, "kv_heads": 2}
+FAMILIES = {
+    # Only its last layer has a window.
+    "qwen2": _GROUPED
+    | {"family": "Qwen2", "head_dim": 14, "tied": True, "sliding_window": 9}
+    | {"use_sliding_window": True, "max_window_layers": 2},
+    "qwen3": _GROUPED | {"family": "Qwen3", "head_dim": 22},
+    "mistral": _GROUPED | {"family": "Mistral", "head_dim": 16, "sliding_window": 20},
+}
 VOCAB_SIZE = 211
 
 
-def write_checkpoint(folder, dtype, heads, kv_heads, head_dim, tied=False, rope=None, shard="1GB"):
+def write_checkpoint(
+    folder, dtype, heads, kv_heads, head_dim, tied=False, rope=None, shard="1GB", **more
+):
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    import transformers
 
     torch.manual_seed(0)
-    config = LlamaConfig(
+    config = getattr(transformers, more.pop("family", "Llama") + "Config")(
         vocab_size=VOCAB_SIZE,
         hidden_size=heads * 13,
         intermediate_size=150,
@@ -45,10 +56,11 @@ def write_checkpoint(folder, dtype, heads, kv_heads, head_dim, tied=False, rope=
         tie_word_embeddings=tied,
         initializer_range=0.15,
         rope_parameters=rope,
+        **more,
     )
-    model = LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or "bias" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     return folder
@@ -57,9 +69,9 @@ def write_checkpoint(folder, dtype, heads, kv_heads, head_dim, tied=False, rope=
 def reference_logits(folder, token_ids):
     """[tokens, vocabulary], from transformers in fp32."""
     import torch
-    from transformers import LlamaForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
         return model(torch.tensor([token_ids])).logits[0].numpy()
 

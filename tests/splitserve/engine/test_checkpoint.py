@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from splitserve.config.model_config import read_model_config
+from splitserve.config.spec import Spec
 from splitserve.engine.checkpoint import open_checkpoint
-from splitserve.engine.load import check_supported, kv_bytes_per_token, load_runner
+from splitserve.engine.load import check_embedded, check_supported, kv_bytes_per_token, load_runner
 from splitserve.errors import BadInput
 from tests.splitserve.engine.checkpoints import LLAMA3_ROPE
 from tests.tiny_model import write_tiny_model
@@ -39,7 +40,9 @@ def refusal(model, weights="bf16", cuda=False):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["Qwen2ForCausalLM"]}, "Qwen2ForCausalLM"),
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"architectures": ["Qwen2ForCausalLM"]}, "lacks the tensor model.layers.0.self_attn.q_p"),
+        ({"architectures": ["MixtralForCausalLM"], "num_local_experts": 8}, "mixtures of experts"),
         ({"architectures": ["GPT2LMHeadModel"], "hidden_size": None}, "GPT2LMHeadModel"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"attention_bias": True}, "attention_bias"),
@@ -66,7 +69,7 @@ def test_a_config_that_cannot_run_is_refused_by_name(model, changes, named):
         (lambda content: b"", "cut short"),
         (lambda content: content + b"\0", "damaged"),
         (lambda content: content.replace(b"{", b"[", 1), "damaged header"),
-        (lambda content: content.replace(b"[320,64]", b"[321,64]", 1), "offsets"),
+        (lambda content: content.replace(b"[320,64]", b"[321,64]", 1), "offset"),
         (lambda content: content.replace(b"F32", b"I32", 1), "is I32"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
@@ -112,6 +115,21 @@ def test_missing_shards_are_named(model, index, named):
 def test_weights_that_the_device_lacks_are_refused(tiny_model):
     assert "use --weights bf16 or int8" in refusal(tiny_model, "nvfp4")
     assert "no int8 weights on a GPU" in refusal(tiny_model, "int8", cuda=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"weights": "mxfp4"}, "no mxfp4 weights on a CPU"),
+        ({"weights": "fp8", "device": "h100"}, "no fp8 weights on a GPU"),
+        ({"kv_dtype": "bf16"}, "no --kv-dtype bf16"),
+        ({"kv_dtype": "fp8", "device": "h100"}, "no --kv-dtype fp8"),
+        ({"speculation": "mtp2"}, "no --speculation mtp2"),
+    ],
+)
+def test_options_that_the_engine_lacks_are_refused_by_name(tiny_model, options, named):
+    with pytest.raises(BadInput, match=named):
+        check_embedded(Spec(backend="embedded", **options), read_model_config(tiny_model))
 
 
 def test_both_spellings_of_rope_scaling_agree(model):

@@ -1,4 +1,4 @@
-"""Both runners against transformers in fp32."""
+"""The CPU kernels and the torch path against transformers in fp32."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.load import load_runner
+from splitserve.engine.model import load_model
 from splitserve.engine.runner import Chunk, Sampling
 from splitserve.engine.torch_runner import TorchRunner
 from splitserve.errors import BadInput
@@ -24,19 +25,20 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def torch_runner(checkpoint, num_blocks, block_size):
-    return TorchRunner(checkpoint, num_blocks, block_size, torch.device("cpu"))
+    model = load_model(checkpoint, torch.device("cpu"), torch.float32)
+    return TorchRunner(model, num_blocks, block_size)
 
 
 @pytest.mark.parametrize("block_size", [5, 16])
 @pytest.mark.parametrize("make_runner", [CpuRunner, torch_runner])
-def test_logits_match_transformers(odd_model, make_runner, block_size):
+def test_logits_match_transformers(any_model, make_runner, block_size):
     tokens = random_tokens(ENDS[-1])
-    runner = make_runner(open_checkpoint(odd_model), len(BLOCKS), block_size)
-    expected = reference_logits(odd_model, tokens)[np.array(ENDS) - 1]
+    runner = make_runner(open_checkpoint(any_model), len(BLOCKS), block_size)
+    expected = reference_logits(any_model, tokens)[np.array(ENDS) - 1]
     np.testing.assert_allclose(logits_after(runner, tokens, ENDS, BLOCKS), expected, atol=3e-4)
 
 
-def test_runners_agree_on_a_mixed_batch(odd_model):
+def test_runners_agree_on_a_mixed_batch(any_model):
     def two_steps(runner):
         lengths, tables = (3, 40, 17), (BLOCKS[:4], BLOCKS[4:8], BLOCKS[8:12])
         pairs = list(zip(lengths, tables, strict=True))
@@ -45,17 +47,24 @@ def test_runners_agree_on_a_mixed_batch(odd_model):
         step = [decodes[0], Chunk(random_tokens(20), 0, BLOCKS[12:14], GREEDY), *decodes[1:]]
         return np.asarray(runner.logits(step)), runner.run(step)
 
-    checkpoint = open_checkpoint(odd_model)
+    checkpoint = open_checkpoint(any_model)
     logits, tokens = two_steps(CpuRunner(checkpoint, 64, 16))
     expected_logits, expected_tokens = two_steps(torch_runner(checkpoint, 64, 16))
     np.testing.assert_allclose(logits, expected_logits, atol=3e-4)
     assert tokens == expected_tokens
 
 
-def test_int8_is_close_but_is_not_the_same_model(odd_model):
+def test_every_family_is_exact_whatever_the_chunks(any_model):
+    runner, tokens = CpuRunner(open_checkpoint(any_model), 64, 7), random_tokens(60)
+    decoded = logits_after(runner, tokens, range(1, 61), BLOCKS)
+    chunked = logits_after(runner, tokens, [31, 60], BLOCKS[::-1])
+    assert chunked.tobytes() == decoded[[30, 59]].tobytes()
+
+
+def test_int8_is_close_but_is_not_the_same_model(any_model):
     tokens = random_tokens(ENDS[-1])
     exact, int8 = (
-        load_runner(odd_model, weights=weights, num_blocks=64, block_size=16)
+        load_runner(any_model, weights=weights, num_blocks=64, block_size=16)
         for weights in ("bf16", "int8")
     )
     expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, int8))
@@ -82,10 +91,10 @@ def test_smollm2_generates_what_transformers_would(smol_model):
 
 
 @needs_cuda
-def test_cuda_matches_transformers(odd_model):
+def test_cuda_matches_transformers(any_model):
     tokens = random_tokens(ENDS[-1])
-    runner = load_runner(odd_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
-    expected = reference_logits(odd_model, tokens)[np.array(ENDS) - 1]
+    runner = load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
+    expected = reference_logits(any_model, tokens)[np.array(ENDS) - 1]
     error = np.linalg.norm(logits_after(runner, tokens, ENDS, BLOCKS) - expected)
     assert error < (1e-3 if runner.kv.dtype == "float32" else 0.15) * np.linalg.norm(expected)
     assert runner.kv.cuda_index == 0

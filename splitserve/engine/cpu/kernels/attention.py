@@ -52,7 +52,7 @@ def rotate_and_store(op: Op, model: Model, batch: Batch, span: Span, head: int) 
 
 
 @kernel
-def _soften(scores: Pointer, length: int, tile_length: int, scale: float) -> Any:
+def _softmax_numerators(scores: Pointer, length: int, tile_length: int, scale: float) -> Any:
     """Turn scores into unnormalised weights, zero from `length` on, and return their sum."""
     for i in range(length, tile_length + 1, VECTOR_LANES):
         store(scores + i, splat(-np.inf))
@@ -115,7 +115,11 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: in
             piece += ATTENTION_VECTORS
         for i in range(num_rows):
             length = span.position + (first + i) // group + 1
-            queries[i] = _soften(scores + i * stride, length, tile_length, 1 / math.sqrt(size))
+            for hidden in range(length - op.window if op.window else 0):
+                scores[i * stride + hidden] = -np.inf
+            queries[i] = _softmax_numerators(
+                scores + i * stride, length, tile_length, 1 / math.sqrt(size)
+            )
         for column in range(0, size, ATTENTION_VECTORS * LANES):
             mix_tile(
                 num_rows,

@@ -10,7 +10,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     reader,
     yield_core,
 )
-from splitserve.engine.cpu.kernels.rowwise import add_and_norm, swiglu
+from splitserve.engine.cpu.kernels.rowwise import add_and_norm, add_bias, norm_heads, swiglu
 from splitserve.engine.cpu.records import COUNTERS_PER_OP, Batch, Kind, Model, Op, Span
 
 read_model, read_batch, read_op, read_span = map(reader, (Model, Batch, Op, Span))
@@ -51,6 +51,10 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
                 add_and_norm(op, model, first, end)
             elif op.kind == Kind.SWIGLU:
                 swiglu(op, first, end)
+            elif op.kind == Kind.ADD_BIAS:
+                add_bias(op, first, end)
+            elif op.kind == Kind.NORM_HEADS:
+                norm_heads(op, model, first, end)
             else:
                 span, head = read_span(batch.spans, first % num_spans), first // num_spans
                 if op.kind == Kind.ROTATE_AND_STORE:

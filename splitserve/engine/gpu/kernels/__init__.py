@@ -1,0 +1,1 @@
+"""Triton kernels. Parameters in capitals are fixed when a kernel is compiled."""
