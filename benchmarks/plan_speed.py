@@ -19,7 +19,7 @@ from harness.models import bounds_of
 from harness.plan.search.runs import Runs
 from harness.plan.simulator.run import Queries, simulate
 from harness.workload.load import load_workload
-from tests.harness.plan.real_cluster import RealCluster
+from tests.harness.plan.simulator.real_cluster import RealCluster
 
 _PEER_QUERIES = 1000
 PLANS = (

@@ -147,6 +147,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     # the emulated backend holds only a config and a tokenizer.
     checkpoint: str
     weights: Weights
+    has_sliding_window: bool = False  # some layers keep only a window of KV
     device: Device
     num_devices: int  # of one replica
     replicas: int = 1

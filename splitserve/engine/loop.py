@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from splitserve.config.deployment import WorkerGroup
-from splitserve.engine.blocks import BlockAllocator
-from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.ranks import WorkerScheduler
 from splitserve.engine.sequence import FinishReason, Sequence
+from splitserve.engine.step import Step
 from splitserve.engine.stepper import Stepper
 from splitserve.policy.step_costs import StepWork
-
-# The steps of about this many busy seconds decide the slowdown.
-_SLOWDOWN_WINDOW_S = 3.0
 
 
 class Delivery(NamedTuple):
@@ -41,21 +38,15 @@ class Stream:
 class Engine:
     def __init__(self, stepper: Stepper, group: WorkerGroup) -> None:
         settings = group.engine
-        self.allocator = BlockAllocator(settings.num_blocks, settings.block_size)
-        self.scheduler = Scheduler(self.allocator, settings.max_batch_size, settings.max_num_tokens)
+        self.scheduler = WorkerScheduler(group)
+        self.allocator = self.scheduler.blocks
         self.stepper = stepper
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.step_s = 0.0
-        self._costs = group.costs
         self._stream_interval = settings.stream_interval
         self._streams: dict[Sequence, Stream] = {}
         self._wake = asyncio.Event()
-        self._recent_s = self._recent_predicted_s = 0.1
-
-    @property
-    def slowdown(self) -> float:
-        return self._recent_s / self._recent_predicted_s
 
     def add(
         self,
@@ -93,16 +84,14 @@ class Engine:
         was_idle = True
         while True:
             self._wake.clear()
-            preemptions = self.scheduler.num_preemptions
             step = self.scheduler.schedule()
             for sequence in step.to_pull:
                 on_blocks = self._streams[sequence].on_blocks
                 assert on_blocks
                 on_blocks()
             if not step.chunks:
-                if self.scheduler.num_preemptions == preemptions:
-                    was_idle = True
-                    await self._wake.wait()
+                was_idle = True
+                await self._wake.wait()
                 continue
             started, work = time.monotonic(), step.work()
             if work.num_prefill_tokens:
@@ -112,13 +101,23 @@ class Engine:
             tokens = await self.stepper.run(step.chunks, work, was_idle)
             was_idle = False
             self._count(work, time.monotonic() - started, len(tokens))
-            for sequence in self.scheduler.record(step, tokens):
+            advanced = self.scheduler.record(step, tokens)
+            self._keep_drafts(step)
+            for sequence in advanced:
+                stream = self._streams[sequence]
+                num_fresh = len(sequence.tokens) - stream.num_delivered
                 if (
                     sequence.finish_reason
                     or sequence.num_generated == 1
-                    or sequence.num_generated % self._stream_interval == 0
+                    or sequence.num_generated % self._stream_interval < num_fresh
                 ):
-                    self._flush(self._streams[sequence])
+                    self._flush(stream)
+
+    def _keep_drafts(self, step: Step) -> None:
+        for _ in range(step.gain - 1):
+            draft = step.next_draft()
+            self.generated_tokens += len(draft.chunks)
+            self.scheduler.record(draft, self.stepper.run_drafts(draft.chunks))
 
     def _flush(self, stream: Stream) -> None:
         sequence = stream.sequence
@@ -136,8 +135,3 @@ class Engine:
         self.prefill_tokens += work.num_prefill_tokens
         self.generated_tokens += num_sampled
         self.step_s += step_s
-        if self._costs:
-            kept = max(1 - step_s / _SLOWDOWN_WINDOW_S, 0.5)
-            self._recent_s = self._recent_s * kept + step_s
-            predicted_s = self._costs.step_ms(work) / 1000
-            self._recent_predicted_s = self._recent_predicted_s * kept + predicted_s

@@ -1,33 +1,11 @@
 """Continuous batching: which tokens a step computes, and who holds which blocks. Pure."""
 
 from collections import deque
-from dataclasses import dataclass, field
 
+from splitserve.config.deployment import Scheduling
 from splitserve.engine.blocks import BlockAllocator
-from splitserve.engine.runner import Chunk
 from splitserve.engine.sequence import Sequence
-from splitserve.policy.step_costs import StepWork
-
-
-@dataclass(slots=True)
-class Step:
-    sequences: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)  # one for each of `sequences`
-    # Sequences that have just been given blocks for KV that is to be pulled into them.
-    to_pull: list[Sequence] = field(default_factory=list)
-    num_new_requests: int = 0
-
-    def work(self) -> StepWork:
-        prefill_tokens, pairs, decodes, context = 0, 0.0, 0, 0
-        for sequence, chunk in zip(self.sequences, self.chunks, strict=True):
-            count = len(chunk.token_ids)
-            if count == 1 and chunk.sampling is not None and sequence.num_generated:
-                decodes += 1
-                context += chunk.start + 1
-            else:
-                prefill_tokens += count
-                pairs += count * (chunk.start + count / 2)
-        return StepWork(prefill_tokens, pairs, decodes, context, self.num_new_requests)
+from splitserve.engine.step import Step
 
 
 class Scheduler:
@@ -38,17 +16,29 @@ class Scheduler:
     3. unless it preempted: preempted sequences, then inbound hand-offs (which need blocks but
        no budget), then new prompts, stopping at the first that has no room.
 
+    With `prefill_first`, 2 and 3 come first, and 1 only in a step that they leave empty.
+
     A sequence is admitted with blocks for all its present tokens. Blocks are taken only in
     `schedule`, so those freed while a step runs cannot be reused under it.
     """
 
-    def __init__(self, allocator: BlockAllocator, max_batch_size: int, max_num_tokens: int) -> None:
+    def __init__(
+        self,
+        allocator: BlockAllocator,
+        max_batch_size: int,
+        max_num_tokens: int,
+        num_drafts: int = 0,
+        scheduling: Scheduling | None = None,
+    ) -> None:
+        self._scheduling = scheduling or Scheduling()
+        self._tokens_fed = 1 + num_drafts  # by each decode
         self.allocator = allocator
         self.max_num_tokens = max_num_tokens
         # Every decode fits in every step, so none is ever skipped.
-        self.max_batch_size = min(max_batch_size, max_num_tokens)
+        self.max_batch_size = min(max_batch_size, max_num_tokens // self._tokens_fed)
         self.waiting: deque[Sequence] = deque()
         self.preempted: deque[Sequence] = deque()
+        self.unnoticed: deque[Sequence] = deque()
         self.inbound: deque[Sequence] = deque()
         self.pulling: set[Sequence] = set()
         self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
@@ -56,7 +46,7 @@ class Scheduler:
 
     @property
     def num_queued(self) -> int:
-        return len(self.waiting) + len(self.preempted) + len(self.inbound)
+        return len(self.waiting) + len(self.preempted) + len(self.inbound) + len(self.unnoticed)
 
     @property
     def num_sequences(self) -> int:
@@ -68,7 +58,7 @@ class Scheduler:
     def add_inbound(self, sequence: Sequence) -> None:
         """Add a sequence that has its first token, and whose prompt's KV is on another worker."""
         assert sequence.num_generated == 1 and sequence.finish_reason is None
-        self.inbound.append(sequence)
+        (self.unnoticed if self._scheduling.overlaps_steps else self.inbound).append(sequence)
 
     def end_pull(self, sequence: Sequence, *, arrived: bool) -> None:
         """Nothing writes to the sequence's blocks any more. KV that did not arrive is computed."""
@@ -76,7 +66,7 @@ class Scheduler:
         if sequence.finish_reason:
             self._free(sequence)
         elif arrived:
-            sequence.num_computed = len(sequence.tokens) - 1
+            sequence.num_computed, sequence.is_decoding = len(sequence.tokens) - 1, True
             self.running[sequence] = None
         else:
             self._free(sequence)
@@ -90,48 +80,59 @@ class Scheduler:
             del self.running[sequence]
             self._free(sequence)
         elif sequence not in self.pulling:  # a pull keeps its blocks until `end_pull`
-            queues = (self.waiting, self.inbound, self.preempted)
+            queues = (self.waiting, self.unnoticed, self.inbound, self.preempted)
             next(queue for queue in queues if sequence in queue).remove(sequence)
 
-    def schedule(self) -> Step:
-        step = Step()
-        preemptions_before = self.num_preemptions
-        block_size = self.allocator.block_size
-        prefilling = []
+    def notice_handoffs(self) -> bool:
+        """Let the next `schedule` see the hand-offs that `overlaps_steps` hid, if there are any."""
+        were_any = bool(self.unnoticed)
+        self.inbound += self.unnoticed
+        self.unnoticed.clear()
+        return were_any
+
+    def schedule(self, step: Step | None = None) -> Step:
+        """Fill a new step, or add this rank's part to a worker's."""
+        step = step or Step()
+        if self._scheduling.prefill_first:
+            num_before = len(step.chunks)
+            prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
+            self._prefill(step, prefilling, self.max_num_tokens, admits=True)
+            if len(step.chunks) > num_before:
+                return step
+        num_preemptions, num_before = self.num_preemptions, len(step.decoding)
+        block_size, prefilling = self.allocator.block_size, []
         for sequence in list(self.running):
             if not sequence.blocks:  # preempted for an older one, a moment ago
                 break
-            if len(sequence.tokens) - sequence.num_computed > 1:
+            num_tokens = len(sequence.tokens) + step.gain - 1
+            if not sequence.is_decoding:
                 prefilling.append(sequence)
-            elif len(sequence.tokens) <= len(sequence.blocks) * block_size or self._grow(sequence):
-                self._take_chunk(step, sequence, 1)
-        budget = self.max_num_tokens - len(step.chunks)
-        for sequence in prefilling:
-            budget -= self._take_chunk(step, sequence, budget)
-        if self.num_preemptions == preemptions_before:
-            self._admit(step, budget)
+            elif num_tokens <= len(sequence.blocks) * block_size or self._grow(
+                sequence, num_tokens
+            ):
+                step.add_chunk(sequence, 1)
+                step.decoding.append(sequence)
+        if not self._scheduling.prefill_first:
+            budget = self.max_num_tokens - (len(step.decoding) - num_before) * self._tokens_fed
+            self._prefill(step, prefilling, budget, admits=self.num_preemptions == num_preemptions)
         return step
 
-    def record(self, step: Step, tokens: list[int]) -> list[Sequence]:
-        """Take a step's sampled tokens, and return the sequences that gained one."""
-        sampled = iter(tokens)
-        advanced = []
-        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            token = None if chunk.sampling is None else next(sampled)
-            if sequence.finish_reason:  # cancelled while the step ran
-                continue
-            sequence.num_computed += len(chunk.token_ids)
-            if token is None:
-                continue
-            sequence.append(token)
-            advanced.append(sequence)
-            if sequence.finish_reason:
-                del self.running[sequence]
-                if not (sequence.keeps_blocks and sequence.finish_reason == "length"):
-                    self._free(sequence)
-        return advanced
+    def retire(self, sequence: Sequence) -> None:
+        """A running sequence has sampled its last token."""
+        del self.running[sequence]
+        if not (sequence.keeps_blocks and sequence.finish_reason == "length"):
+            self._free(sequence)
 
-    def _admit(self, step: Step, budget: int) -> None:
+    def _prefill(self, step: Step, unfinished: list[Sequence], budget: int, admits: bool) -> None:
+        num_before = budget
+        for sequence in unfinished:
+            budget -= step.add_chunk(sequence, budget)
+        if admits:
+            budget = self._admit(step, budget)
+        step.most_rank_tokens = max(step.most_rank_tokens, num_before - budget)
+
+    def _admit(self, step: Step, budget: int) -> int:
+        """Return the budget that is left."""
         for queue in (self.preempted, self.inbound, self.waiting):
             while queue:
                 num_blocks = self.allocator.blocks_for(len(queue[0].tokens))
@@ -140,7 +141,7 @@ class Scheduler:
                     or len(self.running) + len(self.pulling) >= self.max_batch_size
                     or (budget == 0 and queue is not self.inbound)
                 ):
-                    return
+                    return budget
                 sequence = queue.popleft()
                 sequence.blocks = self.allocator.take(num_blocks)
                 if queue is self.inbound:
@@ -148,33 +149,21 @@ class Scheduler:
                     step.to_pull.append(sequence)
                 else:
                     self.running[sequence] = None
-                    budget -= self._take_chunk(step, sequence, budget)
+                    budget -= step.add_chunk(sequence, budget)
+        return budget
 
-    def _take_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
-        start = sequence.num_computed
-        token_ids = sequence.tokens[start : start + budget]
-        assert token_ids
-        samples = start + len(token_ids) == len(sequence.tokens)
-        step.sequences.append(sequence)
-        step.chunks.append(
-            Chunk(token_ids, start, sequence.blocks, sequence.sampling if samples else None)
-        )
-        if not sequence.has_run:
-            sequence.has_run = True
-            step.num_new_requests += 1
-        return len(token_ids)
-
-    def _grow(self, sequence: Sequence) -> bool:
-        """Give the sequence one more block. False if it was itself preempted instead."""
-        while not self.allocator.num_free:
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Give the sequence blocks for so many tokens. False if it was itself preempted instead."""
+        num_blocks = self.allocator.blocks_for(num_tokens) - len(sequence.blocks)
+        while self.allocator.num_free < num_blocks:
             victim, _ = self.running.popitem()
             self._free(victim)
-            victim.num_computed = 0
+            victim.num_computed, victim.is_decoding = 0, False
             self.preempted.appendleft(victim)
             self.num_preemptions += 1
             if victim is sequence:
                 return False
-        sequence.blocks += self.allocator.take(1)
+        sequence.blocks += self.allocator.take(num_blocks)
         return True
 
     def _free(self, sequence: Sequence) -> None:

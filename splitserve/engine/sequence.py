@@ -22,7 +22,9 @@ class Sequence:
     num_computed: int = 0
     blocks: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    rank: int = 0  # the attention-dp rank that holds it
     has_run: bool = False
+    is_decoding: bool = False  # all its tokens but the last have their KV here
 
     def append(self, token: int) -> None:
         """The one place where a token is added and the end is decided."""

@@ -19,6 +19,9 @@ _MOST_LAG_S = 0.05
 class Stepper(Protocol):
     async def run(self, chunks: Sequence[Chunk], work: StepWork, was_idle: bool) -> list[int]: ...
 
+    def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
+        """The tokens of drafts that the last step kept, whose time that step has taken."""
+
     def stalled_s(self) -> float:
         """How long the present step has made no progress."""
 
@@ -41,6 +44,9 @@ class RealStepper:
             return await asyncio.wrap_future(self._thread.submit(self._runner.run, chunks))
         finally:
             self._started = None
+
+    def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
+        raise AssertionError("the embedded engine is never deployed with drafts")
 
     def stalled_s(self) -> float:
         """A big model's step can take minutes, so progress is judged by the thread's CPU time."""
@@ -66,6 +72,9 @@ class EmulatedStepper:
         tokens = self._runner.run(chunks)
         await asyncio.sleep(max(self._ends - time.monotonic(), 0))
         return tokens
+
+    def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
+        return self._runner.run(chunks)
 
     def stalled_s(self) -> float:
         return 0.0

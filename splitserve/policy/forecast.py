@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Role
-from splitserve.policy.step_costs import step_time_ms
+from splitserve.policy.step_costs import step_time_ms, usual_rank_tokens
 
 _HANDOFF_STEPS = 2.0  # that a hand-off waits, for blocks and then to join a step
 
@@ -68,8 +68,9 @@ def mean_step_ms(
     """A step of `batch` decodes that each hold `held` tokens, and `prefill` tokens of prompts."""
     dense = dense_ms[min(math.ceil(prefill + batch * fed), len(dense_ms) - 1)]
     share, pairs = min(prefill, 1.0), prefill * prompt / 2
+    on_rank = usual_rank_tokens(terms, share, prefill)
     step_ms: float = step_time_ms(
-        terms, dense, share, prefill, pairs, batch, batch * held, prefill / prompt
+        terms, dense, share, prefill, pairs, batch, batch * held, prefill / prompt, on_rank
     )
     return step_ms
 

@@ -1,7 +1,7 @@
 """Where a request goes. Pure, and shared by the router and the simulator.
 
 The simulator compiles `choose_prefill`, `choose_decode` and `prefills_locally` as they stand, so
-they use only numbers, indexing and named tuples, and do not call one another.
+they use only numbers, indexing and named tuples.
 
 Two counts describe a worker's load, both in tokens:
 
@@ -33,12 +33,13 @@ class Pace(NamedTuple):
     max_num_tokens: float
 
 
-def pace_of(costs: StepCosts, max_num_tokens: int) -> Pace:
+def pace_of(costs: StepCosts, max_num_tokens: int, num_ranks: int = 1) -> Pace:
     """The line through an empty step and one that is full of prompt tokens."""
     empty_ms = costs.step_ms(StepWork(num_decodes=1))
-    full_ms = costs.step_ms(StepWork(max_num_tokens, max_num_tokens**2 / 2, num_new_requests=1))
+    pairs = max_num_tokens**2 / 2 / num_ranks
+    full_ms = costs.step_ms(StepWork(max_num_tokens, pairs, num_new_requests=1))
     token_ms = (full_ms - empty_ms) / max_num_tokens
-    return Pace(empty_ms, token_ms, costs.context_token_ms, float(max_num_tokens))
+    return Pace(empty_ms, token_ms, float(costs.context_token_ms), float(max_num_tokens))
 
 
 def choose_prefill(queued: Sequence[int], turn: int) -> int:

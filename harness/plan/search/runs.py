@@ -1,19 +1,22 @@
-"""One simulated run, with LoadGen's arrivals, length and verdict."""
+"""Simulated runs, with LoadGen's arrivals, length and verdict."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import structs
 
 from harness.mlperf import rules
 from harness.models import bounds_of
 from harness.plan.costs.steady import Shape, steady_qps, steady_state
+from harness.plan.simulator.latencies import with_latencies
 from harness.plan.simulator.run import Outcome, Queries, simulate
-from harness.results import LoadPoint, Stages
-from harness.workload.arrivals import arrival_times
+from harness.plan.simulator.traces import busiest_queries, trace_queries
+from harness.results import LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
 
 Groups = tuple[WorkerGroup, ...]
 
@@ -22,6 +25,9 @@ MOST_QUERIES_A_DEVICE, MOST_QUERIES = 110_000, 2_500_000
 _MOST_TOKENS = 10**9  # generated in a run, which bounds its steps
 # A short run lasts several requests' lives, so that batches fill, and has a tail worth judging.
 _SHORT_LIVES, _SHORT_QUERIES, _LIGHT_QUERIES = 6, 6000, 1500
+# A longer trace is represented by its busiest stretches, in a short run and in a full one.
+_SHORT_TRACE_ROWS, _MOST_TRACE_ROWS = 8000, 250_000
+_MOST_CLIENTS = 1_000_000
 _LAST_QUERIES = 32
 _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
 
@@ -29,11 +35,12 @@ _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
 @dataclass(frozen=True)
 class Run:
     groups: Groups
-    qps: float  # offered; in Offline, achieved
+    qps: float  # offered; in Offline and in a closed loop, achieved
     valid: bool
     queries: Queries
     outcome: Outcome
     full_length: int  # the queries that the rules demand
+    concurrency: int | None = None  # of a closed loop
 
     @property
     def is_cut(self) -> bool:
@@ -65,14 +72,17 @@ def _offline_qps(outcome: Outcome, full_length: int) -> float:
 class Runs:
     """Runs of one spec and workload. All meet the same queries, so that they compare fairly."""
 
-    def __init__(self, spec: Spec, workload: Workload) -> None:
+    def __init__(self, spec: Spec, workload: Workload, *, whole_trace: bool = True) -> None:
+        """Without `whole_trace` a run replays only as much of a trace as a live trial would."""
         self.spec, self.workload, self.bounds = spec, workload, bounds_of(spec)
         self.shape = Shape.of(workload.prompt_lens, workload.output_lens)
         self.is_offline = spec.scenario == "offline"
         self.most_step_ms = math.inf if self.is_offline else self.bounds.tpot_ms
         self._is_trace = workload.arrivals_s is not None and not self.is_offline
         self._rules = rules.run_rules(spec, workload)
+        self._is_whole_trace = self._is_trace and whole_trace
         self._drawn = self._draw(_SHORT_QUERIES)
+        self._replayed: dict[int, Queries] = {}
 
     def estimate_qps(self, groups: Groups) -> float:
         return steady_qps(groups, self.shape, self.most_step_ms)
@@ -91,10 +101,12 @@ class Runs:
         num_devices = max(8, sum(group.pool.num_devices for group in groups))
         most = min(MOST_QUERIES_A_DEVICE * num_devices, MOST_QUERIES)
         count = min(full_length, most, int(_MOST_TOKENS / (self.shape.decodes + 1)))
+        if self._is_whole_trace:
+            count = min(count, max(_MOST_TRACE_ROWS, self.short_length(groups, qps)))
         if short:
             count = min(count, self.short_length(groups, qps))
         count = length or count
-        queries = self._queries(qps, count)
+        queries = self.queries(qps, count)
         if self.is_offline:
             outcome = simulate(groups, self.bounds, queries, offline_in_flight(groups))
             achieved = _offline_qps(outcome, max(count, full_length))
@@ -105,6 +117,25 @@ class Runs:
         in_bounds = max(outcome.num_late_ttft, outcome.num_late_tpot) <= max_late
         return Run(groups, qps, in_bounds and allowed is not None, queries, outcome, full_length)
 
+    def run_closed(self, groups: Groups, concurrency: int) -> Run:
+        """All clients start at once, and each sends its next query when the last has ended."""
+        if concurrency > _MOST_CLIENTS:
+            raise BadInput(f"--concurrency {concurrency}: a plan takes at most {_MOST_CLIENTS:,}")
+        count = rules.closed_loop_queries(structs.replace(self.spec, concurrency=concurrency))
+        duration_ms = 1000 * (self.spec.min_duration_s or 0)
+        while True:
+            queries = self._independent_queries(1.0, min(count, MOST_QUERIES))
+            outcome = simulate(groups, self.bounds, queries, concurrency=concurrency)
+            if outcome.last_sent_ms >= 0.95 * duration_ms or count >= MOST_QUERIES:
+                break
+            count = math.ceil(count * duration_ms / max(outcome.last_sent_ms, outcome.ended_ms / 2))
+            count = max(count, len(queries.arrivals_ms) + concurrency)
+        count = len(queries.arrivals_ms)
+        allowed = count - 1 - int(count * self.bounds.percentile / 100)
+        is_valid = max(outcome.num_late_ttft, outcome.num_late_tpot) <= allowed
+        qps = 1000 * count / outcome.ended_ms
+        return Run(groups, qps, is_valid, queries, outcome, count, concurrency)
+
     def most_qps(self, groups: Groups, like: Run) -> float:
         """The highest rate to believe, since a run can end before its queue has grown."""
         return (_CUT_OVERLOAD if like.is_cut else _MOST_OVERLOAD) * steady_qps(groups, self.shape)
@@ -113,14 +144,14 @@ class Runs:
         step_ms = min(steady_state(groups[-1], self.shape).step_ms, self.most_step_ms)
         life_s = (self.shape.decodes + 1) * step_ms / 1000
         lives = _SHORT_LIVES * (4 if self.is_offline else 1)  # there the tail must weigh little
-        one_pass = len(self.workload) if self._is_trace else 0  # a trace's worst burst may be last
+        trace_rows = min(len(self.workload), _SHORT_TRACE_ROWS) if self._is_trace else 0
         # Requests that seldom meet take a step for each token, and have no queue to wait for.
         fewest = _SHORT_QUERIES if life_s * qps > groups[-1].pool.count else _LIGHT_QUERIES
-        return max(fewest, one_pass, int(lives * life_s * qps))
+        return max(fewest, trace_rows, int(lives * life_s * qps))
 
     def tokens_per_s(self, run: Run) -> float:
         outputs, arrivals_ms = run.queries.output_lens, run.queries.arrivals_ms
-        if self.is_offline:
+        if self.is_offline or run.concurrency:
             return run.qps * float(outputs.mean())
         # LoadGen's clock stops when the last query issued ends. Which that is, is chance, so this
         # takes an average answer at the pace of the last few.
@@ -130,37 +161,29 @@ class Runs:
         tpot_ms = after_ms.sum() / max((outputs[last] - 1).sum(), 1)
         drain_ms = float(ttft_ms.mean() + tpot_ms * self.shape.decodes)
         issue_ms = 1000 * run.full_length / run.qps if run.is_cut else float(arrivals_ms[-1])
-        return 1000 * run.full_length * float(outputs.mean()) / (issue_ms + drain_ms)
+        mean_output = self.shape.decodes + 1 if self._is_trace and run.is_cut else outputs.mean()
+        tokens_per_s = 1000 * run.full_length * float(mean_output) / (issue_ms + drain_ms)
+        if run.valid:
+            return tokens_per_s
+        # Over capacity, the last queries may be served before a backlog that others are in, and
+        # a longer run would only have a longer backlog.
+        most_qps = steady_qps(run.groups, self.shape)
+        if run.qps > most_qps:
+            return min(tokens_per_s, 1000 * float(outputs.sum()) / run.outcome.ended_ms)
+        return tokens_per_s
 
     def point(self, run: Run) -> LoadPoint:
         """The figures of a run that did not stop early."""
-        outcome, outputs = run.outcome, run.queries.output_lens
-        count, tokens_per_s = len(outputs), self.tokens_per_s(run)
-        if self.is_offline:
-            return LoadPoint(valid=True, qps=run.qps, tokens_per_s=tokens_per_s, num_queries=count)
-        ttft_ms, after_ms = outcome.ttft_ms, outcome.latency_ms - outcome.ttft_ms
-        tpot_ms = after_ms[outputs > 1] / (outputs[outputs > 1] - 1)
-        has_tpot, percentile = len(tpot_ms) > 0, self.bounds.percentile
-        queue_ms = float(outcome.workers["queue_ms"].sum()) / count
-        handoff_ms = float(outcome.workers["handoff_ms"].sum()) / count
-        return LoadPoint(
+        point = LoadPoint(
             valid=run.valid,
             qps=run.qps,
-            tokens_per_s=tokens_per_s,
-            ttft_p99_ms=rules.percentile_of(ttft_ms, 99),
-            tpot_p99_ms=rules.percentile_of(tpot_ms, 99) if has_tpot else None,
-            ttft_mean_ms=float(ttft_ms.mean()),
-            tpot_mean_ms=float(tpot_ms.mean()) if has_tpot else None,
-            ttft_at_percentile_ms=rules.percentile_of(ttft_ms, percentile),
-            tpot_at_percentile_ms=rules.percentile_of(tpot_ms, percentile) if has_tpot else None,
-            num_queries=count,
-            stages=Stages(
-                queue_ms=queue_ms,
-                prefill_ms=float(ttft_ms.mean()) - queue_ms,
-                handoff_ms=handoff_ms,
-                decode_ms=float(after_ms.mean()) - handoff_ms,
-            ),
+            tokens_per_s=self.tokens_per_s(run),
+            concurrency=run.concurrency,
+            num_queries=len(run.queries.output_lens),
         )
+        if self.is_offline and not run.concurrency:
+            return point
+        return with_latencies(point, run.queries, run.outcome, self.bounds.percentile)
 
     def pressure(self, point: LoadPoint) -> float:
         """The larger of TTFT and TPOT, as a share of its bound."""
@@ -172,29 +195,36 @@ class Runs:
     def _length(self, qps: float) -> int:
         """`rules.run_length`, without drawing a long run's arrivals anew only to count them."""
         expected = qps * self._rules.min_duration_s
+        if self._is_whole_trace:
+            count, unit = max(expected, self._rules.min_queries), len(self.workload)
+            return math.ceil(count / unit) * unit
         if self.is_offline or expected < 10_000:
             return rules.run_length(self.spec, self.workload, qps)
         count, unit = max(expected, self._rules.min_queries), len(self.workload)
         return math.ceil(count / unit) * unit if self._rules.whole_passes else math.ceil(count)
 
-    def _queries(self, qps: float, count: int) -> Queries:
+    def queries(self, qps: float, count: int) -> Queries:
+        if not self._is_trace:
+            return self._independent_queries(math.inf if self.is_offline else qps, count)
+        if (queries := self._replayed.get(count)) is None:
+            is_part = self._is_whole_trace and count < len(self.workload)
+            queries = (busiest_queries if is_part else trace_queries)(self.workload, count)
+            if count in (_SHORT_TRACE_ROWS, _MOST_TRACE_ROWS, len(self.workload)):
+                self._replayed[count] = queries
+        return Queries(queries.arrivals_ms / qps, queries.prompt_lens, queries.output_lens)
+
+    def _independent_queries(self, qps: float, count: int) -> Queries:
         drawn = self._drawn
         if count > len(drawn.arrivals_ms):
             drawn = self._drawn = self._draw(max(count, min(count * 3 // 2, MOST_QUERIES)))
-        if self.is_offline:
-            arrivals_ms = np.zeros(count)
-        elif self._is_trace:
-            arrivals_ms = 1000 * arrival_times(self.workload, qps, count)
-        else:
-            arrivals_ms = drawn.arrivals_ms[:count] / qps
-        return Queries(arrivals_ms, drawn.prompt_lens[:count], drawn.output_lens[:count])
+        return Queries(
+            drawn.arrivals_ms[:count] / qps, drawn.prompt_lens[:count], drawn.output_lens[:count]
+        )
 
     def _draw(self, count: int) -> Queries:
         """Queries at one a second. A longer draw begins with the shorter one."""
         workload, seed = self.workload, self.spec.seed
-        rows = np.arange(len(workload))
-        if not self._is_trace:
-            rows = np.random.RandomState(seed).permutation(len(workload))
+        rows = np.random.RandomState(seed).permutation(len(workload))
         return Queries(
             1000 * rules.poisson_arrivals_s(seed, 1.0, count),
             np.resize(workload.prompt_lens[rows].astype(np.int32), count),

@@ -1,34 +1,21 @@
 """Serve given queries with given workers, on a virtual clock."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.plan.simulator.events import World, run
-from harness.plan.simulator.state import (
-    NONE,
-    NUM_BUCKETS,
-    NUM_QUEUES,
-    QUEUE,
-    REQUEST,
-    WORKER,
-)
-from splitserve.config.deployment import Bounds, WorkerGroup
+from harness.plan.simulator import state
+from harness.plan.simulator.events import run_events
+from harness.plan.simulator.state import NONE, World
+from splitserve.config.deployment import AdmissionLimits, Bounds, WorkerGroup
 from splitserve.config.layout import Role
+from splitserve.policy.forecast import capacity_of
 from splitserve.policy.routing import pace_of
 from splitserve.policy.step_costs import StepCosts
 
-_COSTS = (
-    "prefill_step_ms",
-    "prefill_token_ms",
-    "pair_ms",
-    "decode_ms",
-    "context_token_ms",
-    "request_ms",
-    "transfer_base_ms",
-    "transfer_token_ms",
-)
+Groups = tuple[WorkerGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -40,66 +27,98 @@ class Queries:
 
 @dataclass(frozen=True)
 class Outcome:
-    ttft_ms: NDArray[np.float64]  # one for each query, from its scheduled arrival
+    # One for each query, from its scheduled arrival. A refused query's are infinite.
+    ttft_ms: NDArray[np.float64]
     latency_ms: NDArray[np.float64]
+    forecasts_ms: NDArray[np.float64]  # admission's TTFT and TPOT for each query, if it ran
     workers: NDArray[np.void]  # each worker's totals, as in `state.WORKER`
+    ranks: NDArray[np.void]
     last_sent_ms: float
+    ended_ms: float
     num_late_ttft: int
     num_late_tpot: int
 
 
 def simulate(
-    groups: tuple[WorkerGroup, ...],
+    groups: Groups,
     bounds: Bounds,
     queries: Queries,
     max_in_flight: int | None = None,
     max_late: int | None = None,
+    *,
+    concurrency: int | None = None,
+    admission: AdmissionLimits | None = None,
 ) -> Outcome:
     """With `max_in_flight`, the client holds further queries back, as it does in Offline.
+
+    With `concurrency`, so many clients start at once and each sends a query when its last has
+    ended, whatever `queries` says of arrivals. With `admission`, the router may refuse queries.
 
     Once more than `max_late` queries have missed one bound the run stops, and only its counts of
     late queries mean anything.
     """
-    num_queries = len(queries.arrivals_ms)
-    workers = np.concatenate([_workers(group, index) for index, group in enumerate(groups)])
-    num_workers = len(workers)
-    num_timers = 1 << (2 * num_workers - 1).bit_length()
-    soonest = np.zeros(2 * num_timers, np.int64)
-    soonest[num_timers:] = np.arange(num_timers)
-    for node in reversed(range(1, num_timers)):
-        soonest[node] = soonest[2 * node]
-    token_counts = np.arange(max(group.engine.max_num_tokens for group in groups) + 1.0)
-    paces = [pace_of(_costs(group), group.engine.max_num_tokens) for group in groups]
-    num_prefill = groups[0].pool.count if len(groups) > 1 else 0
+    assert not (concurrency and admission), "a refused client would never send again"
+    num_queries, arrivals_ms = len(queries.arrivals_ms), queries.arrivals_ms
+    runs = _run_record(groups, bounds)
+    runs["max_in_flight"] = max_in_flight or num_queries
+    runs["max_late"] = num_queries if max_late is None else max_late
+    runs["has_admission"] = admission is not None
+    runs["num_sent"] = concurrency or num_queries
+    if concurrency:
+        ingress_ms = _costs(groups[0]).ingress_ms(round(queries.prompt_lens.mean()))
+        runs["is_closed_loop"], runs["mean_ingress_ms"] = True, ingress_ms
+        arrivals_ms = np.where(np.arange(num_queries) < concurrency, ingress_ms, np.inf)
+    workers, ranks = _workers_and_ranks(groups)
+    num_workers, num_ranks = len(workers), len(ranks)
+    num_timers = 1 << (2 * num_ranks - 1).bit_length()
+    capacities = [capacity_of(group) for group in groups]
+    # A recomputed request's last token takes one of the budget, and is priced with its drafts.
+    most_fed = max(each.max_num_tokens + num_ranks * each.tokens_fed for each in capacities)
+    paces = [pace_of(_costs(g), g.engine.max_num_tokens, g.pool.attention_dp) for g in groups]
     world = World(
-        arrivals_ms=queries.arrivals_ms,
+        run=runs,
+        arrivals_ms=arrivals_ms,
         prompt_lens=queries.prompt_lens,
         output_lens=queries.output_lens,
         ttft_ms=np.empty(num_queries),
         latency_ms=np.empty(num_queries),
-        max_in_flight=max_in_flight or num_queries,
-        num_late=np.zeros(2, np.int64),
-        max_late=num_queries if max_late is None else max_late,
-        requests=np.empty(num_queries, REQUEST),  # only as many are touched as are ever in flight
+        forecasts_ms=np.empty((num_queries if admission else 0, 2)),
+        # Only as many of these are touched as are ever in flight.
+        requests=np.empty(num_queries, state.REQUEST),
         free_slots=np.empty(num_queries, np.int64),
         workers=workers,
-        queues=np.full((num_workers, NUM_QUEUES), NONE, QUEUE),
-        growers=np.zeros((num_workers, workers["block_size"].max()), np.int64),
-        buckets=np.full((num_workers, NUM_BUCKETS), NONE, np.int64),
-        dense_ms=np.stack([_costs(group).dense_ms_at(token_counts) for group in groups]),
-        times=np.full(num_timers, np.inf),
-        soonest=soonest,
-        num_prefill=num_prefill,
-        is_hybrid=num_prefill > 0 and groups[-1].pool.role is Role.AGGREGATED,
         queued=np.zeros(num_workers, np.int64),
         held=np.zeros(num_workers, np.int64),
+        woken=np.zeros(num_workers, np.int64),
+        ranks=ranks,
+        queues=np.full((num_ranks, state.NUM_QUEUES), NONE, state.QUEUE),
+        growers=np.zeros((num_ranks, ranks["block_size"].max()), np.int64),
+        buckets=np.full((num_ranks, state.NUM_BUCKETS), NONE, np.int64),
+        terms=_records(state.COST_TERMS, [_costs(group) for group in groups]),
+        capacities=_records(state.CAPACITY, capacities),
+        dense_ms=np.stack([_costs(group).dense_ms_at(np.arange(most_fed + 1)) for group in groups]),
+        times=np.full(num_timers, np.inf),
+        soonest=_tournament(num_timers),
+        limits=_records(state.LIMITS, [admission]) if admission else np.zeros(1, state.LIMITS),
+        admission=np.zeros(1, state.ADMISSION_STATE),
         remote=paces[0],
         local=paces[-1],
-        ttft_bound_ms=float(bounds.ttft_ms),
-        tpot_bound_ms=float(bounds.tpot_ms),
     )
-    last_sent_ms = run(world)
-    return Outcome(world.ttft_ms, world.latency_ms, workers, last_sent_ms, *world.num_late.tolist())
+    run_events(world)
+    for total in ("queue_ms", "num_preemptions"):
+        workers[total] = np.add.reduceat(ranks[total], workers["first_rank"])
+    run = runs[0]
+    return Outcome(
+        ttft_ms=world.ttft_ms,
+        latency_ms=world.latency_ms,
+        forecasts_ms=world.forecasts_ms,
+        workers=workers,
+        ranks=ranks,
+        last_sent_ms=float(run["last_sent_ms"]),
+        ended_ms=float(run["ended_ms"]),
+        num_late_ttft=int(run["num_late_ttft"]),
+        num_late_tpot=int(run["num_late_tpot"]),
+    )
 
 
 def _costs(group: WorkerGroup) -> StepCosts:
@@ -107,16 +126,51 @@ def _costs(group: WorkerGroup) -> StepCosts:
     return group.costs
 
 
-def _workers(group: WorkerGroup, index: int) -> NDArray[np.void]:
-    engine = group.engine
-    workers = np.zeros(group.pool.count, WORKER)
-    workers["pool"] = index
-    workers["only_prefills"] = group.pool.role is Role.PREFILL
-    workers["max_batch_size"] = min(engine.max_batch_size, engine.max_num_tokens)
-    workers["max_num_tokens"] = engine.max_num_tokens
-    workers["block_size"] = engine.block_size
-    workers["free_blocks"] = engine.num_blocks
-    workers["newest"] = workers["unfinished"] = NONE
-    for name in _COSTS:
-        workers[name] = getattr(_costs(group), name)
-    return workers
+def _records(dtype: np.dtype[np.void], sources: list[Any]) -> NDArray[np.void]:
+    """Copy the attributes that `dtype` names."""
+    names = dtype.names or ()
+    return np.array([tuple(getattr(source, name) for name in names) for source in sources], dtype)
+
+
+def _run_record(groups: Groups, bounds: Bounds) -> NDArray[np.void]:
+    runs, last = np.zeros(1, state.RUN), groups[-1]
+    runs["num_prefill"] = groups[0].pool.count if len(groups) > 1 else 0
+    runs["is_hybrid"] = len(groups) > 1 and last.pool.role is Role.AGGREGATED
+    runs["overlaps_steps"] = last.engine.scheduling.overlaps_steps
+    runs["resamples_first_token"] = last.engine.scheduling.resamples_first_token
+    runs["holds_first_token"] = capacity_of(last).holds_first_token
+    runs["ttft_bound_ms"], runs["tpot_bound_ms"] = bounds.ttft_ms, bounds.tpot_ms
+    return runs
+
+
+def _workers_and_ranks(groups: Groups) -> tuple[NDArray[np.void], NDArray[np.void]]:
+    pools = np.repeat(np.arange(len(groups)), [group.pool.count for group in groups])
+    sizes = np.array([group.pool.attention_dp for group in groups])[pools]
+    workers, ranks = np.zeros(len(pools), state.WORKER), np.zeros(sizes.sum(), state.RANK)
+    workers["pool"] = pools
+    workers["end_rank"] = np.cumsum(sizes)
+    workers["first_rank"] = workers["end_rank"] - sizes
+    workers["only_prefills"] = np.array([g.pool.role is Role.PREFILL for g in groups])[pools]
+    workers["tokens_per_step"] = np.array([g.engine.tokens_per_step for g in groups])[pools]
+    ranks["worker"] = np.repeat(np.arange(len(pools)), sizes)
+    ranks["newest"] = ranks["unfinished"] = NONE
+    first = 0
+    for group in groups:
+        engine, count = group.rank_engine, group.pool.count * group.pool.attention_dp
+        pool, first = ranks[first : first + count], first + count
+        pool["max_batch_size"] = engine.max_batch_size
+        pool["max_num_tokens"] = engine.max_num_tokens
+        pool["tokens_fed"] = 1 + engine.num_drafts
+        pool["prefill_first"] = engine.scheduling.prefill_first
+        pool["block_size"] = engine.block_size
+        pool["free_blocks"] = engine.num_blocks
+    return workers, ranks
+
+
+def _tournament(num_timers: int) -> NDArray[np.int64]:
+    """For `lists.set_timer`, when no timer is set."""
+    soonest = np.zeros(2 * num_timers, np.int64)
+    soonest[num_timers:] = np.arange(num_timers)
+    for node in reversed(range(1, num_timers)):
+        soonest[node] = soonest[2 * node]
+    return soonest

@@ -1,9 +1,11 @@
 """`splitserve.engine.scheduler`'s decisions, at a cost that does not grow with the batch.
 
 Decoding requests are never visited one by one. `growers[phase]` counts those that need a new block
-at that phase, and `buckets[step % NUM_BUCKETS]` lists those that end at that step.
+at that phase, and `buckets[clock % NUM_BUCKETS]` lists those that end at that clock.
 """
 
+from harness.plan.simulator.compiling import compiled, inlined
+from harness.plan.simulator.lists import pop, push, push_front, start_running, stop_running
 from harness.plan.simulator.state import (
     INBOUND,
     NONE,
@@ -14,154 +16,181 @@ from harness.plan.simulator.state import (
     WAITING,
     Array,
     Record,
-    compiled,
-    pop,
-    push,
-    push_front,
-    start_running,
-    stop_running,
 )
 
-# What kept a request waiting.
-NOTHING, KV, BATCH, BUDGET = range(4)
+# What kept a request waiting. Of several ranks' answers, the largest is reported.
+NOTHING, BUDGET, BATCH, KV = range(4)
 
 
 @compiled
-def blocks_for(worker: Record, num_tokens: int) -> int:
-    count: int = (num_tokens + worker.block_size - 1) // worker.block_size
+def blocks_for(rank: Record, num_tokens: int) -> int:
+    count: int = (num_tokens + rank.block_size - 1) // rank.block_size
     return count
 
 
 @compiled
 def start_decoding(
-    worker: Record, requests: Array, growers: Array, buckets: Array, slot: int
+    rank: Record, requests: Array, growers: Array, buckets: Array, slot: int
 ) -> None:
     request = requests[slot]
-    request.offset = request.length - worker.step
-    request.phase = (worker.phase + 1 - request.length) % worker.block_size
-    request.end_step = worker.step + request.prompt + request.output - request.length - 1
+    request.offset = request.length - rank.clock
+    request.phase = (rank.phase + 1 - request.length) % rank.block_size
+    request.end_clock = rank.clock + request.final_length - request.length - 1
     growers[request.phase] += 1
-    request.next = buckets[request.end_step % NUM_BUCKETS]
-    buckets[request.end_step % NUM_BUCKETS] = slot
-    worker.num_decoding += 1
-    worker.num_context_tokens += request.length
+    request.next = buckets[request.end_clock % NUM_BUCKETS]
+    buckets[request.end_clock % NUM_BUCKETS] = slot
+    rank.num_decoding += 1
+    rank.num_context_tokens += request.length
 
 
 @compiled
-def take_ended(worker: Record, requests: Array, buckets: Array, step: int, only: int) -> int:
-    """Unlink and return a request that ends at `step` (`only` that one, if given), or NONE."""
-    before, slot = NONE, buckets[step % NUM_BUCKETS]
-    while slot != NONE and (requests[slot].end_step != step if only == NONE else slot != only):
+def join_pulled(rank: Record, requests: Array, growers: Array, buckets: Array, slot: int) -> None:
+    """A hand-off whose KV has arrived decodes from the next step on."""
+    request = requests[slot]
+    start_running(rank, requests, slot)
+    start_decoding(rank, requests, growers, buckets, slot)
+    request.joined_clock = rank.clock
+    request.has_run = 1
+    rank.num_joined += 1
+    rank.num_pregrown += request.phase == rank.phase
+
+
+@inlined
+def take_ended(rank: Record, requests: Array, buckets: Array, clock: int, only: int) -> int:
+    """Unlink and return a request that ends at `clock` (`only` that one, if given), or NONE."""
+    before, slot = NONE, buckets[clock % NUM_BUCKETS]
+    while slot != NONE and (requests[slot].end_clock != clock if only == NONE else slot != only):
         before, slot = slot, requests[slot].next
     if slot != NONE:
         if before == NONE:
-            buckets[step % NUM_BUCKETS] = requests[slot].next
+            buckets[clock % NUM_BUCKETS] = requests[slot].next
         else:
             requests[before].next = requests[slot].next
-        requests[slot].length = requests[slot].offset + worker.step
-        worker.num_decoding -= 1
-        worker.num_context_tokens -= requests[slot].length
+        requests[slot].length = requests[slot].offset + rank.clock
+        rank.num_decoding -= 1
+        rank.num_context_tokens -= requests[slot].length
     found: int = slot
     return found
 
 
-@compiled
+@inlined
 def schedule(
-    worker: Record, requests: Array, queues: Array, growers: Array, buckets: Array, now_ms: float
+    rank: Record,
+    requests: Array,
+    queues: Array,
+    growers: Array,
+    buckets: Array,
+    gain: int,
+    now_ms: float,
 ) -> int:
-    """Fill the worker's next step, and return what kept a request out of it."""
-    worker.num_prefill_tokens = worker.num_extra_decodes = worker.num_extra_context = 0
-    worker.num_prefill_pairs = 0.0
-    preempted = False
-    while growers[worker.phase] - worker.num_pregrown > worker.free_blocks:
-        _preempt_newest(worker, requests, queues, growers, buckets)
-        preempted = True
-    worker.free_blocks -= growers[worker.phase] - worker.num_pregrown
-    worker.num_pregrown = 0
+    """Fill the rank's part of the next step, and return what kept a request out of it."""
+    rank.num_chunk_tokens = rank.num_extra_decodes = rank.num_extra_context = 0
+    rank.num_new_requests = rank.gain = 0
+    rank.num_prefill_pairs = 0.0
+    limit = NOTHING
+    for turn in range(2):
+        if turn == rank.prefill_first:
+            if rank.num_decoding and not rank.num_chunk_tokens:
+                limit = max(limit, _grow(rank, requests, queues, growers, buckets, gain))
+        else:
+            limit = max(limit, _prefill(rank, requests, queues, limit == NOTHING, now_ms))
+    return limit
 
-    budget = worker.max_num_tokens - worker.num_decoding
-    if worker.unfinished != NONE:
-        budget -= _take_chunk(worker, requests, queues, worker.unfinished, budget, now_ms)
-    if preempted:
+
+@inlined
+def _grow(
+    rank: Record, requests: Array, queues: Array, growers: Array, buckets: Array, gain: int
+) -> int:
+    """Give every decode the blocks for `gain` more tokens. Return KV if that took a preemption."""
+    limit = NOTHING
+    while True:
+        num_blocks, phase = -rank.num_pregrown, rank.phase
+        for _ in range(gain):
+            num_blocks += growers[phase]
+            phase = 0 if phase + 1 == rank.block_size else phase + 1
+        if num_blocks <= rank.free_blocks:
+            break
+        _preempt_newest(rank, requests, queues, growers, buckets)
+        limit = KV
+    rank.free_blocks -= num_blocks
+    rank.num_pregrown = 0
+    rank.num_new_requests += rank.num_joined
+    rank.gain = gain if rank.num_decoding else 0
+    return limit
+
+
+@inlined
+def _prefill(rank: Record, requests: Array, queues: Array, admits: bool, now_ms: float) -> int:
+    budget = rank.max_num_tokens - (rank.num_decoding * rank.tokens_fed if rank.gain else 0)
+    if rank.unfinished != NONE:
+        _take_chunk(rank, requests, queues, rank.unfinished, budget, now_ms)
+    if not admits:
         return KV
     for kind in range(PREEMPTED, WAITING + 1):
         while queues[kind].head != NONE:
-            num_blocks = blocks_for(worker, requests[queues[kind].head].length)
-            if num_blocks > worker.free_blocks:
+            num_blocks = blocks_for(rank, requests[queues[kind].head].length)
+            if num_blocks > rank.free_blocks:
                 return KV
-            if worker.num_admitted >= worker.max_batch_size:
+            if rank.num_admitted >= rank.max_batch_size:
                 return BATCH
-            if budget == 0 and kind != INBOUND:
+            if rank.num_chunk_tokens == budget and kind != INBOUND:
                 return BUDGET
             slot = pop(queues[kind], requests)
-            worker.free_blocks -= num_blocks
-            worker.num_admitted += 1
+            rank.free_blocks -= num_blocks
+            rank.num_admitted += 1
             if kind == INBOUND:
                 push(queues[PULLING], requests, slot)
             else:
-                start_running(worker, requests, slot)
-                budget -= _take_chunk(worker, requests, queues, slot, budget, now_ms)
-    return NOTHING if worker.unfinished == NONE else BUDGET
+                start_running(rank, requests, slot)
+                _take_chunk(rank, requests, queues, slot, budget, now_ms)
+    return NOTHING if rank.unfinished == NONE else BUDGET
 
 
 @compiled
 def _take_chunk(
-    worker: Record, requests: Array, queues: Array, slot: int, budget: int, now_ms: float
-) -> int:
+    rank: Record, requests: Array, queues: Array, slot: int, budget: int, now_ms: float
+) -> None:
     request = requests[slot]
-    count: int = min(budget, request.length - request.computed)
+    count = min(budget - rank.num_chunk_tokens, request.length - request.computed)
     samples = request.computed + count == request.length
-    if count == 1 and samples and request.length > request.prompt:
-        worker.num_extra_decodes += 1
-        worker.num_extra_context += request.length
+    rank.num_chunk_tokens += count
+    if count == 1 and samples and request.length > request.prompt:  # it costs what a decode does
+        rank.num_extra_decodes += 1
+        rank.num_extra_context += request.length
     else:
-        worker.num_prefill_tokens += count
-        worker.num_prefill_pairs += count * (request.computed + count / 2)
+        rank.num_prefill_pairs += count * (request.computed + count / 2)
     request.computed += count
     if not request.has_run:
         request.has_run = 1
-        worker.num_new_requests += 1
+        rank.num_new_requests += 1
         if request.length == request.prompt:
-            worker.queue_ms += now_ms - request.arrived_ms
-    worker.unfinished = NONE if samples else slot
+            rank.queue_ms += now_ms - request.sent_ms
+    rank.unfinished = NONE if samples else slot
     if samples:
         push(queues[SAMPLING], requests, slot)
-    return count
 
 
 @compiled
 def _preempt_newest(
-    worker: Record, requests: Array, queues: Array, growers: Array, buckets: Array
+    rank: Record, requests: Array, queues: Array, growers: Array, buckets: Array
 ) -> None:
-    slot = worker.newest
+    slot = rank.newest
     request = requests[slot]
-    if slot == worker.unfinished:
-        worker.unfinished = NONE
+    if slot == rank.unfinished:
+        rank.unfinished = NONE
         num_covered = request.length
     else:
-        take_ended(worker, requests, buckets, request.end_step, slot)
+        take_ended(rank, requests, buckets, request.end_clock, slot)
         growers[request.phase] -= 1
         num_covered = request.length - 1
-        if request.handed_step == worker.step:  # it came with a block for its first token
+        if request.joined_clock == rank.clock:  # it came with a block for its first token
             num_covered = request.length
-            worker.num_pregrown -= request.phase == worker.phase
-            worker.num_new_requests -= 1
+            rank.num_pregrown -= request.phase == rank.phase
+            rank.num_joined -= 1
             request.has_run = 0
-            request.handed_step = NONE
-    stop_running(worker, requests, slot)
-    worker.free_blocks += blocks_for(worker, num_covered)
-    worker.num_preemptions += 1
+            request.joined_clock = NONE
+    stop_running(rank, requests, slot)
+    rank.free_blocks += blocks_for(rank, num_covered)
+    rank.num_preemptions += 1
     request.computed = 0
     push_front(queues[PREEMPTED], requests, slot)
-
-
-@compiled
-def join_pulled(worker: Record, requests: Array, growers: Array, buckets: Array, slot: int) -> None:
-    """A hand-off whose KV has arrived joins the next step."""
-    request = requests[slot]
-    start_running(worker, requests, slot)
-    start_decoding(worker, requests, growers, buckets, slot)
-    request.handed_step = worker.step
-    request.has_run = 1
-    worker.num_new_requests += 1
-    worker.num_pregrown += request.phase == worker.phase

@@ -1,0 +1,205 @@
+"""A worker's part: the start and the end of its steps, and of its pulls."""
+
+import numpy as np
+
+from harness.plan.simulator.compiling import compiled, inlined
+from harness.plan.simulator.lists import pop, push, set_timer, stop_running
+from harness.plan.simulator.router import finish, hand_off, wake
+from harness.plan.simulator.scheduling import (
+    BATCH,
+    BUDGET,
+    KV,
+    NOTHING,
+    blocks_for,
+    join_pulled,
+    schedule,
+    start_decoding,
+    take_ended,
+)
+from harness.plan.simulator.skipping import skip_quiet_steps
+from harness.plan.simulator.state import (
+    INBOUND,
+    NONE,
+    PULLED,
+    PULLING,
+    SAMPLING,
+    UNNOTICED,
+    Array,
+    Record,
+    World,
+)
+from splitserve.policy.speculation import step_gain
+from splitserve.policy.step_costs import step_time_ms
+
+
+@inlined
+def start_step(world: World, index: int, now_ms: float) -> None:
+    worker = world.workers[index]
+    limit = _schedule_ranks(world, worker, now_ms)
+    num_prefill = num_decodes = num_context = num_new = most_on_a_rank = 0
+    num_pairs = 0.0
+    for rank_index in range(worker.first_rank, worker.end_rank):
+        rank = world.ranks[rank_index]
+        num_prefill += rank.num_chunk_tokens - rank.num_extra_decodes
+        most_on_a_rank = max(most_on_a_rank, rank.num_chunk_tokens)
+        num_pairs += rank.num_prefill_pairs
+        num_decodes += rank.num_extra_decodes + (rank.num_decoding if rank.gain else 0)
+        num_context += rank.num_extra_context + (rank.num_context_tokens if rank.gain else 0)
+        num_new += rank.num_new_requests
+        if world.queues[rank_index, PULLING].head != NONE:
+            worker.num_quiet_steps = 0
+            if world.times[2 * rank_index + 1] == np.inf:
+                _start_pull(world, rank_index, now_ms)
+    worker.is_stepping = num_prefill + num_decodes > 0
+    step_ms = np.inf
+    if worker.is_stepping:
+        num_fed = num_prefill + num_decodes * world.ranks[worker.first_rank].tokens_fed
+        step_ms = step_time_ms(
+            world.terms[worker.pool],
+            world.dense_ms[worker.pool, num_fed],
+            1.0 if num_prefill else 0.0,
+            float(num_prefill),
+            num_pairs,
+            float(num_decodes),
+            float(num_context),
+            float(num_new),
+            float(most_on_a_rank),
+        )
+        num_steps = 1
+        worker.num_quiet_steps = 0 if most_on_a_rank + num_new else worker.num_quiet_steps + 1
+        # Trying visits every request, so it waits until it is likely to pay.
+        if worker.num_quiet_steps > 4 + num_decodes // 8:
+            worker.num_quiet_steps = 0
+            num_steps, step_ms = skip_quiet_steps(world, index, now_ms, step_ms)
+        worker.num_steps += num_steps
+        if world.run[0].next_query < len(world.arrivals_ms):
+            worker.num_counted_steps += num_steps
+            worker.num_counted_decodes += num_steps * num_decodes
+            worker.busy_ms += step_ms
+            worker.kv_full_ms += step_ms * (limit == KV)
+            worker.batch_full_ms += step_ms * (limit == BATCH)
+            worker.budget_full_ms += step_ms * (limit == BUDGET)
+    set_timer(world.times, world.soonest, 2 * worker.first_rank, now_ms + step_ms)
+
+
+@inlined
+def _schedule_ranks(world: World, worker: Record, now_ms: float) -> int:
+    """As `WorkerScheduler.schedule`. Return what kept a request waiting."""
+    requests, gain = world.requests, 1
+    if worker.tokens_per_step > 1:
+        gain = step_gain(worker.num_steps, worker.tokens_per_step)
+    while True:
+        limit, has_work, has_changed = NOTHING, False, False
+        for index in range(worker.first_rank, worker.end_rank):
+            rank, queues = world.ranks[index], world.queues[index]
+            growers, buckets = world.growers[index], world.buckets[index]
+            while queues[PULLED].head != NONE:
+                join_pulled(rank, requests, growers, buckets, pop(queues[PULLED], requests))
+            num_preemptions = rank.num_preemptions
+            limit = max(limit, schedule(rank, requests, queues, growers, buckets, gain, now_ms))
+            has_work |= rank.gain + rank.num_chunk_tokens > 0
+            has_changed |= rank.num_preemptions > num_preemptions
+            while queues[UNNOTICED].head != NONE:
+                push(queues[INBOUND], requests, pop(queues[UNNOTICED], requests))
+                has_changed = True
+        if has_changed:
+            worker.num_quiet_steps = 0
+        if has_work or not has_changed:
+            return limit
+
+
+@inlined
+def end_step(world: World, index: int, now_ms: float) -> None:
+    """Record the step's tokens: first the decodes', and then those that prefill chunks sampled."""
+    worker, requests = world.workers[index], world.requests
+    for rank_index in range(worker.first_rank, worker.end_rank):
+        rank = world.ranks[rank_index]
+        growers, buckets = world.growers[rank_index], world.buckets[rank_index]
+        if rank.gain and rank.num_joined:
+            if world.run[0].resamples_first_token:
+                _answer_joined(rank, requests, now_ms)
+            rank.num_joined = 0
+        for num_gained in range(1, rank.gain + 1):
+            rank.num_context_tokens += rank.num_decoding
+            world.held[index] += rank.num_decoding
+            rank.clock += 1
+            rank.phase = 0 if rank.phase + 1 == rank.block_size else rank.phase + 1
+            while True:
+                slot = take_ended(rank, requests, buckets, rank.clock - 1, NONE)
+                if slot == NONE:
+                    break
+                growers[requests[slot].phase] -= 1
+                _retire(world, index, rank, slot, rank.gain - num_gained, now_ms)
+        sampling = world.queues[rank_index, SAMPLING]
+        while sampling.head != NONE:
+            slot = pop(sampling, requests)
+            request = requests[slot]
+            request.first_token_ms = min(request.first_token_ms, now_ms)
+            if request.length == request.prompt:
+                request.prefilled_ms = now_ms
+                worker.prefill_ms += now_ms - request.sent_ms
+                world.queued[index] -= request.prompt
+            request.length += 1
+            world.held[index] += not worker.only_prefills
+            if request.length == request.final_length:
+                _retire(world, index, rank, slot, 0, now_ms)
+            elif worker.only_prefills:
+                stop_running(rank, requests, slot)
+                rank.num_requests -= 1
+                hand_off(world, rank_index, slot)
+            else:
+                start_decoding(rank, requests, growers, buckets, slot)
+    worker.is_stepping = False
+    wake(world, index)
+
+
+@compiled
+def _answer_joined(rank: Record, requests: Array, now_ms: float) -> None:
+    """Hand-offs that have had their first step here have their first token."""
+    slot, num_left = rank.newest, rank.num_joined
+    while num_left:
+        if requests[slot].joined_clock == rank.clock:
+            requests[slot].first_token_ms = now_ms
+            num_left -= 1
+        slot = requests[slot].older
+
+
+@inlined
+def _retire(
+    world: World, index: int, rank: Record, slot: int, num_unused: int, now_ms: float
+) -> None:
+    """`num_unused` tokens had blocks in this step, for drafts past the answer's end."""
+    worker, request = world.workers[index], world.requests[slot]
+    stop_running(rank, world.requests, slot)
+    rank.num_requests -= 1
+    rank.free_blocks += blocks_for(rank, request.length - 1 + num_unused)
+    worker.num_quiet_steps = 0
+    if not worker.only_prefills:
+        worker.in_flight -= 1
+        world.held[index] -= request.length
+    finish(world, slot, now_ms)
+
+
+@inlined
+def _start_pull(world: World, rank_index: int, now_ms: float) -> None:
+    """A rank pulls one hand-off at a time."""
+    slot, end_ms = world.queues[rank_index, PULLING].head, np.inf
+    if slot != NONE:
+        terms, num_tokens = world.terms[len(world.terms) - 1], world.requests[slot].prompt
+        end_ms = now_ms + (terms.transfer_base_ms + num_tokens * terms.transfer_token_ms)
+    set_timer(world.times, world.soonest, 2 * rank_index + 1, end_ms)
+
+
+@inlined
+def end_pull(world: World, rank_index: int, now_ms: float) -> None:
+    slot = pop(world.queues[rank_index, PULLING], world.requests)
+    request: Record = world.requests[slot]
+    index, source = world.ranks[rank_index].worker, world.ranks[request.source]
+    push(world.queues[rank_index, PULLED], world.requests, slot)
+    world.workers[index].handoff_ms += now_ms - request.prefilled_ms
+    if not world.run[0].resamples_first_token:
+        request.first_token_ms = min(request.first_token_ms, now_ms)
+    _start_pull(world, rank_index, now_ms)
+    source.free_blocks += blocks_for(source, request.prompt)
+    wake(world, source.worker)
+    wake(world, index)
