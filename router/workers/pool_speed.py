@@ -12,7 +12,7 @@ from splitserve.policy.forecast import capacity_of, dense_table_ms, mean_step_ms
 
 _HORIZON_MS = 12_000.0  # of each worker's busy time, over which the past fades
 _LEAST_EVIDENCE_MS = 2000.0
-# One observation counts as at most this much slower than the estimate, so a stall barely moves it.
+# A lone observation counts as at most this much slower than the estimate: it may be a stall.
 _OUTLIER = 2.0
 
 
@@ -33,6 +33,7 @@ class PoolSpeed:
         self._dense_ms = dense_table_ms(group).tolist()
         self._num_workers = num_workers
         self._measured_ms = self._low_ms = self._high_ms = self._lag_ms = 0.0
+        self._was_outlier = False
 
     def step_ms(self, batch: float, held: float, chunk: float = 0, prompt: float = 1) -> float:
         """A planned step: `batch` requests that each hold `held` tokens, and a prompt's chunk."""
@@ -60,7 +61,11 @@ class PoolSpeed:
         self._lag_ms = max(self._lag_ms, planned.high_ms)
 
     def observe(self, measured_ms: float, low_ms: float, high_ms: float) -> None:
-        measured_ms = min(measured_ms, _OUTLIER * max(self.slowdown, 1) * (high_ms + self._lag_ms))
+        most_ms = _OUTLIER * max(self.slowdown, 1) * (high_ms + self._lag_ms)
+        is_first_outlier = measured_ms > most_ms and not self._was_outlier
+        self._was_outlier = measured_ms > most_ms
+        if is_first_outlier:
+            measured_ms = most_ms
         kept = math.exp(-measured_ms / (_HORIZON_MS * self._num_workers))
         self._measured_ms = self._measured_ms * kept + measured_ms
         self._low_ms = self._low_ms * kept + low_ms

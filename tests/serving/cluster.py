@@ -25,8 +25,10 @@ class Cluster:
         self.spec, self.deployment, self.running, self.folder = spec, deployment, running, folder
         self.url, self.status = running.url, running.status
 
-    async def complete(self, prompt, max_tokens, **options):
-        return await complete(self.url, self.spec.model, prompt, max_tokens, **options)
+    async def complete(self, prompt, max_tokens, *, model=None, **options):
+        return await complete(
+            self.url, model or self.deployment.model, prompt, max_tokens, **options
+        )
 
     def begin(self, prompt, max_tokens, **options):
         """A task, and the completion that it is filling."""

@@ -1,3 +1,5 @@
+import asyncio
+
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -36,3 +38,18 @@ async def test_a_request_can_ask_where_its_time_went(split):
         stages = (await split.complete(prompt_of(90), 11)).stages
     assert set(stages) == {"route_ms", "queue_ms", "prefill_ms", "handoff_ms", "decode_ms"}
     assert stages["prefill_ms"] >= 30 and stages["handoff_ms"] + stages["decode_ms"] >= 90
+
+
+async def test_the_router_learns_that_steps_are_slow(split):
+    with split.fault("slow"):
+        await split.complete(prompt_of(5), 250)
+    assert split.status().router.decode_slowdown > 1.5
+
+
+async def test_the_router_warns_of_transfers_far_slower_than_planned(split):
+    with split.fault("slow-read"):
+        for _ in range(4):
+            await asyncio.gather(*(split.complete(prompt_of(5), 2) for _ in range(5)))
+    [warning] = split.status().router.warnings
+    assert "KV transfers take at least" in warning
+    assert (await scrape(split))["warnings", None] == 1

@@ -1,9 +1,14 @@
 """Too much load is refused with a 429; what is admitted is served. Speed is in the benchmark."""
 
 import asyncio
+import itertools
 
 import pytest
 
+from benchmarks.traffic import Traffic
+from harness.plan.api import plan_layout
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from tests.serving.client import Refused, prompt_of
 from tests.serving.cluster import cluster
 
@@ -43,3 +48,26 @@ async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
                 assert not shedding.done()
         assert await shedding == 15 and served.status().router.refusals["queue_full"]
         await served.clean()
+
+
+async def test_nine_tenths_of_the_planned_rate_is_not_refused():
+    """The plan runs its decode workers close to the TPOT bound, which admission must allow."""
+    keys = EMULATED | {"devices": 4, "workload": "250:280", "scenario": "interactive"}
+    planned = plan_layout(Spec(model="llama2-70b", **keys), parse_layout("1P+3D"))
+    with cluster("llama2-70b", "1P+3D", groups=planned.groups, **keys) as served:
+        traffic = Traffic(served, itertools.repeat((prompt_of(250), 280)))
+        outcomes = await traffic.offer(0.9 * planned.row.qps, 13)  # an answer takes about 10 s
+        errors = [each.error for each in outcomes if each.error]
+        await traffic.abandon()
+    assert len(outcomes) > 100 and errors == []
+
+
+async def test_replicas_share_one_endpoint_under_the_served_name():
+    keys = EMULATED | {"replicas": 2, "served_model_name": "prod"}
+    with cluster("llama2-70b", "1P+1D", **keys) as served:
+        await served.whole()
+        answers = await asyncio.gather(*(served.complete(prompt_of(9, i), 8) for i in range(8)))
+        assert [len(each.ids) for each in answers] == [8] * 8
+        assert [worker.generated_tokens > 0 for worker in served.workers()] == [True] * 4
+        with pytest.raises(Refused, match="404"):
+            await served.complete(prompt_of(9), 8, model="llama2-70b")

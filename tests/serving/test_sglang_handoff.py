@@ -111,7 +111,7 @@ async def test_an_engines_error_reaches_the_client_as_an_error(served, rooms, st
 async def test_a_killed_worker_loses_no_token_and_leaves_nobody_waiting(
     served, rooms, victim, phase
 ):
-    await served.whole()
+    await until(lambda: served.status().ready)
     if phase == "prefilling":
         (rooms / "hold").touch()
     task, completion = served.begin(PROMPT, 200)
@@ -124,7 +124,7 @@ async def test_a_killed_worker_loses_no_token_and_leaves_nobody_waiting(
 
 
 async def test_requests_last_through_a_resplit_to_aggregated_and_back(served, rooms):
-    await served.whole()
+    await until(lambda: served.status().ready)
     done = asyncio.Event()
 
     async def load():

@@ -1,8 +1,9 @@
 """Faults for real workers, switched on by files. Python loads this if it is on PYTHONPATH.
 
 `hold-POINT` stops workers at a point for as long as the file exists, and each one that is held
-there leaves `at-POINT-PID`. `slow` stretches every step. `corrupt` spoils what a read brought.
-`hang-PID` stops that engine for good. `refuse` makes decode workers reject every request.
+there leaves `at-POINT-PID`. `slow` stretches every step, and `slow-read` every transfer.
+`corrupt` spoils what a read brought. `hang-PID` stops that engine for good. `refuse` makes
+decode workers reject every request.
 """
 
 import asyncio
@@ -66,6 +67,8 @@ def install(folder, role):
 
     def faulty_read(agent, peer, local_blocks, remote_blocks, timeout_s):
         pause("read")
+        if (folder / "slow-read").exists():
+            time.sleep(0.2)
         read(agent, peer, local_blocks, remote_blocks, timeout_s)
         if (folder / "corrupt").exists():
             zero(agent._kv, local_blocks)
