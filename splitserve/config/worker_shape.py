@@ -1,8 +1,18 @@
 """One worker's devices, and how a model is spread over them."""
 
+import itertools
+import math
+
 import msgspec
 
 from splitserve.config.spec import Device
+
+# These come four to a machine, and NVLink joins the machines of a rack.
+RACK_DEVICES = ("gb200", "gb300")
+
+
+def gpus_per_machine(device: Device) -> int:
+    return 4 if device in RACK_DEVICES else 8
 
 
 class WorkerShape(msgspec.Struct, frozen=True):
@@ -20,6 +30,12 @@ class WorkerShape(msgspec.Struct, frozen=True):
     @property
     def num_gpus(self) -> int:
         return 0 if self.device == "cpu" else self.num_devices
+
+    @property
+    def num_machines(self) -> int:
+        """The fewest that hold the GPUs in equal parts, as every engine requires."""
+        fewest = max(1, math.ceil(self.num_gpus / gpus_per_machine(self.device)))
+        return next(count for count in itertools.count(fewest) if self.num_gpus % count == 0)
 
     @property
     def num_threads(self) -> int:
