@@ -1,103 +1,186 @@
 """A Compose file for one machine.
 
-The containers share the host's network, IPC and process namespaces, and a worker is given every
-GPU and told which to use. CUDA IPC needs all of that, or the KV would cross by TCP.
+The containers share the host's network, the workers also its IPC and process namespaces, and a
+worker is given every GPU and told which to use. CUDA IPC needs all of that, and SYS_PTRACE too, or
+the KV would cross by TCP.
 """
 
 from pathlib import Path
 from typing import Any
 
-from deploy import topology
-from deploy.backends import trtllm
-from deploy.proxy import KEY_VARIABLE
-from deploy.targets import processes
+from deploy import processes, topology
+from deploy.processes import Process
+from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
+from deploy.supervisor.launches import reachable
 from deploy.targets.containers import (
     CONFIG_DIR,
-    GRACE_S,
+    HUB_HOME,
     MODEL_DIR,
+    STARTUP_S,
+    downloads,
+    grace_period_s,
+    http_check,
     in_container,
     literal,
     to_yaml,
 )
+from deploy.targets.describe import title_of
+from deploy.targets.download import download_arguments
 from deploy.targets.image import CACHE_DIR, USER
+from deploy.targets.machines import uses_gpus
+from deploy.targets.options import TargetOptions
+from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.dynamo_settings import CREDENTIALS, dynamo_environment
 
 FILE = "compose.yaml"
 
 _HEADING = """\
-{layout} on the {backend} backend, written by `splitserve deploy`.
+{title}, written by `splitserve deploy`.
 Start it with `docker compose up --build`. Secrets come from that command's environment."""
-_MOST_FILES = 1_048_576
+_MAX_OPEN_FILES = 1_048_576
+_FIRST_HEALTH_PORT = 18100  # on loopback; Dynamo takes none above 32767
+_CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], sys.argv[2]), 4)"
+
+Service = dict[str, Any]
 
 
-def compose_files(deployment: Deployment, image: str) -> dict[str, str]:
-    deployment, model_folder = in_container(deployment)
-    configs = processes.config_files(deployment)
-    mounts = [{"type": "volume", "source": "cache", "target": CACHE_DIR}]
-    mounts += [_read_only(f"./{name}", f"{CONFIG_DIR}/{name}") for name in configs]
-    if model_folder:
-        mounts.append(_read_only(model_folder, MODEL_DIR))
-    settings = dynamo_environment(deployment.network, Path(CACHE_DIR, "discovery"))
-    # A name without a value is passed through from whoever runs Compose.
-    environment: dict[str, str | None] = {
-        **{name: literal(value) for name, value in settings.items()},
-        "HF_HOME": f"{CACHE_DIR}/huggingface",
-        **dict.fromkeys(["HF_TOKEN", *(CREDENTIALS if deployment.network.etcd else ())]),
-    }
+def compose_files(deployment: Deployment, options: TargetOptions) -> dict[str, str]:
+    file = _ComposeFile(deployment, options)
+    heading = _HEADING.format(title=title_of(deployment))
+    return {FILE: to_yaml(heading, file.document()), **file.configs}
 
-    def service(process: processes.Process) -> dict[str, Any]:
+
+class _ComposeFile:
+    def __init__(self, deployment: Deployment, options: TargetOptions) -> None:
+        self._deployment, self._model_folder = in_container(deployment)
+        self._options = options
+        self.configs = processes.config_files(self._deployment)
+        self._downloads = downloads(deployment)
+
+    def document(self) -> dict[str, Any]:
+        """Each service depends on those behind it, so Compose stops the client's side first."""
+        deployment = self._deployment
+        services = {"download": self._download()}
+        workers = processes.workers(deployment, CONFIG_DIR)
+        for index, (worker, gpus) in enumerate(zip(workers, _gpus(deployment), strict=True)):
+            services[worker.name] = self._worker(worker, gpus, _FIRST_HEALTH_PORT + index)
+        behind = [worker.name for worker in workers]
+        for process in processes.front(deployment, CONFIG_DIR):
+            service = self._front(process, _FIRST_HEALTH_PORT + len(workers))
+            services[process.name] = service | {"depends_on": behind}
+            behind = [process.name]
+        sources = {"hub_token": "HF_TOKEN", "api_key": KEY_VARIABLE}
+        used = {name for service in services.values() for name in service.get("secrets", ())}
+        secrets = {name: {"environment": sources[name]} for name in sorted(used)}
         return {
-            "image": trtllm.IMAGE if process.runs_in == "nvidia" else literal(image),
+            "name": deployment.network.namespace,
+            "services": services,
+            "volumes": {"cache": {}},
+            **({"secrets": secrets} if secrets else {}),
+        }
+
+    def _download(self) -> Service:
+        """It runs first, which also gives a new volume the owner that our image has for it."""
+        arguments = download_arguments(self._deployment.checkpoint)
+        service = self._service(Process(name="download", arguments=arguments))
+        del service["pull_policy"]
+        return service | {"build": ".", "restart": "no"}
+
+    def _worker(self, worker: Process, gpus: tuple[str, ...], health_port: int) -> Service:
+        service = self._service(worker)
+        service |= {"ipc": "host", "pid": "host", "cap_add": ["SYS_PTRACE"]}
+        service["ulimits"] |= {"memlock": -1, "stack": 64 * 2**20}
+        if gpus:
+            service["environment"]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            every_gpu = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+            service["deploy"]["resources"]["reservations"]["devices"] = [every_gpu]
+        service["depends_on"] = {"download": {"condition": "service_completed_successfully"}}
+        return _with_dynamo_health(service, health_port)
+
+    def _front(self, process: Process, health_port: int) -> Service:
+        service, network = self._service(process), self._deployment.network
+        if process.name == "router":
+            return _with_dynamo_health(service, health_port)
+        host = reachable(network.host)
+        if process.name == "frontend":
+            host = "127.0.0.1" if processes.has_proxy(network) else host
+            check = http_check(processes.frontend_port(network), "/health", host)
+            return service | _healthcheck(check)
+        del service["volumes"]
+        return service | {
+            "environment": {KEY_FILE_VARIABLE: "/run/secrets/api_key"},
+            "secrets": ["api_key"],
+            **_healthcheck(["python3", "-c", _CONNECT, host, str(network.port)]),
+        }
+
+    def _service(self, process: Process) -> Service:
+        resources = resources_of(process, self._deployment, self._options.footprint)
+        return {
+            "image": literal(process.image or self._options.image),
+            **({} if process.image else {"pull_policy": "never"}),
             "command": ["python3", *map(literal, process.arguments)],
-            "environment": dict(environment),
-            "volumes": mounts,
+            "environment": self._environment(process),
+            **({"secrets": ["hub_token"]} if self._downloads else {}),
+            "volumes": self._mounts(),
             "user": USER,
             "network_mode": "host",
-            "ulimits": {"nofile": _MOST_FILES},
+            "ulimits": {"nofile": _MAX_OPEN_FILES},
+            # Cores have no limit: Docker refuses one above the machine's count, which we lack.
+            "deploy": {
+                "resources": {
+                    "reservations": {
+                        "cpus": str(resources.cores),
+                        "memory": f"{resources.memory_gib}g",
+                    },
+                    "limits": {"memory": f"{resources.max_memory_gib}g"},
+                }
+            },
             "restart": "unless-stopped",
-            "stop_grace_period": f"{GRACE_S}s",
+            "stop_grace_period": f"{grace_period_s(self._deployment)}s",
             "logging": {"driver": "local"},  # which rotates; the default grows without limit
         }
 
-    services = {}
-    workers = processes.workers(deployment, CONFIG_DIR)
-    for worker, gpus in zip(workers, _gpus(deployment), strict=True):
-        services[worker.name] = entry = service(worker)
-        entry |= {"ipc": "host", "pid": "host", "cap_add": ["SYS_PTRACE"]}
-        entry["ulimits"] |= {"memlock": -1, "stack": 64 * 2**20}
-        if gpus:
-            entry["environment"] |= trtllm.WORKER_ENVIRONMENT
-            entry["environment"]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            every_gpu = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
-            entry["deploy"] = {"resources": {"reservations": {"devices": [every_gpu]}}}
-        if worker.runs_in == "splitserve":
-            entry["pull_policy"] = "never"
-        # Docker gives a new volume the owner that its folder has in the first image to mount it.
-        entry["depends_on"] = ["frontend"]
-    for process in processes.front(deployment, CONFIG_DIR):
-        services[process.name] = entry = service(process)
-        entry |= {"build": "."} if process.name == "frontend" else {"pull_policy": "never"}
-        if process.name == "proxy":
-            entry["environment"] = {KEY_VARIABLE: None}
-            del entry["volumes"]
-    document = {
-        "name": deployment.network.namespace,
-        "services": services,
-        "volumes": {"cache": {}},
+    def _environment(self, process: Process) -> dict[str, str | None]:
+        network = self._deployment.network
+        settings = dynamo_environment(network, Path(CACHE_DIR, "discovery"))
+        settings |= process.defaults | process.environment | {"HF_HOME": HUB_HOME}
+        if self._downloads:
+            settings["HF_TOKEN_PATH"] = "/run/secrets/hub_token"
+        # A name without a value is passed through from whoever runs Compose.
+        passed = dict.fromkeys(CREDENTIALS if network.etcd else ())
+        return {**{name: literal(value) for name, value in settings.items()}, **passed}
+
+    def _mounts(self) -> list[dict[str, Any]]:
+        mounts = [{"type": "volume", "source": "cache", "target": CACHE_DIR}]
+        mounts += [_read_only(f"./{name}", f"{CONFIG_DIR}/{name}") for name in self.configs]
+        if self._model_folder:
+            mounts.append(_read_only(self._model_folder, MODEL_DIR))
+        return mounts
+
+
+def _with_dynamo_health(service: Service, port: int) -> Service:
+    """Dynamo's runtime answers on this port, with 200 once the process takes requests."""
+    service["environment"] |= {
+        "DYN_SYSTEM_PORT": str(port),
+        "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]',
     }
-    heading = _HEADING.format(layout=deployment.layout, backend=deployment.backend)
-    return {FILE: to_yaml(heading, document), **configs}
+    return service | _healthcheck(http_check(port, "/health"))
+
+
+def _healthcheck(command: list[str]) -> Service:
+    timing = {"interval": "10s", "timeout": "5s", "retries": 3, "start_period": f"{STARTUP_S}s"}
+    return {"healthcheck": {"test": ["CMD", *command], **timing}}
 
 
 def _gpus(deployment: Deployment) -> list[tuple[str, ...]]:
     """By this machine's links if it has the GPUs; else in index order."""
-    layout = deployment.layout
-    if deployment.device == "cpu" or deployment.backend == "emulated":
-        return [()] * sum(pool.count for pool in layout.pools)
-    if len(topology.visible_gpus()) >= deployment.num_devices:
-        return topology.assign_gpus(layout)
-    return topology.place(layout, [str(index) for index in range(deployment.num_devices)], {})
+    fleet, num_gpus = processes.fleet(deployment), deployment.num_devices * deployment.replicas
+    if not uses_gpus(deployment):
+        return [()] * sum(pool.count for pool in fleet.pools)
+    if len(topology.visible_gpus()) >= num_gpus:
+        return topology.assign_gpus(fleet)
+    return topology.place(fleet, [str(index) for index in range(num_gpus)], {})
 
 
 def _read_only(source: str, target: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What Compose and Kubernetes share: the checkpoint inside a container, and YAML."""
+"""What Compose and Kubernetes share: paths inside a container, health checks, and YAML."""
 
 from pathlib import Path
 from typing import Any
@@ -6,24 +6,45 @@ from typing import Any
 import msgspec
 import yaml
 
-from deploy.targets.image import EMULATED_MODEL_DIR
+from deploy.backends import backend_of
+from deploy.targets.image import CACHE_DIR, EMULATED_MODEL_DIR
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 
 CONFIG_DIR = "/etc/splitserve"
 MODEL_DIR = "/model"
-# Enough for a drain, and for a TensorRT-LLM prefill worker to see its transfers out.
-GRACE_S = 60
+HUB_HOME = f"{CACHE_DIR}/huggingface"
+STARTUP_S = 7200  # for a worker to load and compile: the allowance of Dynamo's operator
+
+# After the drain, NVIDIA's workers take up to 30 s to finish transfers and 30 s to clean up.
+_AFTER_DRAIN_S = 60
+_GET = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)"
+
+
+def grace_period_s(deployment: Deployment) -> int:
+    """From SIGTERM to SIGKILL."""
+    return round(deployment.deadlines.drain_s) + _AFTER_DRAIN_S
+
+
+def http_check(port: int, path: str, host: str = "127.0.0.1") -> list[str]:
+    """A command that succeeds if the route does. Our image has no curl."""
+    address = f"[{host}]" if ":" in host else host
+    return ["python3", "-c", _GET, f"http://{address}:{port}{path}"]
+
+
+def downloads(deployment: Deployment) -> bool:
+    """Whether the checkpoint is a hub id. A folder's path is absolute by now."""
+    return backend_of(deployment).runs_model and not Path(deployment.checkpoint).is_absolute()
 
 
 def in_container(deployment: Deployment) -> tuple[Deployment, str | None]:
     """The deployment as a container sees it, and the host's folder to mount at `MODEL_DIR`."""
     deployment = msgspec.structs.replace(deployment, worker_python=None)
-    if deployment.backend == "emulated":
+    if not backend_of(deployment).runs_model:
         return msgspec.structs.replace(deployment, checkpoint=EMULATED_MODEL_DIR), None
-    folder = Path(deployment.checkpoint)
-    if not folder.is_absolute():  # a hub id, which each container downloads
+    if downloads(deployment):
         return deployment, None
+    folder = Path(deployment.checkpoint)
     for path in folder.iterdir() if folder.is_dir() else ():
         if path.is_symlink() and (path.readlink().is_absolute() or ".." in path.readlink().parts):
             raise BadInput(

@@ -6,6 +6,8 @@ import tarfile
 from importlib import metadata, util
 from pathlib import Path
 
+from deploy.backends import BACKENDS, backend_of
+from deploy.targets.machines import uses_gpus
 from splitserve.config.deployment import Deployment
 
 USER = "1000:0"  # that of NVIDIA's image, so that both can write the volumes that they share
@@ -17,14 +19,19 @@ EMULATED_MODEL_DIR = f"/opt/splitserve/{EMULATED_MODEL}"
 _SOURCE = "splitserve-source.tar"
 _PACKAGES = ("splitserve", "harness", "deploy", "router", "prefill", "decode")
 _FOR_THE_HARNESS = {"aiconfigurator-core", "mlcommons-loadgen", "pyarrow", "rouge-score"}
-_FOR_OUR_WORKERS = {"nixl-cu12"}
-_FOR_OUR_ENGINE = {"llvmlite", "numba", "safetensors", "scipy"}
 _FOR_CUDA = {"torch"}
-_DESCRIPTIONS = (".json", ".jinja", ".model", ".txt")  # a checkpoint but for its weights
+_TOKENIZER_AND_CONFIG = (".json", ".jinja", ".model", ".txt")
 
-_DOCKERFILE = f"""\
+_BASE = """\
 # splitserve's own processes, for the deployment in this folder. It holds no secret.
 FROM python:3.12-slim
+"""
+_COMPILER = """\
+# Triton compiles a small C module when it is first used.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \\
+    && rm -rf /var/lib/apt/lists/*
+"""
+_INSTALLATION = f"""\
 COPY requirements.txt /opt/splitserve/
 RUN pip install --no-cache-dir -r /opt/splitserve/requirements.txt \\
     && install -d -o 1000 -g 0 -m 775 {CACHE_DIR}
@@ -39,15 +46,16 @@ def default_image() -> str:
 
 
 def image_files(deployment: Deployment) -> dict[str, str | bytes]:
+    dockerfile = _BASE + (_COMPILER if _runs_on_gpus(deployment) else "") + _INSTALLATION
     files: dict[str, str | bytes] = {
-        "Dockerfile": _DOCKERFILE,
+        "Dockerfile": dockerfile,
         "requirements.txt": _requirements(deployment),
         _SOURCE: _source_archive(),
     }
-    if deployment.backend == "emulated":
-        files["Dockerfile"] = f"{_DOCKERFILE}COPY {EMULATED_MODEL} {EMULATED_MODEL_DIR}\n"
+    if not backend_of(deployment).runs_model:
+        files["Dockerfile"] = f"{dockerfile}COPY {EMULATED_MODEL} {EMULATED_MODEL_DIR}\n"
         for path in sorted(Path(deployment.checkpoint).iterdir()):
-            if path.is_file() and path.suffix in _DESCRIPTIONS:
+            if path.is_file() and path.suffix in _TOKENIZER_AND_CONFIG:
                 files[f"{EMULATED_MODEL}/{path.name}"] = path.read_bytes()
     return files
 
@@ -64,11 +72,15 @@ def _requirements(deployment: Deployment) -> str:
 
 
 def _left_out(deployment: Deployment) -> set[str]:
-    if deployment.backend == "trtllm":
-        return _FOR_THE_HARNESS | _FOR_CUDA | _FOR_OUR_ENGINE | _FOR_OUR_WORKERS
-    if deployment.backend == "emulated":
-        return _FOR_THE_HARNESS | _FOR_CUDA | _FOR_OUR_ENGINE
-    return _FOR_THE_HARNESS | (_FOR_CUDA if deployment.device == "cpu" else set())
+    backend = backend_of(deployment)
+    for_workers = {name for each in BACKENDS.values() for name in each.worker_requirements}
+    unused = for_workers - backend.worker_requirements
+    return _FOR_THE_HARNESS | unused | (set() if _runs_on_gpus(deployment) else _FOR_CUDA)
+
+
+def _runs_on_gpus(deployment: Deployment) -> bool:
+    """Whether our image does, as opposed to NVIDIA's."""
+    return backend_of(deployment).image is None and uses_gpus(deployment)
 
 
 def _source_archive() -> bytes:

@@ -1,177 +1,171 @@
-"""A DynamoGraphDeployment for Dynamo's operator, with its settings and a network policy.
+"""A DynamoGraphDeployment for Dynamo's operator, and the resources that go with it.
 
-The operator supplies discovery, each pod's address and the workers' probes, and makes a Service
-for port 8000 of the frontend's pod. To the operator, our router is one more worker.
+The operator supplies discovery and each pod's address, starts the parts of a worker that spans
+machines, and makes a Service for port 8000 of the frontend's pods. To the operator, our router is
+one more worker.
 """
 
+import re
 import zlib
 from typing import Any
 
 import msgspec
 
-from deploy.backends import trtllm
-from deploy.proxy import KEY_VARIABLE
-from deploy.targets import processes
-from deploy.targets.containers import CONFIG_DIR, MODEL_DIR, in_container, literal, to_yaml
-from splitserve.config.deployment import Deployment, Network
+from deploy import processes
+from deploy.backends import DYNAMO_VERSION, backend_of
+from deploy.processes import Process
+from deploy.targets.containers import CONFIG_DIR, in_container, to_yaml
+from deploy.targets.describe import title_of
+from deploy.targets.machines import num_machines, spanning_groups
+from deploy.targets.options import TargetOptions
+from deploy.targets.pods import SERVICE_PORT, Pods, env_list, joins_rack
+from deploy.targets.resources import gib, resources_of
+from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Role
 from splitserve.errors import BadInput
 from splitserve.runtime.dynamo_settings import plane_environment
 
 FILE = "kubernetes.yaml"
-SERVICE_PORT = 8000
-KEY_SECRET = "splitserve-api-key"
 
 _HEADING = """\
-{layout} on the {backend} backend, written by `splitserve deploy`.
+{title}, written by `splitserve deploy`.
 Push the image of the Dockerfile here as {image!r}, then `kubectl apply -f {file}`."""
-_HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
 _INSTANCE_LABEL = "splitserve/instance"
-# The operator allows 45 characters for a deployment's name and a component's together.
-_LONGEST_NAME = 45 - len(Role.AGGREGATED)
 _COMPONENT_TYPES = {Role.PREFILL: "prefill", Role.DECODE: "decode", Role.AGGREGATED: "worker"}
-_GET = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)"
+# The operator's limit on a deployment's name and a component's together. Where a worker spans
+# machines, the component's name counts twice, once with a suffix.
+_MAX_NAME_LENGTH = 45
+# Across machines the operator hands a command to a shell, and does not quote all of these.
+_SHELL_SYNTAX = re.compile(r"[;&|<>()*?#~'$`!\n]")
+# The operator wants an engine's name, and leaves a pod on one machine alone whichever it is.
+_ANY_FRAMEWORK = "trtllm"
 
 
-def on_kubernetes(network: Network) -> Network:
+def on_kubernetes(deployment: Deployment) -> Deployment:
     """A Service reaches a pod from outside it, so the endpoint is always beyond loopback."""
+    network = deployment.network
     for flag, value in (("--etcd", network.etcd), ("--advertise", network.advertise)):
         if value:
             raise BadInput(f"{flag} is not for Kubernetes, where Dynamo's operator finds the pods")
     if network.port != SERVICE_PORT:
         raise BadInput(f"--port {network.port}: Dynamo's operator serves on port {SERVICE_PORT}")
-    if network.namespace.endswith("-") or len(network.namespace) > _LONGEST_NAME:
+    spanning = [2 * len(group.pool.role) + len("-ldr") for group in spanning_groups(deployment)]
+    longest = _MAX_NAME_LENGTH - max([len(Role.AGGREGATED), *spanning])
+    if network.namespace.endswith("-") or len(network.namespace) > longest:
         raise BadInput(
-            f"--namespace {network.namespace}: on Kubernetes it has at most {_LONGEST_NAME} "
-            "characters, and does not end in a dash"
+            f"--namespace {network.namespace}: on Kubernetes it has at most {longest} "
+            "characters here, and does not end in a dash"
         )
-    return msgspec.structs.replace(network, host="0.0.0.0")
+    network = msgspec.structs.replace(network, host="0.0.0.0")
+    return msgspec.structs.replace(deployment, network=network)
 
 
-def kubernetes_files(deployment: Deployment, image: str) -> dict[str, str]:
+def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str, str]:
     deployment, model_folder = in_container(deployment)
     name = deployment.network.namespace
     configs = processes.config_files(deployment)
-    # New settings get a new name, which is what makes the operator replace the pods.
-    config_name = f"{name}-{zlib.crc32(msgspec.json.encode(configs)):08x}"
-    volumes: list[dict[str, Any]] = [{"name": "config", "configMap": {"name": config_name}}]
-    mounts = [{"name": "config", "mountPath": CONFIG_DIR, "readOnly": True}]
-    if model_folder:
-        volumes.append({"name": "model", "hostPath": {"path": model_folder, "type": "Directory"}})
-        mounts.append({"name": "model", "mountPath": MODEL_DIR, "readOnly": True})
+    # New settings get a new name, which is what makes the operator replace the pods. Another
+    # number of replicas does not, so that scaling leaves the running ones alone.
+    settings = processes.config_files(msgspec.structs.replace(deployment, replicas=1))
+    config_name = f"{name}-{zlib.crc32(msgspec.json.encode(settings)):08x}"
+    pods = Pods(deployment, options, model_folder, config_name)
+    documents = [
+        _graph(deployment, options, pods),
+        _resource("v1", "ConfigMap", config_name, data=configs),
+        _network_policy(name),
+    ]
+    if pods.downloads and not options.weights_claim:
+        documents.append(_weights_claim(pods.weights_claim, options))
+    if any(joins_rack(deployment, group) for group in deployment.groups):
+        documents.append(_compute_domain(deployment, pods.rack_template))
+    heading = _HEADING.format(title=title_of(deployment), image=options.image, file=FILE)
+    return {FILE: to_yaml(heading, *documents), **configs}
 
-    def component(process: processes.Process, kind: str) -> dict[str, Any]:
-        main = _container(process, image) | {
-            "name": "main",
-            "envFrom": [{"secretRef": {"name": _HUB_SECRET, "optional": True}}],
-            "volumeMounts": mounts,
-        }
-        if process.group:
-            main |= _devices(deployment, process.group.pool.tp)
+
+def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[str, Any]:
+    name = deployment.network.namespace
+
+    def component(process: Process, kind: str, count: int, pod: dict[str, Any]) -> dict[str, Any]:
+        shared_gib = resources_of(process, deployment, options.footprint).shared_memory_gib
         return {
             "name": process.name,
             "type": kind,
-            "replicas": process.group.pool.count if process.group else 1,
+            "replicas": count,
             # The operator would otherwise take our image's tag for Dynamo's version.
-            "runtimeVersionOverride": trtllm.DYNAMO_VERSION,
-            "podTemplate": {
-                "metadata": {"labels": {_INSTANCE_LABEL: name}},
-                "spec": {"containers": [main], "volumes": volumes},
-            },
+            "runtimeVersionOverride": DYNAMO_VERSION,
+            "sharedMemorySize": f"{shared_gib}Gi",
+            "podTemplate": {"metadata": {"labels": {_INSTANCE_LABEL: name}}, "spec": pod},
         }
 
     front = {process.name: process for process in processes.front(deployment, CONFIG_DIR)}
-    components = [component(front["frontend"], "frontend")]
-    containers = components[0]["podTemplate"]["spec"]["containers"]
-    containers[0] |= _frontend_probes(processes.frontend_port(deployment.network))
-    if "proxy" in front:
-        containers.append(_proxy(front["proxy"], image))
-    if "router" in front:
-        components.append(component(front["router"], "worker"))
-    for pool, group in zip(processes.pools(deployment, CONFIG_DIR), deployment.groups, strict=True):
-        components.append(component(pool, _COMPONENT_TYPES[group.pool.role]))
+    pod = pods.frontend(front["frontend"], front.get("proxy"))
+    components = [component(front["frontend"], "frontend", deployment.replicas, pod)]
+    if router := front.get("router"):
+        # Only over NATS can several routers see one another's load, which admission needs.
+        count = deployment.replicas if deployment.network.nats else 1
+        components.append(component(router, "worker", count, pods.router(router)))
+    workers = processes.pools(deployment, CONFIG_DIR)
+    for worker, group in zip(workers, deployment.groups, strict=True):
+        kind, count = _COMPONENT_TYPES[group.pool.role], group.pool.count * deployment.replicas
+        components.append(component(worker, kind, count, pods.worker(worker, group)))
+        if (machines := num_machines(deployment, group)) > 1:
+            _check_shell_safe(worker)
+            components[-1]["multinode"] = {"nodeCount": machines}
 
     settings = {"DYN_DISCOVERY_BACKEND": "kubernetes"} | plane_environment(deployment.network)
-    graph = {
-        "apiVersion": "nvidia.com/v1beta1",
-        "kind": "DynamoGraphDeployment",
-        "metadata": {
-            "name": name,
-            "annotations": {"nvidia.com/dynamo-discovery-backend": "kubernetes"},
-        },
-        "spec": {"backendFramework": "trtllm", "env": _env(settings), "components": components},
+    spec = {
+        "backendFramework": backend_of(deployment).framework or _ANY_FRAMEWORK,
+        "env": env_list(settings),
+        "components": components,
     }
-    config_map = {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"name": config_name},
-        "data": configs,
-    }
-    heading = _HEADING.format(
-        layout=deployment.layout, backend=deployment.backend, image=image, file=FILE
-    )
-    return {FILE: to_yaml(heading, graph, config_map, _network_policy(name)), **configs}
+    graph = _resource("nvidia.com/v1beta1", "DynamoGraphDeployment", name, spec=spec)
+    graph["metadata"]["annotations"] = {"nvidia.com/dynamo-discovery-backend": "kubernetes"}
+    return graph
 
 
-def _container(process: processes.Process, image: str) -> dict[str, Any]:
-    return {
-        "name": process.name,
-        "image": trtllm.IMAGE if process.runs_in == "nvidia" else image,
-        "command": ["python3"],
-        "args": [literal(word) for word in process.arguments],
-    }
-
-
-def _devices(deployment: Deployment, count: int) -> dict[str, Any]:
-    if deployment.backend == "emulated":
-        return {}
-    if deployment.device == "cpu":
-        return {"resources": {"requests": {"cpu": str(count)}}}
-    return {
-        "env": _env(trtllm.WORKER_ENVIRONMENT),
-        "resources": {"limits": {"nvidia.com/gpu": str(count)}},
-    }
-
-
-def _proxy(process: processes.Process, image: str) -> dict[str, Any]:
-    key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
-    return _container(process, image) | {
-        "env": [{"name": KEY_VARIABLE, "valueFrom": key}],
-        "readinessProbe": {"tcpSocket": {"port": SERVICE_PORT}},
-    }
-
-
-def _frontend_probes(port: int) -> dict[str, Any]:
-    """The operator's own would restart the frontend.
-
-    The proxy refuses them for want of a key, and `/live` is a 503 until the workers have loaded.
-    """
-
-    def probe(path: str, failures: int) -> dict[str, Any]:
-        command = ["python3", "-c", _GET, f"http://127.0.0.1:{port}{path}"]
-        return {"exec": {"command": command}, "timeoutSeconds": 5, "failureThreshold": failures}
-
-    return {
-        "startupProbe": probe("/v1/models", 30),
-        "livenessProbe": probe("/v1/models", 3),
-        "readinessProbe": probe("/health", 3),
-    }
+def _check_shell_safe(worker: Process) -> None:
+    for word in worker.arguments:
+        if found := _SHELL_SYNTAX.search(word):
+            raise BadInput(
+                f"{word!r} has {found[0]!r} in it, and Dynamo's operator passes the command of a "
+                "worker that spans machines through a shell: see --served-model-name and --engine"
+            )
 
 
 def _network_policy(name: str) -> dict[str, Any]:
     """Workers and the router check no key, so other pods may reach the endpoint alone."""
     ours = {"matchLabels": {_INSTANCE_LABEL: name}}
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": name},
-        "spec": {
-            "podSelector": ours,
-            "policyTypes": ["Ingress"],
-            "ingress": [{"from": [{"podSelector": ours}]}, {"ports": [{"port": SERVICE_PORT}]}],
-        },
+    spec = {
+        "podSelector": ours,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": ours}]}, {"ports": [{"port": SERVICE_PORT}]}],
     }
+    return _resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
 
 
-def _env(settings: dict[str, str]) -> list[dict[str, str]]:
-    return [{"name": name, "value": literal(value)} for name, value in settings.items()]
+def _weights_claim(name: str, options: TargetOptions) -> dict[str, Any]:
+    """With room for a second checkpoint, as a change of model needs while the old pods run."""
+    size_gib = 2 * gib(options.footprint.checkpoint_gb) + 10
+    spec: dict[str, Any] = {
+        "accessModes": ["ReadWriteMany"],
+        "resources": {"requests": {"storage": f"{size_gib}Gi"}},
+    }
+    if options.storage_class:
+        spec["storageClassName"] = options.storage_class
+    return _resource("v1", "PersistentVolumeClaim", name, spec=spec)
+
+
+def _compute_domain(deployment: Deployment, template: str) -> dict[str, Any]:
+    """NVIDIA's DRA driver opens NVLink between the machines of the pods that claim this."""
+    machines = sum(
+        group.pool.count * deployment.replicas * num_machines(deployment, group)
+        for group in deployment.groups
+        if joins_rack(deployment, group)
+    )
+    spec = {"numNodes": machines, "channel": {"resourceClaimTemplate": {"name": template}}}
+    name = deployment.network.namespace
+    return _resource("resource.nvidia.com/v1beta1", "ComputeDomain", name, spec=spec)
+
+
+def _resource(api_version: str, kind: str, name: str, **body: Any) -> dict[str, Any]:
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}

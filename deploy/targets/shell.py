@@ -1,15 +1,18 @@
 """A Bash launcher for one machine, to run by hand or under systemd or Slurm."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
 
 import msgspec
 
-from deploy.backends import trtllm
+from deploy import processes
+from deploy.backends import backend_of
 from deploy.proxy import KEY_VARIABLE
-from deploy.targets import processes
+from deploy.targets.describe import title_of
+from deploy.targets.download import download_arguments
 from deploy.targets.image import EMULATED_MODEL
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.dynamo_settings import dynamo_environment
@@ -18,7 +21,7 @@ FILE = "launch.sh"
 
 _START = """\
 #!/usr/bin/env bash
-# {layout} on the {backend} backend, written by `splitserve deploy`.
+# {title}, written by `splitserve deploy`.
 # It runs until SIGINT or SIGTERM. If a process ends, it stops the others and exits with 1.
 # shellcheck disable=SC2016  # what is in single quotes is meant literally
 set -euo pipefail
@@ -72,23 +75,24 @@ done
 
 
 def shell_files(deployment: Deployment) -> dict[str, str]:
-    if deployment.backend == "emulated":
+    if not backend_of(deployment).runs_model:
         deployment = msgspec.structs.replace(deployment, checkpoint=f"./{EMULATED_MODEL}")
     workers = processes.workers(deployment, ".")
     sections = [
-        _START.format(layout=deployment.layout, backend=deployment.backend),
+        _START.format(title=title_of(deployment)),
         _settings(deployment, len(workers)),
+        _preparation(deployment),
         _FUNCTIONS,
         _environment(deployment),
         _starts(deployment, workers),
         _WATCH,
     ]
-    return {FILE: "\n".join(sections), **processes.config_files(deployment)}
+    return {FILE: "\n".join(filter(None, sections)), **processes.config_files(deployment)}
 
 
 def _settings(deployment: Deployment, num_workers: int) -> str:
     lines = [f"python=${{SPLITSERVE_PYTHON:-{_quoted(sys.executable)}}}"]
-    if deployment.backend == "trtllm":
+    if backend_of(deployment).image:
         given = os.path.expanduser(deployment.worker_python or "")
         if "/" in given:  # the launcher runs in its own folder
             given = os.path.abspath(given)
@@ -100,41 +104,72 @@ def _settings(deployment: Deployment, num_workers: int) -> str:
     return _text(lines)
 
 
+def _preparation(deployment: Deployment) -> str:
+    """What can fail before any process has started."""
+    kind = backend_of(deployment).device_kind(deployment.device)
+    if kind is None:
+        return ""
+    arguments = f"{kind} {processes.fleet(deployment)}"
+    if kind == "gpu" and deployment.layout.num_devices <= deployment.num_devices:
+        arguments += " --exclusive"  # it was not written with --oversubscribe
+    return _text(
+        [
+            "# Each worker's devices, chosen from those of the machine that this runs on.",
+            f'assigned=$("$python" -P -m deploy.targets.devices {arguments})',
+            'mapfile -t devices <<<"$assigned"',
+            f'"$python" {shlex.join(download_arguments(deployment.checkpoint))}',
+        ]
+    )
+
+
 def _environment(deployment: Deployment) -> str:
+    backend = backend_of(deployment)
     settings = dynamo_environment(deployment.network, Path())
     lines = [
         f"export {name}=" + ("$discovery" if name == "DYN_FILE_KV" else shlex.quote(value))
         for name, value in settings.items()
     ]
-    if deployment.backend != "emulated" and deployment.device != "cpu":
-        for name, value in trtllm.WORKER_ENVIRONMENT.items():
-            lines.append(f"export {name}=${{{name}:-{_quoted(value)}}}")
-    return _text([*lines, "export OPENBLAS_NUM_THREADS=1", 'ulimit -n "$(ulimit -Hn)"'])
+    if backend.unset_prefixes:
+        names = " ".join(f'"${{!{prefix}@}}"' for prefix in backend.unset_prefixes)
+        kept = "".join(f"[[ $name == {name} ]] || " for name in backend.kept_variables)
+        lines += [
+            f"# {backend.title} fails to start under these.",
+            f'for name in {names}; do {kept}unset "$name"; done',
+        ]
+    return _text([*lines, "export PYTHONUNBUFFERED=1", 'ulimit -n "$(ulimit -Hn)"'])
 
 
 def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
-    lines, pinning = [], ""
-    if deployment.backend != "emulated":
-        kind = "cpu" if deployment.device == "cpu" else "gpu"
-        lines += [
-            "# Each worker's devices, chosen from those of the machine that this runs on.",
-            f'assigned=$("$python" -P -m deploy.targets.devices {kind} {deployment.layout})',
-            'mapfile -t devices <<<"$assigned"',
-        ]
-        pinning = "taskset -c " if kind == "cpu" else "env CUDA_VISIBLE_DEVICES="
-    for index, worker in enumerate(workers):
-        lines.append(_start(worker, pinning and f'{pinning}"${{devices[{index}]}}" '))
+    kind = backend_of(deployment).device_kind(deployment.device)
+    pinning = {"cpu": "taskset -c ", "gpu": "CUDA_VISIBLE_DEVICES=", None: ""}[kind]
+    lines = [
+        _start(worker, pinning and f'{pinning}"${{devices[{index}]}}" ')
+        for index, worker in enumerate(workers)
+    ]
     return _text(lines + [_start(process, "") for process in processes.front(deployment, ".")])
 
 
 def _start(process: processes.Process, pinning: str) -> str:
-    python = '"$worker_python"' if process.runs_in == "nvidia" else '"$python"'
-    return f"start {process.name} {pinning}{python} {shlex.join(process.arguments)}"
+    variables = [] if process.name == "proxy" else ["-u", KEY_VARIABLE]
+    variables += [
+        f'{name}="${{{name}:-{_in_double_quotes(value)}}}"'
+        for name, value in process.defaults.items()
+    ]
+    variables += [f"{name}={shlex.quote(value)}" for name, value in process.environment.items()]
+    python = '"$worker_python"' if process.image else '"$python"'
+    return (
+        f"start {process.name} env {' '.join(variables)} \\\n"
+        f"    {pinning}{python} {shlex.join(process.arguments)}"
+    )
 
 
 def _quoted(text: str) -> str:
     """In quotes always: inside `${...}` even a bare word may mean something."""
     return "'" + text.replace("'", "'\\''") + "'"
+
+
+def _in_double_quotes(text: str) -> str:
+    return re.sub(r"""[\\$`"}]""", r"\\\g<0>", text)
 
 
 def _text(lines: list[str]) -> str:

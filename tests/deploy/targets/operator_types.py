@@ -1,11 +1,12 @@
-"""The part of Dynamo's operator's API, and of Kubernetes's, that a deployment may use.
+"""The part of Dynamo's operator's API that a deployment may use.
 
 The names and limits are those of ai-dynamo/dynamo, deploy/operator/api/v1beta1:
-dynamographdeployment_types.go (commit 0fddc01b) and dynamocomponentdeployment_types.go
-(006b6e10). An unknown field is refused, so look one up there before adding it.
+dynamographdeployment_types.go (commit 0fddc01b), dynamocomponentdeployment_types.go (006b6e10)
+and common.go. An unknown field is refused, so look one up there before adding it. What it embeds
+of Kubernetes's API stays a dictionary, for Kubernetes's own schemas to check.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -27,78 +28,32 @@ class Metadata(Strict):
     annotations: dict[str, str] = {}
 
 
-class SecretReference(Strict):
-    name: Label
-    key: str | None = None
-    optional: bool = False
-
-
-class EnvVar(Strict):
-    name: str
-    value: str | None = None
-    value_from: dict[Literal["secretKeyRef"], SecretReference] = {}
-
-
-class Probe(Strict):
-    exec: dict[Literal["command"], list[str]] = {}
-    tcp_socket: dict[Literal["port"], int] = {}
-    timeout_seconds: int = 1
-    failure_threshold: int = 3
-
-
-class VolumeMount(Strict):
-    name: Label
-    mount_path: str
-    read_only: bool = False
-
-
-class Volume(Strict):
-    name: Label
-    config_map: dict[Literal["name"], Label] = {}
-    host_path: dict[Literal["path", "type"], str] = {}
-
-
-class Container(Strict):
-    name: Label
-    image: str
-    command: list[str]
-    args: list[str]
-    working_dir: str = ""
-    env: list[EnvVar] = []
-    env_from: list[dict[Literal["secretRef"], SecretReference]] = []
-    resources: dict[Literal["limits", "requests"], dict[str, str]] = {}
-    volume_mounts: list[VolumeMount] = []
-    startup_probe: Probe | None = None
-    liveness_probe: Probe | None = None
-    readiness_probe: Probe | None = None
-
-
-class PodSpec(Strict):
-    containers: list[Container]
-    volumes: list[Volume] = []
-
-
-class PodTemplate(Strict):
-    spec: PodSpec
-    metadata: Metadata | None = None
+class Multinode(Strict):
+    node_count: Annotated[int, Meta(ge=2)]
 
 
 class Component(Strict):
     name: ComponentName
     type: Literal["frontend", "worker", "prefill", "decode"]
     replicas: Annotated[int, Meta(ge=0)]
-    pod_template: PodTemplate
+    pod_template: dict[str, Any]
     runtime_version_override: Version | None = None
+    shared_memory_size: Annotated[str, Meta(pattern=r"^\d+[KMGT]i$")] | None = None
+    multinode: Multinode | None = None
+
+    @property
+    def pod(self):
+        return self.pod_template["spec"]
 
     @property
     def main(self):
-        [main] = [each for each in self.pod_template.spec.containers if each.name == "main"]
+        [main] = [each for each in self.pod["containers"] if each["name"] == "main"]
         return main
 
 
 class GraphSpec(Strict):
     components: Annotated[list[Component], Meta(max_length=25)]
-    env: list[EnvVar] = []
+    env: list[dict[Literal["name", "value"], str]] = []
     backend_framework: Literal["sglang", "vllm", "trtllm"] | None = None
 
 

@@ -9,24 +9,30 @@ import pytest
 import yaml
 
 from deploy.backends import trtllm
-from deploy.proxy import KEY_VARIABLE
+from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.config.deployment import Network
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo
-from tests.deploy.targets.written import IMAGE, written
+from tests.deploy.targets.written import ENGINES, IMAGE, written
+
+HUB_TOKEN = ("HF_TOKEN", "HF_TOKEN_PATH")
 
 pytestmark = pytest.mark.skipif(
     shutil.which("docker-compose") is None, reason="docker-compose is not on PATH"
 )
 
 
-def services_of(deployment, folder):
+def project_of(deployment, folder):
     file = written(deployment, "compose", folder) / "compose.yaml"
     command = ["docker-compose", "-f", file, "config", "--format", "json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    return json.loads(done.stdout.replace("$$", "$"))["services"]  # it prints a `$` doubled
+    return json.loads(done.stdout.replace("$$", "$"))  # it prints a `$` doubled
+
+
+def services_of(deployment, folder):
+    return project_of(deployment, folder)["services"]
 
 
 def gpus_of(services):
@@ -42,7 +48,7 @@ def test_each_worker_gets_its_files_and_a_command_that_dynamo_reads(tmp_path, la
     for group in deployment.groups:
         for index in range(group.pool.count):
             service = services.pop(f"{group.pool.role}-{index}")
-            assert service["image"] == trtllm.IMAGE
+            assert service["image"] == trtllm.Trtllm.image
             parsed = parse_with_dynamo(service["command"][1:])
             assert parsed.served_model_name == AWKWARD
             mounted = {volume["target"]: volume["source"] for volume in service["volumes"]}
@@ -50,10 +56,11 @@ def test_each_worker_gets_its_files_and_a_command_that_dynamo_reads(tmp_path, la
             settings = yaml.safe_load(Path(mounted[parsed.extra_engine_args]).read_text())
             assert settings == trtllm.engine_config(deployment, group)
     assert {name: each["image"] for name, each in services.items()} == {
+        "download": IMAGE,
         "router": IMAGE,
         "frontend": IMAGE,
     }
-    assert Path(services["frontend"]["build"]["context"], "Dockerfile").is_file()
+    assert Path(services["download"]["build"]["context"], "Dockerfile").is_file()
 
 
 @pytest.mark.parametrize(
@@ -66,12 +73,19 @@ def test_gpus_follow_the_links_if_this_machine_has_them(tmp_path, monkeypatch, c
     assert gpus_of(services_of(deployment_of("1Ptp2+3Dtp2"), tmp_path / "out")) == expected
 
 
-def test_beyond_loopback_a_proxy_gets_the_key_from_the_environment_alone(tmp_path, monkeypatch):
+def test_beyond_loopback_a_proxy_alone_gets_the_key_and_as_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "the key")
-    services = services_of(deployment_of("1P+1D", network=Network(host="0.0.0.0")), tmp_path)
+    monkeypatch.setenv("HF_TOKEN", "the token")
+    project = project_of(deployment_of("1P+1D", network=Network(host="0.0.0.0")), tmp_path)
+    services = project["services"]
     assert services["proxy"]["command"][-3:] == ["0.0.0.0", "8000", "8001"]
     assert services["frontend"]["command"][-2:] == ["--port", "8001"]
-    assert [name for name in services if "the key" in json.dumps(services[name])] == ["proxy"]
+    assert "the key" not in json.dumps(services) and "the token" not in json.dumps(services)
+    for name, service in services.items():
+        [secret] = service["secrets"]
+        source, path = (KEY_VARIABLE, KEY_FILE_VARIABLE) if name == "proxy" else HUB_TOKEN
+        assert project["secrets"][secret["source"]]["environment"] == source
+        assert service["environment"][path] == secret["target"]
     opted_out = deployment_of("1P+1D", network=Network(host="0.0.0.0", no_auth=True))
     assert "proxy" not in services_of(opted_out, tmp_path)
 
@@ -89,3 +103,27 @@ def test_a_folder_of_links_that_would_dangle_in_a_container_is_refused(tmp_path)
     (tmp_path / "config.json").symlink_to("../../blobs/1f0a")
     with pytest.raises(BadInput, match="--local-dir"):
         services_of(deployment_of("8A", checkpoint=str(tmp_path)), tmp_path / "out")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, engine):
+    deployment = deployment_of("1P+1Dtep2", backend=engine, num_devices=3, replicas=2)
+    services = services_of(deployment, tmp_path)
+    assert services.pop("download")["restart"] == "no"
+    assert gpus_of(services) == ["0", "1", "2,3", "4,5"]
+    for service in services.values():
+        resources = service["deploy"]["resources"]
+        assert 0 < int(resources["reservations"]["memory"]) < int(resources["limits"]["memory"])
+        assert (service["restart"], service["stop_grace_period"]) == ("unless-stopped", "1m30s")
+    checks = {each["healthcheck"]["test"][-1] for each in services.values()}
+    assert len(checks) == len(services) == 6
+    workers = {name for name in services if name not in ("router", "frontend")}
+    for name in workers:
+        worker = services[name]
+        assert worker["command"][:3] == ["python3", "-m", f"dynamo.{engine}"]
+        assert (worker["ipc"], worker["pid"], worker["cap_add"]) == ("host", "host", ["SYS_PTRACE"])
+        assert f":{worker['environment']['DYN_SYSTEM_PORT']}/" in worker["healthcheck"]["test"][-1]
+        assert worker["depends_on"]["download"]["condition"] == "service_completed_successfully"
+    # Compose stops a service before those that it depends on, so streams drain from the outside.
+    assert set(services["frontend"]["depends_on"]) == {"router"}
+    assert set(services["router"]["depends_on"]) == workers

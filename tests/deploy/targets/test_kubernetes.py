@@ -23,15 +23,34 @@ from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import tokens, until
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
 from tests.deploy.targets.operator_types import Graph
-from tests.deploy.targets.written import IMAGE, written
+from tests.deploy.targets.written import ENGINES, IMAGE, written
+
+GPU = "nvidia.com/gpu"
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 
 
-def applied(deployment, folder):
+def resources(deployment, folder, **options):
+    file = written(deployment, "kubernetes", folder, **options) / "kubernetes.yaml"
+    return {each["kind"]: each for each in yaml.safe_load_all(file.read_text())}
+
+
+def applied(deployment, folder, **options):
     """The graph, its components by name, the ConfigMap and the network policy."""
-    text = (written(deployment, "kubernetes", folder) / "kubernetes.yaml").read_text()
-    graph, config, policy = yaml.safe_load_all(text)
-    graph = msgspec.convert(graph, Graph)
-    return graph, {each.name: each for each in graph.spec.components}, config, policy
+    found = resources(deployment, folder, **options)
+    graph = msgspec.convert(found["DynamoGraphDeployment"], Graph)
+    components = {each.name: each for each in graph.spec.components}
+    return graph, components, found["ConfigMap"], found["NetworkPolicy"]
+
+
+def environment_of(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def mounts_of(component):
+    """By path: the mount, and its volume."""
+    volumes = {volume["name"]: volume for volume in component.pod["volumes"]}
+    mounts = component.main["volumeMounts"]
+    return {each["mountPath"]: each | volumes[each["name"]] for each in mounts}
 
 
 def as_the_kubelet_expands(word):
@@ -46,12 +65,15 @@ def test_it_agrees_with_nvidias_example(tmp_path, test_data):
     for theirs in example.spec.components:
         component = ours[theirs.name.lower()]
         assert (component.type, component.replicas) == (theirs.type, theirs.replicas)
-        assert component.main.resources == theirs.main.resources
-        secrets = (each.main.env_from[0]["secretRef"].name for each in (component, theirs))
+        limits = theirs.main.get("resources", {}).get("limits", {})
+        assert component.main["resources"]["limits"].get(GPU) == limits.get(GPU)
+        secrets = (each.main["envFrom"][0]["secretRef"]["name"] for each in (component, theirs))
         assert len(set(secrets)) == 1
         if theirs.type != "frontend":
-            assert component.main.image == theirs.main.image
-            assert (component.main.command + component.main.args)[:3] == theirs.main.command
+            assert component.main["image"] == theirs.main["image"]
+            assert (component.main["command"] + component.main["args"])[:3] == theirs.main[
+                "command"
+            ]
 
 
 @needs_ai_dynamo
@@ -62,14 +84,15 @@ def test_each_pool_gets_its_gpus_its_settings_and_a_command_that_dynamo_reads(tm
     for group in deployment.groups:
         component = components[group.pool.role]
         assert component.replicas == group.pool.count
-        assert component.main.resources == {"limits": {"nvidia.com/gpu": str(group.pool.tp)}}
-        parsed = parse_with_dynamo([as_the_kubelet_expands(word) for word in component.main.args])
+        assert component.main["resources"]["limits"][GPU] == str(group.pool.tp)
+        parsed = parse_with_dynamo(
+            [as_the_kubelet_expands(word) for word in component.main["args"]]
+        )
         assert parsed.served_model_name == AWKWARD
-        volumes = {volume.name: volume for volume in component.pod_template.spec.volumes}
-        mounted = {each.mount_path: volumes[each.name] for each in component.main.volume_mounts}
-        assert mounted[parsed.model].host_path["path"] == deployment.checkpoint
+        mounted = mounts_of(component)
+        assert mounted[parsed.model]["hostPath"]["path"] == deployment.checkpoint
         folder, _, name = parsed.extra_engine_args.rpartition("/")
-        assert mounted[folder].config_map["name"] == config["metadata"]["name"]
+        assert mounted[folder]["configMap"]["name"] == config["metadata"]["name"]
         assert yaml.safe_load(config["data"][name]) == engine_config(deployment, group)
     stored = msgspec.json.decode(config["data"]["deployment.json"], type=Deployment)
     assert (stored.model, stored.groups) == (AWKWARD, deployment.groups)
@@ -77,12 +100,12 @@ def test_each_pool_gets_its_gpus_its_settings_and_a_command_that_dynamo_reads(tm
 
 def test_other_pods_reach_only_the_proxy(tmp_path):
     _, components, _, policy = applied(deployment_of("3P+5D"), tmp_path)
-    frontend, proxy = components["frontend"].pod_template.spec.containers
-    assert proxy.args[-3:] == ["0.0.0.0", "8000", frontend.args[-1]]
-    assert proxy.env[0].value_from["secretKeyRef"].name == "splitserve-api-key"
-    assert f"127.0.0.1:{frontend.args[-1]}/" in frontend.readiness_probe.exec["command"][-1]
+    frontend, proxy = components["frontend"].pod["containers"]
+    assert proxy["args"][-3:] == ["0.0.0.0", "8000", frontend["args"][-1]]
+    assert proxy["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "splitserve-api-key"
+    assert f"127.0.0.1:{frontend['args'][-1]}/" in frontend["readinessProbe"]["exec"]["command"][-1]
     selected = policy["spec"]["podSelector"]["matchLabels"]
-    assert all(each.pod_template.metadata.labels == selected for each in components.values())
+    assert all(each.pod_template["metadata"]["labels"] == selected for each in components.values())
     from_anywhere = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
     assert from_anywhere == [{"ports": [{"port": 8000}]}]
 
@@ -91,10 +114,10 @@ def test_without_auth_the_frontend_itself_listens_on_the_pods_address(tmp_path):
     deployment = deployment_of("8A", network=Network(no_auth=True), router="dynamo")
     _, components, config, _ = applied(deployment, tmp_path)
     assert set(components) == {"frontend", "aggregated"}
-    [frontend] = components["frontend"].pod_template.spec.containers
-    assert frontend.image == IMAGE
-    assert "127.0.0.1:8000/" in frontend.liveness_probe.exec["command"][-1]
-    assert "--port" not in frontend.args
+    [frontend] = components["frontend"].pod["containers"]
+    assert frontend["image"] == IMAGE
+    assert "127.0.0.1:8000/" in frontend["livenessProbe"]["exec"]["command"][-1]
+    assert "--port" not in frontend["args"]
     assert '"host": "0.0.0.0"' in config["data"]["deployment.json"]
 
 
@@ -115,20 +138,20 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
             return [sys.executable, *(word.replace(CONFIG_DIR, str(tmp_path)) for word in ported)]
 
         def start(name, **added):
-            command = here(components[name].main.args)
+            command = here(components[name].main["args"])
             stack.callback(
                 stack.enter_context(subprocess.Popen(command, env=environment | added)).kill
             )
 
         def passes(probe):
             return not subprocess.run(
-                here(probe.exec["command"][1:]), capture_output=True
+                here(probe["exec"]["command"][1:]), capture_output=True
             ).returncode
 
         frontend = components["frontend"].main
         start("frontend", DYN_NAMESPACE_PREFIX="default-splitserve")
-        until(lambda: passes(frontend.startup_probe))
-        assert passes(frontend.liveness_probe) and not passes(frontend.readiness_probe)
+        until(lambda: passes(frontend["startupProbe"]))
+        assert passes(frontend["livenessProbe"]) and not passes(frontend["readinessProbe"])
         system_ports = []
         for name in ("router", "aggregated"):
             system_ports.append(stack.enter_context(reserve_system_port()).getsockname()[1])
@@ -138,10 +161,11 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
                 DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS='["generate"]',
                 DYN_NAMESPACE_WORKER_SUFFIX="1a2b3c",
             )
-        until(lambda: passes(frontend.readiness_probe))
-        for system_port in system_ports:
-            for path in ("live", "health"):
-                with urlopen(f"http://127.0.0.1:{system_port}/{path}") as answer:
+        until(lambda: passes(frontend["readinessProbe"]))
+        for name, system_port in zip(("router", "aggregated"), system_ports, strict=True):
+            for probe in PROBES:
+                path = components[name].main[probe]["httpGet"]["path"]
+                with urlopen(f"http://127.0.0.1:{system_port}{path}") as answer:
                     assert answer.status == 200
         assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3)) == 3
 
@@ -166,3 +190,112 @@ def test_other_settings_get_another_config_map_so_that_pods_are_replaced(tmp_pat
 def test_what_the_operator_decides_is_refused(tmp_path, network, flag):
     with pytest.raises(BadInput, match=flag):
         applied(deployment_of("8A", network=network), tmp_path)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_container_has_resources_and_probes_and_its_pod_time_to_drain(tmp_path, engine):
+    deployment = deployment_of("2P+3Dtp2", backend=engine)
+    graph, components, _, _ = applied(deployment, tmp_path)
+    assert graph.spec.backend_framework == engine
+    for component in components.values():
+        assert component.pod["restartPolicy"] == "Always"
+        assert component.pod["terminationGracePeriodSeconds"] > deployment.deadlines.drain_s + 5
+        for container in component.pod["containers"]:
+            assert all(probe in container for probe in PROBES)
+            requests, limits = (container["resources"][key] for key in ("requests", "limits"))
+            assert 0 < int(requests["cpu"]) <= int(limits["cpu"])
+            assert 0 < gib(requests["memory"]) < gib(limits["memory"])
+    decode = components["decode"]
+    assert decode.main["args"][:2] == ["-m", f"dynamo.{engine}"]
+    host_copy_gib = 2 * 100e9 / 2**30
+    assert gib(decode.main["resources"]["limits"]["memory"]) > host_copy_gib + gib(
+        decode.shared_memory_size
+    )
+    environment = environment_of(decode.main)
+    assert environment["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] == "30"
+    assert not {"127.0.0.1", "lo"} & set(environment.values())  # other pods must reach it
+
+
+def gib(quantity):
+    return int(quantity.removesuffix("Gi"))
+
+
+def test_only_the_workers_of_a_split_share_the_hosts_processes(tmp_path):
+    def sharing(layout):
+        components = applied(deployment_of(layout), tmp_path)[1]
+        for name, each in components.items():
+            added = each.main["securityContext"]["capabilities"].get("add", ())
+            assert ("SYS_PTRACE" in added) == (name not in ("frontend", "router"))
+        return {name for name, each in components.items() if each.pod.get("hostPID")}
+
+    assert sharing("3P+5D") == {"prefill", "decode"}
+    assert sharing("8A") == set()
+
+
+def test_a_hub_id_is_downloaded_to_one_volume_before_a_worker_starts(tmp_path):
+    deployment = deployment_of("3P+5D")
+    claim = resources(deployment, tmp_path, storage_class="nfs")["PersistentVolumeClaim"]
+    assert claim["spec"]["storageClassName"] == "nfs"
+    assert gib(claim["spec"]["resources"]["requests"]["storage"]) > 40
+    for name, component in applied(deployment, tmp_path)[1].items():
+        mount = mounts_of(component)[environment_of(component.main)["HF_HOME"].rpartition("/")[0]]
+        assert mount["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+        first = [each["args"][-1] for each in component.pod.get("initContainers", ())]
+        assert first == ([] if name in ("frontend", "router") else [deployment.checkpoint])
+
+
+def test_an_existing_claim_holds_the_download_or_the_folder(tmp_path):
+    assert "PersistentVolumeClaim" not in resources(
+        deployment_of("8A"), tmp_path, weights_claim="a"
+    )
+    deployment = deployment_of("8A", checkpoint="/models/llama")
+    components = applied(deployment, tmp_path, weights_claim="a")[1]
+    mount = mounts_of(components["aggregated"])["/model"]
+    assert (mount["persistentVolumeClaim"], mount["subPath"]) == (
+        {"claimName": "a"},
+        "models/llama",
+    )
+
+
+@pytest.mark.parametrize(("nats", "routers"), [(None, 1), ("nats://nats:4222", 3)])
+def test_replicas_multiply_the_pods_and_replace_none(tmp_path, nats, routers):
+    def components(replicas):
+        deployment = deployment_of("2P+3Dtp2", replicas=replicas, network=Network(nats=nats))
+        return applied(deployment, tmp_path)[1]
+
+    one, three = components(1), components(3)
+    counts = {name: each.replicas for name, each in three.items()}
+    assert counts == {"frontend": 3, "router": routers, "prefill": 6, "decode": 9}
+    assert all(one[name].pod_template == three[name].pod_template for name in one)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("device", "layout", "machines", "gpus", "in_rack"),
+    [
+        ("h200", "1Ptep8+1Ddep16", 2, 8, None),
+        ("h200", "1Ptep8+1Ddep12", 2, 6, None),
+        ("gb200", "2Pdep4+1Ddep32", 8, 4, 10),
+        ("gb200", "2Ptep2+1Dtep8", 2, 4, 2),
+    ],
+)
+def test_a_large_worker_spans_machines(tmp_path, engine, device, layout, machines, gpus, in_rack):
+    deployment = deployment_of(layout, backend=engine, device=device, num_devices=72)
+    components = applied(deployment, tmp_path, worker_resources={"rdma/ib": "1"})[1]
+    prefill, decode = components["prefill"], components["decode"]
+    assert (prefill.multinode, decode.multinode.node_count) == (None, machines)
+    limits = decode.main["resources"]["limits"]
+    assert (limits[GPU], limits["rdma/ib"]) == (str(gpus), "1")
+    domain = resources(deployment, tmp_path).get("ComputeDomain")
+    assert (domain and domain["spec"]["numNodes"]) == in_rack
+    if domain:
+        [claim] = decode.pod["resourceClaims"]
+        template = domain["spec"]["channel"]["resourceClaimTemplate"]
+        assert claim["resourceClaimTemplateName"] == template["name"]
+        assert decode.main["resources"]["claims"] == [{"name": claim["name"]}]
+
+
+@pytest.mark.parametrize("name", ["a;id", "it's", "$(id)"])
+def test_across_machines_a_name_that_a_shell_would_read_is_refused(tmp_path, name):
+    with pytest.raises(BadInput, match="through a shell"):
+        applied(deployment_of("1Adep16", model=name), tmp_path)

@@ -16,7 +16,7 @@ from splitserve.config.deployment import Network
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
-from tests.deploy.targets.written import written
+from tests.deploy.targets.written import ENGINES, written
 
 
 def two_free_ports():
@@ -131,10 +131,47 @@ def test_nvidias_worker_gets_its_gpus_and_its_failure_stops_the_rest(
 
 
 @pytest.mark.skipif(shutil.which("shellcheck") is None, reason="shellcheck is not installed")
-def test_shellcheck_finds_nothing(tmp_path):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_shellcheck_finds_nothing(tmp_path, engine):
     deployment = deployment_of(
-        "2P+3Dtp2", model=AWKWARD, worker_python=f"/{AWKWARD}", network=Network(host="0.0.0.0")
+        "2P+3Dtp2",
+        backend=engine,
+        model=AWKWARD,
+        worker_python=f"/{AWKWARD}",
+        network=Network(host="0.0.0.0"),
     )
     script = written(deployment, "shell", tmp_path) / "launch.sh"
     done = subprocess.run(["shellcheck", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_replicas_that_the_machine_cannot_hold_start_nothing(tmp_path, launch, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch, count=8)
+    assert (
+        launch(written(deployment_of("3P+5D", replicas=2), "shell", tmp_path / "out")).wait(30) == 1
+    )
+    assert (tmp_path / "output").read_text() == "6P+10D needs 16 devices, and this machine has 8\n"
+
+
+def test_a_worker_gets_the_users_settings_but_not_the_key_or_slurms(
+    tmp_path, launch, monkeypatch, tiny_model
+):
+    install_nvidia_smi(tmp_path, monkeypatch)
+    worker = tmp_path / "python"
+    worker.write_text(
+        f"#!/bin/sh\nenv | grep -E '^(UCX|PMIX|SLURM|CUDA|SPLITSERVE)_' > {tmp_path}/env\n"
+    )
+    worker.chmod(0o755)
+    network = Network(port=two_free_ports())
+    deployment = deployment_of(
+        "1A", checkpoint=str(tiny_model), worker_python=str(worker), network=network
+    )
+    passed = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "off", "PMIX_HOSTNAME": "short"}
+    withheld = {KEY_VARIABLE: "the key", "SLURM_NTASKS": "8", "PMIX_RANK": "0"}
+    assert (
+        launch(written(deployment, "shell", tmp_path / "out"), **passed, **withheld).wait(60) == 1
+    )
+    lines = (tmp_path / "env").read_text().splitlines()
+    found = dict(line.partition("=")[::2] for line in lines)
+    assert (passed | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).items() <= found.items()
+    assert not withheld.keys() & found.keys()

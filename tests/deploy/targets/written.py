@@ -1,10 +1,14 @@
 """Writes a deployment's files as `splitserve deploy` does."""
 
+from deploy.targets.options import Footprint, TargetOptions
 from deploy.targets.write import on_target, target_files, write_files
 
 IMAGE = "registry.example.com/splitserve:7"
+ENGINES = ("trtllm", "vllm", "sglang")
 
 
-def written(deployment, target, folder):
-    write_files(folder, target_files(on_target(deployment, target), target, IMAGE))
+def written(deployment, target, folder, **options):
+    footprint = Footprint(checkpoint_gb=40, device_memory_gb=100)
+    options = TargetOptions(image=IMAGE, footprint=footprint, **options)
+    write_files(folder, target_files(on_target(deployment, target), target, options))
     return folder

@@ -1,19 +1,24 @@
 """`splitserve deploy`, from stored results."""
 
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
 from harness.cli.main import main
-from harness.results import LayoutResult, Results, write_results
+from harness.results import LayoutResult, Results, read_results, write_results
 from harness.spec_file import read_spec
-from splitserve.config.deployment import Bounds
+from splitserve.config.deployment import Bounds, Deployment
+from splitserve.errors import BadInput
+from splitserve.files import read_json
 from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.targets.written import written
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture
@@ -118,6 +123,11 @@ def test_a_relative_python_is_found_from_the_launchers_folder(deploy, tmp_path):
         (["--image", "a:b:c"], "--image"),
         (["--host", "0.0.0.0:80"], "--host"),
         (["--host", ""], "--host"),
+        (["--storage-class", "nfs"], "only for --target kubernetes"),
+        (["--target", "kubernetes", "--weights-claim", "My Claim"], "--weights-claim"),
+        (["--target", "kubernetes", "--worker-resource", "rdma"], "rdma/ib=1"),
+        (["--target", "kubernetes", "--worker-resource", "nvidia.com/gpu=2"], "the layout"),
+        (["--replicas", "1000"], "8000 workers"),
         (["--port", "0"], "--port"),
         (["--checkpoint", "my models/llama"], "not a folder, nor a hub id"),
         (["--checkpoint", AWKWARD], "has no config.json"),
@@ -134,3 +144,48 @@ def test_bad_input_is_named_and_writes_nothing(deploy, flags, message):
 def test_each_example_is_the_reference_machine(scenario):
     spec = read_spec(EXAMPLES / f"llama2-70b-{scenario}.toml")
     assert (spec.scenario, spec.devices, spec.resolved_backend) == (scenario, 8, "trtllm")
+
+
+def deployed(capsys, folder, *flags):
+    assert main(["deploy", *flags, "--out", str(folder), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_without_from_the_rate_and_the_settings_are_those_of_plan(tmp_path, capsys):
+    flags = ["--model", "llama3.1-8b", "--device", "h200", "--layout", "2A"]
+    assert main(["plan", *flags, "--out", str(tmp_path / "plan"), "--json"]) == 0
+    capsys.readouterr()
+    [row] = read_results(tmp_path / "plan").layouts
+    summary = deployed(capsys, tmp_path / "out", *flags, "--target", "shell")
+    assert row.valid and (summary["qps"], summary["basis"]) == (row.qps, "predicted")
+    assert read_json(tmp_path / "out/deployment.json", Deployment).groups == row.groups
+
+
+def test_replicas_multiply_the_rate_and_keep_the_settings(deploy):
+    summary = deploy("--replicas", "2", "--served-model-name", "chat")
+    assert (summary["qps"], summary["replicas"], summary["basis"]) == (203, 2, "measured")
+    assert any("16 GPUs in one machine" in note for note in summary["notes"])
+    assert engine("decode")["max_batch_size"] == 77
+    script = Path("out/launch.sh").read_text()
+    assert script.count("--served-model-name chat ") == 16 and "start decode-9 " in script
+
+
+@pytest.mark.parametrize("target", ["shell", "compose", "kubernetes"])
+def test_an_unchanged_spec_writes_the_same_bytes_and_touches_no_file(deploy, target):
+    def state():
+        return {path: (path.read_bytes(), path.stat().st_ino) for path in Path("out").iterdir()}
+
+    deploy("--target", target)
+    before = state()
+    flags = ["--from", AWKWARD, "--target", target, "--out", "out"]
+    command = [sys.executable, "-c", "from harness.cli.main import main; main()", "deploy", *flags]
+    environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(EXAMPLES.parent)}
+    assert b"Wrote" in subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)
+    assert state() == before
+
+
+@pytest.mark.parametrize("target", ["shell", "compose"])
+def test_a_worker_that_spans_machines_needs_kubernetes(tmp_path, target):
+    with pytest.raises(BadInput, match=r"1Ddep16 spans several.*--target kubernetes"):
+        written(deployment_of("1Ptep8+1Ddep16", device="h200"), target, tmp_path)
+    assert not any(tmp_path.iterdir())

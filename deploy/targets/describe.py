@@ -1,0 +1,57 @@
+"""Words for whoever reads or starts a written deployment: its title, and what to watch for."""
+
+from deploy.backends import backend_of
+from deploy.targets.containers import downloads
+from deploy.targets.machines import spanning_groups, uses_gpus
+from deploy.targets.options import TargetOptions
+from splitserve.config.deployment import Deployment
+from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
+
+
+def title_of(deployment: Deployment) -> str:
+    copies = f"{deployment.replicas} replicas of " if deployment.replicas > 1 else ""
+    return f"{copies}{deployment.layout} on the {deployment.backend} backend"
+
+
+def one_machine_notes(deployment: Deployment) -> list[str]:
+    notes = backend_of(deployment).open_ports(deployment.layout)
+    num_gpus = min(deployment.layout.num_devices, deployment.num_devices) * deployment.replicas
+    if uses_gpus(deployment) and num_gpus > gpus_per_machine(deployment.device):
+        other = "use --target kubernetes"
+        if deployment.replicas > 1:
+            other += ", or write --replicas 1 and start that on each"
+        notes = [
+            *notes,
+            f"this needs {num_gpus} GPUs in one machine: for several machines, {other}",
+        ]
+    return notes
+
+
+def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
+    notes = []
+    if "/" not in options.image:
+        notes.append(
+            f"a cluster cannot pull {options.image}: name it in your registry with --image"
+        )
+    if downloads(deployment) and not (options.storage_class or options.weights_claim):
+        notes.append(
+            "the weights go to a ReadWriteMany volume of the default storage class: if that has "
+            "none, give --storage-class or --weights-claim"
+        )
+    spans = bool(spanning_groups(deployment))
+    if spans:
+        notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
+    in_one_rack = spans and deployment.device in RACK_DEVICES
+    crosses_pods = uses_gpus(deployment) and (spans or deployment.layout.prefill is not None)
+    if crosses_pods and not (in_one_rack or options.worker_resources):
+        notes.append(
+            "without RDMA, GPUs in different pods talk over TCP, far slower than planned: name "
+            "your cluster's devices, as in --worker-resource rdma/ib=1"
+        )
+    if (
+        deployment.replicas > 1
+        and deployment.router == "splitserve"
+        and not deployment.network.nats
+    ):
+        notes.append("one router serves every replica: with --nats, each replica brings its own")
+    return notes

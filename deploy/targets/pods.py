@@ -1,0 +1,197 @@
+"""The pod of each component on Kubernetes. Dynamo's operator merges its own defaults into it."""
+
+from typing import Any
+
+from deploy import processes
+from deploy.processes import Process
+from deploy.proxy import KEY_VARIABLE
+from deploy.targets.containers import (
+    CONFIG_DIR,
+    HUB_HOME,
+    MODEL_DIR,
+    STARTUP_S,
+    downloads,
+    grace_period_s,
+    http_check,
+    literal,
+)
+from deploy.targets.download import download_arguments
+from deploy.targets.image import CACHE_DIR
+from deploy.targets.machines import devices_per_machine, spanning_groups, uses_gpus
+from deploy.targets.options import TargetOptions
+from deploy.targets.resources import resources_of
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
+
+SERVICE_PORT = 8000
+KEY_SECRET = "splitserve-api-key"
+HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
+
+_SYSTEM_PORT = 9090  # where the operator has a worker answer probes
+_GPU = "nvidia.com/gpu"
+_RACK_CLAIM = "compute-domain-channel"
+_RACK_NVLINK = {
+    "NCCL_MNNVL_ENABLE": "1",
+    "NCCL_CUMEM_ENABLE": "1",
+    "UCX_CUDA_IPC_ENABLE_MNNVL": "y",
+}
+# A Service sends requests to a stopping pod until every node has heard of it.
+_BEFORE_STOP = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
+
+Container = dict[str, Any]
+
+
+def joins_rack(deployment: Deployment, group: WorkerGroup) -> bool:
+    """Whether its pods claim NVLink between machines, which one pod on each machine may do."""
+    if deployment.device not in RACK_DEVICES or not spanning_groups(deployment):
+        return False
+    return 2 * devices_per_machine(deployment, group) > gpus_per_machine(deployment.device)
+
+
+def env_list(settings: dict[str, str]) -> list[dict[str, Any]]:
+    return [{"name": name, "value": literal(value)} for name, value in settings.items()]
+
+
+class Pods:
+    """`deployment` is as a container sees it, with `model_folder` to be mounted as its weights."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        options: TargetOptions,
+        model_folder: str | None,
+        config_map: str,
+    ) -> None:
+        self._deployment, self._options = deployment, options
+        name = deployment.network.namespace
+        self.rack_template = f"{name}-nvlink"
+        self.weights_claim = options.weights_claim or f"{name}-weights"
+        self.downloads = downloads(deployment)
+        self._volumes: list[dict[str, Any]] = [
+            {"name": "config", "configMap": {"name": config_map}}
+        ]
+        self._mounts: list[dict[str, Any]] = [
+            {"name": "config", "mountPath": CONFIG_DIR, "readOnly": True}
+        ]
+        self._mount_weights(model_folder)
+
+    def frontend(self, frontend: Process, proxy: Process | None) -> dict[str, Any]:
+        """The operator's own probes would restart it.
+
+        The proxy refuses them for want of a key, and `/live` is a 503 until workers have loaded.
+        """
+        port = processes.frontend_port(self._deployment.network)
+        alive, ready = (
+            {"exec": {"command": http_check(port, path)}} for path in ("/v1/models", "/health")
+        )
+        containers = [self._main(frontend) | _probes(alive, ready, 600)]
+        if proxy:
+            key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
+            listening = {"tcpSocket": {"port": SERVICE_PORT}}
+            environment = {"env": [{"name": KEY_VARIABLE, "valueFrom": key}]}
+            containers.append(
+                self._container(proxy) | environment | _probes(listening, listening, 600)
+            )
+        return self._pod([each | {"lifecycle": _BEFORE_STOP} for each in containers])
+
+    def router(self, router: Process) -> dict[str, Any]:
+        return self._pod([self._main(router) | _worker_probes()])
+
+    def worker(self, worker: Process, group: WorkerGroup) -> dict[str, Any]:
+        deployment = self._deployment
+        main = self._main(worker) | _worker_probes()
+        pod = self._pod([main])
+        if worker.image:
+            # NVIDIA's workers leave discovery, wait this long, and then cut their streams.
+            drain_s = f"{deployment.deadlines.drain_s:g}"
+            main["env"] += env_list({"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": drain_s})
+        if self.downloads:
+            download = Process(name="download", arguments=download_arguments(deployment.checkpoint))
+            pod["initContainers"] = [self._main(download) | {"name": download.name}]
+        devices = dict(self._options.worker_resources)
+        if uses_gpus(deployment):
+            devices[_GPU] = str(devices_per_machine(deployment, group))
+            pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+            # To pin memory for RDMA, and to share GPU memory between processes.
+            main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK", "SYS_PTRACE"]}}
+            if deployment.layout.prefill:
+                pod["hostPID"] = True  # UCX shares KV pools only within one PID namespace
+        for amounts in main["resources"].values():
+            amounts |= devices
+        if joins_rack(deployment, group):
+            claim = {"name": _RACK_CLAIM, "resourceClaimTemplateName": self.rack_template}
+            pod["resourceClaims"] = [claim]
+            main["resources"]["claims"] = [{"name": _RACK_CLAIM}]
+            main["env"] += env_list(_RACK_NVLINK)
+        return pod
+
+    def _mount_weights(self, folder: str | None) -> None:
+        claim = {"persistentVolumeClaim": {"claimName": self.weights_claim}}
+        mount: dict[str, Any] = {"name": "weights", "mountPath": MODEL_DIR, "readOnly": True}
+        if self.downloads:
+            self._volumes.append({"name": "weights", **claim})
+            self._mounts.append({"name": "weights", "mountPath": CACHE_DIR})
+        elif folder and self._options.weights_claim:
+            self._volumes.append({"name": "weights", **claim})
+            self._mounts.append(mount | {"subPath": literal(folder.lstrip("/"))})
+        elif folder:
+            host_path = {"path": folder, "type": "Directory"}
+            self._volumes.append({"name": "weights", "hostPath": host_path})
+            self._mounts.append(mount)
+
+    def _pod(self, containers: list[Container]) -> dict[str, Any]:
+        return {
+            "containers": containers,
+            "volumes": self._volumes,
+            "restartPolicy": "Always",
+            "terminationGracePeriodSeconds": grace_period_s(self._deployment),
+        }
+
+    def _main(self, process: Process) -> Container:
+        settings = process.defaults | process.environment
+        if self.downloads:
+            settings["HF_HOME"] = HUB_HOME
+        return self._container(process) | {
+            "name": "main",
+            "env": env_list(settings),
+            "envFrom": [{"secretRef": {"name": HUB_SECRET, "optional": True}}],
+            "volumeMounts": self._mounts,
+        }
+
+    def _container(self, process: Process) -> Container:
+        needs = resources_of(process, self._deployment, self._options.footprint)
+        container: Container = {
+            "name": process.name,
+            "image": process.image or self._options.image,
+            "command": ["python3"],
+            "args": [literal(word) for word in process.arguments],
+            "resources": {
+                "requests": {"cpu": str(needs.cores), "memory": f"{needs.memory_gib}Gi"},
+                "limits": {"cpu": str(needs.max_cores), "memory": f"{needs.max_memory_gib}Gi"},
+            },
+        }
+        if process.group is None:
+            container["securityContext"] = {
+                "runAsNonRoot": True,
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            }
+        return container
+
+
+def _worker_probes() -> dict[str, Any]:
+    """The operator's routes. Its own liveness probe would restart a worker after one slow reply."""
+    alive, ready = (
+        {"httpGet": {"path": path, "port": _SYSTEM_PORT}} for path in ("/live", "/health")
+    )
+    return _probes(alive, ready, STARTUP_S)
+
+
+def _probes(alive: dict[str, Any], ready: dict[str, Any], startup_s: int) -> dict[str, Any]:
+    timing = {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3}
+    return {
+        "startupProbe": alive | timing | {"failureThreshold": startup_s // 10},
+        "livenessProbe": alive | timing,
+        "readinessProbe": ready | timing,
+    }

@@ -1,0 +1,123 @@
+"""What `splitserve deploy` writes: the layout, its settings and rate, and its checkpoint."""
+
+import re
+from pathlib import Path
+
+from msgspec import structs
+
+from deploy.backends import backend_of
+from deploy.targets.options import Footprint
+from harness.cli import flags
+from harness.models import PRESETS, config_of
+from harness.plan.api import PlannedLayout, plan_layout
+from harness.plan.costs.gpus import GPUS
+from harness.plan.costs.machines import weights_gb
+from harness.resolve import check_runnable
+from harness.results import Results
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
+
+# Stored settings and rates hold only while these keys are as they were.
+_PLANNED_KEYS = ({*flags.PLAN_KEYS, "engine", "prefill", "decode"}) - {
+    "checkpoint",
+    "layouts",
+    "stream_interval",
+}
+_UNKNOWN_CPU_WORKER_GB = 32.0
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def chosen_layout(spec: Spec, results: Results | None) -> Layout:
+    if len(spec.layouts) > 1:
+        raise BadInput(f"choose one of {', '.join(spec.layouts)} with --layout")
+    if spec.layouts:
+        return parse_layout(spec.layouts[0])
+    if results is None:
+        raise BadInput("give a layout with --layout, or a plan, sweep or size with --from")
+    if results.best is None:
+        raise BadInput("no layout there met the bounds: to deploy one anyway, give --layout")
+    return parse_layout(results.best)
+
+
+def settings_for(spec: Spec, layout: Layout, results: Results | None) -> PlannedLayout:
+    """Those that `results` hold, if they still apply; else those that `plan` gives."""
+    check_runnable(spec, layout)
+    if results is None:
+        return plan_layout(spec, layout)
+    changed = [key for key in _PLANNED_KEYS if getattr(spec, key) != getattr(results.spec, key)]
+    stored = [row for row in results.layouts if row.layout == str(layout) and row.groups]
+    if stored and not changed:
+        return PlannedLayout(_streaming_as_asked(spec, stored[0].groups), stored[0])
+    if changed:
+        why = f"{', '.join(sorted(changed))} changed, so the settings are planned afresh"
+    else:
+        why = f"--from has no settings for {layout}, so they are planned afresh"
+    planned = plan_layout(spec, layout)
+    return PlannedLayout(planned.groups, planned.row, (why, *planned.notes))
+
+
+def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
+    """A hub id stays, for the machine that runs it to download. A folder becomes absolute."""
+    backend, checkpoint = backend_of(deployment), deployment.checkpoint
+    path = Path(checkpoint).expanduser()
+    if path.is_file() and path.name != "config.json":
+        raise BadInput(f"{checkpoint} only describes the model: name its weights with --checkpoint")
+    if path.exists():
+        folder = (path.parent if path.is_file() else path).resolve()
+        _check_folder(deployment, folder, notes)
+        return structs.replace(deployment, checkpoint=str(folder))
+    if path.is_absolute():
+        notes.append(f"{path} is not a folder here; it must be one where this runs")
+        return structs.replace(deployment, checkpoint=str(path))
+    if not _HUB_ID.fullmatch(checkpoint):
+        raise BadInput(f"--checkpoint {checkpoint} is not a folder, nor a hub id (owner/name)")
+    unquantised = checkpoint in {preset.hub_id for preset in PRESETS.values()}
+    if backend.takes_precision_from_checkpoint and unquantised and deployment.weights != "bf16":
+        notes.append(
+            f"{checkpoint} holds 16-bit weights, but the settings are for {deployment.weights}: "
+            "before you start this, write it again with a quantised --checkpoint "
+            "(docs/deploying.md says how to get one)"
+        )
+    return deployment
+
+
+def footprint_of(spec: Spec, deployment: Deployment) -> Footprint:
+    memory_gb = _UNKNOWN_CPU_WORKER_GB if spec.device == "cpu" else GPUS[spec.device].memory_gb
+    try:
+        size_gb = weights_gb(spec)
+    except BadInput:  # all that is known of such a model is that the smallest worker holds it
+        count = min(deployment.shape(group).num_gpus or 1 for group in deployment.groups)
+        return Footprint(checkpoint_gb=count * memory_gb, device_memory_gb=memory_gb)
+    if spec.device == "cpu":
+        num_tokens = max(g.engine.num_blocks * g.engine.block_size for g in deployment.groups)
+        kv_gb = 4 * config_of(spec).kv_values_per_token * num_tokens / 1e9  # in fp32
+        memory_gb = 2 * size_gb + kv_gb  # the weights are there twice while they load
+    return Footprint(checkpoint_gb=size_gb, device_memory_gb=memory_gb)
+
+
+def _check_folder(deployment: Deployment, folder: Path, notes: list[str]) -> None:
+    """A folder with only a config can be planned from, and may be filled where this runs."""
+    if not (folder / "config.json").is_file():
+        raise BadInput(f"checkpoint {deployment.checkpoint} has no config.json")
+    backend = backend_of(deployment)
+    if not backend.runs_model:
+        return
+    if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
+        if not (folder / "tokenizer.json").is_file():
+            raise BadInput(f"checkpoint {deployment.checkpoint} has no tokenizer.json")
+    elif not (folder / "tokenizer.json").is_file():
+        notes.append(
+            f"{folder} has no weights or tokenizer: where this runs it must hold a whole "
+            f"{deployment.weights} checkpoint, or else name one with --checkpoint"
+        )
+        return
+    backend.check_config(deployment, folder)
+
+
+def _streaming_as_asked(spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple[WorkerGroup, ...]:
+    if not spec.stream_interval:
+        return groups
+    engines = (structs.replace(g.engine, stream_interval=spec.stream_interval) for g in groups)
+    return tuple(structs.replace(g, engine=e) for g, e in zip(groups, engines, strict=True))
