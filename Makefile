@@ -8,7 +8,7 @@ AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
 NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
-.PHONY: install demo test vllm-env test-vllm lint bench constraints
+.PHONY: install demo test vllm-env test-vllm gpu-check lint bench constraints
 
 install: .venv/installed
 
@@ -33,8 +33,16 @@ $(VLLM_ENV)/installed: $(wildcard tests/vllm/environment/*)
 	tests/vllm/environment/create.sh $(PYTHON) $(VLLM_ENV)
 	touch $@
 
+VLLM_TESTS ?= tests/vllm
 test-vllm: install vllm-env
-	SPLITSERVE_TEST_VLLM=$(abspath $(VLLM_ENV))/bin/python $(BIN)/pytest tests/vllm $(PYTEST_FLAGS)
+	SPLITSERVE_TEST_VLLM=$(abspath $(VLLM_ENV))/bin/python $(BIN)/pytest $(VLLM_TESTS)
+
+# Needs only torch, Triton and numpy. Without .venv, msgspec is put in build/.
+GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -c "import msgspec" 2>/dev/null || test -d build/gpu-check/msgspec \
+		|| $(GPU_PYTHON) -m pip install --quiet --constraint constraints.txt --target build/gpu-check msgspec
+	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out results/gpu-check.json
 
 lint: install
 	$(BIN)/ruff check .

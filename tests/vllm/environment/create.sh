@@ -23,3 +23,8 @@ echo "import sys, types; m = sys.modules['$images'] = types.ModuleType('$images'
 mkdir -p "$packages/vllm-0.31.0+cpu.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.31.0+cpu\n' \
   > "$packages/vllm-0.31.0+cpu.dist-info/METADATA"
+
+# This checks the environment, and stores the bytecode that every process of a worker would
+# otherwise compile again.
+env -u PYTHONDONTWRITEBYTECODE "$python" -c 'import dynamo.vllm.main, vllm.v1.engine.core
+import vllm.v1.worker.cpu_worker, vllm.model_executor.models.llama'
