@@ -148,11 +148,16 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
 class _Outline(msgspec.Struct):
     """Enough of a document to tell `Sizing` from `Results`."""
 
+    basis: Basis
     offers: list[msgspec.Raw] | None = None
 
 
 def write_results(folder: Path, results: Results | Sizing) -> None:
     write_json(folder / RESULTS_FILE, results)
+
+
+def stored_basis(folder: Path) -> Basis:
+    return read_json(folder / RESULTS_FILE, _Outline).basis
 
 
 def read_results(path: Path, device: Device | None = None) -> Results:

@@ -12,6 +12,7 @@ from splitserve.errors import SplitserveError
 
 COMMANDS = {
     "plan": "predict each layout's best valid rate, with no GPU",
+    "size": "find the cheapest fleet for a rate, among offers of GPUs",
     "sweep": "measure layouts under MLPerf LoadGen, and name the best",
     "report": "write a plan or sweep as one HTML page, and as CSV",
     "deploy": "write a shell launcher, a Compose file or a Kubernetes resource",

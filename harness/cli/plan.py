@@ -10,7 +10,7 @@ from splitserve.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_spec_arguments(parser, (*PLAN_KEYS, *RUN_KEYS, "price"))
+    add_spec_arguments(parser, (*PLAN_KEYS, *RUN_KEYS, "price", "concurrency"))
     parser.add_argument("--qps", type=float, metavar="N", help="predict latencies at this rate")
     parser.add_argument("--all", action="store_true", help="list the slower layouts too")
     parser.add_argument(
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
     spec = spec_from(args)
     if args.out:
-        _check_folder(args.out)
+        check_folder(args.out)
     results = plan(
         spec, load_workload(spec), qps=args.qps, with_map=args.out is not None, say=to_stderr
     )
@@ -47,11 +47,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_folder(folder: Path) -> None:
+def check_folder(folder: Path) -> None:
     """A plan takes seconds to make again; a sweep's results, which have the same name, do not."""
-    from harness.results import RESULTS_FILE, read_results
+    from harness.results import RESULTS_FILE, stored_basis
 
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"--out {folder} is a file: give a folder")
-    if (folder / RESULTS_FILE).exists() and (basis := read_results(folder).basis) != "predicted":
+    if (folder / RESULTS_FILE).exists() and (basis := stored_basis(folder)) != "predicted":
         raise BadInput(f"--out {folder} holds {basis} results: give the plan another folder")

@@ -11,7 +11,7 @@ from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.models import config_of
 from harness.plan.costs.machines import machine_for
 from harness.plan.progress import reported
-from harness.plan.search.overrides import unplanned_groups
+from harness.plan.search.overrides import has_bounds, unplanned_groups
 from harness.plan.search.settings import Sizer
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
@@ -34,7 +34,7 @@ class PlannedLayout:
 
 def with_usual_length(spec: Spec) -> Spec:
     """A short run overstates Server and understates Offline, so GPUs get MLPerf's lengths."""
-    if spec.device == "cpu" or spec.min_duration_s or spec.min_queries:
+    if spec.device == "cpu" or spec.min_duration_s or spec.min_queries or spec.concurrency:
         return spec
     duration_s = OFFLINE_DURATION_S if spec.scenario == "offline" else OFFICIAL_DURATION_S
     return structs.replace(spec, min_duration_s=duration_s)
@@ -97,7 +97,7 @@ def plan_layout(
     if any(group.costs is None for group in untuned):
         note = f"{spec.model} cannot be planned, so {layout} has cautious default settings"
         return PlannedLayout(untuned, notes=(note,))
-    if workload is None and spec.device == "cpu" and not _has_bounds(spec):
+    if workload is None and spec.device == "cpu" and not (has_bounds(spec) or spec.concurrency):
         return PlannedLayout(untuned)  # nothing to tune for, and a small model should start at once
     devices = device_count(spec)
     if not spec.oversubscribe:
@@ -116,15 +116,14 @@ def plan_layout(
 def predict(
     spec: Spec, groups: tuple[WorkerGroup, ...], workload: Workload, qps: float
 ) -> LoadPoint:
-    """One run of workers that have costs. In Offline, `qps` is the rate expected."""
+    """One run of workers that have costs. In Offline, `qps` is the rate expected.
+
+    Of a trace, it replays as much as a live trial at that rate would.
+    """
     from harness.plan.search.runs import Runs
 
-    runs = Runs(spec, workload)
+    runs = Runs(spec, workload, whole_trace=False)
     return runs.point(runs.run(groups, qps))
-
-
-def _has_bounds(spec: Spec) -> bool:
-    return bool(spec.ttft_ms or spec.tpot_ms or spec.scenario == "interactive")
 
 
 def _context_of(spec: Spec) -> int | None:

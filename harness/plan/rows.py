@@ -2,16 +2,20 @@
 
 from msgspec import structs
 
+from harness.plan.checks import MAX_CONCURRENCY
 from harness.plan.costs.machines import Machine
-from harness.plan.explain.limits import limited_by, state_at
+from harness.plan.explain.limits import closed_loop_state, limited_by, state_at
+from harness.plan.search.admission_limits import with_admission
+from harness.plan.search.closed_loop import ClosedLoopSearch
 from harness.plan.search.error_range import at_edge
 from harness.plan.search.layout_search import LayoutSearch
-from harness.plan.search.runs import Groups, Runs
-from harness.plan.search.streaming import with_stream_interval
+from harness.plan.search.runs import Groups, Run, Runs
 from harness.results import LayoutResult, LoadPoint
 from splitserve.config.layout import Layout
 
+_CLEAR_OVERLOAD = 2.0
 _CURVE_LOADS = (0.3, 0.6, 0.9)
+_CURVE_CONCURRENCIES = tuple(2.0**power for power in range(-6, 3))
 
 
 def row_at_best_rate(search: LayoutSearch, layout: Layout) -> LayoutResult:
@@ -22,7 +26,7 @@ def row_at_best_rate(search: LayoutSearch, layout: Layout) -> LayoutResult:
     lighter = []
     if is_tuned and rate.qps and not runs.is_offline:
         lighter = [runs.run(rate.groups, load * rate.qps, short=True) for load in _CURVE_LOADS]
-    row = row_of(runs, search.sizer.machine, layout, point, limited_by(runs, rate, point))
+    row = _row(runs, search.sizer.machine, layout, point, limited_by(runs, rate, point))
     points = (*map(runs.point, lighter), point)
     return structs.replace(row, groups=_deployed(search, layout), points=points, tuned=is_tuned)
 
@@ -32,7 +36,7 @@ def row_at_rate(search: LayoutSearch, layout: Layout, qps: float) -> LayoutResul
     runs, machine, groups = search.runs, search.sizer.machine, search.rates[layout].groups
     is_tuned = layout in search.finalists
     run, fast, slow = (
-        runs.run(each, qps, short=not is_tuned)
+        _run_at(search, layout, each, qps)
         for each in (groups, *(at_edge(groups, edge) for edge in machine.edges))
     )
     point = _with_range(runs.point(run), runs.tokens_per_s(slow), runs.tokens_per_s(fast))
@@ -41,11 +45,31 @@ def row_at_rate(search: LayoutSearch, layout: Layout, qps: float) -> LayoutResul
         words += ", but not at the low end of the range"
     elif fast.valid and not run.valid:
         words += "; within its bounds at the high end of the range"
-    row = row_of(runs, machine, layout, point, words)
+    row = _row(runs, machine, layout, point, words)
     return structs.replace(row, groups=_deployed(search, layout), points=(point,), tuned=is_tuned)
 
 
-def row_of(
+def closed_loop_row(search: ClosedLoopSearch, layout: Layout, with_curve: bool) -> LayoutResult:
+    """The curve is of the same workers at other concurrencies."""
+    runs, machine, run = search.runs, search.sizer.machine, search.found[layout]
+    fast, slow = (
+        runs.tokens_per_s(runs.run_closed(at_edge(run.groups, edge), search.concurrency))
+        for edge in machine.edges
+    )
+    point = _with_range(runs.point(run), slow, fast)
+    shares = _CURVE_CONCURRENCIES if with_curve else (1,)
+    counts = {min(max(round(share * search.concurrency), 1), MAX_CONCURRENCY) for share in shares}
+    points = tuple(
+        point if count == search.concurrency else runs.point(runs.run_closed(run.groups, count))
+        for count in sorted(counts)
+    )
+    row = _row(runs, machine, layout, point, closed_loop_state(runs, run, point))
+    return structs.replace(
+        row, groups=with_admission(runs, run), points=points, tuned=layout not in search.untuned
+    )
+
+
+def _row(
     runs: Runs, machine: Machine, layout: Layout, point: LoadPoint, words: str
 ) -> LayoutResult:
     row = LayoutResult(
@@ -83,5 +107,18 @@ def _with_range(point: LoadPoint, low: float, high: float) -> LoadPoint:
 
 
 def _deployed(search: LayoutSearch, layout: Layout) -> Groups:
-    runs, rate = search.runs, search.rates[layout]
-    return with_stream_interval(runs.spec, rate.groups, runs.tokens_per_s(rate.run))
+    """Admission limits take simulations of their own, which only a tuned layout is worth."""
+    rate = search.rates[layout]
+    return with_admission(search.runs, rate) if layout in search.finalists else rate.groups
+
+
+def _run_at(search: LayoutSearch, layout: Layout, groups: Groups, qps: float) -> Run:
+    """An overload shows in a run no longer than the one that found the limit."""
+    runs, limit = search.runs, search.rates[layout].run
+    if qps > _CLEAR_OVERLOAD * limit.qps and limit.valid:
+        run = runs.run(groups, qps, length=len(limit.queries.arrivals_ms))
+    else:
+        run = runs.run(groups, qps, short=layout not in search.finalists)
+    # A short run can end before its queue has grown.
+    is_doubtful = run.valid and run.is_cut and qps > runs.most_qps(groups, run)
+    return runs.run(groups, qps) if is_doubtful else run

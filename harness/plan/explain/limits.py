@@ -25,6 +25,11 @@ def state_at(runs: Runs, run: Run, point: LoadPoint) -> str:
     return f"{missed(runs, point)}: {_cause(runs, run, broken_bound(run))}"
 
 
+def closed_loop_state(runs: Runs, run: Run, point: LoadPoint) -> str:
+    cause = _cause(runs, run, None)
+    return cause if run.valid else f"{missed(runs, point)}; {cause}"
+
+
 def missed(runs: Runs, point: LoadPoint) -> str:
     bounds = runs.bounds
     latencies = (

@@ -7,9 +7,11 @@ import numpy as np
 from msgspec import structs
 
 from harness.mlperf import rules
+from harness.plan.costs.calibration import Correction
 from harness.plan.costs.steady import tokens_a_step
 from harness.plan.parallel import in_parallel
 from harness.plan.search.candidates import complexity
+from harness.plan.search.error_range import at_edge
 from harness.plan.search.layout_search import LayoutSearch
 from harness.plan.search.pruning import most_promising
 from harness.plan.search.rate import light_qps
@@ -23,17 +25,22 @@ from splitserve.policy.step_costs import StepWork
 _MOST_STEPS = 8
 
 
-def nearest_bounds(runs: Runs, sizer: Sizer, layouts: Sequence[Layout]) -> list[str]:
-    """Nearest is by the product of the two bounds' factors. The advice has been simulated."""
+def nearest_bounds(
+    runs: Runs, sizer: Sizer, layouts: Sequence[Layout], edge: Correction | None = None
+) -> list[str]:
+    """Nearest is by the product of the two bounds' factors. The advice has been simulated.
+
+    With an `edge`, the bounds hold with step costs at that edge of the planner's error.
+    """
     asked = runs.bounds
     quickest = most_promising(
         layouts, lambda each: -_distance(asked, _idle_latencies(sizer, each)), lambda _: 1, 0, 0
     )
-    found = in_parallel(lambda layout: _loosened(runs, sizer, layout, short=True), quickest)
+    found = in_parallel(lambda layout: _loosened(runs, sizer, layout, edge, short=True), quickest)
     options = [(each, layout) for each, layout in zip(found, quickest, strict=True) if each]
     options.sort(key=lambda pair: (_distance(asked, pair[0].runs.bounds), complexity(pair[1])))
     for rough, layout in options:
-        search = _loosened(rough.runs, sizer, layout, short=False)
+        search = _loosened(rough.runs, sizer, layout, edge, short=False)
         if search and (rate := search.screen(layout)).qps and search.runs.bounds != asked:
             bounds = search.runs.bounds
             flags = [f"--ttft-ms {bounds.ttft_ms:g}"] * (bounds.ttft_ms > asked.ttft_ms)
@@ -61,7 +68,9 @@ def _idle_latencies(sizer: Sizer, layout: Layout) -> Bounds:
     )
 
 
-def _loosened(runs: Runs, sizer: Sizer, layout: Layout, *, short: bool) -> LayoutSearch | None:
+def _loosened(
+    runs: Runs, sizer: Sizer, layout: Layout, edge: Correction | None, *, short: bool
+) -> LayoutSearch | None:
     """Loosen the bound that is missed by more, until a nearly idle run passes.
 
     One at a time, because settings follow the bounds: those chosen for an impossible TPOT are bad
@@ -69,7 +78,7 @@ def _loosened(runs: Runs, sizer: Sizer, layout: Layout, *, short: bool) -> Layou
     """
     for _ in range(_MOST_STEPS):
         sizer = Sizer(runs.spec, sizer.machine, runs.workload)
-        groups = sizer.groups(layout)
+        groups = at_edge(sizer.groups(layout), edge or Correction())
         run = runs.run(groups, light_qps(groups, runs.shape), short=short)
         if run.valid:
             return LayoutSearch(runs, sizer)

@@ -1,6 +1,5 @@
 """What a reader should know about how a plan was made."""
 
-from deploy.backends import backend_of
 from harness.models import acceptance_of
 from harness.plan.costs.calibration import calibration_notes
 from harness.plan.costs.machines import Machine
@@ -27,9 +26,6 @@ def assumption_notes(spec: Spec, machine: Machine, workload: Workload) -> list[s
         notes.append("The plan assumes splitserve's routing; Dynamo's stock router may do worse.")
     if spec.oversubscribe and spec.device != "cpu":
         notes.append("Workers that share a GPU are predicted as if each had its own.")
-    backend = backend_of(spec)
-    if spec.device != "cpu" and backend.runs_model and backend.framework is None:
-        notes.append(f"GPU costs are TensorRT-LLM's, and {backend.title} is slower.")
     if spec.replicas > 1:
         notes.append(f"Every figure is of one of the {spec.replicas} replicas.")
     return notes
@@ -50,9 +46,9 @@ def streaming_notes(spec: Spec, best: LayoutResult) -> list[str]:
     ]
 
 
-def search_notes(num_layouts: int, num_listed: int, tuned: list[str]) -> list[str]:
-    notes = []
-    if len(tuned) < num_listed:
+def search_notes(rows: list[LayoutResult], num_layouts: int) -> list[str]:
+    notes, tuned, num_listed = [], [row.layout for row in rows if row.tuned], len(rows)
+    if len(tuned) < num_listed and not rows[0].concurrency:
         notes.append(
             f"Tuned, and simulated at full length: {', '.join(tuned)}. Other rows have first-guess "
             "settings and short runs; name a layout with --layout to tune it too."

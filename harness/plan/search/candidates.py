@@ -17,6 +17,12 @@ def kind_of(layout: Layout) -> Kind:
     return "aggregated" if layout.prefill is None else "hybrid" if layout.is_hybrid else "split"
 
 
+def by_kind(layouts: Sequence[Layout]) -> list[list[Layout]]:
+    """The kind that is dearest to simulate first, so that the cores finish together."""
+    kinds = ([layout for layout in layouts if kind_of(layout) == kind] for kind in reversed(KINDS))
+    return [kind for kind in kinds if kind]
+
+
 def family_of(layout: Layout) -> Family:
     """What layouts share that have the same workers in other numbers."""
     return tuple((pool.role, pool.suffix) for pool in layout.pools)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from harness.plan.parallel import in_parallel
 from harness.plan.progress import Progress
-from harness.plan.search.candidates import KINDS, complexity, kind_of, neighbours
+from harness.plan.search.candidates import by_kind, complexity, neighbours
 from harness.plan.search.error_range import RateRange, range_of
 from harness.plan.search.hybrids import NO_PROMPTS, as_split, local_share
 from harness.plan.search.pruning import Estimator, most_promising
@@ -65,11 +65,11 @@ class LayoutSearch:
     def try_roughly(self, layouts: Sequence[Layout], also: Sequence[Layout] = ()) -> None:
         """Only the likeliest few and `also`, in short runs and with no ranges."""
         in_parallel(self.screen, list(dict.fromkeys((*self._promising(layouts, 0), *also))))
-        in_parallel(lambda kind: self._leader(kind, with_rival=False), _by_kind(layouts))
+        in_parallel(lambda kind: self._leader(kind, with_rival=False), by_kind(layouts))
 
     def try_best(self, layouts: Sequence[Layout]) -> None:
         in_parallel(self.screen, self._promising(layouts, _SCREENING_WORK))
-        leaders = in_parallel(self._leader, _by_kind(layouts))
+        leaders = in_parallel(self._leader, by_kind(layouts))
         in_parallel(self.finish, [each for each in leaders if not self._is_redundant(each)])
         for layout in [each for each in self.rates if self._is_redundant(each)]:
             if layout not in self.finalists:
@@ -185,9 +185,3 @@ class LayoutSearch:
         affordable = int(_FINALISTS_WORK / work_of(self.rates[ranked[0]].run))
         room = max(min(affordable, _MOST_FINALISTS) - len(self.finalists), 0)
         return [each for each in dict.fromkeys(wanted) if each not in self.finalists][:room]
-
-
-def _by_kind(layouts: Sequence[Layout]) -> list[list[Layout]]:
-    """The dearest kind first, so that the cores finish together."""
-    kinds = ([layout for layout in layouts if kind_of(layout) == kind] for kind in reversed(KINDS))
-    return [kind for kind in kinds if kind]

@@ -32,6 +32,11 @@ def _merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def has_bounds(spec: Spec) -> bool:
+    """Whether the user asked for any, beyond the defaults."""
+    return bool(spec.ttft_ms or spec.tpot_ms or spec.scenario == "interactive")
+
+
 def hold_choices(spec: Spec) -> tuple[bool, ...]:
     """The values of `holds_first_token` that a split may have, the first guess first."""
     if spec.hold_first_token is not None:

@@ -4,34 +4,44 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from harness.plan.costs.steady import Shape, average_step_ms, steady_state, tokens_a_step
+from harness.plan.costs.steady import Floats, Shape, average_step_ms, steady_state, tokens_a_step
 from harness.plan.search.candidates import KINDS, family_of, kind_of
 from harness.plan.search.runs import Groups
-from harness.plan.search.token_budget import idle_prefill_ms
+from harness.plan.search.token_budget import idle_prefill_ms, without_transfer
 from splitserve.config.deployment import Bounds, WorkerGroup
 from splitserve.config.layout import Layout, Role
+
+Counts = NDArray[np.int64]
 
 _LOCAL_SHARES = np.linspace(0, 0.95, 20)  # of the prompts, that a hybrid's workers keep
 _FEWEST = 2  # of each kind
 
 
 class Estimator:
-    """Steady-state rates of many layouts. Each kind of worker is worked out once."""
+    """Steady-state rates with first-guess settings. Each kind of worker is worked out once."""
 
     def __init__(self, shape: Shape, bounds: Bounds | None) -> None:
         self._shape, self._bounds = shape, bounds
-        self._worker_qps: dict[tuple[object, ...], np.ndarray] = {}
+        self._worker_qps: dict[tuple[object, ...], Floats] = {}
 
     def qps(self, groups: Groups) -> float:
         """As `steady_qps`, but 0 where a long prompt is late even on an idle worker."""
+        counts = (np.array([group.pool.count]) for group in (groups[0], groups[-1]))
+        return float(self.qps_by_count(groups, *counts)[0])
+
+    def qps_by_count(self, groups: Groups, prefill_counts: Counts, counts: Counts) -> Floats:
+        """With other numbers of the same workers."""
         if self._bounds and self.idle_ttft_ms(groups) > self._bounds.ttft_ms:
-            return 0.0
-        generating = groups[-1].pool.count * self._rates(groups[-1], len(groups) > 1)
-        if len(groups) == 1:
-            return float(generating[0])
-        remote = groups[0].pool.count * self._rates(groups[0], False)[0]
-        return float(np.minimum(remote / (1 - _LOCAL_SHARES[: len(generating)]), generating).max())
+            return np.zeros(len(counts))
+        rates = np.outer(counts, self._rates(groups[-1], is_behind_prefill=len(groups) > 1))
+        if len(groups) > 1:
+            remote_qps = prefill_counts * self._rates(groups[0], is_behind_prefill=False)
+            rates = np.minimum(
+                rates, np.outer(remote_qps, 1 / (1 - _LOCAL_SHARES[: rates.shape[1]]))
+            )
+        return np.asarray(rates.max(axis=1))
 
     def closed_loop_qps(self, groups: Groups, concurrency: int) -> float:
         """Each client's cycle is one prefill, then the steps of an evenly shared batch."""
@@ -56,10 +66,11 @@ class Estimator:
             if group.costs and group.pool.role is not Role.DECODE
         )
 
-    def _rates(self, group: WorkerGroup, is_behind_prefill: bool) -> np.ndarray:
+    def _rates(self, group: WorkerGroup, is_behind_prefill: bool) -> Floats:
         """One worker's rate; for a hybrid's, at each share of prompts that it may keep."""
-        role, engine = group.pool.role, group.engine
-        key = (role, is_behind_prefill, group.costs, engine.max_num_tokens, engine.num_blocks)
+        assert group.costs is not None
+        role = group.pool.role
+        key = (role, group.pool.suffix, is_behind_prefill, without_transfer(group.costs))
         if key not in self._worker_qps:
             is_bound = self._bounds and role is not Role.PREFILL and self._shape.decodes
             tpot_ms = self._bounds.tpot_ms if self._bounds and is_bound else np.inf

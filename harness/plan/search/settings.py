@@ -7,13 +7,13 @@ import numpy as np
 from msgspec import structs
 
 from deploy.backends import backend_of
-from harness.models import acceptance_of, bounds_of
+from harness.models import acceptance_of, bounds_of, kv_dtype_of
 from harness.plan.costs.gpu_costs import TILE_ROWS
 from harness.plan.costs.machines import Machine
 from harness.plan.costs.steady import Shape, average_step_ms, tokens_a_step
 from harness.plan.search.kv_pool import BatchLimits, DoesNotFit, KvPool, block_size_of, kv_pool
 from harness.plan.search.overrides import USUAL_SEQ_LEN, hold_choices, overrides_for
-from harness.plan.search.token_budget import BUDGETS, best_budget
+from harness.plan.search.token_budget import BUDGETS, best_budget, without_transfer
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
@@ -51,12 +51,12 @@ class Sizer:
         groups = []
         for pool in layout.pools:
             costs = self.machine.costs(layout, pool, self.shape)
-            key = (pool.role, pool.shape(self.spec.device), costs)
+            key = (pool.role, pool.shape(self.spec.device), without_transfer(costs))
             if key not in self._first_guesses:
                 self._first_guesses[key] = self._first_guess(pool, costs)
             holds = pool is layout.decode and bool(layout.prefill) and hold_choices(self.spec)[0]
             guess = self._first_guesses[key]
-            groups.append(structs.replace(guess, pool=pool, holds_first_token=holds))
+            groups.append(structs.replace(guess, pool=pool, costs=costs, holds_first_token=holds))
         return tuple(groups)
 
     @cached_property
@@ -100,6 +100,8 @@ class Sizer:
     def _engine(self, pool: Pool, wanted: BatchLimits) -> EngineSettings:
         spec, limits = self.spec, self._allowed(pool, wanted)
         kv = self._kv_pool(pool, limits)
+        worker, num_kv_tokens = pool.shape(spec.device), kv.num_blocks * self.block_size
+        shares = self.machine.memory_shares(worker, num_kv_tokens, self.shape) or (None, None)
         return EngineSettings(
             max_batch_size=limits.max_batch_size,
             max_num_tokens=limits.max_num_tokens,
@@ -107,9 +109,11 @@ class Sizer:
             block_size=self.block_size,
             num_blocks=kv.num_blocks,
             kv_fraction=kv.fraction,
+            weights_share=shares[0],
+            kv_share=shares[1],
             scheduling=backend_of(spec).scheduling,
             stream_interval=spec.stream_interval or 1,
-            kv_dtype=spec.kv_dtype,
+            kv_dtype=spec.kv_dtype if spec.device == "cpu" else kv_dtype_of(spec),
             num_drafts=spec.num_drafts,
             acceptance=acceptance_of(spec),
             extra=overrides_for(spec, pool.role).engine,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import structs
 
 from harness.plan.costs.steady import Shape, average_step_ms, steady_state, tokens_a_step
 from splitserve.config.deployment import Bounds, WorkerGroup
@@ -16,6 +17,11 @@ BUDGETS = (
     *(1792, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 8192, 12288, 16384),
 )
 _NEAR_BEST = 0.99
+
+
+def without_transfer(costs: StepCosts) -> StepCosts:
+    """What workers of one shape share, whichever layout they are in."""
+    return structs.replace(costs, transfer_base_ms=0.0, transfer_token_ms=0.0)
 
 
 def idle_prefill_ms(costs: StepCosts, prompt: float, budget: int) -> float:

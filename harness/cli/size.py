@@ -1,0 +1,110 @@
+"""`splitserve size`: the cheapest fleet that serves a rate within the bounds."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from harness.cli.flags import PLAN_KEYS, RUN_KEYS, add_json_argument, add_spec_arguments, spec_from
+from harness.cli.plan import check_folder
+from splitserve.config.spec import Device
+from splitserve.errors import BadInput
+from splitserve.files import to_json
+
+if TYPE_CHECKING:
+    from harness.results import Sizing
+
+_MOST_SPARES = 1000
+_KEYS = [key for key in (*PLAN_KEYS, *RUN_KEYS) if key not in ("device", "oversubscribe")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--qps", type=float, required=True, metavar="N", help="the rate to serve")
+    parser.add_argument(
+        "--offer",
+        action="append",
+        required=True,
+        metavar="DEVICE:PRICE",
+        help="a kind of GPU, and the price of one for one hour, such as h100:2.50 (repeatable)",
+    )
+    parser.add_argument("--spare", type=int, default=0, metavar="N", help="replicas to add")
+    add_spec_arguments(parser, _KEYS)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, for deploy")
+    add_json_argument(parser)
+    parser.epilog = "--devices is the most in one replica, and --layout names the only candidates."
+
+
+def run(args: argparse.Namespace) -> int:
+    from harness.mlperf.progress import to_stderr
+    from harness.plan.progress import reported
+    from harness.plan.sizing import size_fleet
+    from harness.results import write_results
+
+    spec, prices = spec_from(args), _prices(args.offer)
+    if not 0 <= args.spare <= _MOST_SPARES:
+        raise BadInput(f"--spare {args.spare}: give a number of replicas from 0 to {_MOST_SPARES}")
+    if args.out:
+        check_folder(args.out)
+    with reported(to_stderr) as progress:
+        progress.subject = "sizing"
+        sizing = size_fleet(spec, args.qps, prices, args.spare, progress)
+    if args.out:
+        write_results(args.out, sizing)
+    if args.json:
+        print(to_json(sizing), end="")
+    else:
+        _print_sizing(sizing, spec.model)
+    if args.out and sizing.best:
+        print(f"Wrote {args.out}, which `splitserve deploy --from` takes", file=sys.stderr)
+    return 0
+
+
+def _prices(offers: list[str]) -> dict[Device, float]:
+    devices: dict[str, Device] = {name: name for name in get_args(Device)}
+    prices: dict[Device, float] = {}
+    for offer in offers:
+        name, _, text = offer.partition(":")
+        device = devices.get(name.strip().lower())
+        if device is None:
+            raise BadInput(f"--offer {offer!r}: the device must be one of {', '.join(devices)}")
+        if device in prices:
+            raise BadInput(f"--offer {offer!r}: {device} is offered twice; keep the lower price")
+        try:
+            prices[device] = float(text)
+        except ValueError:
+            raise BadInput(
+                f"--offer {offer!r}: write it with a price, like {device}:2.50"
+            ) from None
+        if not 1e-6 <= prices[device] <= 1e9:
+            raise BadInput(f"--offer {offer!r}: give a price from 0.000001 to 1e9")
+    return prices
+
+
+def _print_sizing(sizing: "Sizing", model: str) -> None:
+    from harness.cli.tables import number, print_page
+
+    offers, bounds = sizing.offers, sizing.bounds
+    columns = {
+        "device": [str(each.device) for each in offers],
+        "price": [f"{each.price:,.2f}" for each in offers],
+        "layout": [each.layout or "" for each in offers],
+        "replicas": [str(each.replicas or "") for each in offers],
+        "GPUs": [str(each.devices or "") for each in offers],
+        "queries/s": [number(each.qps) for each in offers],
+        "an hour": [
+            f"{each.price_per_hour:,.2f}" if each.price_per_hour else "" for each in offers
+        ],
+        "per Mtok": [number(each.cost_per_million_tokens) for each in offers],
+        "not split": [
+            f"{each.aggregated.replicas} x {each.aggregated.layout}" if each.aggregated else ""
+            for each in offers
+        ],
+        "saving": ["" if each.saving is None else f"{each.saving:.0%}" for each in offers],
+        "why none": [each.error or "" for each in offers],
+    }
+    heading = (
+        f"Predicted: {model} at {sizing.qps:g} queries/s, "
+        f"p{bounds.percentile:g} TTFT {bounds.ttft_ms:,g} ms and TPOT {bounds.tpot_ms:,g} ms"
+    )
+    key = "Queries/s is at the low end of the planner's range, and leaves out the spares."
+    print_page(heading, columns, key * bool(sizing.best), [sizing.verdict], sizing.notes)

@@ -1,0 +1,78 @@
+"""Which layout to prefer, given each one's range. Rows here all meet the bounds that count."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from harness.plan.search.hybrids import as_split
+from harness.results import LayoutResult
+from splitserve.config.layout import parse_layout
+
+_TIE = 1.01  # the rate searches cannot tell closer figures apart
+
+
+class Upset(NamedTuple):
+    """A place in the range where another layout beats the preferred one."""
+
+    where: str
+    layout: str
+    tokens_per_s: float
+    against: float
+
+
+def low_end(row: LayoutResult) -> float:
+    return row.tokens_per_s_low or 0.0
+
+
+def high_end(row: LayoutResult) -> float:
+    return row.tokens_per_s_high or 0.0
+
+
+def best_first(rows: Sequence[LayoutResult], error: float) -> list[LayoutResult]:
+    """From rows in order of rate. Among those too close to call, the best low end goes first."""
+    least = (1 - error) * rows[0].tokens_per_s if rows else 0.0
+    close = [row for row in rows if row.tokens_per_s >= least]
+    best = max(_distinct(close), key=low_end, default=None)
+    if best is None:
+        return list(rows)
+    others = (structs.replace(row, too_close_to_call=True) for row in close if row is not best)
+    return [best, *others, *rows[len(close) :]]
+
+
+def upsets(ranked: Sequence[LayoutResult]) -> list[Upset]:
+    figures: dict[str, Callable[[LayoutResult], float]] = {
+        "at the low end": low_end,
+        "in the middle": lambda row: row.tokens_per_s,
+        "at the high end": high_end,
+    }
+    found = []
+    for where, figure in figures.items():
+        leader = max(_distinct(ranked), key=figure, default=None)
+        if leader and figure(leader) > _TIE * figure(ranked[0]):
+            found.append(Upset(where, leader.layout, figure(leader), figure(ranked[0])))
+    return found
+
+
+def contenders(ranked: Sequence[LayoutResult]) -> tuple[str, ...]:
+    """The first layout and those that beat it somewhere in the range; nothing if none does."""
+    names = [upset.layout for upset in upsets(ranked)]
+    return tuple(dict.fromkeys((ranked[0].layout, *names))) if names else ()
+
+
+def _distinct(rows: Sequence[LayoutResult]) -> list[LayoutResult]:
+    """The tuned rows, without any hybrid that only ties with the split of the same workers."""
+    tuned = {parse_layout(row.layout): row for row in rows if row.tuned}
+
+    def ties(hybrid: LayoutResult, split: LayoutResult | None) -> bool:
+        return (
+            split is not None
+            and hybrid.tokens_per_s <= _TIE * split.tokens_per_s
+            and low_end(hybrid) <= _TIE * low_end(split)
+        )
+
+    return [
+        row
+        for layout, row in tuned.items()
+        if not (layout.is_hybrid and ties(row, tuned.get(as_split(layout))))
+    ]
