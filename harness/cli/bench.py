@@ -1,10 +1,13 @@
-"""`splitserve bench`: LoadGen against any OpenAI-compatible endpoint."""
+"""`splitserve bench`: measure any OpenAI-compatible endpoint."""
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
+from rich.console import Console
+from rich.table import Column, Table
 
 from harness.cli.flags import (
     BOUND_KEYS,
@@ -17,12 +20,16 @@ from harness.cli.flags import (
 )
 from harness.mlperf.api_key import KEY_VARIABLES
 from harness.mlperf.external import connect_external
+from harness.mlperf.listing import ROUTE_PATHS
 from harness.mlperf.logs import Summary, read_summary
 from harness.mlperf.progress import to_stderr
 from harness.mlperf.records import Performance
+from harness.mlperf.rules import check_closed_loop
 from harness.mlperf.trial import DEFAULT_MAX_STREAMS, TrialOptions
 from harness.mlperf.user_conf import with_user_conf
-from harness.sweep.bench import bench
+from harness.report import BENCH_PAGE_FILE
+from harness.report.bench_page import trial_table
+from harness.sweep.bench import Loads, bench
 from harness.sweep.budget import parse_budget
 from harness.workload.load import load_workload
 from splitserve.errors import BadInput
@@ -33,6 +40,19 @@ def positive(text: str) -> float:
     if not (math.isfinite(number := float(text)) and 1e-6 <= number <= 1e9):
         raise argparse.ArgumentTypeError(f"{text} is not a number from 0.000001 to 1,000,000,000")
     return number
+
+
+def _whole(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def _list_of(convert: Callable[[str], float]) -> Callable[[str], list[float]]:
+    def numbers(text: str) -> list[float]:
+        return [convert(part) for part in text.split(",")]
+
+    return numbers
 
 
 def add_endpoint_arguments(parser: argparse.ArgumentParser, max_streams: int | None) -> None:
@@ -55,17 +75,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--url", help="the endpoint, such as http://127.0.0.1:8000")
     source.add_argument("--log", type=Path, help="run nothing: read a summary or detail log")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the logs go")
-    rate = parser.add_mutually_exclusive_group()
-    rate.add_argument(
-        "--qps", type=positive, metavar="N", help="one run at this rate; without it, a search"
+    load = parser.add_mutually_exclusive_group()
+    load.add_argument(
+        "--qps",
+        type=_list_of(positive),
+        action="extend",
+        metavar="N[,N...]",
+        help="one run at each rate; with neither this nor --concurrency, a search",
     )
-    rate.add_argument("--start-qps", type=positive, metavar="N", help="the search's first rate")
+    load.add_argument(
+        "--concurrency",
+        type=_list_of(_whole),
+        action="extend",
+        metavar="N[,N...]",
+        help="one closed-loop run with each number of requests in flight",
+    )
+    load.add_argument("--start-qps", type=positive, metavar="N", help="the search's first rate")
+    parser.add_argument(
+        "--route",
+        choices=tuple(ROUTE_PATHS),
+        help="the route to call (default: the URL's, or completions; the other if that is absent)",
+    )
     parser.add_argument(
         "--user-conf", type=Path, metavar="FILE", help="take the rate, length and bounds from it"
     )
     add_endpoint_arguments(parser, DEFAULT_MAX_STREAMS)
-    keys = (*MODEL_KEYS, *WORKLOAD_KEYS, *BOUND_KEYS, *RUN_KEYS)
-    add_spec_arguments(parser, (*keys, "budget", "precision", "max_seq_len", "backend"))
+    keys: tuple[str, ...] = (*MODEL_KEYS, *WORKLOAD_KEYS, *BOUND_KEYS, *RUN_KEYS)
+    keys += ("budget", "precision", "max_seq_len", "backend", "served_model_name")
+    add_spec_arguments(parser, [key for key in keys if key != "concurrency"])
     add_json_argument(parser)
 
 
@@ -74,12 +111,19 @@ def run(args: argparse.Namespace) -> int:
         return _show_log(read_summary(args.log), args.json)
     if args.out is None:
         raise BadInput("give a folder for the logs with --out")
-    spec, qps = spec_from(args), args.qps
+    spec = spec_from(args)
     parse_budget(spec.budget)
-    endpoint, spec = connect_external(args.url, spec, args.served_model, None, to_stderr)
+    rates, concurrencies = args.qps or [], args.concurrency or []
+    if spec.concurrency and not (rates or concurrencies or args.start_qps):
+        concurrencies = [spec.concurrency]
+    for count in concurrencies:
+        check_closed_loop(structs.replace(spec, concurrency=count))
+    spec = structs.replace(spec, concurrency=None)
+    endpoint, spec = connect_external(args.url, spec, args.served_model, args.route, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
-        qps = qps or (None if args.start_qps else conf_qps)
+        if conf_qps and not (rates or concurrencies or args.start_qps):
+            rates = [conf_qps]
     workload = load_workload(spec)
     for note in workload.notes:
         to_stderr(note)
@@ -88,31 +132,34 @@ def run(args: argparse.Namespace) -> int:
         stall_s=args.stall_s,
         waits_when_busy=spec.scenario == "offline",
     )
-    result = bench(
-        endpoint,
-        spec,
-        workload,
-        args.out,
-        qps=qps,
-        start_qps=args.start_qps,
-        options=options,
-        say=to_stderr,
-    )
-    print(to_json(result) if args.json else _in_words(result, args.out), end="")
+    loads = Loads(rates=rates, concurrencies=concurrencies, start_qps=args.start_qps)
+    result = bench(endpoint, spec, workload, args.out, loads, options, to_stderr)
+    if args.json:
+        print(to_json(result), end="")
+    else:
+        _print_result(result, args.out)
     if not result.valid:
         to_stderr(f"splitserve: no valid result: {result.reason}")
     return 0 if result.valid else 2 if result.outcome == "refused" else 1
 
 
-def _in_words(result: Performance, folder: Path) -> str:
-    is_broken = result.outcome in ("failed", "refused")
-    word = "VALID" if result.valid else "FAILED" if is_broken else "INVALID"
-    lines = [f"{word} ({result.basis}, {result.spec.scenario}): {result.reason}"]
-    if not is_broken:
+def _print_result(result: Performance, folder: Path) -> None:
+    word = "VALID" if result.valid else "INVALID" if result.has_figures else "FAILED"
+    scenario = "closed loop" if result.concurrency else result.spec.scenario
+    lines = [f"{word} ({result.basis}, {scenario}): {result.reason}"]
+    if result.has_figures:
         lines.append(_rates(result.tokens_per_s, result.qps))
         lines += _latency("TTFT", result.ttft_mean_ms, result.ttft_p99_ms)
         lines += _latency("TPOT", result.tpot_mean_ms, result.tpot_p99_ms)
-    return "\n".join([*lines, *result.notes, f"Logs: {folder / result.logs}", ""])
+    print("\n".join(lines), end="\n\n")
+    header, *rows = trial_table(result.trials)
+    table = Table(*(Column(title, justify="right") for title in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    # Figures are never cut or wrapped: on a narrow terminal the lines run over.
+    Console(width=1000, markup=False, highlight=False).print(table)
+    where = f"Logs: {folder / result.logs}. Table and curves: {folder / BENCH_PAGE_FILE}"
+    print("\n".join(["", *result.notes, where]))
 
 
 def _show_log(summary: Summary, as_json: bool) -> int:

@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fresh", action="store_true", help="set the folder's earlier trials aside, and start anew"
     )
-    add_spec_arguments(parser, (*DEPLOYMENT_KEYS, *RUN_KEYS, "budget", "precision", "price"))
+    add_spec_arguments(
+        parser, (*DEPLOYMENT_KEYS, *RUN_KEYS, "concurrency", "budget", "precision", "price")
+    )
     add_json_argument(parser)
 
 

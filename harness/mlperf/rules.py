@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from harness.models import PRESETS
 from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
 
 if TYPE_CHECKING:
     from harness.workload.workload import Workload
@@ -23,6 +24,7 @@ DEFAULT_DURATION_S = 60.0  # of a run that is not one of MLPerf's benchmarks
 OFFLINE_SLACK = 1.1  # LoadGen issues this much more than the expected rate would finish
 SCHEDULE_SEED = 16159082839903944936  # from mlperf.conf in LoadGen 6.0.17
 MAX_QUERIES = 10_000_000
+MAX_STREAMS = 16384  # each takes a local port
 _RISK = 0.01
 _FEWEST_OFFLINE_SAMPLES = 32
 _QUERIES_A_CLIENT, _FEWEST_CLOSED_LOOP_QUERIES = 10, 20
@@ -70,6 +72,15 @@ def percentile_of(values: Sequence[float] | NDArray[np.float64], percentile: flo
     """LoadGen's percentile, which does not interpolate."""
     rank = int(len(values) * (percentile / 100))
     return float(np.partition(np.asarray(values), rank)[rank])
+
+
+def check_closed_loop(spec: Spec) -> None:
+    if spec.concurrency and spec.scenario == "offline":
+        raise BadInput(
+            "--concurrency is a closed loop, and Offline sends every query at once: leave one out"
+        )
+    if (spec.concurrency or 0) > MAX_STREAMS:
+        raise BadInput(f"--concurrency {spec.concurrency} is over the limit of {MAX_STREAMS:,}")
 
 
 def closed_loop_queries(spec: Spec) -> int:

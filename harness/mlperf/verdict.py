@@ -49,6 +49,7 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     goodput_qps: float | None = None
     steady_goodput_qps: float | None = None
     prefix_caching: bool = False
+    process_died: bool = False  # one of the layout's, which made the trial fail
 
     @property
     def has_figures(self) -> bool:

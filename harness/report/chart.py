@@ -1,9 +1,14 @@
 """What a line chart draws, in the data's own units."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from harness.report.axis import Axis
+from harness.results import LoadPoint
 from splitserve.config.deployment import Basis
+
+Point = TypeVar("Point", bound=LoadPoint)
 
 
 @dataclass(frozen=True)
@@ -40,3 +45,12 @@ class Chart:
     series: list[Series]
     rules: list[Rule]
     bases: list[Basis]
+
+
+def offered_load(point: LoadPoint) -> float:
+    """The requests in flight of a closed loop; otherwise the rate."""
+    return point.concurrency or point.qps
+
+
+def by_load(points: Iterable[Point]) -> list[Point]:
+    return sorted(points, key=offered_load)

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from harness.mlperf.records import Performance
+from harness.report.chart import by_load
 from harness.results import LayoutResult, LoadPoint, MapCell, Results, Stages
 
 _POINT = tuple(name for name in LoadPoint.__struct_fields__ if name != "stages")
@@ -17,18 +19,38 @@ _LAYOUT = (
     "too_close_to_call",
     "limited_by",
     "error",
+    "tuned",
 )
-_PREDICTED = ("qps", "tokens_per_s", "ttft_p99_ms", "tpot_p99_ms")
+_PREDICTED = (
+    "qps",
+    "tokens_per_s",
+    "ttft_p99_ms",
+    "tpot_p99_ms",
+    "tokens_per_s_low",
+    "tokens_per_s_high",
+)
+_CONFIRMED = ("valid", "qps", "tokens_per_s")
+_TRIAL = (
+    *("valid", "outcome", "concurrency", "qps", "goodput_qps", "steady_goodput_qps"),
+    *("tokens_per_s", "tokens_per_s_per_user", "num_queries", "num_refused"),
+    *(
+        f"{metric}_{statistic}_ms"
+        for metric in ("ttft", "tpot", "latency")
+        for statistic in ("mean", "median", "p90", "p99")
+    ),
+    "reason",
+)
 # Where commas are decimal marks, a spreadsheet starts a new cell at a semicolon, quoted or not.
 _FORMULA = re.compile(r"(^|;)(?=[ \"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 def csv_tables(results: Results) -> dict[str, str]:
     """Each file's text by its name. One without rows is there too, to replace an older one."""
-    predicted = [f"predicted_{name}" for name in _PREDICTED]
+    beside = [f"predicted_{name}" for name in _PREDICTED]
+    beside += [f"confirmed_{name}" for name in _CONFIRMED]
     return {
         "layouts.csv": _table(
-            ["layout", "basis", "best", *_POINT, *_STAGES, *_LAYOUT, *predicted],
+            ["layout", "basis", "best", *_POINT, *_STAGES, *_LAYOUT, *beside],
             (_layout_row(each, results) for each in results.layouts),
         ),
         "points.csv": _table(
@@ -36,7 +58,7 @@ def csv_tables(results: Results) -> dict[str, str]:
             (
                 [each.layout, each.basis, *_point_cells(point)]
                 for each in results.layouts
-                for point in sorted(each.points, key=lambda point: point.qps)
+                for point in by_load(each.points)
             ),
         ),
         "winner_map.csv": _table(
@@ -44,6 +66,11 @@ def csv_tables(results: Results) -> dict[str, str]:
             (["predicted", *_cells(c, MapCell.__struct_fields__)] for c in results.winner_map),
         ),
     }
+
+
+def bench_csv(result: Performance) -> str:
+    rows = ([result.basis, *_cells(each, _TRIAL)] for each in by_load(result.trials))
+    return _table(["basis", *_TRIAL], rows)
 
 
 def _layout_row(result: LayoutResult, results: Results) -> list[object]:
@@ -54,6 +81,7 @@ def _layout_row(result: LayoutResult, results: Results) -> list[object]:
         *_point_cells(result),
         *_cells(result, _LAYOUT),
         *_cells(result.predicted, _PREDICTED),
+        *_cells(result.confirmed, _CONFIRMED),
     ]
 
 

@@ -29,10 +29,15 @@ class Entry:
         return kind_of(self.layout)
 
     @property
+    def has_rate(self) -> bool:
+        """A closed loop's tokens/s holds whether or not it keeps the bounds."""
+        return self.result.valid or bool(self.result.concurrency and self.result.tokens_per_s)
+
+    @property
     def in_words(self) -> str:
         return " and ".join(
             counted(pool.count, f"{pool.role} worker")
-            + (f" of {pool.tp} devices" if pool.tp > 1 else "")
+            + (f" of {size} devices" if (size := pool.num_devices // pool.count) > 1 else "")
             for pool in self.layout.pools
         )
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from harness.report.axis import Axis, linear_axis, log_axis
-from harness.report.chart import Chart, Mark, Rule, Series
+from harness.report.chart import Chart, Mark, Rule, Series, by_load, offered_load
 from harness.report.entries import Entry, bases_of, leaders
-from harness.report.wording import duration, number
+from harness.report.wording import duration, load
 from harness.results import LoadPoint
 from splitserve.config.deployment import Bounds
 
@@ -32,6 +32,7 @@ def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
     drawn = [each for each in entries if any(_marks(each, m, bounds) for m in _METRICS)]
     curves = [each for each in drawn if each.is_best or len(each.result.points) > 1]
     shown = leaders(curves if len(curves) > 1 else drawn, _MOST_SERIES)  # a lone point says little
+    is_closed_loop = any(each.result.concurrency for each in shown)
     charts = []
     for metric, title in _METRICS.items():
         series = [
@@ -42,9 +43,11 @@ def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
             bound_ms = bounds.ttft_ms if metric == "ttft" else bounds.tpot_ms
             chart = Chart(
                 title=f"{title}, p{bounds.percentile:g}, ms",
-                x_title="queries/s offered",
-                x=linear_axis(max(rates), least=min(rates) if _is_narrow(rates) else 0),
-                y=_latency_axis(series, bound_ms),
+                x_title="requests in flight" if is_closed_loop else "queries/s offered",
+                x=linear_axis(
+                    max(rates), least=min(rates) if _is_narrow(rates) else 0, whole=is_closed_loop
+                ),
+                y=latency_axis(series, bound_ms),
                 series=series,
                 rules=[Rule(bound_ms, f"bound: {duration(bound_ms)}", "bound")],
                 bases=bases_of(shown),
@@ -64,14 +67,14 @@ def _styles(entries: Sequence[Entry]) -> list[str]:
 
 def _marks(entry: Entry, metric: Metric, bounds: Bounds) -> list[Mark]:
     marks = []
-    for point in sorted(entry.result.points or [entry.result], key=lambda point: point.qps):
+    for point in by_load(entry.result.points or [entry.result]):
         value = latency_ms(point, metric, bounds)
         if value is not None and 0 < value < math.inf and 0 < point.qps < math.inf:
             tip = (
-                f"{entry.name} at {number(point.qps)} queries/s: {duration(value)}, "
+                f"{entry.name} {load(point)}: {duration(value)}, "
                 f"{'valid' if point.valid else 'not valid'} ({entry.result.basis})"
             )
-            marks.append(Mark(point.qps, value, tip, point.valid))
+            marks.append(Mark(offered_load(point), value, tip, point.valid))
     return marks
 
 
@@ -80,9 +83,9 @@ def _is_narrow(rates: list[float]) -> bool:
     return max(rates) / 2 < min(rates) < 0.99 * max(rates)
 
 
-def _latency_axis(series: list[Series], bound_ms: float) -> Axis:
+def latency_axis(series: list[Series], bound_ms: float) -> Axis:
     """It holds the bound, and at least each layout's quickest run."""
-    latencies = [[mark.y for mark in each.marks] for each in series if each.marks]
+    latencies = [[max(mark.y, 1e-3) for mark in each.marks] for each in series if each.marks]
     ceiling = max(_SHOWN_BOUNDS * bound_ms, *map(min, latencies))
     greatest = max(1.15 * bound_ms, min(ceiling, max(map(max, latencies))))
     least = min(bound_ms, *map(min, latencies))

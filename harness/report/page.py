@@ -8,6 +8,7 @@ from harness.report import summary, throughput, wording
 from harness.report.entries import bases_of, entries_of, first_of_each_kind
 from harness.report.latency import latency_charts, latency_ms
 from harness.report.stages import timelines
+from harness.report.tradeoff import tradeoff_chart
 from harness.report.winner_map import grid_of
 from harness.results import Results
 
@@ -20,20 +21,21 @@ def render_page(results: Results) -> str:
     offline = results.spec.scenario == "offline"
     compared = [e for e in entries if e.result.predicted and e.result.basis != "predicted"]
     return (
-        _environment()
+        environment()
         .get_template("page.html")
         .render(
             results=results,
             entries=entries,
             offline=offline,
             title=summary.title_of(results, entries),
-            conditions=summary.conditions_of(results),
+            conditions=summary.conditions_of(results.spec, results.bounds),
             tiles=summary.tiles_of(results, entries),
-            contenders=first_of_each_kind(entries),
+            kind_leaders=first_of_each_kind(entries),
             given_keys=summary.given_keys(results.spec),
             rules=rules,
             curve=throughput.split_curve(entries, rules),
             ranking=throughput.ranking(entries, rules),
+            tradeoff=tradeoff_chart(entries, "core" if results.spec.device == "cpu" else "GPU"),
             latency_charts=[] if offline else latency_charts(entries, results.bounds),
             timelines=timelines(entries),
             compared=[each for each in compared if each.result.tokens_per_s > 0],
@@ -42,20 +44,21 @@ def render_page(results: Results) -> str:
     )
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
+    templates.filters |= {
         "bases": bases_of,
         "change": wording.change,
         "counted": wording.counted,
         "duration": wording.duration,
         "latency_ms": latency_ms,
         "number": wording.number,
+        "rate_range": wording.rate_range,
     }
-    return environment
+    return templates

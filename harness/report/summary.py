@@ -7,8 +7,17 @@ import msgspec
 
 from harness.models import PRESETS
 from harness.report.entries import Entry, best_of
-from harness.report.wording import change, counted, duration, number, without_folders
+from harness.report.wording import (
+    change,
+    counted,
+    duration,
+    load,
+    number,
+    rate_range,
+    without_folders,
+)
 from harness.results import Results
+from splitserve.config.deployment import Bounds
 from splitserve.config.spec import Spec
 
 # Addresses may hold passwords, and none of these changes a result.
@@ -30,11 +39,11 @@ def title_of(results: Results, entries: Sequence[Entry]) -> str:
     return f"{without_folders(spec.model)} on {machine}"
 
 
-def conditions_of(results: Results) -> list[str]:
-    spec, bounds = results.spec, results.bounds
+def conditions_of(spec: Spec, bounds: Bounds) -> list[str]:
     preset = PRESETS.get(spec.model)
     workload = spec.workload or (preset.workload if preset else "sample")
-    conditions = [f"{spec.scenario.capitalize()} scenario", f"workload {without_folders(workload)}"]
+    arrivals = "Closed loop" if spec.concurrency else f"{spec.scenario.capitalize()} scenario"
+    conditions = [arrivals, f"workload {without_folders(workload)}"]
     if spec.scenario == "offline":
         return [*conditions, "no latency bounds"]
     return [
@@ -49,10 +58,19 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
     if best is None:
         return []
     result = best.result
+    spread = f"; range {text}" if (text := rate_range(result)) else ""
     tiles = [
         Tile(best.name, best.in_words),
-        Tile(number(result.tokens_per_s), f"tokens/s, with {number(result.qps)} queries/s offered"),
+        Tile(number(result.tokens_per_s), f"tokens/s {load(result)}{spread}"),
     ]
+    if result.concurrency:
+        tiles.append(Tile(number(result.tokens_per_s_per_user), "tokens/s for the median user"))
+    if confirmed := result.confirmed:
+        caption = "as deployed, with admission on"
+        if confirmed.valid:
+            tiles.append(Tile(number(confirmed.tokens_per_s), f"tokens/s confirmed {caption}"))
+        else:
+            tiles.append(Tile("Not confirmed", caption))
     is_aggregated = best.kind == "aggregated"
     rival = best_of(entries, "split", "hybrid") if is_aggregated else best_of(entries, "aggregated")
     if rival:

@@ -35,9 +35,10 @@ def reference_rules(entries: Sequence[Entry], published: Published | None) -> li
 
 def ranking(entries: Sequence[Entry], rules: list[Rule]) -> Ranking | None:
     shown = leaders(entries, _MOST_BARS)
-    rates = [each.result.tokens_per_s for each in shown if _has_rate(each)]
+    rates = [each.result.tokens_per_s for each in shown if _is_drawable(each)]
     if not rates:
         return None
+    rates += [high for each in shown if (high := each.result.tokens_per_s_high) and high < math.inf]
     return Ranking(shown, Axis(0, max(rates + [rule.value for rule in rules]), ()), rules)
 
 
@@ -45,7 +46,7 @@ def split_curve(entries: Sequence[Entry], rules: list[Rule]) -> Chart | None:
     """Of each kind, the best valid layout for each number of devices that only prefill."""
     best: dict[tuple[str, int], Entry] = {}
     for each in entries:
-        if each.result.valid and _has_rate(each):
+        if each.has_rate and _is_drawable(each):
             prefill = each.layout.prefill
             best.setdefault((each.kind, prefill.num_devices if prefill else 0), each)
     sizes = {size for _, size in best}
@@ -70,7 +71,7 @@ def split_curve(entries: Sequence[Entry], rules: list[Rule]) -> Chart | None:
     )
 
 
-def _has_rate(entry: Entry) -> bool:
+def _is_drawable(entry: Entry) -> bool:
     return 0 < entry.result.tokens_per_s < math.inf
 
 

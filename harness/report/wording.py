@@ -3,6 +3,8 @@
 import math
 from pathlib import PurePath
 
+from harness.results import LoadPoint
+
 MISSING = "\u2013"
 MINUS = "\u2212"
 
@@ -31,6 +33,19 @@ def change(value: float, reference: float) -> str:
         return "0%"
     digits = 1 if abs(percent) < 9.95 else 0
     return f"{'+' if percent > 0 else MINUS}{abs(percent):,.{digits}f}%"
+
+
+def load(point: LoadPoint) -> str:
+    if point.concurrency:
+        return f"with {point.concurrency:,} in flight"
+    return f"at {number(point.qps)} queries/s"
+
+
+def rate_range(point: LoadPoint | None) -> str:
+    """Of a prediction's tokens/s; empty if it has none."""
+    if point is None or point.tokens_per_s_low is None or point.tokens_per_s_high is None:
+        return ""
+    return f"{number(point.tokens_per_s_low)} to {number(point.tokens_per_s_high)}"
 
 
 def counted(count: int, noun: str) -> str:

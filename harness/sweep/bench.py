@@ -1,30 +1,47 @@
-"""One trial, or one search, against an endpoint that someone else runs."""
+"""Trials against an endpoint that someone else runs: at given loads, or in a search."""
 
 import shutil
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from time import monotonic
 
-from harness.mlperf.endpoint import Endpoint
+from msgspec import structs
+
+from harness.mlperf.endpoint import Endpoint, has_prefix_cache
 from harness.mlperf.job import USER_CONF
 from harness.mlperf.logs import DETAIL_FILE, SUMMARY_FILE
 from harness.mlperf.progress import Say
 from harness.mlperf.records import Performance, TrialFolders, locked_folder
 from harness.mlperf.trial import TrialOptions
+from harness.mlperf.verdict import Trial
+from harness.report import write_bench_report
 from harness.sweep.budget import format_duration, parse_budget, trial_seconds
-from harness.sweep.rate_search import (
-    Deadline,
-    OutOfTime,
-    RateSearch,
-    SearchResult,
-    attempts_on,
-    record_performance,
-    unofficial_note,
-)
-from harness.sweep.search import StopReason
+from harness.sweep.deadline import BudgetClock, Deadline, OutOfTime
+from harness.sweep.performance import record_performance, unofficial_note
+from harness.sweep.rate_search import RateSearch, trials_against
+from harness.sweep.search import SearchResult, StopReason
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
+
+_MOST_PROBE_TOKENS = 1024
+_REPEATS_NOTE = (
+    "The workload's own prompts are sent again in every run, so a prefix cache would flatter "
+    "these figures. A probe found none; lengths such as --workload 200:50 never repeat."
+)
+_CHAT_NOTE = (
+    "On the chat route each prompt is sent as the text of one user message, and the server's "
+    "chat template adds a few tokens to it."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loads:
+    """One run for each rate or concurrency. With neither, a search."""
+
+    rates: Sequence[float] = ()
+    concurrencies: Sequence[int] = ()
+    start_qps: float | None = None
 
 
 def bench(
@@ -32,45 +49,66 @@ def bench(
     spec: Spec,
     workload: Workload,
     folder: Path,
-    *,
-    qps: float | None,
-    start_qps: float | None,
+    loads: Loads,
     options: TrialOptions,
     say: Say,
 ) -> Performance:
     """Earlier trials in the folder are kept but not used, since the endpoint may have changed."""
-    budget_s = parse_budget(spec.budget)
-    end_s = monotonic() + budget_s
+    budget_s, clock = parse_budget(spec.budget), BudgetClock()
+    is_search = not (loads.rates or loads.concurrencies)
     with locked_folder(folder):
+        notes = [_CHAT_NOTE] if endpoint.is_chat else []
+        if workload.prompts is not None:
+            if has_prefix_cache(endpoint, min(int(workload.prompt_lens.max()), _MOST_PROBE_TOKENS)):
+                endpoint = structs.replace(endpoint, caches_prefixes=True)
+            else:
+                notes.append(_REPEATS_NOTE)
         search = RateSearch(
             spec=spec,
             workload=workload,
             folders=TrialFolders(folder),
-            attempt=attempts_on(endpoint, workload),
-            options=replace(options, stops_early=qps is None),
-            deadline=Deadline(end_s, end_s, end_s),
+            run_trial=trials_against(endpoint, workload),
+            options=replace(options, stops_early=is_search),
+            deadline=Deadline(clock, budget_s, budget_s, budget_s),
             say=say,
         )
-        found = _once(search, qps, budget_s) if qps else search.run([], start_qps)
-        if not found.trials:
-            raise RunFailed(f"no trial fits in a budget of {format_duration(budget_s)}")
-        notes = unofficial_note(spec, workload)
+        found = search.run([], loads.start_qps) if is_search else _run_each(search, loads)
+        if (shown := found.shown) is None:
+            budget = format_duration(budget_s)
+            if is_search:
+                raise RunFailed(f"no trial fits in a budget of {budget}")
+            raise BadInput(f"the run did not end within the budget of {budget}")
+        as_run = structs.replace(spec, concurrency=shown.concurrency)
+        notes += unofficial_note(as_run, workload, prefix_caching=shown.prefix_caching)
         if found.stop_reason is not StopReason.CONVERGED:
-            notes += (f"The search ended because {found.stop_reason}.",)
-        performance = record_performance(folder, spec, workload, found, notes=notes)
+            notes.append(
+                f"The {'search' if is_search else 'runs'} ended because {found.stop_reason}."
+            )
+        performance = record_performance(folder, spec, workload, found, notes=tuple(notes))
         for name in (SUMMARY_FILE, DETAIL_FILE, USER_CONF):
             (folder / name).unlink(missing_ok=True)
             if (source := folder / performance.logs / name).exists():
                 shutil.copyfile(source, folder / name)
+        write_bench_report(performance, folder)
         return performance
 
 
-def _once(search: RateSearch, qps: float, budget_s: float) -> SearchResult:
-    expected_s = trial_seconds(search.spec, search.workload, qps, None)
-    search.say(f"The run should take about {format_duration(expected_s)}.")
-    try:
-        return SearchResult((search.trial(qps),), StopReason.CONVERGED)
-    except OutOfTime:
-        raise BadInput(
-            f"the run did not end within the budget of {format_duration(budget_s)}"
-        ) from None
+def _run_each(search: RateSearch, loads: Loads) -> SearchResult:
+    if loads.rates:
+        total_s = sum(trial_seconds(search.spec, search.workload, q, None) for q in loads.rates)
+        search.say(f"This should take about {format_duration(total_s)}.")
+    trials: list[Trial] = []
+    runs = [(qps, None) for qps in loads.rates] + [(0.0, count) for count in loads.concurrencies]
+    for qps, concurrency in runs:
+        try:
+            trials.append(search.trial(qps, concurrency))
+        except OutOfTime:
+            return SearchResult(tuple(trials), StopReason.OUT_OF_TIME)
+        except RunFailed as error:  # a heavy load may have brought the server down
+            if not trials:
+                raise
+            search.say(str(error))
+            return SearchResult(tuple(trials), StopReason.UNREACHABLE)
+        if trials[-1].outcome == "refused":
+            break  # it would be at any load
+    return SearchResult(tuple(trials), StopReason.CONVERGED)

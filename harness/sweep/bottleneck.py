@@ -44,6 +44,8 @@ def stages_between(before: StageTotals | None, after: StageTotals | None) -> Sta
 def limited_by(trial: Trial, groups: Sequence[WorkerGroup], samples: Sequence[StatusSample]) -> str:
     if trial.outcome in ("failed", "refused", "overloaded", "too few queries"):
         return trial.reason
+    if trial.concurrency and trial.valid:  # no bound is at stake: say what holds throughput back
+        trial = msgspec.structs.replace(trial, tightest=None)
     bound = f"{trial.tightest}: " if trial.tightest else ""
     if trial.uncontended and trial.outcome == "too slow":
         return f"{bound}one request alone takes too long"

@@ -9,11 +9,12 @@ import msgspec
 from harness.mlperf import rules
 from harness.models import bounds_of
 from harness.results import LoadPoint
+from harness.sweep.search import CURVE_DIVISORS
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
-USUAL_TRIALS = 4  # in a search that starts from a plan
+_USUAL_TRIALS = 4  # in a search that starts from a plan
 _OVERHEAD_S = 1.5  # starting the load generator
 _UNITS_S = {
     "s": 1,
@@ -29,7 +30,7 @@ _TERM = re.compile(r"(\d{1,9}(?:\.\d+)?)(second|minute|hour|sec|min|s|m|h)s?", r
 
 
 class TimeEstimate(msgspec.Struct, frozen=True):
-    """What measuring one layout costs."""
+    """How long one layout takes to start, and each of its trials."""
 
     startup_s: float
     trial_s: float
@@ -57,8 +58,16 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
+def usual_trials(spec: Spec) -> int:
+    if spec.concurrency:
+        return len(CURVE_DIVISORS)
+    return 1 if spec.scenario == "offline" else _USUAL_TRIALS
+
+
 def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | None) -> float:
     """Until the last query is issued, and then answered as fast as in `like`, or at the bounds."""
+    if spec.concurrency:
+        return _closed_loop_seconds(spec, workload, like)
     count = rules.run_length(spec, workload, qps)
     if spec.scenario == "offline":
         return count / qps + _OVERHEAD_S
@@ -71,18 +80,26 @@ def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | 
     return float(issuing_s) + tail_s + _OVERHEAD_S
 
 
+def _closed_loop_seconds(spec: Spec, workload: Workload, like: LoadPoint | None) -> float:
+    assert spec.concurrency
+    ttft_ms, tpot_ms = (like.ttft_mean_ms or 0, like.tpot_mean_ms or 0) if like else (0, 0)
+    answer_s = (ttft_ms + tpot_ms * float(workload.output_lens.mean())) / 1000
+    num_rounds = rules.closed_loop_queries(spec) / spec.concurrency
+    return max(num_rounds * answer_s, (spec.min_duration_s or 0) + answer_s) + _OVERHEAD_S
+
+
 def time_share(
     left_s: float, estimates: Sequence[TimeEstimate], fewest_trials: float
 ) -> tuple[float, float]:
-    """The seconds that the first layout may take: usually, and while it has nothing valid.
+    """The seconds that the first layout may take: with a valid result, and without one.
 
     The time goes to as many layouts, in order, as can each have `fewest_trials`.
     """
     served = [estimates[0]]
-    for need in estimates[1:]:
-        if sum(each.with_trials(fewest_trials) for each in (*served, need)) > left_s:
+    for estimate in estimates[1:]:
+        if sum(each.with_trials(fewest_trials) for each in (*served, estimate)) > left_s:
             break
-        served.append(need)
+        served.append(estimate)
     weights = [each.with_trials(fewest_trials) for each in served]
     soft_s = left_s * weights[0] / sum(weights)
     return soft_s, max(soft_s, left_s - sum(each.with_trials(1.5) for each in served[1:]))

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from deploy.backends import backend_of
-from harness.plan.api import device_count, plan
+from harness.mlperf.progress import Say
+from harness.plan.api import device_count, plan, plan_layout
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.sweep.deployment import deployment_of
+from harness.sweep.store import Settings
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Layout, Pool, Role, parse_layout
@@ -19,14 +21,17 @@ class Candidate:
     layout: str
     deployment: Deployment | None
     predicted: LoadPoint | None = None
+    tuned: bool | None = None  # None where nothing was planned
     refusal: str = ""  # why there is no deployment
 
 
-def candidates(spec: Spec, workload: Workload) -> tuple[list[Candidate], Results | None]:
+def candidates(
+    spec: Spec, workload: Workload, say: Say | None = None
+) -> tuple[list[Candidate], Results | None]:
     """The plan's order, but with the best aggregated layout no later than second."""
     named = list(dict.fromkeys(str(parse_layout(text)) for text in spec.layouts))
     try:
-        planned = plan(spec, workload, with_map=spec.device != "cpu")
+        planned = plan(spec, workload, with_map=spec.device != "cpu", say=say)
     except UnsupportedModel:
         if not backend_of(spec).serves_unplanned_models:
             raise
@@ -45,6 +50,17 @@ def candidates(spec: Spec, workload: Workload) -> tuple[list[Candidate], Results
     return found, planned
 
 
+def settings_of(candidate: Candidate, spec: Spec, workload: Workload) -> Settings:
+    """What to measure with. A plan tunes only its leading layouts, so another is tuned now."""
+    assert candidate.deployment
+    if candidate.tuned is False:
+        planned = plan_layout(spec, parse_layout(candidate.layout), workload)
+        if row := planned.row:
+            return Settings(groups=planned.groups, tuned=row.tuned, predicted=_as_point(row))
+    groups = candidate.deployment.groups
+    return Settings(groups=groups, tuned=candidate.tuned, predicted=candidate.predicted)
+
+
 def _resolved(
     spec: Spec, workload: Workload, rows: dict[str, LayoutResult | None]
 ) -> list[Candidate]:
@@ -58,13 +74,15 @@ def _resolved(
         except BadInput as error:
             found.append(Candidate(name, None, refusal=str(error)))
         else:
-            found.append(Candidate(name, deployment, _as_point(row) if row and row.qps else None))
+            found.append(Candidate(name, deployment, _as_point(row), row.tuned if row else None))
     if not any(each.deployment for each in found):
         raise BadInput(found[0].refusal)
     return found
 
 
-def _as_point(row: LayoutResult) -> LoadPoint:
+def _as_point(row: LayoutResult | None) -> LoadPoint | None:
+    if row is None or not row.qps:
+        return None
     return LoadPoint(**{name: getattr(row, name) for name in LoadPoint.__struct_fields__})
 
 

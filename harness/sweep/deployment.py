@@ -2,6 +2,9 @@
 
 from msgspec import structs
 
+from harness.mlperf.rules import MAX_STREAMS
+from harness.mlperf.verdict import Trial
+from harness.models import bounds_of
 from harness.resolve import resolve
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment, WorkerGroup
@@ -10,26 +13,26 @@ from splitserve.config.spec import Spec
 
 Groups = tuple[WorkerGroup, ...] | None  # None leaves the settings to the planner
 
-# With a chunk for every token, the frontend and the load generator would be what is measured.
-_GPU_STREAM_INTERVAL = 50
-_MOST_STREAMS = 16384  # each takes a local port
+
+def deployment_of(
+    spec: Spec, layout: Layout, workload: Workload, groups: Groups, *, benchmark: bool = True
+) -> Deployment:
+    """One replica on a free loopback port. A benchmark sheds, restarts and recomputes nothing."""
+    private = structs.replace(spec, host="127.0.0.1", port=0, replicas=1)
+    return resolve(private, layout, workload, groups=groups, benchmark=benchmark)
 
 
-def deployment_of(spec: Spec, layout: Layout, workload: Workload, groups: Groups) -> Deployment:
-    private = structs.replace(spec, host="127.0.0.1", port=0)
-    deployment = resolve(private, layout, workload, groups=groups, benchmark=True)
-    if spec.device == "cpu" or spec.stream_interval:
-        return deployment
-    batched = tuple(
-        structs.replace(
-            group, engine=structs.replace(group.engine, stream_interval=_GPU_STREAM_INTERVAL)
-        )
-        for group in deployment.groups
-    )
-    return structs.replace(deployment, groups=batched)
+def fitted_to(best: Trial, spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple[WorkerGroup, ...]:
+    """The same workers, with admission limits for the measured load in place of the planned one."""
+    from harness.plan.search.admission_limits import with_measured_load
+
+    if best.concurrency or spec.scenario == "offline":
+        concurrency = best.concurrency or best.peak_streams
+        return with_measured_load(groups, bounds_of(spec), concurrency=concurrency)
+    return with_measured_load(groups, bounds_of(spec), qps=best.qps)
 
 
 def streams_to_fill(deployment: Deployment) -> int:
     """Enough open requests that every batch is full, and has a queue behind it."""
     slots = sum(group.pool.count * group.engine.max_batch_size for group in deployment.groups)
-    return min(2 * slots, _MOST_STREAMS)
+    return min(2 * slots, MAX_STREAMS)

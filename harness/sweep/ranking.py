@@ -6,8 +6,7 @@ from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.results import LayoutResult, LoadPoint
-from harness.sweep.rate_search import SearchResult
-from harness.sweep.search import StopReason, nearest_miss
+from harness.sweep.search import SearchResult, StopReason, nearest_miss
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 
@@ -28,22 +27,23 @@ def with_trials(row: LayoutResult, spec: Spec, found: SearchResult) -> LayoutRes
     shown = found.shown
     if shown is None:
         return row
-    # What breaks at the next rate up is what limits this one.
-    miss = None if spec.scenario == "offline" and shown.valid else nearest_miss(found.trials)
-    if miss:
-        limited_by = miss.reason if miss.outcome == "too short" else miss.limited_by
-    elif spec.scenario == "offline":
+    if not shown.has_figures:
+        return structs.replace(row, limited_by=shown.limited_by or shown.reason)
+    if spec.concurrency or (spec.scenario == "offline" and shown.valid):
         limited_by = shown.limited_by
+    elif miss := nearest_miss(found.trials):  # what breaks at the next rate up limits this one
+        limited_by = miss.reason if miss.outcome == "too short" else miss.limited_by
     else:
         limited_by = f"its limit was not reached: {found.stop_reason}"
-    usable = [each for each in found.trials if each.outcome not in ("failed", "refused")]
-    point = shown.as_point() if shown in usable else LoadPoint(valid=False, qps=0, tokens_per_s=0)
-    per_device = point.tokens_per_s / parse_layout(row.layout).num_devices if point.valid else None
+    points = [each.as_point() for each in found.trials if each.has_figures]
+    per_device = None
+    if shown.valid or spec.concurrency:
+        per_device = shown.tokens_per_s / parse_layout(row.layout).num_devices
     return structs.replace(
         row,
-        **structs.asdict(point),
+        **structs.asdict(shown.as_point()),
         limited_by=limited_by,
-        points=tuple(sorted((each.as_point() for each in usable), key=lambda each: each.qps)),
+        points=tuple(sorted(points, key=lambda each: each.concurrency or each.qps)),
         tokens_per_s_per_device=per_device,
         cost_per_million_tokens=(
             spec.price / (per_device * 3600) * 1e6 if spec.price and per_device else None
@@ -54,6 +54,13 @@ def with_trials(row: LayoutResult, spec: Spec, found: SearchResult) -> LayoutRes
 def notes_on(layout: str, found: SearchResult) -> list[str]:
     best, miss = found.best, nearest_miss(found.trials)
     notes = [f"{layout}: {note}" for note in (found.shown.notes if found.shown else ())]
+    notes += [
+        f"{layout}: trial {number} failed, since {trial.reason.rstrip('.')}."
+        for number, trial in enumerate(found.trials, 1)
+        if trial.process_died
+    ]
+    if found.concurrency:
+        return notes
     if best and miss and miss.qps > best.qps and found.stop_reason is not StopReason.CONVERGED:
         notes.append(
             f"{layout}: its limit is between {best.qps:g} and {miss.qps:g} queries/s, "
@@ -67,7 +74,7 @@ def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]
     rows = sorted(rows, key=lambda row: (not row.valid, -row.tokens_per_s))
 
     def could_win(row: LayoutResult) -> bool:
-        if spec.scenario == "offline":
+        if spec.scenario == "offline" or spec.concurrency:
             room = 1 + spec.precision
         else:
             misses = (each.qps for each in row.points if not each.valid and each.qps > row.qps)
@@ -82,6 +89,11 @@ def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]
 
 def verdict_of(rows: Sequence[LayoutResult]) -> str:
     best, *others = rows
+    if best.concurrency and not best.valid:
+        return (
+            f"No layout keeps the bounds with {best.concurrency:,} in flight. {best.layout} is "
+            f"fastest, with {best.tokens_per_s:,.1f} tokens/s ({best.basis}): {best.limited_by}."
+        )
     if not best.valid:
         return f"No layout gave a valid result. {best.layout}: {best.limited_by.rstrip('.')}."
     rate = f"{best.tokens_per_s:,.{0 if best.tokens_per_s >= 100 else 1}f}"

@@ -1,67 +1,41 @@
-"""Carrying out a rate search: trial after trial, each stored as it ends, within a deadline."""
+"""Runs the trials of a search within a deadline, and stores each as it ends."""
 
 import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import monotonic
 
 from msgspec import structs
 
-from deploy.backends import backend_of
 from harness.mlperf import rules
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
 from harness.mlperf.progress import Say, progress_printer, to_stderr
-from harness.mlperf.records import PERFORMANCE_FILE, Performance, TrialFolders
-from harness.mlperf.trial import TrialOptions, connect, run_trial
-from harness.mlperf.verdict import Trial, departures
+from harness.mlperf.records import TrialFolders
+from harness.mlperf.trial import TrialOptions, connect, num_queries_of, run_trial
+from harness.mlperf.verdict import Trial, load_in_words
 from harness.results import LoadPoint
 from harness.sweep.budget import trial_seconds
-from harness.sweep.search import StopReason, best_trial, nearest_miss, next_rate, rounded
+from harness.sweep.deadline import Deadline, OutOfTime
+from harness.sweep.search import (
+    SearchResult,
+    StopReason,
+    best_trial,
+    nearest_miss,
+    next_concurrency,
+    next_rate,
+    rounded,
+)
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
-from splitserve.files import write_json
 
 # Runs one trial of a spec at a rate, with its logs in a folder.
-Attempt = Callable[[Spec, float, Path, TrialOptions], Trial]
+RunTrial = Callable[[Spec, float, Path, TrialOptions], Trial]
 
 _PILOT_BURSTS = (8, 32, 128, 512, 2048, 8192)
 _PILOT_SHARE = 0.7  # of a burst's throughput, as a first rate under latency bounds
-
-
-class OutOfTime(Exception):
-    """The budget ended in the middle of something, which is dropped."""
-
-
-@dataclass(frozen=True)
-class Deadline:
-    """Times on the monotonic clock."""
-
-    soft_s: float = math.inf  # no trial is begun that would end after this,
-    extended_s: float = math.inf  # or after this, while nothing is valid
-    hard_s: float = math.inf  # whatever is running is stopped
-
-    def check(self) -> None:
-        if monotonic() > self.hard_s:
-            raise OutOfTime
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    trials: tuple[Trial, ...]
-    stop_reason: StopReason
-
-    @property
-    def best(self) -> Trial | None:
-        return best_trial(self.trials)
-
-    @property
-    def shown(self) -> Trial | None:
-        """The best valid trial, or failing that the nearest miss."""
-        return self.best or nearest_miss(self.trials)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,31 +43,57 @@ class RateSearch:
     spec: Spec
     workload: Workload
     folders: TrialFolders
-    attempt: Attempt
+    run_trial: RunTrial
     options: TrialOptions
     deadline: Deadline
     say: Say
     predicted: LoadPoint | None = None
-    startup_s: Callable[[], float] = lambda: 0.0  # what the next attempt must first spend
+    startup_s: Callable[[], float] = lambda: 0.0  # what the next trial must first spend
 
     def run(self, trials: list[Trial], start_qps: float | None) -> SearchResult:
         """Go on from `trials`, and add to them. With no rate to start from, pilots find one."""
+        concurrency = self.spec.concurrency
         try:
-            start_qps = start_qps or (trials[0].target_qps if trials else self._pilot())
-            while not isinstance(qps := self._affordable_rate(trials, start_qps), StopReason):
-                trials.append(self.trial(qps))
+            if concurrency:
+                stop_reason = self._run_closed_loops(trials, concurrency)
+            else:
+                stop_reason = self._search(trials, start_qps)
         except OutOfTime:
-            qps = StopReason.OUT_OF_TIME
-        return SearchResult(tuple(trials), qps)
+            stop_reason = StopReason.OUT_OF_TIME
+        return SearchResult(tuple(trials), stop_reason, concurrency)
 
-    def trial(self, qps: float) -> Trial:
-        folder = self.folders.begin()
-        count = rules.run_length(self.spec, self.workload, qps)
-        self.say(f"{folder.name}: {count:,} queries at {qps:g} queries/s")
-        trial = self.attempt(self.spec, qps, folder, self._watched())
+    def trial(self, qps: float, concurrency: int | None = None) -> Trial:
+        folder, spec = self.folders.begin(), structs.replace(self.spec, concurrency=concurrency)
+        count = num_queries_of(spec, self.workload, qps)
+        at_least = "at least " if concurrency and spec.min_duration_s else ""
+        self.say(f"{folder.name}: {at_least}{count:,} queries {load_in_words(qps, concurrency)}")
+        trial = self.run_trial(spec, qps, folder, self._watched())
         self.folders.finish(folder, trial)
         self.say(f"{folder.name}: {trial.describe()}")
         return trial
+
+    def has_time_for(self, qps: float, like: LoadPoint | None, *, has_result: bool) -> bool:
+        needed_s = self.startup_s() + trial_seconds(self.spec, self.workload, qps, like)
+        return needed_s <= self.deadline.left_s(has_result=has_result)
+
+    def _search(self, trials: list[Trial], start_qps: float | None) -> StopReason:
+        if not (start_qps or trials or self.startup_s() < self.deadline.left_s(has_result=False)):
+            return StopReason.OUT_OF_TIME
+        start_qps = start_qps or (trials[0].target_qps if trials else self._pilot())
+        while not isinstance(qps := self._affordable_rate(trials, start_qps), StopReason):
+            trials.append(self.trial(qps))
+        return qps
+
+    def _run_closed_loops(self, trials: list[Trial], concurrency: int) -> StopReason:
+        while not isinstance(count := next_concurrency(trials, concurrency), StopReason):
+            # Each client sends as many queries, so fewer clients take no longer.
+            done = [each for each in trials if each.has_figures]
+            if not self.has_time_for(
+                0, done[-1] if done else self.predicted, has_result=bool(done)
+            ):
+                return StopReason.OUT_OF_TIME
+            trials.append(self.trial(0, count))
+        return count
 
     def _affordable_rate(self, trials: list[Trial], start_qps: float) -> float | StopReason:
         best, spec = best_trial(trials), self.spec
@@ -109,9 +109,9 @@ class RateSearch:
 
         if isinstance(unhurried := rate(math.inf), StopReason):
             return unhurried
-        now_s = monotonic() + self.startup_s()
-        hurried = rate((self.deadline.soft_s - now_s) / seconds(unhurried))
-        left_s = (self.deadline.soft_s if best else self.deadline.extended_s) - now_s
+        startup_s = self.startup_s()
+        hurried = rate((self.deadline.left_s(has_result=True) - startup_s) / seconds(unhurried))
+        left_s = self.deadline.left_s(has_result=best is not None) - startup_s
         choices = [hurried, unhurried]
         # A cautious rate makes a longer trial, which may not fit where a bolder one does.
         if not best and spec.scenario != "offline" and (miss := nearest_miss(trials)):
@@ -130,7 +130,7 @@ class RateSearch:
                 self.spec, scenario="offline", min_duration_s=None, min_queries=count
             )
             with tempfile.TemporaryDirectory() as folder:
-                trial = self.attempt(burst, 1.0, Path(folder), self._watched())
+                trial = self.run_trial(burst, 1.0, Path(folder), self._watched())
             if not trial.valid:
                 if qps:
                     break
@@ -151,15 +151,15 @@ class RateSearch:
         return replace(self.options, on_progress=on_progress)
 
 
-def attempts_on(endpoint: Endpoint, workload: Workload) -> Attempt:
+def trials_against(endpoint: Endpoint, workload: Workload) -> RunTrial:
     """Trials against a server whose queues we cannot see."""
 
-    def attempt(spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
+    def run(spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
         # These queue behind whatever an earlier trial has left, so it is gone when they return.
         warm_up(endpoint, 4)
         return run_trial(endpoint, spec, workload, qps, folder, options)
 
-    return attempt
+    return run
 
 
 def search_url(
@@ -175,45 +175,8 @@ def search_url(
         spec=spec,
         workload=workload,
         folders=TrialFolders(folder),
-        attempt=attempts_on(connect(url, spec), workload),
+        run_trial=trials_against(connect(url, spec), workload),
         options=TrialOptions(stops_early=True),
         deadline=Deadline(),
         say=say,
     ).run([], start_qps)
-
-
-def record_performance(
-    folder: Path,
-    spec: Spec,
-    workload: Workload,
-    found: SearchResult,
-    layout: str | None = None,
-    notes: tuple[str, ...] = (),
-) -> Performance:
-    trial = found.shown
-    assert trial
-    performance = Performance(
-        **structs.asdict(structs.replace(trial, notes=(*trial.notes, *notes))),
-        basis=backend_of(spec).basis,
-        spec=spec,
-        workload_digest=workload.digest,
-        departures=tuple(departures(spec, workload)),
-        logs=TrialFolders(folder).folder_of(trial).name,
-        layout=layout,
-        trials=found.trials,
-    )
-    write_json(folder / PERFORMANCE_FILE, performance)
-    return performance
-
-
-def unofficial_note(spec: Spec, workload: Workload) -> tuple[str, ...]:
-    differing = departures(spec, workload)
-    if not differing:
-        return ()
-    note = f"Unofficial: this differs from an MLPerf run in its {', '.join(differing)}."
-    if spec.percentile < 99 and spec.scenario != "offline":
-        note += (
-            f" Bounds at p{spec.percentile:g} are a quick setting: "
-            f"VALID at p99 needs {rules.min_queries(0, 99.0)} queries."
-        )
-    return (note,)

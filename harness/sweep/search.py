@@ -1,15 +1,18 @@
-"""The search for the highest valid rate. Pure: the trials so far decide the next rate."""
+"""Chooses the next rate or concurrency from the trials so far. Pure."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from harness.mlperf.verdict import Trial
+from splitserve.config.spec import Spec
 
 MAX_TRIALS = 24
-_MAX_FAILURES = 3  # with nothing valid; a failure under load may be overload, but not for ever
+_MAX_FAILURES = 3  # with nothing valid. Fewer may be an overload, which a lower rate mends
 _MAX_STEP = 4.0
 _MAX_STEP_DOWN = 1.6  # a rate too high is stopped early, but one too low makes a long trial
+CURVE_DIVISORS = (1, 2, 4)  # a closed loop also runs with fewer clients, for the report's curve
 _OFFLINE_MARGIN = 1.1  # a longer Offline run fills batches better, so it is faster still
 
 
@@ -19,6 +22,39 @@ class StopReason(StrEnum):
     TOO_SHORT = "runs this short cannot overload it: raise --min-duration-s or --min-queries"
     TRIAL_LIMIT = f"the limit of {MAX_TRIALS} trials was reached"
     OUT_OF_TIME = "the budget ran out"
+    UNREACHABLE = "the endpoint stopped answering"
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    trials: tuple[Trial, ...]
+    stop_reason: StopReason
+    concurrency: int | None = None  # if set, only a trial with so many clients can be the result
+
+    @property
+    def best(self) -> Trial | None:
+        return best_trial(self._eligible)
+
+    @property
+    def shown(self) -> Trial | None:
+        """The best valid trial; failing that the nearest miss, which has figures if any has."""
+        eligible = self._eligible
+        with_figures = [each for each in eligible if each.has_figures]
+        return self.best or nearest_miss(with_figures) or nearest_miss(eligible)
+
+    @property
+    def _eligible(self) -> list[Trial]:
+        return [each for each in self.trials if self.concurrency in (None, each.concurrency)]
+
+
+def result_so_far(trials: Sequence[Trial], spec: Spec) -> SearchResult:
+    """Stored trials as a result. A search that has not ended counts as out of time."""
+    if spec.concurrency:
+        upcoming: float | StopReason = next_concurrency(trials, spec.concurrency)
+    else:
+        upcoming = next_rate(trials, 1.0, spec.precision, offline=spec.scenario == "offline")
+    stop_reason = upcoming if isinstance(upcoming, StopReason) else StopReason.OUT_OF_TIME
+    return SearchResult(tuple(trials), stop_reason, spec.concurrency)
 
 
 def best_trial(trials: Sequence[Trial]) -> Trial | None:
@@ -27,9 +63,18 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
 
 def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
     """The slowest trial that did not pass, above every one that did."""
-    floor = max((each.target_qps for each in trials if each.valid), default=0.0)
+    floor = max((each.target_qps for each in trials if each.valid), default=-1.0)
     above = (each for each in trials if not each.valid and each.target_qps > floor)
     return min(above, key=lambda each: each.target_qps, default=None)
+
+
+def next_concurrency(trials: Sequence[Trial], concurrency: int) -> int | StopReason:
+    outcomes = [each.outcome for each in trials]
+    if "refused" in outcomes or outcomes.count("failed") >= _MAX_FAILURES:
+        return StopReason.NO_RATE
+    done = {each.concurrency for each in trials if each.has_figures}
+    wanted = (max(1, concurrency // divisor) for divisor in CURVE_DIVISORS)
+    return next((count for count in wanted if count not in done), StopReason.CONVERGED)
 
 
 def next_rate(
@@ -48,12 +93,15 @@ def next_rate(
     best, miss = best_trial(trials), nearest_miss(trials)
     if not best and sum(each.outcome == "failed" for each in trials) >= _MAX_FAILURES:
         return StopReason.NO_RATE
+    last = trials[-1]
+    # A process may be killed for a cause that has nothing to do with the rate.
+    if last.process_died and sum(each.target_qps == last.target_qps for each in trials) == 1:
+        return last.target_qps
     if best and (offline or (miss and miss.qps <= best.qps * (1 + precision) * 1.001)):
         return StopReason.CONVERGED
     if len(trials) >= MAX_TRIALS:
         return StopReason.TRIAL_LIMIT
     if offline:
-        last = trials[-1]
         return rounded(last.qps * _OFFLINE_MARGIN if last.outcome == "too short" else start_qps)
     if best and miss:
         middle = rounded(math.sqrt(best.qps * miss.qps))

@@ -1,9 +1,10 @@
-"""A sweep's folder: what it is a sweep of, so that running again resumes and never mixes.
+"""A sweep's folder. It records its spec, so that a second run resumes only the same sweep.
 
 sweep.json                     the spec and the workload's digest
 doctor.json                    the machine's condition
 layouts/2A/settings.json       the engine settings that all its trials share
 layouts/2A/trial-01/           LoadGen's logs, and trial.json once the trial has ended
+layouts/2A/trial-03/confirmation/   the settings to deploy, and their trials
 layouts/2A/launch-1/logs/      the workers' logs
 """
 
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from harness.mlperf.records import TRIAL_FILE, layout_folder
+from harness.mlperf.records import TRIAL_FILE
+from harness.results import LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.spec import Spec
@@ -25,10 +27,10 @@ _OURS = (
     *("layouts", "results.json", DOCTOR_FILE, _SWEEP_FILE),
     *("report.html", "layouts.csv", "points.csv", "winner_map.csv"),
 )
-# A finished trial holds whatever these are. The workload counts by its content, not its name.
+# These keys do not alter a trial. The workload counts by its content, not its name.
 _FREE_KEYS = (
     *("layouts", "budget", "precision", "price", "devices", "oversubscribe"),
-    *("workload", "columns", "host", "port", "no_auth"),
+    *("workload", "columns", "host", "port", "no_auth", "replicas", "served_model_name"),
 )
 
 
@@ -38,9 +40,11 @@ class _Identity(msgspec.Struct, frozen=True, kw_only=True):
     workload_digest: str
 
 
-class _Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     groups: tuple[WorkerGroup, ...]
+    tuned: bool | None = None
+    predicted: LoadPoint | None = None  # with these settings
 
 
 def open_sweep(folder: Path, spec: Spec, workload: Workload, *, fresh: bool) -> Path | None:
@@ -58,12 +62,16 @@ def open_sweep(folder: Path, spec: Spec, workload: Workload, *, fresh: bool) -> 
     return moved_to
 
 
-def stored_groups(folder: Path, layout: str) -> tuple[WorkerGroup, ...]:
-    return read_json(layout_folder(folder, layout) / _SETTINGS_FILE, _Settings).groups
+def has_settings(folder: Path) -> bool:
+    return (folder / _SETTINGS_FILE).exists()
 
 
-def store_groups(folder: Path, layout: str, groups: tuple[WorkerGroup, ...]) -> None:
-    write_json(layout_folder(folder, layout) / _SETTINGS_FILE, _Settings(groups=groups))
+def read_settings(folder: Path) -> Settings:
+    return read_json(folder / _SETTINGS_FILE, Settings)
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    write_json(folder / _SETTINGS_FILE, settings)
 
 
 def unused_path(folder: Path, stem: str) -> Path:

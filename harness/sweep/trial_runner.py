@@ -1,5 +1,6 @@
 """Trials against one layout, which is started when the first one needs it."""
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,19 +17,20 @@ from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.resolve import localize
 from harness.sweep.bottleneck import StatusSample, limited_by, stages_between
+from harness.sweep.deadline import Deadline
 from harness.sweep.deployment import streams_to_fill
-from harness.sweep.rate_search import Deadline
 from harness.sweep.store import unused_path
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment
+from splitserve.config.layout import Layout
 from splitserve.config.spec import Spec
-from splitserve.errors import RunFailed
+from splitserve.errors import RunFailed, SplitserveError
 from splitserve.runtime.messages import DeploymentStatus
 
 _SAMPLE_INTERVAL_S = 2.0
 _SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again
 _NOTICE_S = 1.0  # a request fails sooner than the supervisor sees the death that caused it
-_BLIND_SETTLE_S = 3.0  # where nothing counts requests
+_UNCOUNTED_SETTLE_S = 3.0  # where neither router nor workers count their requests
 
 
 class TrialRunner:
@@ -44,6 +46,7 @@ class TrialRunner:
         self._say = say
         self._stack = ExitStack()
         self._live: tuple[Running, Endpoint] | None = None
+        self.has_served = False  # the latest launch got as far as taking requests
         self.state_dir: Path | None = None  # of the latest launch
         self.startup_s: float | None = None
 
@@ -55,10 +58,13 @@ class TrialRunner:
         self._live = None
         self._stack.close()
 
-    def attempt(self, spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
+    def run_trial(self, spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
         if self._live and not self._settles(*self._live):
             self.close()
-        running, endpoint = self._live = self._live or self._start(spec)
+        if self._live is None:
+            with self._deadline.clock.startup():
+                self._live = self._start(spec)
+        running, endpoint = self._live
         before = running.status()
         samples = [StatusSample(monotonic(), before.workers)]
 
@@ -73,16 +79,22 @@ class TrialRunner:
         )
         trial = run_trial(endpoint, spec, self._workload, qps, folder, watched)
         try:
-            if trial.outcome == "failed":
+            if trial.outcome in ("failed", "overloaded"):
                 time.sleep(_NOTICE_S)
             running.check()
             after = running.status()
-        except RunFailed as error:
+        except SplitserveError as error:
             self.close()
-            reason = " ".join(str(error).split())
-            trial = structs.replace(trial, valid=False, outcome="failed", reason=reason)
+            reason = f"a process was lost in mid-trial: {' '.join(str(error).split())}"
+            trial = structs.replace(
+                trial, valid=False, outcome="failed", reason=reason, process_died=True
+            )
         else:
-            trial = structs.replace(trial, stages=stages_between(before.stages, after.stages))
+            trial = structs.replace(
+                trial,
+                stages=stages_between(before.stages, after.stages),
+                notes=trial.notes + (after.router.warnings if after.router else ()),
+            )
             if len(samples) < 2:
                 samples.append(StatusSample(monotonic(), after.workers))
         return structs.replace(
@@ -94,11 +106,14 @@ class TrialRunner:
             self._deadline.check()
             self._say(f"  {line}")
 
+        self.has_served = False
         deployment = localize(self._deployment)
         start_s, self.state_dir = monotonic(), unused_path(self._folder, "launch")
         running = self._stack.enter_context(launched(deployment, self.state_dir, progress=progress))
+        self.has_served = True
         endpoint = connect(running.url, spec)
         warm_up(endpoint, 2 * sum(pool.count for pool in deployment.layout.pools))
+        warm_every_pair(endpoint, deployment.layout, self._deadline)
         self.startup_s = monotonic() - start_s
         self._settles(running, endpoint)
         return running, endpoint
@@ -113,12 +128,28 @@ class TrialRunner:
                     return False
                 time.sleep(0.1)
             if any(worker.in_flight is None for worker in status.workers):
-                time.sleep(0 if status.router else _BLIND_SETTLE_S)
+                time.sleep(0 if status.router else _UNCOUNTED_SETTLE_S)
                 warm_up(endpoint, len(status.workers))  # these wait behind whatever is left
             running.check()
         except RunFailed:
             return False
         return True
+
+
+def warm_every_pair(endpoint: Endpoint, layout: Layout, deadline: Deadline) -> None:
+    """The first transfer between two workers sets up their connection, which no trial should time.
+
+    An idle router gives both pools' workers their turns in step, which repeats after lcm(P, D)
+    requests. A one-token answer needs only one worker, so it shifts one pool's turns.
+    """
+    if layout.prefill is None:
+        return
+    counts = layout.prefill.count, layout.decode.count
+    for _ in range(math.gcd(*counts)):
+        for _ in range(math.lcm(*counts)):
+            deadline.check()
+            warm_up(endpoint, 1)
+        warm_up(endpoint, 1, max_tokens=1)
 
 
 def _read(running: Running) -> list[StatusSample]:

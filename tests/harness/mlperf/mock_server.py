@@ -11,6 +11,7 @@ from itertools import pairwise
 from aiohttp import web
 
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
+CACHED_TOKENS = 8  # a prefix cache knows a prompt by its first block
 
 
 @dataclass
@@ -24,6 +25,15 @@ class Mock:
     tokens_a_chunk: int = 1
     answer: list[int] | None = None  # to every prompt, in place of one of `max_tokens`
     faults: dict[int, str] = field(default_factory=dict)  # by the number of the request
+    base: str = "/v1"
+    routes: tuple[str, ...] = ("/completions",)
+    root: str | None = None  # the checkpoint, if `model` is an alias
+    limit_field: str = "max_tokens"
+    most_open: int | None = None  # beyond which it answers 429
+    cached_prefill_s: float | None = None  # of a prompt seen before; the usage does not say so
+    starts_with_special: bool = False  # a token that has no text unless that is asked for
+    usage_delay_s: float = 0.0
+    seen: set[tuple] = field(default_factory=set)
     url: str = ""
     requests: list[dict] = field(default_factory=list)  # but for the client's two-token probes
     arrivals_s: list[float] = field(default_factory=list)
@@ -35,17 +45,26 @@ def answer_to(prompt, count):
     return [40 + (sum(prompt) + 7 * position) % 50 for position in range(count)]
 
 
+def prompt_of(body):
+    return body["messages"][0]["content"] if "messages" in body else body["prompt"]
+
+
 def _refusal(mock, body):
+    if mock.limit_field not in body:
+        return f"give {mock.limit_field}"
     extra = set(body) - OPENAI_FIELDS - {"ignore_eos"}
     if mock.dialect == "trtllm" and extra - {"detokenize"}:
         return "Extra inputs are not permitted"
-    if mock.dialect == "text-only" and not isinstance(body["prompt"], str):
+    if mock.dialect == "text-only" and not isinstance(prompt_of(body), str):
         return "prompt must be a string"
     return None
 
 
-def _chunk(mock, body, ids, finish_reason):
-    choice = {"index": 0, "text": "w " * len(ids), "finish_reason": finish_reason}
+def _chunk(mock, body, ids, finish_reason, is_first):
+    is_hidden = is_first and mock.starts_with_special and body.get("skip_special_tokens", True)
+    text = "" if is_hidden else "w " * len(ids)
+    choice = {"index": 0, "finish_reason": finish_reason}
+    choice |= {"delta": {"content": text}} if "messages" in body else {"text": text}
     chunk = {"choices": [choice]}
     if mock.dialect == "dynamo" and "nvext" in body:
         chunk["nvext"] = {"completion_token_ids": ids}
@@ -62,10 +81,15 @@ async def _stream(mock, request, body, fault, prefill_slot):
 
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
+    if "messages" in body:
+        await send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+    prompt = prompt_of(body)
+    block = tuple(prompt[:CACHED_TOKENS])
+    is_cached = mock.cached_prefill_s is not None and block in mock.seen
+    mock.seen.add(block)
     async with prefill_slot if mock.serial else nullcontext():
-        await asyncio.sleep(mock.prefill_s)
-    prompt = body["prompt"]
-    count = 1 if fault == "one token" else body["max_tokens"]
+        await asyncio.sleep(mock.cached_prefill_s if is_cached else mock.prefill_s)
+    count = 1 if fault == "one token" else body[mock.limit_field]
     ids = mock.answer or answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
     ids = ids[:count]
     count = len(ids)
@@ -73,7 +97,9 @@ async def _stream(mock, request, body, fault, prefill_slot):
     for start, end in pairwise(starts):
         if start and mock.token_s:
             await asyncio.sleep(mock.token_s * (end - start))
-        await send(_chunk(mock, body, ids[start:end], "length" if end == count else None))
+        await send(
+            _chunk(mock, body, ids[start:end], "length" if end == count else None, not start)
+        )
         if fault == "cut":
             return response
         if fault == "error event":
@@ -84,6 +110,7 @@ async def _stream(mock, request, body, fault, prefill_slot):
     if mock.dialect != "bare":
         cached = {"cached_tokens": 8 if fault == "cached" else 0}
         usage = {"completion_tokens": count, "prompt_tokens_details": cached}
+        await asyncio.sleep(mock.usage_delay_s if count > 2 else 0)
         await send({"choices": [], "usage": usage})
     await response.write(b"data: [DONE]\n\n")
     return response
@@ -99,17 +126,21 @@ def _application(mock):
         return await handler(request)
 
     async def models(_):
-        return web.json_response({"data": [{"id": mock.model, "owned_by": mock.dialect}]})
+        return web.json_response(
+            {"data": [{"id": mock.model, "owned_by": mock.dialect, "root": mock.root}]}
+        )
 
     async def completions(request):
         body = await request.json()
         if refusal := _refusal(mock, body):
             return web.json_response({"message": refusal}, status=400)
         fault = None
-        if body["max_tokens"] != 2:
+        if body[mock.limit_field] != 2:
             fault = mock.faults.get(len(mock.requests))
             mock.requests.append(body)
             mock.arrivals_s.append(time.monotonic())
+        if mock.most_open and mock.num_open >= mock.most_open:
+            fault = "429"
         if fault and fault.isdigit():
             echo = request.headers.get("Authorization", "")
             return web.json_response({"error": {"message": f"no {echo}"}}, status=int(fault))
@@ -123,8 +154,8 @@ def _application(mock):
             mock.num_open -= 1
 
     application = web.Application(middlewares=[check_key])
-    application.add_routes([web.get("/v1/models", models)])
-    application.add_routes([web.post("/v1/completions", completions)])
+    application.add_routes([web.get(f"{mock.base}/models", models)])
+    application.add_routes([web.post(mock.base + route, completions) for route in mock.routes])
     return application
 
 

@@ -95,6 +95,54 @@ def test_a_stalled_request_fails_the_run_though_its_connection_is_kept_alive(tri
     assert result.outcome == "failed" and "stalled" in result.reason
 
 
+def test_refused_queries_are_counted_and_the_run_goes_on_to_its_end(trial, tmp_path):
+    with serving(faults={1: "429", 2: "503", 12: "429"}, prefill_s=0.01) as mock:
+        result = trial(mock, qps=40, min_queries=16)
+    assert (result.outcome, result.num_refused, len(mock.requests)) == ("overloaded", 3, 16)
+    arrivals_s = rules.poisson_arrivals_s(0, 40, 16)
+    assert result.goodput_qps == pytest.approx(result.tokens_per_s / 4)
+    assert result.goodput_qps < 13 / arrivals_s[-1] * 1.2 and result.steady_goodput_qps > 0
+    assert "VALID" not in (tmp_path / SUMMARY_FILE).read_text()
+
+
+def test_a_late_answer_is_no_goodput(trial):
+    with serving(prefill_s=0.05) as mock:
+        result = trial(mock, ttft_ms=40)
+    assert result.tokens_per_s > 0 and result.goodput_qps == result.steady_goodput_qps == 0
+
+
+def test_a_search_stops_a_run_at_its_first_refusal(trial):
+    with serving(faults={1: "429"}) as mock:
+        result = trial(mock, qps=20, min_queries=100, options=TrialOptions(stops_early=True))
+    assert result.outcome == "overloaded" and len(mock.requests) < 100
+
+
+def test_a_closed_loop_keeps_so_many_in_flight_and_has_figures_beyond_its_bounds(trial):
+    with serving(prefill_s=0.03, token_s=0.01) as mock:
+        result = trial(mock, concurrency=3, min_queries=None, tpot_ms=5)
+    assert (mock.peak_open, len(mock.requests), result.concurrency) == (3, 30, 3)
+    assert result.outcome == "too slow" and result.reason.startswith("TPOT p50")
+    assert result.ttft_median_ms >= 30 and result.tpot_median_ms > 5
+    # Little's law, less the drain at the end.
+    assert 2 < result.qps * result.latency_mean_ms / 1000 <= 3
+    assert result.tokens_per_s == pytest.approx(4 * result.qps) and not result.official
+
+
+def test_a_refused_client_of_a_closed_loop_waits_and_asks_again(trial):
+    with serving(faults={2: "429"}) as mock:
+        result = trial(mock, concurrency=2, min_duration_s=0.1)
+    assert (result.outcome, result.num_refused) == ("overloaded", 1)
+    assert len(mock.requests) == result.num_queries + 1 > 9 and result.ttft_mean_ms > 0
+
+
+@pytest.mark.parametrize(("dialect", "sends_it"), [("vllm", True), ("trtllm", False)])
+def test_min_tokens_is_sent_where_the_model_may_stop_and_the_server_takes_it(dialect, sends_it):
+    with serving(dialect=dialect) as mock:
+        endpoint = connect(mock.url, Spec())
+    assert (b'"min_tokens":1' in endpoint.body([1], 5, ignore_eos=False)) == sends_it
+    assert b"min_tokens" not in endpoint.body([1], 5, ignore_eos=True)
+
+
 def test_a_single_token_answer_is_reported_and_not_padded(trial, tmp_path):
     with serving(faults={3: "one token", 4: "cached"}) as mock:
         result = trial(mock, scenario="offline")

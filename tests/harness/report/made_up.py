@@ -94,6 +94,45 @@ def sweep():
     return results_of([*ran, failed("2P+3Dtp2")], "measured", notes=("One layout failed.",))
 
 
+def unsettled():
+    def ranged(layout, qps, low, high, **changes):
+        ends = {"tokens_per_s_low": 270 * qps * low, "tokens_per_s_high": 270 * qps * high}
+        return layout_result(layout, qps, **ends, **changes)
+
+    layouts = [
+        ranged("2P+6D", 50, 0.4, 1.3, tuned=True),
+        ranged("8A", 30, 0.9, 1.1, tuned=True),
+        ranged("3P+5D", 20, 0.8, 1.2, tuned=False),
+    ]
+    return results_of(layouts, contenders=("2P+6D", "8A"))
+
+
+def closed_loop():
+    """The split is faster for each user, and the aggregated layout cheaper when it is full."""
+
+    def row(layout, step_ms, request_ms):
+        def at(count):
+            tpot_ms = step_ms + request_ms * count
+            return LoadPoint(
+                valid=tpot_ms < 30,
+                concurrency=count,
+                qps=count / tpot_ms,
+                tokens_per_s=1000 * count / tpot_ms * (0.7 if "P" in layout else 1),
+                ttft_median_ms=200 + count,
+                tpot_median_ms=tpot_ms,
+                ttft_p99_ms=300 + 9 * count,
+                tpot_p99_ms=1.2 * tpot_ms,
+            )
+
+        points = tuple(map(at, (4, 16, 64, 256)))
+        last = structs.asdict(points[-1])
+        return structs.replace(layout_result(layout, 1, "measured", points=points), **last)
+
+    layouts = [row("8A", 12, 0.15), row("4Atp2", 9, 0.3), row("2P+3Dtp2", 6, 0.09)]
+    spec = Spec(model="llama2-70b", device="h200", concurrency=256)
+    return results_of(layouts, "measured", spec=spec)
+
+
 def single():
     return results_of([layout_result("1A", 0.4, "emulated", points=())], "emulated", spec=Spec())
 
@@ -139,5 +178,15 @@ def with_text(text):
 
 SHAPES = {
     each.__name__: each
-    for each in (plan, sweep, single, hundred, nothing_valid, offline, all_failed)
+    for each in (
+        plan,
+        sweep,
+        unsettled,
+        closed_loop,
+        single,
+        hundred,
+        nothing_valid,
+        offline,
+        all_failed,
+    )
 } | {"markup": lambda: with_text(MARKUP * 3), "empty": lambda: results_of([])}

@@ -17,6 +17,7 @@ from harness.report.csv_tables import csv_tables
 from harness.report.entries import entries_of
 from harness.report.latency import latency_charts
 from harness.report.page import render_page
+from harness.report.tradeoff import tradeoff_chart
 from harness.results import write_results
 from splitserve.config.deployment import Bounds
 from splitserve.config.spec import Spec
@@ -47,6 +48,8 @@ class Page(HTMLParser):
     [
         ("plan", "throughput latency stages winner-map layouts"),
         ("sweep", "throughput latency stages comparison layouts"),
+        ("unsettled", "throughput latency stages layouts"),
+        ("closed_loop", "throughput tradeoff latency layouts"),
         ("single", "throughput latency stages layouts"),
         ("hundred", "throughput latency stages layouts"),
         ("nothing_valid", "throughput latency stages layouts"),
@@ -81,6 +84,39 @@ def test_a_sweep_shows_the_predictions_error_and_why_a_layout_failed():
     sections = Page(made_up.sweep()).sections
     assert "8A 27,000 measured +10% 29,700 predicted" in sections["comparison"]
     assert re.search("2P.3Dtp2 failed .* out of memory Log: logs/", sections["layouts"])
+
+
+def test_a_prediction_shows_its_range_its_tuning_and_an_unsettled_winner():
+    sections = Page(made_up.unsettled()).sections
+    assert "range 5,400 to 17,550" in sections["verdict"]
+    assert "A sweep of 2P+6D and 8A settles it" in sections["verdict"]
+    assert "8A 8,100 7,290 to 8,910" in sections["layouts"]
+    assert "3P+5D untuned" in sections["layouts"] and sections["layouts"].count("untuned") == 1
+    assert "settles it" not in Page(made_up.plan()).sections["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("load", "words"), [(0.9, "24,300 tokens/s confirmed"), (2, "Not confirmed")]
+)
+def test_the_verdict_says_whether_the_winner_was_confirmed(load, words):
+    winner = made_up.layout_result("8A", 100, "measured", confirmed=made_up.point(100, load))
+    assert words in Page(made_up.results_of([winner], "measured")).sections["verdict"]
+
+
+def test_a_closed_loop_draws_each_kinds_frontier_and_shows_rows_beyond_the_bounds():
+    results = made_up.closed_loop()
+    aggregated, split = tradeoff_chart(entries_of(results), "GPU").series
+    assert [mark.tip.partition(" in flight")[0] for mark in aggregated.marks] == [
+        "8A with 256",
+        "8A with 64",
+        "4Atp2 with 16",
+        "4Atp2 with 4",
+    ]
+    fastest = split.marks[-1]
+    assert (fastest.x, fastest.y) == pytest.approx((1000 / 6.36, 0.7 * 4000 / 6.36 / 8))
+    sections = Page(results).sections
+    assert "8A 5,079" in sections["throughput"] and "requests in flight" in sections["latency"]
+    assert re.search("8A not valid 5,079 .* 456 ms 50.4 ms", sections["layouts"])
 
 
 def test_the_baseline_is_drawn_even_if_it_comes_far_down():

@@ -4,12 +4,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from deploy.doctor import Findings
 from harness.mlperf import rules
 from harness.results import LoadPoint, MapCell
 from harness.spec_file import read_spec
-from harness.sweep import rate_search, run
+from harness.sweep import deadline, layout_run, rate_search, run
 from harness.sweep.budget import parse_budget
 from harness.sweep.candidates import Candidate
 from harness.workload.load import load_workload
@@ -28,7 +29,7 @@ CELL = MapCell(
 )
 
 
-def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
+def swept(monkeypatch, folder, workload, split_qps, error, first_run_s, spec=DEMO, startup_s=12):
     """The aggregated layout is half as fast again. A plan is `error` times the truth."""
     clock = SimpleNamespace(now_s=0.0)
     limits = {"2A": 1.5 * split_qps, "1P+1D": split_qps}
@@ -47,12 +48,14 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
         return list(map(Candidate, limits, map(deployment_of, limits), points)), planned()
 
     class TrialRunner:
-        def __init__(self, deployment, *_):
-            self.limit, self.is_running, self.startup_s = limits[str(deployment.layout)], False, 12
+        def __init__(self, deployment, _, __, deadline, say):
+            self.limit, self.deadline = limits[str(deployment.layout)], deadline
+            self.is_running, self.startup_s = False, startup_s
 
-        def attempt(self, spec, qps, _, options):
+        def run_trial(self, spec, qps, _, options):
             count = rules.run_length(spec, workload, qps)
-            clock.now_s += 0 if self.is_running else self.startup_s
+            with self.deadline.clock.startup():
+                clock.now_s += 0 if self.is_running else self.startup_s
             self.is_running = True
             # At worst, a trial is lost with its last query.
             for _ in range(round(rules.poisson_arrivals_s(spec.seed, qps, count)[-1] + 4)):
@@ -63,13 +66,15 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
         def close(self):
             self.is_running = False
 
-    for module in (run, rate_search):
-        monkeypatch.setattr(module, "monotonic", lambda: clock.now_s)
+    monkeypatch.setattr(deadline, "monotonic", lambda: clock.now_s)
+    monkeypatch.setattr(layout_run, "TrialRunner", TrialRunner)
+    monkeypatch.setattr(
+        layout_run, "deployment_of", lambda _, name, *__, **___: deployment_of(str(name))
+    )
     monkeypatch.setattr(rate_search, "progress_printer", lambda _: lambda *_: None)
     stand_ins = {
         "candidates": candidates,
         "plan": planned,
-        "TrialRunner": TrialRunner,
         "load_workload": lambda _: workload,
         "localize": lambda _: None,
         "examine": lambda _: Findings(ok=True, checks=(), gpus=(), link=None, warnings=()),
@@ -77,7 +82,12 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(run, name, stand_in)
-    return run.sweep(DEMO, folder, print), clock.now_s
+    return run.sweep(spec, folder, print), clock.now_s
+
+
+@pytest.fixture
+def workload(tiny_model):
+    return load_workload(Spec(model=str(tiny_model), workload="64:16"))
 
 
 # At one query a second a trial takes a minute: too long to correct a plan that is twice too high.
@@ -89,10 +99,30 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s):
     ],
 )
 def test_both_layouts_end_valid_in_time(
-    monkeypatch, tmp_path, tiny_model, split_qps, first_run_s, error
+    monkeypatch, tmp_path, workload, split_qps, first_run_s, error
 ):
-    workload = load_workload(Spec(model=str(tiny_model), workload="64:16"))
     results, seconds = swept(monkeypatch, tmp_path, workload, split_qps, error, first_run_s)
     assert [row.valid for row in results.layouts] == [True, True]
     assert seconds <= parse_budget(DEMO.budget) + 1 < 360
-    assert bool(results.winner_map) == (split_qps > 1 and error == 1)  # with time to spare
+    assert bool(results.winner_map) == ((split_qps, error) == (10, 1))  # with time to spare
+    if split_qps > 1 and error == 1:
+        assert results.layouts[0].confirmed.qps == results.layouts[0].qps
+    else:
+        assert bool(results.layouts[0].confirmed) != ("not yet been confirmed" in results.verdict)
+
+
+def test_an_engines_long_startups_are_not_taken_from_a_short_budget(
+    monkeypatch, tmp_path, workload
+):
+    spec = structs.replace(DEMO, backend="vllm")
+    results, seconds = swept(monkeypatch, tmp_path, workload, 10, 1, 20, spec, startup_s=170)
+    assert [row.qps for row in results.layouts] == [15, 10] and results.layouts[0].confirmed.valid
+    assert parse_budget(DEMO.budget) < seconds <= parse_budget(DEMO.budget) + 3 * 170
+
+
+def test_a_long_budget_is_a_cap_and_keeps_time_for_the_confirmation(
+    monkeypatch, tmp_path, workload
+):
+    spec = structs.replace(DEMO, backend="vllm", budget="2h", min_duration_s=400, precision=0.001)
+    results, seconds = swept(monkeypatch, tmp_path, workload, 1, 0.6, 20, spec, startup_s=120)
+    assert results.layouts[0].confirmed.valid and 6600 < seconds <= 7200

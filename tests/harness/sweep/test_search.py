@@ -9,8 +9,15 @@ from harness.mlperf.verdict import Trial
 from harness.sweep import ranking
 from harness.sweep.bottleneck import StatusSample, limited_by
 from harness.sweep.budget import TimeEstimate, parse_budget, time_share
-from harness.sweep.rate_search import SearchResult
-from harness.sweep.search import StopReason, best_trial, next_rate
+from harness.sweep.confirmation import confirmation_in_words, next_confirming_rate
+from harness.sweep.search import (
+    SearchResult,
+    StopReason,
+    best_trial,
+    next_concurrency,
+    next_rate,
+    result_so_far,
+)
 from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -63,6 +70,40 @@ def test_failing_under_overload_is_a_limit_like_any_other():
 def test_a_search_gives_up_when_no_lower_rate_could_help(server, count):
     found = search(server, 10)
     assert (found.stop_reason, len(found.trials), found.best) == (StopReason.NO_RATE, count, None)
+
+
+def test_a_killed_worker_costs_one_trial_and_is_not_taken_for_the_limit():
+    deaths = [trial(60, "failed", process_died=True)]
+    found = search(lambda qps: deaths.pop() if deaths else with_capacity(100)(qps), 60)
+    assert [each.qps for each in found.trials[:2]] == [60, 60] and found.best.qps > 95
+    assert "trial 1 failed" in ranking.notes_on("2A", found)[0]
+
+
+def test_a_closed_loops_row_is_of_the_concurrency_asked_for_even_beyond_the_bounds():
+    spec, trials = Spec(concurrency=8), []
+    while not isinstance(count := next_concurrency(trials, 8), StopReason):
+        outcome = "too slow" if count == 8 else "valid"
+        trials.append(trial(count, outcome, concurrency=count, tpot_median_ms=count))
+    found = result_so_far(trials, spec)
+    row = ranking.with_trials(ranking.empty_row(spec, "2A", "", None), spec, found)
+    assert (row.valid, row.concurrency, row.tpot_median_ms, found.best) == (False, 8, 8, None)
+    assert (row.tokens_per_s_per_device, [p.concurrency for p in row.points]) == (40, [2, 4, 8])
+    assert "2A is fastest, with 80.0 tokens/s" in ranking.verdict_of([row])
+
+
+@pytest.mark.parametrize(
+    ("capacity", "rates", "words"),
+    [
+        (100, [100], "valid again at 100"),
+        (85, [100, 90, 80], "valid at 80 queries/s, but not again at 100"),
+        (50, [100, 90, 80], "Not confirmed"),
+    ],
+)
+def test_a_confirmation_steps_down_and_says_what_held(capacity, rates, words):
+    best, trials = trial(100), []
+    while qps := next_confirming_rate(best, trials, offline=False):
+        trials.append(with_capacity(capacity, "overloaded")(qps))
+    assert [each.qps for each in trials] == rates and words in confirmation_in_words(best, trials)
 
 
 def test_a_run_that_has_become_one_burst_ends_the_search():

@@ -14,10 +14,12 @@ from harness.mlperf.logs import read_summary
 from harness.mlperf.records import locked_folder
 from harness.mlperf.trial import TrialOptions
 from harness.results import read_results
+from harness.sweep import trial_runner
 from harness.sweep.candidates import candidates
-from harness.sweep.rate_search import Deadline
+from harness.sweep.deadline import Deadline
 from harness.sweep.trial_runner import TrialRunner
 from harness.workload.load import load_workload
+from splitserve.config.deployment import Deployment
 from splitserve.config.spec import Spec
 from splitserve.files import read_json
 from tests.harness.mlperf.command import command_line, splitserve
@@ -75,11 +77,19 @@ def resumed(tmp_path_factory):
         os.kill(first.pid, signal.SIGKILL)
     assert are_gone(children)
     before = finished_trials(folder)
-    return folder, words, before, splitserve(*words)
+    launches, launched = [], trial_runner.launched
+
+    def recorded(deployment, *args, **options):
+        launches.append(deployment)
+        return launched(deployment, *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial_runner, "launched", recorded)
+        return folder, words, before, splitserve(*words), launches
 
 
 def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(resumed):
-    folder, _, before, outcome = resumed
+    folder, _, before, outcome, _ = resumed
     assert outcome.code == 0 and f"Resuming: {len(before)} finished" in outcome.err
     assert before and before.items() < finished_trials(folder).items()
     for row in outcome.document["layouts"]:
@@ -87,7 +97,7 @@ def test_a_killed_sweep_resumes_without_repeating_a_finished_trial(resumed):
 
 
 def test_each_layout_has_loadgens_own_figure_beside_the_prediction(resumed):
-    folder, _, _, outcome = resumed
+    folder, _, _, outcome, _ = resumed
     results = read_results(folder)
     assert (results.basis, results.best) == ("emulated", outcome.document["best"])
     assert {row.layout for row in results.layouts} == {"2A", "1P+1D"}
@@ -96,11 +106,27 @@ def test_each_layout_has_loadgens_own_figure_beside_the_prediction(resumed):
         valid = [read_summary(log) for log in logs if "is : VALID" in log.read_text()]
         assert row.tokens_per_s == max(valid, key=lambda each: each.target_qps).tokens_per_s
         assert row.valid and row.predicted.qps > 0 and row.stages.prefill_ms > 100
+        assert row.ttft_median_ms > 100 and row.tpot_median_ms > 0 and row.tuned
     assert "an estimated" in outcome.err and results.best in (folder / "report.html").read_text()
 
 
+def test_the_winner_is_confirmed_with_the_very_deployment_that_deploy_writes(resumed, tmp_path):
+    folder, _, _, _, launches = resumed
+    results = read_results(folder)
+    winner, other = results.layouts
+    splitserve("deploy", "--from", folder, "--target", "shell", "--out", tmp_path)
+    written = read_json(tmp_path / "deployment.json", Deployment)
+    *searched, confirmed = launches
+    assert all(each.benchmark for each in searched) and not confirmed.benchmark
+    here = {"network": written.network, "checkpoint": written.checkpoint}
+    assert structs.replace(confirmed, **here) == written
+    assert winner.confirmed.qps <= winner.qps and other.confirmed is None
+    assert "with admission on" in results.verdict
+    assert [row.groups[-1].admission.qps for row in results.layouts] == [winner.qps, other.qps]
+
+
 def test_a_finished_sweep_runs_nothing_and_a_changed_spec_is_refused(resumed):
-    folder, words, _, outcome = resumed
+    folder, words, _, outcome, _ = resumed
     before = finished_trials(folder)
     assert splitserve(*words, "--budget", "1h").document["layouts"] == outcome.document["layouts"]
     for change, message in (
@@ -151,7 +177,7 @@ def test_a_trial_is_not_slowed_by_the_one_before_and_a_dead_worker_fails_only_it
 
     def attempt(name, spec, qps, on_progress=lambda *_: None):
         options = TrialOptions(stops_early=True, on_progress=on_progress)
-        return runner.attempt(spec, qps, tmp_path / name, options)
+        return runner.run_trial(spec, qps, tmp_path / name, options)
 
     def kill_prefill(*_):
         for child in psutil.Process().children(recursive=True):
@@ -166,7 +192,8 @@ def test_a_trial_is_not_slowed_by_the_one_before_and_a_dead_worker_fails_only_it
         after = attempt("after", spec, 4)
     finally:
         runner.close()
-    assert killed.outcome == "failed" and "prefill" in killed.reason
+    assert killed.outcome == "failed" and killed.process_died
+    assert "in mid-trial: prefill" in killed.reason and runner.has_served
     assert flood.outcome == "too slow" and flood.limited_by.startswith("TTFT")
     assert before.valid and after.valid and len(list(tmp_path.glob("launch-*"))) == 2
     assert after.stages.prefill_ms == pytest.approx(before.stages.prefill_ms, rel=0.5)

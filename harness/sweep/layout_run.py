@@ -1,0 +1,182 @@
+"""One layout's part of a sweep: its trials and settings on disk, and its row of the results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import structs
+
+from harness.mlperf.progress import Say
+from harness.mlperf.records import TrialFolders, layout_folder
+from harness.mlperf.trial import TrialOptions
+from harness.mlperf.verdict import Trial
+from harness.results import LayoutResult
+from harness.sweep import ranking, store
+from harness.sweep.candidates import Candidate, settings_of
+from harness.sweep.confirmation import confirm, next_confirming_rate
+from harness.sweep.deadline import Deadline, OutOfTime
+from harness.sweep.deployment import deployment_of, fitted_to
+from harness.sweep.performance import record_performance
+from harness.sweep.rate_search import RateSearch
+from harness.sweep.search import SearchResult, StopReason, result_so_far
+from harness.sweep.trial_runner import TrialRunner
+from harness.workload.workload import Workload
+from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
+from splitserve.errors import BadInput, SplitserveError
+from splitserve.files import write_atomically
+
+_FAILURE_FILE = "failure.log"
+_CONFIRMATION_FOLDER = "confirmation"
+
+
+class LayoutRun:
+    """`startup_s` is the time that the latest launch took; None until there has been one."""
+
+    def __init__(
+        self, candidate: Candidate, spec: Spec, workload: Workload, sweep_folder: Path, say: Say
+    ) -> None:
+        self.name = candidate.layout
+        self.candidate = candidate
+        self._spec = spec
+        self._workload = workload
+        self._sweep_folder = sweep_folder
+        self._folder = layout_folder(sweep_folder, self.name)
+        self._say: Say = lambda line: say(f"{self.name} {line}")
+        self._failure: tuple[str, str] | None = None  # what became of it, and the error
+        self.found = self._stored()
+        self._settings = self._first_settings()
+        self.startup_s: float | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        can_run = self.candidate.deployment is not None and self._failure is None
+        return can_run and self.found.stop_reason is StopReason.OUT_OF_TIME
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        best, offline = self.found.best, self._spec.scenario == "offline"
+        if best is None or self._failure or self.candidate.deployment is None:
+            return False
+        return next_confirming_rate(best, self.confirming_trials(), offline=offline) is not None
+
+    def confirming_trials(self) -> list[Trial]:
+        return TrialFolders(self._confirmation_folder()).finished() if self.found.best else []
+
+    def measure(self, deadline: Deadline, usual_startup_s: float) -> None:
+        if not self.found.trials:
+            self._settings = settings_of(self.candidate, self._spec, self._workload)
+            store.write_settings(self._folder, self._settings)
+        layout, settings = parse_layout(self.name), self._settings
+        deployment = deployment_of(self._spec, layout, self._workload, settings.groups)
+        try:
+            with self._search(deployment, self._folder, deadline, usual_startup_s) as search:
+                predicted = settings.predicted
+                search.run(list(self.found.trials), predicted.qps if predicted else None)
+        finally:
+            self.found = self._stored()
+            if self.found.trials:
+                record_performance(self._folder, self._spec, self._workload, self.found, self.name)
+
+    def confirm(self, deadline: Deadline, usual_startup_s: float) -> None:
+        best = self.found.best
+        assert best
+        layout, groups = parse_layout(self.name), self._groups_to_deploy()
+        deployment = deployment_of(self._spec, layout, self._workload, groups, benchmark=False)
+        folder = self._confirmation_folder()
+        with self._search(deployment, folder, deadline, usual_startup_s) as search:
+            confirm(search, best)
+
+    def row(self) -> LayoutResult:
+        spec, candidate, settings = self._spec, self.candidate, self._settings
+        row = ranking.empty_row(
+            spec, self.name, "not measured: no time was left", settings.predicted
+        )
+        row = ranking.with_trials(row, spec, self.found)
+        confirming = self.confirming_trials()
+        row = structs.replace(
+            row,
+            groups=self._groups_to_deploy(),
+            tuned=settings.tuned,
+            confirmed=confirming[-1].as_point() if confirming else None,
+        )
+        if candidate.refusal:
+            return structs.replace(row, limited_by="it cannot run", error=candidate.refusal)
+        if self._failure is None:
+            return row
+        what, error = self._failure
+        return structs.replace(
+            row,
+            limited_by=row.limited_by if row.valid else f"{what}: {error.splitlines()[0]}",
+            error=error,
+            log=str((self._folder / _FAILURE_FILE).relative_to(self._sweep_folder)),
+        )
+
+    def _stored(self) -> SearchResult:
+        return result_so_far(TrialFolders(self._folder).finished(), self._spec)
+
+    def _first_settings(self) -> store.Settings:
+        deployment, predicted = self.candidate.deployment, self.candidate.predicted
+        if not self.found.trials:
+            groups = deployment.groups if deployment else ()
+            return store.Settings(groups=groups, predicted=predicted)
+        # A newer plan may choose other settings, which would make the trials another layout's.
+        stored = store.read_settings(self._folder)
+        return structs.replace(stored, predicted=stored.predicted or predicted)
+
+    def _confirmation_folder(self) -> Path:
+        """Inside the best trial's, so that a better one found later is confirmed anew."""
+        assert self.found.best
+        return TrialFolders(self._folder).folder_of(self.found.best) / _CONFIRMATION_FOLDER
+
+    def _groups_to_deploy(self) -> tuple[WorkerGroup, ...]:
+        """The settings that were measured, with admission limits that fit the best trial."""
+        groups, best = self._settings.groups, self.found.best
+        if best is None:
+            return groups
+        if not store.has_settings(folder := self._confirmation_folder()):
+            fitted = fitted_to(best, self._spec, groups)
+            store.write_settings(folder, store.Settings(groups=fitted))
+        return store.read_settings(folder).groups
+
+    @contextmanager
+    def _search(
+        self, deployment: Deployment, folder: Path, deadline: Deadline, usual_startup_s: float
+    ) -> Iterator[RateSearch]:
+        """A failure that is this layout's own is recorded, and does not end the sweep."""
+        runner = TrialRunner(deployment, self._workload, self._folder, deadline, self._say)
+        try:
+            yield RateSearch(
+                spec=self._spec,
+                workload=self._workload,
+                folders=TrialFolders(folder),
+                run_trial=runner.run_trial,
+                options=TrialOptions(
+                    stops_early=True, waits_when_busy=self._spec.scenario == "offline"
+                ),
+                deadline=deadline,
+                say=self._say,
+                predicted=self._settings.predicted,
+                startup_s=lambda: 0.0 if runner.is_running else usual_startup_s,
+            )
+        except OutOfTime:
+            pass
+        except SplitserveError as error:
+            if isinstance(error, BadInput) and runner.is_running:
+                raise  # the workload or the folder is at fault, as it would be for every layout
+            self._say(f"cannot run: {error}")
+            what = "it failed while being measured" if runner.has_served else "it did not start"
+            self._failure = (what, str(error))
+            self._write_failure(error, runner.state_dir)
+        finally:
+            runner.close()
+            self.startup_s = runner.startup_s or self.startup_s
+
+    def _write_failure(self, error: SplitserveError, state_dir: Path | None) -> None:
+        """One file with the error and the end of every process's log."""
+        parts = [str(error)]
+        for log in sorted(state_dir.glob("logs/*")) if state_dir else ():
+            tail = log.read_bytes()[-8000:].decode(errors="replace")
+            parts.append(f"==> {log.relative_to(self._folder)}\n{tail}")
+        write_atomically(self._folder / _FAILURE_FILE, "\n\n".join(parts) + "\n")

@@ -1,0 +1,100 @@
+"""What a sweep does around its trials, with no process started."""
+
+import itertools
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+
+from harness.mlperf.verdict import departures
+from harness.results import read_results
+from harness.sweep import layout_run, trial_runner
+from harness.sweep.candidates import Candidate
+from harness.sweep.deadline import Deadline
+from harness.workload.load import load_workload
+from router.workers.selector import WorkerSelector
+from splitserve.config.spec import PoolSpec, Spec
+from splitserve.errors import RunFailed
+from tests.deploy.deployments import deployment_of
+from tests.harness.mlperf.command import splitserve
+
+ROOT = Path(__file__).parents[3]
+
+
+class IdleWorker:
+    load = SimpleNamespace(queued=0, held=0, in_flight=0)
+
+
+@pytest.mark.parametrize("layout", ["1P+1D", "2P+2D", "2P+6D", "3P+5D", "4P+6D"])
+def test_the_warm_up_makes_a_transfer_between_every_pair_of_workers(monkeypatch, layout):
+    deployment = deployment_of(layout)
+    selector, pairs = WorkerSelector(deployment), set()
+    prefills, decodes = ([IdleWorker() for _ in range(p.count)] for p in deployment.layout.pools)
+
+    def route(_, num_requests, max_tokens=2):
+        prefill = selector.for_prompt(3, prefills, decodes)
+        if max_tokens > 1:
+            pairs.add((prefill, selector.decode(decodes)))
+
+    monkeypatch.setattr(trial_runner, "warm_up", route)
+    trial_runner.warm_every_pair(None, deployment.layout, Deadline())
+    assert pairs == set(itertools.product(prefills, decodes))
+
+
+@pytest.mark.parametrize(
+    ("has_served", "words"), [(True, "it failed while being measured"), (False, "it did not start")]
+)
+def test_a_layout_that_had_started_is_not_said_not_to_have(
+    monkeypatch, tmp_path, tiny_model, has_served, words
+):
+    def die(runner, *_):
+        runner.has_served = has_served
+        raise RunFailed("decode-0 died: Killed")
+
+    monkeypatch.setattr(trial_runner.TrialRunner, "run_trial", die)
+    monkeypatch.setattr(layout_run, "deployment_of", lambda *_: deployment_of("1P+1D"))
+    spec = Spec(model=str(tiny_model), workload="12:4")
+    candidate = Candidate("1P+1D", deployment_of("1P+1D"))
+    run = layout_run.LayoutRun(candidate, spec, load_workload(spec), tmp_path, print)
+    run.measure(Deadline(), 0)
+    assert run.row().limited_by == f"{words}: decode-0 died: Killed"
+
+
+@pytest.mark.parametrize(
+    ("backend", "keys"),
+    [
+        ("trtllm", {"kv_cache_config": {"enable_block_reuse": True}}),
+        ("vllm", {"enable_prefix_caching": True}),
+        ("sglang", {"disable_radix_cache": False}),
+    ],
+)
+def test_a_run_with_prefix_caching_in_any_pool_is_never_official(backend, keys):
+    spec = Spec(model="llama2-70b", device="h200", backend=backend)
+    workload = replace(load_workload(spec), official=True)
+    assert departures(spec, workload) == []
+    for change in ({"engine": keys}, {"prefill": PoolSpec(engine=keys)}):
+        assert departures(structs.replace(spec, **change), workload) == ["prefix caching"]
+    assert departures(spec, workload, prefix_caching=True) == ["prefix caching"]
+
+
+def test_a_sweep_stored_by_the_first_release_resumes_with_its_trials_and_settings(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/promises/format-1/sweep", tmp_path / "sweep")
+    before = read_results(folder)
+    outcome = splitserve("sweep", ROOT / "examples/demo.toml", "--budget", "1s", "--out", folder)
+    assert outcome.code == 0 and "Resuming: 6 finished trials" in outcome.err
+    for old, new in zip(before.layouts, read_results(folder).layouts, strict=True):
+        assert (new.layout, new.tokens_per_s, new.points) == (
+            old.layout,
+            old.tokens_per_s,
+            old.points,
+        )
+        assert [each.engine for each in new.groups] == [each.engine for each in old.groups]
+
+
+def test_a_closed_loop_over_replicas_is_refused_by_name(tmp_path):
+    (spec := tmp_path / "spec.toml").write_text("replicas = 2")
+    outcome = splitserve("sweep", spec, "--concurrency", 4, "--out", tmp_path / "out")
+    assert outcome.code == 2 and "replicas is 2" in outcome.err
