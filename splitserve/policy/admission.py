@@ -30,7 +30,8 @@ ADMIT, REFUSE_TTFT, REFUSE_TPOT = range(3)
 # Poisson arrivals at the planned rate fill either less than once in a million requests.
 SLOW_DRAIN, FAST_DRAIN = 1.1, 1.75
 OVERLOAD_HOLD_MS = 10_000.0  # an overload ends this long after its last sign
-_MEAN_OVER = 64  # requests
+_MEAN_OVER = 128.0  # requests
+_HELD_WINDOWS = 8  # a mean over several answers, since following their ages would make waves
 # Where not even an idle worker is within a limit, refusing cannot meet it. This much may be added.
 _HOPELESS_MARGIN = 1.25
 # A measured slowdown this near 1 is noise, which would move the limit of a flat step curve far.
@@ -50,6 +51,9 @@ class AdmissionState:
     prompt_tokens: float = 0.0
     max_tokens: float = 0.0
     answer_tokens: float = 0.0
+    extra_held: float = 0.0  # tokens that it holds, beyond its prompt and half its answer
+    last_prompt_tokens: float = 0.0
+    last_max_tokens: float = 0.0
     # Prompt tokens given to the generating pool, averaged over half an answer's time.
     local_tokens_per_ms: float = 0.0
     window_ms: float = 0.0
@@ -74,19 +78,29 @@ def record_offer(
     limits: Any,
     tpot_bound_ms: float,
     replicas: float,
+    backlog: Backlog,
     now_ms: float,
     prompt_tokens: int,
     max_tokens: int,
 ) -> None:
     """Count an arrival. `replicas` is how much of the planned layout this router has to itself."""
     passed_ms, state.now_ms = max(now_ms - state.now_ms, 0.0), now_ms
+    # A request enters the means when the next comes, or its own size would tip a close verdict.
+    if not state.num_offered:
+        state.last_prompt_tokens, state.last_max_tokens = prompt_tokens, max_tokens
+    weight = 1 / min(max(state.num_offered, 1.0), _MEAN_OVER)
+    state.prompt_tokens += weight * (max(state.last_prompt_tokens, 1.0) - state.prompt_tokens)
+    state.max_tokens += weight * (state.last_max_tokens - state.max_tokens)
+    state.last_prompt_tokens, state.last_max_tokens = prompt_tokens, max_tokens
     state.num_offered += 1
-    weight = 1 / min(state.num_offered, _MEAN_OVER)
-    state.prompt_tokens += weight * (max(prompt_tokens, 1) - state.prompt_tokens)
-    state.max_tokens += weight * (max_tokens - state.max_tokens)
     state.answer_tokens = max(min(state.max_tokens, limits.answer_tokens), 1.0)
     state.window_ms = state.answer_tokens * tpot_bound_ms / 2
     state.local_tokens_per_ms *= math.exp(-passed_ms / state.window_ms)
+    kept = math.exp(-passed_ms / (_HELD_WINDOWS * state.window_ms))
+    usual_held = state.prompt_tokens + state.answer_tokens / 2
+    state.extra_held = kept * state.extra_held + (1 - kept) * max(
+        backlog.held_per_request - usual_held, 0.0
+    )
 
     planned = limits.qps * replicas * passed_ms / 1000
     slow_depth = limits.slow_burst * max(replicas, 1.0)
@@ -199,7 +213,14 @@ class Admission:
         if limits and bounds:
             share, now_ms = replicas / num_routers, 1000 * now_s
             record_offer(
-                self._state, limits, bounds.tpot_ms, share, now_ms, prompt_tokens, max_tokens
+                self._state,
+                limits,
+                bounds.tpot_ms,
+                share,
+                backlog,
+                now_ms,
+                prompt_tokens,
+                max_tokens,
             )
         room = (group.engine.max_batch_size + deployment.max_queued) * max(len(decode.loads), 1)
         if backlog.in_flight >= max(room, limits.concurrency * replicas if limits else 0):

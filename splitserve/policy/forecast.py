@@ -91,14 +91,13 @@ def latencies_ms(
 ) -> tuple[float, float]:
     """TTFT and TPOT, from the generating pool's state and the prefill pool's TTFT, if it has one.
 
-    `traffic` has the mean `prompt_tokens` and `answer_tokens`, and `local_tokens_per_ms`: the
-    prompt tokens that the generating pool has lately been given to compute.
+    `traffic` has the means of an `admission.AdmissionState`.
     """
     prompt, answer = traffic.prompt_tokens, traffic.answer_tokens
     slowdown, fed = backlog.decode_slowdown, capacity.tokens_fed
-    # Requests that are still in prefill will soon be here, and young ones will grow.
+    # Requests that are still in prefill will soon be here.
     wanted = max((backlog.in_flight + 1) / backlog.num_decode_workers, 1.0)
-    held = max(backlog.held_per_request, prompt + answer / 2)
+    held = prompt + answer / 2 + traffic.extra_held
     places = max(min(capacity.max_batch_size, capacity.kv_tokens / held), 1.0)
     batch = min(wanted, places)
     step_ms = slowdown * mean_step_ms(terms, dense_ms, fed, 0.0, prompt, batch, held)

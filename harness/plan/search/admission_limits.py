@@ -24,7 +24,9 @@ _TTFT_SHARE, _TPOT_SHARE = 0.92, 0.998
 _TTFT_LIMIT_SHARES = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2)
 _FIRST_TTFT_LIMIT_SHARE = 0.7
 _LEAST_GAIN, _CLEAR_LOSS = 0.004, 0.03  # of the planned rate
-_OVERLOAD_LIVES, _FEWEST_ADMITTED = 4, 2000
+# An overload lasts several requests' lives. Waves take longer to build, and get it if it is cheap.
+_OVERLOAD_LIVES, _WAVE_LIVES, _FEWEST_ADMITTED, _CHEAP_ADMITTED = 4, 20, 2000, 10_000
+_LATE_PENALTY = 2  # admitting a request that will be late is worse than refusing it
 _MOST_WORKERS = 12  # limits do not depend on the number of workers, so a larger layout is shrunk
 _MOST_OBSERVED = 100_000
 
@@ -76,7 +78,8 @@ class OverloadSearch:
         self._groups, share = _shrunk(planned.groups)
         self._planned_limits, qps = limits, share * planned.qps
         life_s = float(planned.outcome.latency_ms.mean()) / 1000
-        self._num_planned = max(_FEWEST_ADMITTED, _OVERLOAD_LIVES * life_s * qps)
+        cheap = min(_WAVE_LIVES * life_s * qps, _CHEAP_ADMITTED)
+        self._num_planned = max(_FEWEST_ADMITTED, _OVERLOAD_LIVES * life_s * qps, cheap)
         self._queries = runs.queries(OVERLOAD * qps, int(OVERLOAD * self._num_planned))
         self._qps = qps
         self._scores: dict[tuple[float, float], float] = {}
@@ -116,7 +119,7 @@ class OverloadSearch:
         outcome = simulate(self._groups, self._bounds, self._queries, admission=limits)
         num_on_time = int(is_on_time(self._queries, outcome, self._strict_bounds).sum())
         num_late = int(np.isfinite(outcome.ttft_ms).sum()) - num_on_time
-        return (num_on_time - num_late) / self._num_planned
+        return (num_on_time - _LATE_PENALTY * num_late) / self._num_planned
 
 
 def _with_limits(groups: Groups, limits: AdmissionLimits) -> Groups:

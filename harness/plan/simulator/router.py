@@ -154,7 +154,7 @@ def _admits(world: World, query: int, now_ms: float) -> bool:
         1.0,
     )
     prompt, output = world.prompt_lens[query], world.output_lens[query]
-    admission.record_offer(state, limits, run.tpot_bound_ms, 1.0, now_ms, prompt, output)
+    admission.record_offer(state, limits, run.tpot_bound_ms, 1.0, backlog, now_ms, prompt, output)
     prefill = (world.capacities[0], world.terms[0], world.dense_ms[0])
     decode = (world.capacities[last], world.terms[last], world.dense_ms[last])
     verdict = admission.decide(state, limits, 1.0, prefill, decode, backlog)
