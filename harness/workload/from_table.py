@@ -7,6 +7,7 @@ from harness.models import PRESETS, weights_of
 from harness.workload.context import Context
 from harness.workload.mlperf_sets import MLPERF_SETS
 from harness.workload.table import Table
+from harness.workload.ties import spread_ties
 from harness.workload.workload import Lengths, Seconds, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -157,7 +158,7 @@ def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Se
         "Requests arrive as in the trace, with its clock stretched to each rate; "
         "--column time= makes them Poisson."
     )
-    return rows, arrivals_s
+    return rows, spread_ties(arrivals_s, notes)
 
 
 def _without_strays(table: Table, rows: Rows, notes: list[str]) -> Rows:

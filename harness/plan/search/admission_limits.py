@@ -27,7 +27,7 @@ _LEAST_GAIN, _CLEAR_LOSS = 0.004, 0.03  # of the planned rate
 # An overload lasts several requests' lives. Waves take longer to build, and get it if it is cheap.
 _OVERLOAD_LIVES, _WAVE_LIVES, _FEWEST_ADMITTED, _CHEAP_ADMITTED = 4, 20, 2000, 10_000
 _LATE_PENALTY = 2  # admitting a request that will be late is worse than refusing it
-_MOST_WORKERS = 12  # limits do not depend on the number of workers, so a larger layout is shrunk
+_MOST_WORKERS = 16  # limits do not depend on the number of workers, so a larger layout is shrunk
 _MOST_OBSERVED = 100_000
 
 
@@ -160,8 +160,15 @@ def _tpot_limits_ms(planned_ms: NDArray[np.float64], ceiling_ms: float) -> list[
 
 def _shrunk(groups: Groups) -> tuple[Groups, float]:
     """Pools of few enough workers, and the share of the whole layout's rate that they serve."""
-    factor = min(1.0, _MOST_WORKERS / sum(group.pool.count for group in groups))
-    counts = [max(1, round(factor * group.pool.count)) for group in groups]
-    pairs = list(zip(groups, counts, strict=True))
-    shrunk = tuple(structs.replace(g, pool=structs.replace(g.pool, count=n)) for g, n in pairs)
-    return shrunk, min(count / group.pool.count for group, count in pairs)
+    counts = np.array([group.pool.count for group in groups])
+    if counts.sum() <= _MOST_WORKERS:
+        return groups, 1.0
+    # The pools' ratio decides which of them is the limit, so it must stay.
+    totals = range(_MOST_WORKERS // 2, _MOST_WORKERS + 1)
+    options = [np.maximum(np.rint(counts * total / counts.sum()), 1) for total in totals]
+    best = min(options, key=lambda each: float(np.ptp(np.log(each / counts))))
+    shrunk = tuple(
+        structs.replace(group, pool=structs.replace(group.pool, count=int(count)))
+        for group, count in zip(groups, best, strict=True)
+    )
+    return shrunk, float((best / counts).min())

@@ -126,10 +126,10 @@ class Runs:
         while True:
             queries = self._independent_queries(1.0, min(count, MOST_QUERIES))
             outcome = simulate(groups, self.bounds, queries, concurrency=concurrency)
-            if outcome.last_sent_ms >= 0.95 * duration_ms or count >= MOST_QUERIES:
+            if outcome.last_sent_ms >= 0.97 * duration_ms or count >= MOST_QUERIES:
                 break
-            count = math.ceil(count * duration_ms / max(outcome.last_sent_ms, outcome.ended_ms / 2))
-            count = max(count, len(queries.arrivals_ms) + concurrency)
+            left_ms = duration_ms - outcome.last_sent_ms
+            count += math.ceil(concurrency * left_ms / outcome.latency_ms.mean())
         count = len(queries.arrivals_ms)
         allowed = count - 1 - int(count * self.bounds.percentile / 100)
         is_valid = max(outcome.num_late_ttft, outcome.num_late_tpot) <= allowed
