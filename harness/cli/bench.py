@@ -138,14 +138,16 @@ def run(args: argparse.Namespace) -> int:
         print(to_json(result), end="")
     else:
         _print_result(result, args.out)
-    if not result.valid:
-        to_stderr(f"splitserve: no valid result: {result.reason}")
-    return 0 if result.valid else 2 if result.outcome == "refused" else 1
+    if result.passed:
+        return 0
+    to_stderr(f"splitserve: no valid result: {result.reason}")
+    return 2 if result.outcome == "refused" else 1
 
 
 def _print_result(result: Performance, folder: Path) -> None:
     word = "VALID" if result.valid else "INVALID" if result.has_figures else "FAILED"
-    scenario = "closed loop" if result.concurrency else result.spec.scenario
+    word = "DONE" if result.passed and not result.valid else word
+    scenario = f"{result.concurrency:,} in flight" if result.concurrency else result.spec.scenario
     lines = [f"{word} ({result.basis}, {scenario}): {result.reason}"]
     if result.has_figures:
         lines.append(_rates(result.tokens_per_s, result.qps))

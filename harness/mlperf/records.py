@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from harness.mlperf.rules import ignores_bounds
 from harness.mlperf.verdict import Trial
 from splitserve.config.deployment import Basis
 from splitserve.config.spec import Spec
@@ -20,7 +21,7 @@ _TRIAL_FOLDER = re.compile(r"trial-(\d+)")
 
 
 class Performance(Trial, frozen=True, kw_only=True):
-    """The trial that stands as the folder's result, and what it was a trial of."""
+    """The trial that stands as the folder's result, with its spec and workload."""
 
     basis: Basis
     spec: Spec
@@ -29,6 +30,10 @@ class Performance(Trial, frozen=True, kw_only=True):
     logs: str  # the trial's folder, beside this file
     layout: str | None = None
     trials: tuple[Trial, ...] = ()  # the whole search
+
+    @property
+    def passed(self) -> bool:
+        return self.valid or (self.outcome == "too slow" and ignores_bounds(self.spec))
 
 
 class TrialFolders:

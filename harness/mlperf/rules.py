@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.models import PRESETS
+from harness.plan.search.overrides import has_bounds
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -81,6 +82,11 @@ def check_closed_loop(spec: Spec) -> None:
         )
     if (spec.concurrency or 0) > MAX_STREAMS:
         raise BadInput(f"--concurrency {spec.concurrency} is over the limit of {MAX_STREAMS:,}")
+
+
+def ignores_bounds(spec: Spec) -> bool:
+    """In a closed loop, bounds that nobody asked for rule nothing out."""
+    return bool(spec.concurrency) and not has_bounds(spec)
 
 
 def closed_loop_queries(spec: Spec) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from harness.mlperf.rules import ignores_bounds
 from harness.report.wording import counted
 from harness.results import LayoutResult, Results
 from splitserve.config.deployment import Basis
@@ -19,6 +20,7 @@ class Entry:
     result: LayoutResult
     layout: Layout
     is_best: bool
+    can_win: bool  # it is valid, or ran in a closed loop that was given no bounds
 
     @property
     def name(self) -> str:
@@ -49,14 +51,19 @@ def kind_of(layout: Layout) -> Kind:
 def entries_of(results: Results) -> list[Entry]:
     """Best first, as in the results."""
     return [
-        Entry(each, parse_layout(each.layout), each.layout == results.best)
+        Entry(
+            each,
+            parse_layout(each.layout),
+            each.layout == results.best,
+            each.valid or (ignores_bounds(results.spec) and each.tokens_per_s > 0),
+        )
         for each in results.layouts
     ]
 
 
 def best_of(entries: Iterable[Entry], *kinds: Kind) -> Entry | None:
-    """The first valid layout of one of these kinds."""
-    return next((each for each in entries if each.result.valid and each.kind in kinds), None)
+    """The first layout of one of these kinds that can win."""
+    return next((each for each in entries if each.can_win and each.kind in kinds), None)
 
 
 def first_of_each_kind(entries: Sequence[Entry]) -> list[Entry]:

@@ -43,10 +43,10 @@ def latency_charts(entries: Sequence[Entry], bounds: Bounds) -> list[Chart]:
             bound_ms = bounds.ttft_ms if metric == "ttft" else bounds.tpot_ms
             chart = Chart(
                 title=f"{title}, p{bounds.percentile:g}, ms",
-                x_title="requests in flight" if is_closed_loop else "queries/s offered",
-                x=linear_axis(
-                    max(rates), least=min(rates) if _is_narrow(rates) else 0, whole=is_closed_loop
-                ),
+                x_title="requests in flight, log scale" if is_closed_loop else "queries/s offered",
+                x=log_axis(min(rates), max(rates))
+                if is_closed_loop
+                else linear_axis(max(rates), least=min(rates) if _is_narrow(rates) else 0),
                 y=latency_axis(series, bound_ms),
                 series=series,
                 rules=[Rule(bound_ms, f"bound: {duration(bound_ms)}", "bound")],

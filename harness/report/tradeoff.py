@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from harness.report.axis import linear_axis
 from harness.report.chart import Chart, Mark, Series
 from harness.report.entries import KINDS, Entry, bases_of
-from harness.report.wording import load, number
+from harness.report.wording import duration, load, number
 
 
 def tradeoff_chart(entries: Sequence[Entry], device_word: str) -> Chart | None:
@@ -49,7 +49,8 @@ def _marks(entry: Entry) -> Iterator[Mark]:
         if point.valid or point.concurrency:
             tip = (
                 f"{entry.name} {load(point)}: {number(per_device)} tokens/s a device, "
-                f"{number(per_user)} a user ({result.basis})"
+                f"{number(per_user)} a user, median TTFT {duration(point.ttft_median_ms)} "
+                f"({result.basis})"
             )
             is_result = entry.is_best and point.tokens_per_s == result.tokens_per_s
             yield Mark(per_user, per_device, tip, point.valid, entry.name if is_result else "")

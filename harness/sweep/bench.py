@@ -12,12 +12,14 @@ from harness.mlperf.job import USER_CONF
 from harness.mlperf.logs import DETAIL_FILE, SUMMARY_FILE
 from harness.mlperf.progress import Say
 from harness.mlperf.records import Performance, TrialFolders, locked_folder
+from harness.mlperf.rules import ignores_bounds
 from harness.mlperf.trial import TrialOptions
 from harness.mlperf.verdict import Trial
 from harness.report import write_bench_report
 from harness.sweep.budget import format_duration, parse_budget, trial_seconds
 from harness.sweep.deadline import BudgetClock, Deadline, OutOfTime
 from harness.sweep.performance import record_performance, unofficial_note
+from harness.sweep.ranking import DEFAULT_BOUNDS_MISSED
 from harness.sweep.rate_search import RateSearch, trials_against
 from harness.sweep.search import SearchResult, StopReason
 from harness.workload.workload import Workload
@@ -73,13 +75,16 @@ def bench(
             say=say,
         )
         found = search.run([], loads.start_qps) if is_search else _run_each(search, loads)
+        as_closed_loop = structs.replace(spec, concurrency=max(loads.concurrencies, default=None))
+        found = replace(found, ignores_bounds=ignores_bounds(as_closed_loop))
         if (shown := found.shown) is None:
             budget = format_duration(budget_s)
             if is_search:
                 raise RunFailed(f"no trial fits in a budget of {budget}")
             raise BadInput(f"the run did not end within the budget of {budget}")
-        as_run = structs.replace(spec, concurrency=shown.concurrency)
-        notes += unofficial_note(as_run, workload, prefix_caching=shown.prefix_caching)
+        if found.best and not found.best.valid:
+            notes.append(DEFAULT_BOUNDS_MISSED)
+        notes += unofficial_note(as_closed_loop, workload, prefix_caching=shown.prefix_caching)
         if found.stop_reason is not StopReason.CONVERGED:
             notes.append(
                 f"The {'search' if is_search else 'runs'} ended because {found.stop_reason}."

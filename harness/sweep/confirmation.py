@@ -38,6 +38,8 @@ def confirmation_in_words(best: Trial, trials: Sequence[Trial]) -> str:
     load = load_in_words(last.qps, last.concurrency)
     if not last.valid:
         return f"Not confirmed. {deployed} it was not valid {load}: {last.reason.rstrip('.')}."
+    if last.concurrency:
+        return f"{deployed} it refused nothing {load}, and gave {last.tokens_per_s:,.1f} tokens/s."
     if len(trials) == 1:
         return f"{deployed} it was valid again {load}."
     return f"{deployed} it was valid {load}, but not again at {best.qps:.4g}: {trials[0].reason}."

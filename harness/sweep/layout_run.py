@@ -62,7 +62,11 @@ class LayoutRun:
         return next_confirming_rate(best, self.confirming_trials(), offline=offline) is not None
 
     def confirming_trials(self) -> list[Trial]:
-        return TrialFolders(self._confirmation_folder()).finished() if self.found.best else []
+        """Here `valid` means that the trial confirms the result."""
+        trials = TrialFolders(self._confirmation_folder()).finished() if self.found.best else []
+        if not self.found.ignores_bounds:
+            return trials
+        return [structs.replace(t, valid=t.outcome in ("valid", "too slow")) for t in trials]
 
     def measure(self, deadline: Deadline, usual_startup_s: float) -> None:
         if not self.found.trials:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from deploy.backends import backend_of
+from harness.mlperf.rules import ignores_bounds
 from harness.results import LayoutResult, LoadPoint
 from harness.sweep.search import SearchResult, StopReason, nearest_miss
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
+
+DEFAULT_BOUNDS_MISSED = "It misses the default bounds, which count only if you give some."
 
 
 def empty_row(spec: Spec, layout: str, why: str, predicted: LoadPoint | None) -> LayoutResult:
@@ -71,9 +74,9 @@ def notes_on(layout: str, found: SearchResult) -> list[str]:
 
 def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]:
     """Best first. A layout is too close to call if a rate left untried could make it win."""
-    rows = sorted(rows, key=lambda row: (not row.valid, -row.tokens_per_s))
+    rows = sorted(rows, key=lambda row: (not _can_win(row, spec), -row.tokens_per_s))
 
-    def could_win(row: LayoutResult) -> bool:
+    def is_close(row: LayoutResult) -> bool:
         if spec.scenario == "offline" or spec.concurrency:
             room = 1 + spec.precision
         else:
@@ -82,30 +85,39 @@ def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]
         return row.tokens_per_s * room > rows[0].tokens_per_s
 
     return tuple(
-        structs.replace(row, too_close_to_call=bool(place and row.valid and could_win(row)))
+        structs.replace(row, too_close_to_call=place > 0 and _can_win(row, spec) and is_close(row))
         for place, row in enumerate(rows)
     )
 
 
-def verdict_of(rows: Sequence[LayoutResult]) -> str:
+def verdict_of(rows: Sequence[LayoutResult], spec: Spec) -> str:
     best, *others = rows
-    if best.concurrency and not best.valid:
+    rate = f"{best.tokens_per_s:,.{0 if best.tokens_per_s >= 100 else 1}f} tokens/s ({best.basis})"
+    if not _can_win(best, spec):
+        why = best.limited_by.rstrip(".")
+        if not best.concurrency:
+            return f"No layout gave a valid result. {best.layout}: {why}."
         return (
             f"No layout keeps the bounds with {best.concurrency:,} in flight. {best.layout} is "
-            f"fastest, with {best.tokens_per_s:,.1f} tokens/s ({best.basis}): {best.limited_by}."
+            f"fastest, with {rate}: {why}."
         )
-    if not best.valid:
-        return f"No layout gave a valid result. {best.layout}: {best.limited_by.rstrip('.')}."
-    rate = f"{best.tokens_per_s:,.{0 if best.tokens_per_s >= 100 else 1}f}"
-    verdict = f"{best.layout} is best, with {rate} tokens/s ({best.basis})"
-    valid = [row for row in others if row.valid]
-    is_split = parse_layout(best.layout).prefill is not None
-    other_kind = [row for row in valid if (parse_layout(row.layout).prefill is None) == is_split]
-    if not valid:
-        return verdict + (": no other layout has a valid result." if others else ".")
-    rival = (other_kind or valid)[0]
-    verdict += f", {best.tokens_per_s / rival.tokens_per_s - 1:.0%} more than {rival.layout}"
-    verdict += f" ({rival.limited_by})."
-    if close := [row.layout for row in valid if row.too_close_to_call]:
+    verdict = f"{best.layout} is best, with {rate}"
+    if best.concurrency and (per_user := best.tokens_per_s_per_user):
+        verdict += f" at {per_user:,.1f} a user"
+    if rivals := [row for row in others if _can_win(row, spec)]:
+        is_split = parse_layout(best.layout).prefill is not None
+        other_kind = [
+            row for row in rivals if (parse_layout(row.layout).prefill is None) == is_split
+        ]
+        rival = (other_kind or rivals)[0]
+        verdict += f", {best.tokens_per_s / rival.tokens_per_s - 1:.0%} more than {rival.layout}"
+        verdict += f" ({rival.limited_by})."
+    else:
+        verdict += ": no other layout has a valid result." if others else "."
+    if close := [row.layout for row in rivals if row.too_close_to_call]:
         verdict += f" Too close to call against {', '.join(close)}."
-    return verdict
+    return verdict if best.valid else f"{verdict} {DEFAULT_BOUNDS_MISSED}"
+
+
+def _can_win(row: LayoutResult, spec: Spec) -> bool:
+    return row.valid or (ignores_bounds(spec) and row.tokens_per_s > 0)

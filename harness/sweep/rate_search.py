@@ -60,7 +60,9 @@ class RateSearch:
                 stop_reason = self._search(trials, start_qps)
         except OutOfTime:
             stop_reason = StopReason.OUT_OF_TIME
-        return SearchResult(tuple(trials), stop_reason, concurrency)
+        return SearchResult(
+            tuple(trials), stop_reason, concurrency, rules.ignores_bounds(self.spec)
+        )
 
     def trial(self, qps: float, concurrency: int | None = None) -> Trial:
         folder, spec = self.folders.begin(), structs.replace(self.spec, concurrency=concurrency)

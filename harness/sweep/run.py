@@ -201,7 +201,7 @@ class _Sweep:
     def _results(self) -> Results:
         spec, planned, winner = self._spec, self._plan, self._winner()
         rows = ranking.ranked([each.row() for each in self._layouts], spec)
-        verdict, best = ranking.verdict_of(rows), winner.found.best if winner else None
+        verdict, best = ranking.verdict_of(rows, spec), winner.found.best if winner else None
         if winner and best:
             verdict += f" {confirmation_in_words(best, winner.confirming_trials())}"
         is_cached = bool(best and best.prefix_caching)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from harness.mlperf.rules import ignores_bounds
 from harness.mlperf.verdict import Trial
 from splitserve.config.spec import Spec
 
@@ -30,10 +31,13 @@ class SearchResult:
     trials: tuple[Trial, ...]
     stop_reason: StopReason
     concurrency: int | None = None  # if set, only a trial with so many clients can be the result
+    ignores_bounds: bool = False  # a trial that is too slow can be the best
 
     @property
     def best(self) -> Trial | None:
-        return best_trial(self._eligible)
+        passing = ("valid", "too slow") if self.ignores_bounds else ("valid",)
+        passed = (each for each in self._eligible if each.outcome in passing)
+        return max(passed, key=lambda each: each.qps, default=None)
 
     @property
     def shown(self) -> Trial | None:
@@ -54,7 +58,7 @@ def result_so_far(trials: Sequence[Trial], spec: Spec) -> SearchResult:
     else:
         upcoming = next_rate(trials, 1.0, spec.precision, offline=spec.scenario == "offline")
     stop_reason = upcoming if isinstance(upcoming, StopReason) else StopReason.OUT_OF_TIME
-    return SearchResult(tuple(trials), stop_reason, spec.concurrency)
+    return SearchResult(tuple(trials), stop_reason, spec.concurrency, ignores_bounds(spec))
 
 
 def best_trial(trials: Sequence[Trial]) -> Trial | None:

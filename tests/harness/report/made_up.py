@@ -129,7 +129,7 @@ def closed_loop():
         return structs.replace(layout_result(layout, 1, "measured", points=points), **last)
 
     layouts = [row("8A", 12, 0.15), row("4Atp2", 9, 0.3), row("2P+3Dtp2", 6, 0.09)]
-    spec = Spec(model="llama2-70b", device="h200", concurrency=256)
+    spec = Spec(model="llama2-70b", device="h200", concurrency=256, tpot_ms=30)
     return results_of(layouts, "measured", spec=spec)
 
 

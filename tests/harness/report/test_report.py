@@ -117,6 +117,8 @@ def test_a_closed_loop_draws_each_kinds_frontier_and_shows_rows_beyond_the_bound
     sections = Page(results).sections
     assert "8A 5,079" in sections["throughput"] and "requests in flight" in sections["latency"]
     assert re.search("8A not valid 5,079 .* 456 ms 50.4 ms", sections["layouts"])
+    unbounded = structs.replace(results, spec=structs.replace(results.spec, tpot_ms=None))
+    assert "not valid" not in Page(unbounded).sections["layouts"]
 
 
 def test_the_baseline_is_drawn_even_if_it_comes_far_down():

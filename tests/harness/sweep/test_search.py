@@ -80,7 +80,7 @@ def test_a_killed_worker_costs_one_trial_and_is_not_taken_for_the_limit():
 
 
 def test_a_closed_loops_row_is_of_the_concurrency_asked_for_even_beyond_the_bounds():
-    spec, trials = Spec(concurrency=8), []
+    spec, trials = Spec(concurrency=8, tpot_ms=5), []
     while not isinstance(count := next_concurrency(trials, 8), StopReason):
         outcome = "too slow" if count == 8 else "valid"
         trials.append(trial(count, outcome, concurrency=count, tpot_median_ms=count))
@@ -88,7 +88,13 @@ def test_a_closed_loops_row_is_of_the_concurrency_asked_for_even_beyond_the_boun
     row = ranking.with_trials(ranking.empty_row(spec, "2A", "", None), spec, found)
     assert (row.valid, row.concurrency, row.tpot_median_ms, found.best) == (False, 8, 8, None)
     assert (row.tokens_per_s_per_device, [p.concurrency for p in row.points]) == (40, [2, 4, 8])
-    assert "2A is fastest, with 80.0 tokens/s" in ranking.verdict_of([row])
+    assert "2A is fastest, with 80.0 tokens/s" in ranking.verdict_of([row], spec)
+
+    spec = Spec(concurrency=8)  # with no bounds given, the fastest wins
+    assert result_so_far(trials, spec).best.concurrency == 8
+    assert ranking.verdict_of([row], spec).startswith(
+        "2A is best, with 80.0 tokens/s (measured) at 125"
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,4 +201,6 @@ def test_a_layout_is_too_close_to_call_if_an_untried_rate_could_win(capacity, is
     ]
     best, other = ranking.ranked(rows, spec)
     assert (best.layout, best.cost_per_million_tokens) == ("1P+1D", pytest.approx(2))
-    assert other.too_close_to_call == is_close == ("close" in ranking.verdict_of((best, other)))
+    assert (
+        other.too_close_to_call == is_close == ("close" in ranking.verdict_of((best, other), spec))
+    )
