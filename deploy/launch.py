@@ -3,29 +3,41 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
+import importlib.util
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from deploy.processes import PARTS
+import msgspec
+
+from deploy.backends import backend_of
+from deploy.processes import PARTS, fleet, part_of
 from deploy.supervisor import reaper
 from deploy.supervisor.child import ChildSettings
-from deploy.supervisor.control import remove_socket, serve_control
+from deploy.supervisor.devices import Devices
+from deploy.supervisor.state_folder import StateFolder
 from deploy.supervisor.supervisor import Supervisor
+from deploy.supervisor.worker_ports import open_addresses
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 from splitserve.runtime.dynamo_settings import check_services
 from splitserve.runtime.messages import DeploymentStatus
 
 T = TypeVar("T")
-Replan = Callable[[Deployment, str], Deployment]
 
-_RUN_DIR = ".splitserve-run"
+
+class Replan(Protocol):
+    def __call__(
+        self, running: Deployment, layout: str, /, *, tell: Callable[[str], None]
+    ) -> Deployment: ...
 
 
 class Running:
@@ -43,6 +55,14 @@ class Running:
     def status(self) -> DeploymentStatus:
         return _wait(self._loop, self._supervisor.status())
 
+    def open_ports(self) -> list[str]:
+        """Where each worker listens beyond loopback, as the kernel has it."""
+        return [
+            f"{worker.name} listens on {', '.join(addresses)}"
+            for worker in self.status().workers
+            if worker.pid and (addresses := open_addresses(worker.pid))
+        ]
+
     def check(self) -> None:
         """Raise if a process has failed and will not be restarted, as in a benchmark."""
         self._supervisor.check()
@@ -53,6 +73,23 @@ class Running:
     def drain(self) -> None:
         """Stop, once the requests under way are done. Leaving the block does not wait for them."""
         _wait(self._loop, self._supervisor.stop(drain=True))
+
+
+def check_machine(deployment: Deployment, parts: Collection[str] = PARTS) -> None:
+    """Refuse what this machine cannot run, which is better known before a long download."""
+    backend = backend_of(deployment)
+    pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
+    Devices(deployment, pools)
+    if not (pools and backend.image):
+        return
+    remedy = (
+        f"name the Python that has {backend.title} with --worker-python, or run in {backend.image}"
+    )
+    if python := deployment.worker_python:
+        if not shutil.which(os.path.expanduser(python)):
+            raise BadInput(f"cannot run {python}: {remedy}")
+    elif not importlib.util.find_spec(backend.module):
+        raise BadInput(f"{sys.executable} has no {backend.module}: {remedy}")
 
 
 @contextlib.contextmanager
@@ -67,31 +104,40 @@ def launched(
     """Enter once the whole layout serves. `replan` makes the deployment for a `resplit` command."""
     check_services(deployment.network)
     state_dir = state_dir.expanduser().absolute()
-    with _own(state_dir) as run_dir, _reaped() as mark, _event_loop() as loop:
+    with (
+        StateFolder(state_dir) as state,
+        _run_folder() as run_dir,
+        _reaped(run_dir) as mark,
+        _event_loop() as loop,
+    ):
         settings = ChildSettings(
-            log_dir=state_dir / "logs",
+            log_dir=state.log_dir,
             mark=mark,
             deadlines=deployment.deadlines,
             restarts=not deployment.benchmark,
             progress=progress,
         )
         supervisor = Supervisor(deployment, run_dir, settings, parts)
-
-        async def obey(layout: str | None) -> DeploymentStatus:
-            if layout is not None:
-                if replan is None:
-                    raise BadInput("this deployment is being measured, so its layout is fixed")
-                target = await asyncio.to_thread(replan, supervisor.deployment, layout)
-                await supervisor.resplit(target)
-            return await supervisor.status()
-
-        control = _wait(loop, serve_control(state_dir, obey))
+        obey = functools.partial(_obey, supervisor, replan)
+        control = asyncio.run_coroutine_threadsafe(state.answer_commands(obey), loop)
         try:
             _wait(loop, supervisor.start())
             yield Running(supervisor, loop)
         finally:
-            loop.call_soon_threadsafe(control.close)
+            control.cancel()
             _wait(loop, supervisor.stop(drain=False))
+
+
+async def _obey(
+    supervisor: Supervisor, replan: Replan | None, layout: str | None
+) -> DeploymentStatus:
+    notes: list[str] = []
+    if layout is not None:
+        if replan is None:
+            raise BadInput("this deployment is being measured, so its layout is fixed")
+        target = await asyncio.to_thread(replan, supervisor.deployment, layout, tell=notes.append)
+        await supervisor.resplit(target)
+    return msgspec.structs.replace(await supervisor.status(), notes=tuple(notes))
 
 
 def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
@@ -107,34 +153,21 @@ def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.contextmanager
-def _own(state_dir: Path) -> Iterator[Path]:
-    """Lock the state folder, and yield an empty folder for the files of this run."""
-    run_dir = state_dir / _RUN_DIR
-    try:
-        (state_dir / "logs").mkdir(parents=True, exist_ok=True)
-        lock = (state_dir / ".lock").open("a")
-    except OSError as error:
-        raise BadInput(f"cannot use {state_dir} for a deployment: {error.strerror}") from error
-    with lock:
+def _run_folder() -> Iterator[Path]:
+    """For discovery and the children's settings. Users may delete the state folder."""
+    with tempfile.TemporaryDirectory(prefix="splitserve-run-", ignore_cleanup_errors=True) as name:
+        folder = os.open(name, os.O_RDONLY)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise BadInput(
-                f"a deployment is already running in {state_dir}: stop it, or pass --state-dir"
-            ) from error
-        shutil.rmtree(run_dir, ignore_errors=True)
-        run_dir.mkdir(mode=0o700)
-        try:
-            yield run_dir
+            fcntl.flock(folder, fcntl.LOCK_EX)  # systemd's cleaner of old files then leaves it
+            yield Path(name)
         finally:
-            remove_socket(state_dir)
-            shutil.rmtree(run_dir, ignore_errors=True)
+            os.close(folder)
 
 
 @contextlib.contextmanager
-def _reaped() -> Iterator[str]:
+def _reaped(run_dir: Path) -> Iterator[str]:
     mark = uuid.uuid4().hex
-    command = [sys.executable, "-I", "-S", reaper.__file__, mark]
+    command = [sys.executable, "-I", "-S", reaper.__file__, mark, str(run_dir)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, cycle, islice, product
 
 from splitserve.config.layout import Layout
-from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import BadInput
 
 # The link between two GPUs, by their names in CUDA_VISIBLE_DEVICES.
@@ -19,11 +18,6 @@ _GPU = re.compile(r"GPU(\d+)")
 _NVLINK = re.compile(r"NV([1-9]\d{0,2})")
 # One switch, several switches, the host bridge, between host bridges, between sockets.
 _PCIE_DISTANCE = {"PIX": 2000, "PXB": 2500, "PHB": 4000, "NODE": 5000, "SYS": 8000}
-
-
-def num_machines(shape: WorkerShape) -> int:
-    """That one worker spans. A Grace-Blackwell tray has four GPUs, and other machines eight."""
-    return max(1, -(-shape.num_gpus // (4 if shape.device in ("gb200", "gb300") else 8)))
 
 
 def nvidia_smi(*arguments: str) -> str | None:
@@ -124,7 +118,8 @@ def place(layout: Layout, gpus: Sequence[str], links: Links) -> list[tuple[str, 
     sizes = [pool.devices_per_worker for pool in layout.pools for _ in range(pool.count)]
     if max(sizes) > len(gpus):
         raise BadInput(
-            f"a worker of {layout} needs {max(sizes)} GPUs of its own, and there are {len(gpus)}"
+            f"a worker of {layout} needs {max(sizes)} GPUs of its own, and there are {len(gpus)}: "
+            "one that spans machines needs `splitserve deploy --target kubernetes`"
         )
     if sum(sizes) > len(gpus) or not links:
         return _cut(list(islice(cycle(gpus), sum(sizes))), sizes)

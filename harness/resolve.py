@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import msgspec
 from deploy.backends import backend_of
 from deploy.processes import part_of
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
-from harness.plan.api import device_count, groups_for
+from harness.plan.api import device_count, groups_for, plan_layout
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
@@ -36,17 +36,21 @@ def resolve(
     benchmark: bool = False,
     parts: Collection[str] | None = None,
 ) -> Deployment:
-    """`groups` are planned settings to use as they are. `parts` are what this machine runs."""
+    """`groups` are planned settings; without them, untuned ones. This machine runs `parts`."""
     backend = backend_of(spec)
     check_runnable(spec, layout, parts)
     groups = groups or groups_for(spec, layout, workload)
-    if not backend.runs_model and not all(group.costs for group in groups):
+    is_planned = all(group.costs for group in groups)
+    if not backend.runs_model and not is_planned:
         raise BadInput(f"{spec.model} cannot be planned on {spec.device}, so it cannot be emulated")
+    # Requests outwait the restart of the last decode worker.
+    vacancy_s = max(Deadlines().vacancy_s, 2 * backend.usual_startup_s)
     deployment = Deployment(
         backend=backend.name,
         model=spec.served_model_name or spec.model,
         checkpoint=checkpoint_of(spec) if backend.runs_model else str(_stand_in(spec)),
         weights=weights_of(spec),
+        has_sliding_window=is_planned and has_sliding_window(spec),
         device=spec.device,
         num_devices=device_count(spec),
         replicas=spec.replicas,
@@ -56,7 +60,7 @@ def resolve(
         stock_mode=spec.stock_mode,
         network=Network(**{name: getattr(spec, name) for name in Network.__struct_fields__}),
         max_queued=spec.max_queued or 1024,
-        deadlines=_PATIENT if benchmark else Deadlines(),
+        deadlines=_PATIENT if benchmark else Deadlines(vacancy_s=vacancy_s),
         worker_python=spec.worker_python,
         benchmark=benchmark,
     )
@@ -73,32 +77,51 @@ def localize(deployment: Deployment, *, with_weights: bool = True) -> Deployment
     needs_weights = with_weights and backend.runs_model
     if needs_weights:
         backend.check_config(deployment, folder)
-    if not (folder / "tokenizer.json").is_file():
-        raise BadInput(f"{checkpoint} has no tokenizer.json, which the frontend needs")
+    _check_tokenizer(checkpoint, folder / "tokenizer.json")
     if needs_weights:
         folder = locate(checkpoint, with_weights=True)
         backend.check_weights(deployment, folder)
     return msgspec.structs.replace(deployment, checkpoint=str(folder))
 
 
-def replan(spec: Spec, running: Deployment, layout_text: str) -> Deployment:
-    """The running deployment in another layout. Workers that can stay keep their settings."""
+def resolve_as_planned(
+    spec: Spec, layout: Layout, workload: "Workload | None", parts: Collection[str] | None = None
+) -> tuple[Deployment, list[str]]:
+    """The deployment with the settings that `plan` gives the layout, and what to tell the user."""
+    check_runnable(spec, layout, parts)
+    planned = plan_layout(spec, layout, workload)
+    notes = list(planned.notes)
+    if planned.row and not planned.row.valid and _bounds(spec, benchmark=False):
+        notes.append(
+            f"{layout} is predicted to meet the bounds at no rate: {planned.row.limited_by}"
+        )
+    return resolve(spec, layout, groups=planned.groups, parts=parts), notes
+
+
+def replan(
+    spec: Spec,
+    running: Deployment,
+    layout_text: str,
+    workload: "Workload | None" = None,
+    tell: Callable[[str], None] = lambda note: None,
+) -> Deployment:
+    """The running deployment in another layout, with the settings that `plan` gives that one."""
     layout = parse_layout(layout_text)
-    spec = msgspec.structs.replace(
-        spec,
-        devices=running.num_devices,
-        max_seq_len=running.max_seq_len,
-        block_size=running.groups[-1].engine.block_size,
-    )
-    kept = {(group.pool.role, group.pool.tp): group for group in running.groups}
-    groups = tuple(
-        msgspec.structs.replace(kept.get((new.pool.role, new.pool.tp), new), pool=new.pool)
-        for new in resolve(spec, layout).groups
-    )
-    target = msgspec.structs.replace(running, groups=groups)
-    if target.max_seq_len != running.max_seq_len:
-        raise BadInput(f"{layout} could not hold the {running.max_seq_len} tokens now allowed")
-    return target
+    spec = msgspec.structs.replace(spec, devices=running.num_devices, layouts=(str(layout),))
+    target, notes = resolve_as_planned(spec, layout, workload)
+    if target.max_seq_len < running.max_seq_len:
+        # Clients have been told this limit, and requests of that length may be under way.
+        longer = msgspec.structs.replace(spec, max_seq_len=running.max_seq_len)
+        try:
+            target, notes = resolve_as_planned(longer, layout, workload)
+        except BadInput as error:
+            raise BadInput(
+                f"{layout} could not hold the {running.max_seq_len} tokens now allowed: {error}"
+            ) from error
+        notes.append(f"the settings are planned with --max-seq-len {running.max_seq_len}, as now")
+    for note in notes:
+        tell(note)
+    return msgspec.structs.replace(running, groups=target.groups)
 
 
 def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = None) -> None:
@@ -124,6 +147,22 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
         raise BadInput(f"one worker of {layout} needs {largest} devices, and there are {available}")
     if layout.is_hybrid and spec.router == "dynamo":
         raise BadInput(f"the hybrid layout {layout} needs our router: leave out --router dynamo")
+
+
+def _check_tokenizer(checkpoint: str, path: Path) -> None:
+    from tokenizers import Tokenizer
+
+    if not path.is_file():
+        raise BadInput(f"{checkpoint} has no tokenizer.json, which the frontend needs")
+    try:
+        Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise BadInput(f"the tokenizer.json of {checkpoint} cannot be read: {error}") from error
+
+
+def has_sliding_window(spec: Spec) -> bool:
+    config = config_of(spec)
+    return any(map(config.window, range(config.num_hidden_layers)))
 
 
 def _bounds(spec: Spec, benchmark: bool) -> Bounds | None:

@@ -6,10 +6,17 @@ from deploy.backends.emulated import Emulated
 from deploy.backends.sglang import Sglang
 from deploy.backends.trtllm import Trtllm
 from deploy.backends.vllm import Vllm
-from splitserve.config.deployment import Deployment
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.spec import BackendName, Spec
 
-__all__ = ["BACKENDS", "DYNAMO_VERSION", "Address", "Backend", "backend_of"]
+__all__ = [
+    "BACKENDS",
+    "DYNAMO_VERSION",
+    "Address",
+    "Backend",
+    "backend_of",
+    "shares_virtual_memory",
+]
 
 BACKENDS: dict[BackendName, Backend] = {
     backend.name: backend for backend in (Trtllm(), Vllm(), Sglang(), Embedded(), Emulated())
@@ -18,3 +25,11 @@ BACKENDS: dict[BackendName, Backend] = {
 
 def backend_of(source: Spec | Deployment) -> Backend:
     return BACKENDS[source.resolved_backend if isinstance(source, Spec) else source.backend]
+
+
+def shares_virtual_memory(deployment: Deployment, group: WorkerGroup) -> bool:
+    return backend_of(deployment).shares_virtual_memory(
+        group.engine.extra,
+        is_planned=group.costs is not None,
+        has_sliding_window=deployment.has_sliding_window,
+    )

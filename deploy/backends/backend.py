@@ -40,6 +40,7 @@ class Backend(ABC):
     # NVIDIA's image with the engine. None if the workers are ours, and run in our environment.
     image: ClassVar[str | None] = None
     framework: ClassVar[str | None] = None  # the engine's name in Dynamo's operator
+    module: ClassVar[str] = ""  # and as Python imports it
     # What the workers' Python must have, at the versions that our flags are written for.
     packages: ClassVar[Mapping[str, str]] = {}
     # Those of our dependencies that only workers need.
@@ -60,6 +61,15 @@ class Backend(ABC):
         if not self.runs_model:
             return None
         return "cpu" if device == "cpu" else "gpu"
+
+    def shares_virtual_memory(
+        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_sliding_window: bool
+    ) -> bool:
+        """Whether the KV may lie in CUDA's virtual memory.
+
+        Another process can map that only if it may trace this one, and sees its process id.
+        """
+        return False
 
     def block_multiple(self, device: Device) -> int:
         """The tokens in a KV block must be a multiple of this."""

@@ -1,4 +1,4 @@
-"""Our own engine: numba kernels on a CPU, and torch on one GPU."""
+"""Our own engine: numba kernels on a CPU, and Triton kernels on one GPU."""
 
 from pathlib import Path
 
@@ -15,7 +15,9 @@ _ELSEWHERE = "use --backend trtllm, vllm or sglang"
 class Embedded(BuiltinBackend):
     name = "embedded"
     title = "the embedded engine"
-    worker_requirements = frozenset({"nixl-cu12", "llvmlite", "numba", "safetensors", "scipy"})
+    worker_requirements = frozenset(
+        {"nixl-cu12", "llvmlite", "ml-dtypes", "numba", "safetensors", "scipy"}
+    )
 
     def check_spec(self, spec: Spec) -> None:
         if any(table.engine for table in (spec, spec.prefill, spec.decode)):

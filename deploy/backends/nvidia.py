@@ -9,6 +9,11 @@ from splitserve.config.layout import Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
+TORCH_STORE_PORT = (
+    "opens a random port on every address for torch's rendezvous store, which has no setting for "
+    "its address"
+)
+
 
 def runtime_image(engine: str) -> str:
     return f"nvcr.io/nvidia/ai-dynamo/{engine}-runtime:{DYNAMO_VERSION}"
@@ -32,11 +37,6 @@ def has_fp8_kv(deployment: Deployment, group: WorkerGroup) -> bool:
     return deployment.weights in ("nvfp4", "fp8")
 
 
-def per_rank(count: int, group: WorkerGroup) -> int:
-    """Our counts are the whole worker's. Under attention-dp, each GPU schedules its own share."""
-    return -(-count // group.pool.attention_dp)
-
-
 def handoff_timeout_s(deployment: Deployment) -> int:
     """How long prefill keeps KV that no decode worker has taken.
 
@@ -55,12 +55,19 @@ class NvidiaBackend(Backend):
     takes_precision_from_checkpoint = True
 
     def check_spec(self, spec: Spec) -> None:
+        if spec.hold_first_token is False and not self.can_send_first_token_early:
+            raise BadInput(
+                f"--no-hold-first-token: with {self.title} every token comes from the decode worker"
+            )
         if spec.device == "cpu":
-            raise BadInput(f"--backend {self.name} needs GPUs: name them with --device")
-        if any(table.kv_blocks for table in (spec, spec.prefill, spec.decode)):
+            self._check_on_cpu(spec)
+        elif any(table.kv_blocks for table in (spec, spec.prefill, spec.decode)):
             raise BadInput(
                 f"{self.title} sizes its own KV pool: use --kv-fraction, not --kv-blocks"
             )
+
+    def _check_on_cpu(self, spec: Spec) -> None:
+        raise BadInput(f"--backend {self.name} needs GPUs: name them with --device")
 
     def check_config(self, deployment: Deployment, folder: Path) -> None:
         check_precision(deployment.checkpoint, folder, deployment.weights)
@@ -74,7 +81,6 @@ class NvidiaBackend(Backend):
             "GLOO_SOCKET_IFNAME": address.interface,
             "NCCL_SOCKET_IFNAME": address.interface,
             # As under Dynamo's operator: /health passes once the worker takes requests.
-            "DYN_HEALTH_CHECK_ENABLED": "false",
             "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]',
         }
 
@@ -83,6 +89,10 @@ class NvidiaBackend(Backend):
             "PYTHONSAFEPATH": "1",  # `-P`, in a form that Python 3.10 ignores rather than refuses
             # A process that renames itself would overwrite its environment, by which we find it.
             "SPT_NOENV": "1",
+            # With this on, /health also needs one-token requests to succeed, which finds a hung
+            # engine. Dynamo allows them 3 s, less than a first step or a long prompt's may take.
+            "DYN_HEALTH_CHECK_ENABLED": "false",
+            "DYN_HEALTH_CHECK_REQUEST_TIMEOUT": "120",
         } | ({} if device == "cpu" else GPU_DEFAULTS)
 
     def fixed_at_start(self, deployment: Deployment, group: WorkerGroup) -> object:

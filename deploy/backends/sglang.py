@@ -7,16 +7,16 @@ from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
 from deploy.backends.nvidia import (
+    TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
     endpoint,
     handoff_timeout_s,
     has_fp8_kv,
-    per_rank,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
-from splitserve.config.layout import Role
+from splitserve.config.layout import Layout, Role
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
 _NUM_ATTENTION_DP_PORTS = 7
@@ -48,6 +48,7 @@ class Sglang(NvidiaBackend):
     title = "SGLang"
     image = runtime_image("sglang")
     framework = "sglang"
+    module = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
     scheduling = Scheduling(overlaps_steps=True, prefill_first=True)
     has_hybrid = False
@@ -82,17 +83,20 @@ class Sglang(NvidiaBackend):
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
         return _NUM_ATTENTION_DP_PORTS if group.pool.attention_dp > 1 else 0
 
+    def open_ports(self, layout: Layout) -> list[str]:
+        return [f"each SGLang worker {TORCH_STORE_PORT}"]
+
 
 def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
-    engine, pool = group.engine, group.pool
+    engine, pool = group.rank_engine, group.pool
     # A chunk is whole pages. SGLang itself divides the chunk and the batch among the ranks.
-    pages = max(1, per_rank(engine.max_num_tokens, group) // engine.block_size)
+    pages = max(1, engine.max_num_tokens // engine.block_size)
     settings: dict[str, Any] = {
         "model_path": deployment.checkpoint,
         "served_model_name": worker_model_name(deployment),
         "endpoint": endpoint(deployment, group),
         "tp_size": pool.devices_per_worker,  # it counts the GPUs, however they share
-        "max_running_requests": per_rank(engine.max_batch_size, group) * pool.attention_dp,
+        "max_running_requests": engine.max_batch_size * pool.attention_dp,
         "chunked_prefill_size": pages * engine.block_size * pool.attention_dp,
         "max_prefill_tokens": pages * engine.block_size,
         "context_length": engine.max_seq_len,
@@ -107,7 +111,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bf16"  # `auto` would follow a quantised checkpoint
     if pool.role is not Role.PREFILL:
-        settings["cuda_graph_max_bs_decode"] = per_rank(engine.max_batch_size, group)
+        settings["cuda_graph_max_bs_decode"] = engine.max_batch_size
     if pool.ep > 1:
         settings["ep_size"] = pool.ep
     if pool.attention_dp > 1:

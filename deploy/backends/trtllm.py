@@ -1,11 +1,12 @@
 """NVIDIA's `dynamo.trtllm` workers, which read TensorRT-LLM's settings from a YAML file."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deploy.backends.backend import DYNAMO_VERSION, GPU_DEFAULTS, Address
+from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
@@ -21,13 +22,15 @@ from deploy.backends.nvidia import (
     flag_words,
     handoff_timeout_s,
     has_fp8_kv,
-    per_rank,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
-from splitserve.config.layout import Role
+from splitserve.config.layout import Layout, Role
+from splitserve.config.quantization import read_quantization
 from splitserve.config.spec import Device
 from splitserve.errors import BadInput
+
+_MANAGER_V2 = "use_kv_cache_manager_v2"
 
 # Engine keys that the plan and the router rely on, each with what to do instead.
 _FIXED = {
@@ -57,8 +60,29 @@ class Trtllm(NvidiaBackend):
     title = "TensorRT-LLM"
     image = runtime_image("tensorrtllm")
     framework = "trtllm"
+    module = "tensorrt_llm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "tensorrt-llm": "1.3.0rc29"}  # noqa: RUF012
     scheduling = Scheduling(overlaps_steps=True)
+    # The engine spawns its ranks by MPI, which fails if it finds itself inside a Slurm step.
+    unset_prefixes = ("SLURM_", "PMI_", "PMIX_")
+    kept_variables = ("PMIX_HOSTNAME",)  # the cure for long host names under Open MPI 5
+
+    def shares_virtual_memory(
+        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_sliding_window: bool
+    ) -> bool:
+        ours = has_sliding_window if is_planned else "auto"
+        return table_of(engine_keys, "kv_cache_config").get(_MANAGER_V2, ours) is not False
+
+    def check_config(self, deployment: Deployment, folder: Path) -> None:
+        super().check_config(deployment, folder)
+        wants_bf16 = (
+            group.costs and not has_fp8_kv(deployment, group) for group in deployment.groups
+        )
+        if any(wants_bf16) and read_quantization(folder).has_fp8_kv:
+            raise BadInput(
+                f"checkpoint {deployment.checkpoint} asks for an fp8 KV cache, which TensorRT-LLM "
+                "cannot be told to ignore: pass --kv-dtype fp8"
+            )
 
     def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
         return bool(table_of(engine_keys, "kv_cache_config").get("enable_block_reuse"))
@@ -82,6 +106,14 @@ class Trtllm(NvidiaBackend):
     def config_files(self, deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
         return {engine_file_name(group): engine_yaml(deployment, group)}
 
+    def open_ports(self, layout: Layout) -> list[str]:
+        if not layout.prefill:
+            return []
+        return [
+            "each TensorRT-LLM worker of a split opens random ports on this machine's routable "
+            "address to arrange KV transfers, and has no setting for that address"
+        ]
+
 
 def engine_file_name(group: WorkerGroup) -> str:
     return f"{group.pool.role}-{group.pool.suffix or 'tp1'}.yaml"
@@ -103,8 +135,8 @@ def engine_config(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 
 def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
-    engine, pool = group.engine, group.pool
-    prefills, batch = pool.role is Role.PREFILL, per_rank(engine.max_batch_size, group)
+    engine, pool = group.rank_engine, group.pool  # under attention-dp it takes one rank's counts
+    prefills, batch = pool.role is Role.PREFILL, engine.max_batch_size
     graphs = {"enable_padding": True, "max_batch_size": batch}
     config: dict[str, Any] = {
         "backend": "pytorch",
@@ -112,11 +144,12 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "pipeline_parallel_size": 1,
         "context_parallel_size": 1,
         "max_batch_size": batch,
-        "max_num_tokens": per_rank(engine.max_num_tokens, group),
+        "max_num_tokens": engine.max_num_tokens,
         "max_seq_len": engine.max_seq_len,
         "enable_chunked_prefill": True,
         "disable_overlap_scheduler": prefills,
         "stream_interval": engine.stream_interval,
+        "enable_iter_perf_stats": False,  # a cost in every step, which Dynamo's operator turns on
         "cuda_graph_config": None if prefills else graphs,  # these graphs are of decode steps
         "kv_cache_config": {
             "dtype": "fp8" if has_fp8_kv(deployment, group) else "auto",
@@ -129,6 +162,10 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
             "capacity_scheduler_policy": "GUARANTEED_NO_EVICT" if prefills else "MAX_UTILIZATION"
         },
     }
+    if group.costs:
+        # V2's hand-off is a hundred times slower wherever its memory cannot be shared, and it pins
+        # a host copy of the pool. But only V2 gives windowed layers the small pool that we plan.
+        config["kv_cache_config"][_MANAGER_V2] = deployment.has_sliding_window
     if pool.ep > 1:
         config["moe_expert_parallel_size"], config["moe_tensor_parallel_size"] = pool.ep, 1
         config["enable_attention_dp"] = pool.attention_dp > 1
@@ -144,12 +181,12 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 
 def _fixed_keys(deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
-    engine = group.engine
+    engine = group.rank_engine
     fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
     if engine.num_drafts:
         for key in ("decoding_type", "max_draft_len", "num_nextn_predict_layers"):
             fixed[f"speculative_config.{key}"] = set_with("--speculation")
-    if per_rank(engine.max_num_tokens, group) < engine.max_seq_len:
+    if engine.max_num_tokens < engine.max_seq_len:
         fixed["enable_chunked_prefill"] = (
             "the longest prompt would not fit in a step; raise --max-num-tokens to "
             f"{engine.max_seq_len * group.pool.attention_dp} first"
@@ -157,11 +194,3 @@ def _fixed_keys(deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
     if deployment.benchmark:
         fixed["kv_cache_config.enable_block_reuse"] = NO_REUSE
     return fixed
-
-
-IMAGE = runtime_image("tensorrtllm")
-WORKER_ENVIRONMENT = GPU_DEFAULTS | Trtllm().defaults("h100")
-
-
-def worker_arguments(deployment: Deployment, group: WorkerGroup, config: str) -> list[str]:
-    return Trtllm().arguments(deployment, group, config.rpartition("/")[0], None)

@@ -7,11 +7,11 @@ from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
 from deploy.backends.nvidia import (
+    TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
     endpoint,
     has_fp8_kv,
-    per_rank,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
@@ -53,6 +53,7 @@ class Vllm(NvidiaBackend):
     title = "vLLM"
     image = runtime_image("vllm")
     framework = "vllm"
+    module = "vllm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
     scheduling = Scheduling(overlaps_steps=True, resamples_first_token=True)
     usual_startup_s = 120.0
@@ -64,9 +65,12 @@ class Vllm(NvidiaBackend):
     def check_spec(self, spec: Spec) -> None:
         if (spec.block_size or 0) % (multiple := self.block_multiple(spec.device)):
             raise BadInput(f"--block-size {spec.block_size}: vLLM needs a multiple of {multiple}")
-        if spec.device != "cpu":
-            super().check_spec(spec)
-        elif spec.weights not in (None, "bf16") or spec.kv_dtype == "fp8" or spec.speculation:
+        super().check_spec(spec)
+
+    def _check_on_cpu(self, spec: Spec) -> None:
+        if spec.kv_fraction:
+            raise BadInput("--kv-fraction is of a GPU's memory: on a CPU, give --kv-blocks")
+        if spec.weights not in (None, "bf16") or spec.kv_dtype == "fp8" or spec.speculation:
             raise BadInput(
                 "on a CPU, vLLM is run with bf16 weights and KV, and without --speculation"
             )
@@ -99,27 +103,36 @@ class Vllm(NvidiaBackend):
             # The process is pinned to its cores already, and vLLM would pin it to others.
             environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
             environment["OMP_NUM_THREADS"] = str(deployment.shape(group).num_threads)
+            if with_user_flags({}, group.engine.extra, {}).get("enforce_eager", True):
+                environment["TORCHDYNAMO_DISABLE"] = "1"  # or the sampler compiles, for minutes
         if address:
             environment["VLLM_HOST_IP"] = environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = address.host
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(address.first_port)
         return environment
 
     def defaults(self, device: Device) -> dict[str, str]:
-        return super().defaults(device) | {"VLLM_NO_USAGE_STATS": "1"}
+        # On a CPU the model can run in the engine's own process, which saves starting a third.
+        on_cpu = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if device == "cpu" else {}
+        return super().defaults(device) | {"VLLM_NO_USAGE_STATS": "1"} | on_cpu
 
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
         return group.pool.attention_dp  # a side channel for each rank
 
+    def open_ports(self, layout: Layout) -> list[str]:
+        if all(pool.attention_dp == 1 for pool in layout.pools):
+            return []
+        return [f"each vLLM worker with attention-dp {TORCH_STORE_PORT}"]
+
 
 def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
-    engine = group.engine
+    engine = group.rank_engine  # under attention-dp, vLLM takes the counts of one rank
     settings: dict[str, Any] = {
         "model": deployment.checkpoint,
         "served_model_name": worker_model_name(deployment),
         "endpoint": endpoint(deployment, group),
         "disaggregation_mode": disaggregation_mode(deployment, group),
-        "max_num_seqs": per_rank(min(engine.max_batch_size, engine.max_num_tokens), group),
-        "max_num_batched_tokens": per_rank(engine.max_num_tokens, group),
+        "max_num_seqs": engine.max_batch_size,
+        "max_num_batched_tokens": engine.max_num_tokens,
         "max_model_len": engine.max_seq_len,
         "block_size": engine.block_size,
         "stream_interval": engine.stream_interval,
@@ -160,7 +173,7 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     }
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bfloat16"  # `auto` would follow a quantised checkpoint
-    largest_decode_step = per_rank(engine.max_batch_size, group) * (1 + engine.num_drafts)
+    largest_decode_step = group.rank_engine.max_batch_size * (1 + engine.num_drafts)
     if pool.role is not Role.PREFILL and largest_decode_step > _USUAL_LARGEST_GRAPH:
         settings["max_cudagraph_capture_size"] = largest_decode_step
     if engine.num_drafts:

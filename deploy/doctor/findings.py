@@ -21,6 +21,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     driver: str
     memory_mib: int | None
     memory_used_mib: int | None
+    ecc: str | None = None  # Enabled or Disabled
 
 
 class LinkRate(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,6 +29,7 @@ class LinkRate(msgspec.Struct, frozen=True, kw_only=True):
 
     basis: Literal["measured"] = "measured"
     memory: Literal["host", "gpu"]
+    is_virtual: bool = False  # from CUDA's virtual memory calls, which is shared in another way
     num_bytes: int
     nixl_gb_per_s: float
     copy_gb_per_s: float

@@ -9,9 +9,9 @@ from deploy.topology import distance, gpu_indices, nvidia_smi, parse_topology, r
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 
-_OLDEST_DRIVER = 580  # CUDA 13, which NVIDIA's TensorRT-LLM image is built on
+_OLDEST_DRIVER = 580  # CUDA 13, which NVIDIA's images are built on
 _IDLE_MEMORY_MIB = 2048
-_QUERY = "--query-gpu=index,name,driver_version,memory.total,memory.used"
+_QUERY = "--query-gpu=index,name,driver_version,memory.total,memory.used,ecc.mode.current"
 
 
 def read_gpus() -> tuple[Gpu, ...]:
@@ -26,9 +26,10 @@ def read_gpus() -> tuple[Gpu, ...]:
             driver=row[2],
             memory_mib=_number(row[3]),
             memory_used_mib=_number(row[4]),
+            ecc=next((cell for cell in row[5:] if cell in ("Enabled", "Disabled")), None),
         )
         for row in rows
-        if len(row) == 5 and row[0] in visible
+        if len(row) >= 5 and row[0] in visible
     )
 
 
@@ -87,7 +88,8 @@ def _check_inventory(spec: Spec, gpus: tuple[Gpu, ...]) -> Check:
 def _check_memory(gpus: tuple[Gpu, ...]) -> Check:
     busy = [gpu for gpu in gpus if (gpu.memory_used_mib or 0) > _IDLE_MEMORY_MIB]
     if not busy:
-        return Check("gpu memory", "ok", "free")
+        modes = " and ".join(sorted({gpu.ecc.lower() for gpu in gpus if gpu.ecc}))
+        return Check("gpu memory", "ok", f"free; ECC is {modes}" if modes else "free")
     return Check(
         "gpu memory",
         "warning",

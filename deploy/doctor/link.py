@@ -11,6 +11,7 @@ import msgspec
 
 from deploy.backends.backend import GPU_DEFAULTS
 from deploy.doctor.findings import Check, LinkRate, State
+from deploy.doctor.sharing import SHARING_REMEDY
 from deploy.topology import distance, read_links, visible_gpus
 from splitserve.errors import RunFailed
 
@@ -23,21 +24,25 @@ _REMEDIES = {
     "gpu": "Leave UCX_CUDA_IPC_ENABLE_GET_ZCOPY on and UCX_TLS unset, and give containers "
     "`--ipc host`. If reads hang, turn off PCIe ACS and the IOMMU. UCX_PROTO_INFO=y shows the "
     "path taken.",
+    "virtual": f"The KV lies in CUDA's virtual memory, which needs UCX 1.22. {SHARING_REMEDY}",
 }
 
 
-def check_link(*, on_gpus: bool, python: str | None = None) -> tuple[Check, LinkRate | None]:
+def check_link(
+    *, on_gpus: bool, python: str | None = None, is_virtual: bool = False
+) -> tuple[Check, LinkRate | None]:
     """With the `python` of NVIDIA's workers, it is their torch, NIXL and UCX that are timed."""
     wanted = "gpu" if on_gpus else "host"
+    memory = "virtual" if on_gpus and is_virtual else wanted
     try:
-        rate = time_link(_farthest_gpus() if on_gpus else None, python or sys.executable)
+        rate = time_link(_farthest_gpus() if on_gpus else None, python or sys.executable, memory)
     except RunFailed as error:
         # NVIDIA's workers call NIXL in a way of their own, which may work where the probe's fails.
         state: State = "warning" if python else "fault"
-        return Check("kv link", state, f"a NIXL read failed: {error}", _REMEDIES[wanted]), None
+        return Check("kv link", state, f"a NIXL read failed: {error}", _REMEDIES[memory]), None
     detail = (
-        f"NIXL read {rate.memory} memory at {rate.nixl_gb_per_s:.1f} GB/s, "
-        f"and a plain copy at {rate.copy_gb_per_s:.1f} (measured)"
+        f"NIXL read {'virtual ' * rate.is_virtual}{rate.memory} memory "
+        f"at {rate.nixl_gb_per_s:.1f} GB/s, and a plain copy at {rate.copy_gb_per_s:.1f} (measured)"
     )
     if rate.memory != wanted:
         remedy = (
@@ -51,13 +56,12 @@ def check_link(*, on_gpus: bool, python: str | None = None) -> tuple[Check, Link
         detail = f"it is slow: {detail}"
     else:
         return Check("kv link", "ok", detail), rate
-    return Check("kv link", "warning", detail, _REMEDIES[wanted]), rate
+    return Check("kv link", "warning", detail, _REMEDIES[memory]), rate
 
 
-def time_link(gpus: tuple[str, str] | None, python: str) -> LinkRate:
+def time_link(gpus: tuple[str, str] | None, python: str, memory: str) -> LinkRate:
     """Read from one process into another: between two GPUs, or in host memory."""
     environment = GPU_DEFAULTS | {"PYTHONSAFEPATH": "1"} | {"UCX_NET_DEVICES": "lo"} | os.environ
-    memory = "gpu" if gpus else "host"
 
     def start(side: str, visible: tuple[str, ...], log: IO[bytes]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(

@@ -1,9 +1,11 @@
-"""The check of a machine that is to join others: its own address, etcd and NATS."""
+"""Checks of the ports that workers open, and of the services that join machines."""
 
 from pathlib import Path
 
+from deploy.backends import Backend
 from deploy.doctor.findings import Check
 from splitserve.config.deployment import Network
+from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed
 from splitserve.runtime.dynamo_settings import check_services, dynamo_environment
@@ -21,3 +23,13 @@ def check_network(spec: Spec) -> Check:
         return Check("network", "fault", str(error), remedy)
     reached = " and ".join(filter(None, (spec.etcd, spec.nats)))
     return Check("network", "ok", f"reached {reached}; KV from other machines uses {devices}")
+
+
+def check_ports(backend: Backend, spec: Spec) -> Check:
+    layouts = map(parse_layout, spec.layouts or ("1P+1D",))
+    reasons = dict.fromkeys(reason for layout in layouts for reason in backend.open_ports(layout))
+    if not reasons:
+        where = spec.advertise or "loopback"
+        return Check("ports", "ok", f"{backend.title}'s side channels are bound to {where}")
+    remedy = "They check no key: on a shared network, close all ports but the endpoint's."
+    return Check("ports", "warning", "; ".join(reasons), remedy)

@@ -1,4 +1,7 @@
-"""One side of the doctor's timed read: `python -m deploy.doctor.probe own|read host|gpu FOLDER`."""
+"""One side of the doctor's timed read: `python -m deploy.doctor.probe SIDE MEMORY FOLDER`.
+
+The side is `own` or `read`, and the memory `host`, `gpu` or `virtual`.
+"""
 
 import contextlib
 import importlib
@@ -17,6 +20,7 @@ import msgspec
 import numpy as np
 
 from deploy.doctor.findings import LinkRate
+from deploy.doctor.virtual_memory import VirtualMemory
 from splitserve.engine.runner import KvMemory
 from splitserve.files import write_atomically, write_json
 from splitserve.runtime.transfer import KvAgent, PeerInfo
@@ -32,7 +36,7 @@ _TCP_BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's `struct tcp_info`
 class _Pool:
     """Blocks in host memory, or in the memory of the GPU with this CUDA index."""
 
-    def __init__(self, fill: int, cuda_index: int | None) -> None:
+    def __init__(self, fill: int, cuda_index: int | None, is_virtual: bool = False) -> None:
         num_blocks = _NUM_BLOCKS[cuda_index is not None]
         self.data: Any
         if cuda_index is None:
@@ -43,6 +47,11 @@ class _Pool:
 
             shape = (num_blocks * _BLOCK_BYTES,)
             self.data = torch.full(shape, fill, dtype=torch.uint8, device=f"cuda:{cuda_index}")
+            if is_virtual:
+                self.data = torch.as_tensor(
+                    VirtualMemory(shape[0], cuda_index), device=self.data.device
+                )
+                self.data.fill_(fill)
             address = self.data.data_ptr()
         self.kv = KvMemory(address, num_blocks, _BLOCK_BYTES, "uint8", cuda_index)
         self._finish()
@@ -58,15 +67,15 @@ class _Pool:
             torch.cuda.synchronize(self.kv.cuda_index)
 
 
-def _own(folder: Path, num_gpus: int) -> None:
-    pool = _Pool(_FILL, 0 if num_gpus else None)
+def _own(folder: Path, num_gpus: int, is_virtual: bool) -> None:
+    pool = _Pool(_FILL, 0 if num_gpus else None, is_virtual)
     agent = KvAgent(pool.kv)
     write_atomically(folder / "peer", msgspec.msgpack.encode(agent.describe()))
     threading.Event().wait()
 
 
-def _read(folder: Path, num_gpus: int) -> None:
-    pool = _Pool(0, 0 if num_gpus else None)
+def _read(folder: Path, num_gpus: int, is_virtual: bool) -> None:
+    pool = _Pool(0, 0 if num_gpus else None, is_virtual)
     plain_source = _Pool(_FILL, num_gpus - 1 if num_gpus else None)
     agent = KvAgent(pool.kv)
     while not (folder / "peer").exists():
@@ -87,6 +96,7 @@ def _read(folder: Path, num_gpus: int) -> None:
     nixl_s, copy_s = map(min, zip(*times, strict=True))
     rate = LinkRate(
         memory="gpu" if num_gpus else "host",
+        is_virtual=is_virtual,
         num_bytes=num_bytes,
         nixl_gb_per_s=round(num_bytes / nixl_s / 1e9, 2),
         copy_gb_per_s=round(num_bytes / copy_s / 1e9, 2),
@@ -124,11 +134,11 @@ def main() -> None:
     if importlib.util.find_spec("nixl_cu13"):  # the same API, as NVIDIA's image has it
         sys.modules["nixl_cu12"] = importlib.import_module("nixl_cu13")
     num_gpus = 0
-    if memory == "gpu":
+    if memory != "host":
         import torch
 
         num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    (_own if side == "own" else _read)(Path(folder), num_gpus)
+    (_own if side == "own" else _read)(Path(folder), num_gpus, memory == "virtual" and num_gpus > 0)
     os._exit(0)
 
 

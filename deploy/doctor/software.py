@@ -3,9 +3,12 @@
 import os
 import re
 import resource
+import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
+from pathlib import Path
 
 from deploy.backends import Backend
 from deploy.doctor.findings import Check
@@ -59,6 +62,16 @@ def check_cores(spec: Spec) -> Check:
         return Check("cores", "ok", f"{cores} usable")
     remedy = "Choose a smaller layout, pass --oversubscribe, or name GPUs with --device."
     return Check("cores", "fault", f"the spec needs {wanted}, and there are {cores}", remedy)
+
+
+def check_compiler() -> Check:
+    """Triton compiles a small C module when a GPU kernel is first used."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
+    if compiler and has_headers:
+        return Check("compiler", "ok", compiler)
+    detail = f"Triton's kernels need {'Python.h' if compiler else 'a C compiler'}, which is missing"
+    return Check("compiler", "fault", detail, "Install gcc and Python's headers (python3-dev).")
 
 
 def check_worker_python(backend: Backend, worker_python: str | None) -> Check:

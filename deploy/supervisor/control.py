@@ -12,8 +12,10 @@ import msgspec
 from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.runtime.messages import DeploymentStatus
 
-_SOCKET = "control.sock"
+SOCKET = "control.sock"
 _STATUS_TIMEOUT_S = 10.0
+
+Obey = Callable[[str | None], Awaitable[DeploymentStatus]]
 
 
 class _Command(msgspec.Struct, frozen=True):
@@ -26,9 +28,7 @@ class _Reply(msgspec.Struct, frozen=True):
     exit_code: int = 0
 
 
-async def serve_control(
-    state_dir: Path, obey: Callable[[str | None], Awaitable[DeploymentStatus]]
-) -> asyncio.Server:
+async def serve_control(state_dir: Path, obey: Obey) -> asyncio.Server:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             try:
@@ -41,16 +41,12 @@ async def serve_control(
             writer.write(msgspec.json.encode(reply))
             await writer.drain()
 
-    remove_socket(state_dir)
+    (state_dir / SOCKET).unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     with _address(state_dir) as address:
         listener.bind(address)
         os.chmod(address, 0o600)
     return await asyncio.start_unix_server(answer, sock=listener)
-
-
-def remove_socket(state_dir: Path) -> None:
-    (state_dir / _SOCKET).unlink(missing_ok=True)
 
 
 def ask_supervisor(state_dir: Path, layout: str | None = None) -> DeploymentStatus:
@@ -80,6 +76,6 @@ def _address(state_dir: Path) -> Iterator[str]:
     """A socket's path may have only 107 bytes, so it is given through the folder's descriptor."""
     folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{_SOCKET}"
+        yield f"/proc/self/fd/{folder}/{SOCKET}"
     finally:
         os.close(folder)

@@ -15,7 +15,7 @@ from typing import Literal
 
 import msgspec
 
-from deploy.supervisor.logs import Log
+from deploy.supervisor.logs import Log, start_log_writer
 from deploy.supervisor.reaper import MARK, kill_marked
 from splitserve.errors import BadInput
 from splitserve.runtime.child import CONTROL_FD, MAX_CONTROL_BYTES
@@ -63,23 +63,29 @@ class Process:
         elif launch.probe == "health":
             self._port = self._resources.enter_context(reserve_system_port()).getsockname()[1]
             environment["DYN_SYSTEM_PORT"] = str(self._port)
+        self._log_writer = start_log_writer(self.log.path)
+        output = self._log_writer.stdin
+        assert output
         try:
-            with theirs, _pinned(launch.cores):
+            with theirs, output, _pinned(launch.cores):
                 self._popen = subprocess.Popen(
                     launch.command,
                     env=environment,
                     stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
+                    stdout=output,
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
                     start_new_session=True,  # Ctrl-C reaches only us, and we drain in order
                 )
         except OSError as error:
             self._resources.close()
-            raise BadInput(f"cannot run {launch.command[0]}: {error.strerror}") from error
+            with self._log_writer:  # it ends with its input
+                raise BadInput(f"cannot run {launch.command[0]}: {error.strerror}") from error
         self._tasks = [asyncio.create_task(self._await_exit())]
-        output, _ = await loop.connect_read_pipe(lambda: self.log, self._popen.stdout)
-        self._resources.callback(output.close)
+        self._resources.callback(self._log_writer.wait)
+        self._resources.callback(self._log_writer.kill)
+        echo, _ = await loop.connect_read_pipe(lambda: self.log, self._log_writer.stdout)
+        self._resources.callback(echo.close)
         reader, self._writer = await asyncio.open_unix_connection(
             sock=ours, limit=MAX_CONTROL_BYTES
         )
@@ -132,6 +138,8 @@ class Process:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.log.ended.wait(), 0.5)
                 await asyncio.sleep(0.01)
+                if self._log_writer.poll():  # it was killed, and the child's next write would fail
+                    self._popen.kill()
         self.exited.set()
 
     async def _read_answers(self, reader: asyncio.StreamReader) -> None:

@@ -1,12 +1,13 @@
 """Leave no process behind, even after `kill -9` of the supervisor.
 
 Every child carries a mark in its environment, which its own children inherit. Run as a script,
-this waits for the supervisor's end of a pipe to close, and then kills whatever has the mark.
-It imports only the standard library, so that it is small and quick.
+this waits for the supervisor's end of a pipe to close, kills whatever has the mark, and removes
+the run's folder. It imports only the standard library, so that it is small and quick.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -33,3 +34,4 @@ if __name__ == "__main__":
         if not kill_marked(sys.argv[1]):
             break
         time.sleep(0.05)
+    shutil.rmtree(sys.argv[2], ignore_errors=True)

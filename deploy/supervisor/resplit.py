@@ -1,5 +1,6 @@
 """The order in which workers stop and start when the layout changes. Pure."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ def moves(running: Sequence[RunningWorker], target: Layout, num_devices: int) ->
 
     A move is a pool of the target to start a worker of, or the index of a worker to stop. A worker
     starts as soon as there are devices for it. Decode workers are put right first, and the last
-    one stops only if its devices are needed.
+    worker of a role stops only if its devices are needed.
     """
     missing = [pool for pool in target.pools[::-1] for _ in range(pool.count)]
     surplus = []
@@ -29,6 +30,9 @@ def moves(running: Sequence[RunningWorker], target: Layout, num_devices: int) ->
             surplus.append(index)
     used = sum(worker.num_devices for worker in running)
     free = max(num_devices, used, target.num_devices) - used
+    # Workers by whether they prefill.
+    present = Counter(worker.role is Role.PREFILL for worker in running)
+    num_wanted_prefills = target.prefill.count if target.prefill else 0
     order: list[Pool | int] = []
     while missing or surplus:
         old_decodes = [index for index in surplus if running[index].role is not Role.PREFILL]
@@ -37,10 +41,14 @@ def moves(running: Sequence[RunningWorker], target: Layout, num_devices: int) ->
         waits = bool(missing and missing[0].role is Role.PREFILL and old_decodes)
         if missing and missing[0].devices_per_worker <= free and not waits:
             free -= missing[0].devices_per_worker
+            present[missing[0].role is Role.PREFILL] += 1
             order.append(missing.pop(0))
-        else:
-            victim = (old_decodes + old_prefills if waits else old_prefills + old_decodes)[0]
-            free += running[victim].num_devices
-            surplus.remove(victim)
-            order.append(victim)
+            continue
+        spares_decode = present[True] > num_wanted_prefills or present[False] == 1
+        prefill_first = spares_decode and not waits
+        victim = (old_prefills + old_decodes if prefill_first else old_decodes + old_prefills)[0]
+        free += running[victim].num_devices
+        present[running[victim].role is Role.PREFILL] -= 1
+        surplus.remove(victim)
+        order.append(victim)
     return order

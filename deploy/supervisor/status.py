@@ -40,6 +40,8 @@ async def status_of(
             ProcessStatus(name=c.name, pid=_pid_of(c), state=states[c], restarts=c.restarts)
             for c in front
         ),
+        groups=deployment.groups,
+        replicas=deployment.replicas,
         router=_router([report for report in answers if report]),
     )
 

@@ -4,14 +4,20 @@ import argparse
 import textwrap
 
 from deploy.backends import backend_of
-from deploy.doctor import examine
-from harness.cli.flags import LAYOUT_KEYS, add_json_argument, add_spec_arguments, spec_from
+from harness.cli.flags import (
+    LAYOUT_KEYS,
+    MODEL_KEYS,
+    add_json_argument,
+    add_spec_arguments,
+    spec_from,
+)
+from harness.doctor import examine_machine
 from splitserve.config.layout import parse_layout
 from splitserve.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    machine = ("device", "devices", *LAYOUT_KEYS, "worker_python")
+    machine = (*MODEL_KEYS, "device", "devices", *LAYOUT_KEYS, "worker_python", "engine")
     add_spec_arguments(parser, (*machine, "etcd", "nats", "advertise"))
     add_json_argument(parser)
 
@@ -21,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     backend_of(spec).check_spec(spec)
     for layout in spec.layouts:
         backend_of(spec).check_layout(spec, parse_layout(layout))
-    findings = examine(spec)
+    findings = examine_machine(spec)
     if args.json:
         print(to_json(findings), end="")
     else:

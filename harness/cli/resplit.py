@@ -19,5 +19,8 @@ def run(args: argparse.Namespace) -> int:
     layout = parse_layout(args.layout)
     before = ask_supervisor(args.state_dir).layout
     print(f"changing {before} to {layout}, one worker at a time", file=sys.stderr)
-    show(ask_supervisor(args.state_dir, str(layout)), as_json=args.json)
+    status = ask_supervisor(args.state_dir, str(layout))
+    for note in status.notes:
+        print(f"note: {note}", file=sys.stderr)
+    show(status, as_json=args.json)
     return 0

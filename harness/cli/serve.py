@@ -6,8 +6,10 @@ import functools
 import signal
 import sys
 import time
+from typing import NoReturn
 
-from deploy.launch import launched
+from deploy.backends import backend_of
+from deploy.launch import Running, check_machine, launched
 from deploy.processes import PARTS
 from harness.cli.flags import (
     DEPLOYMENT_KEYS,
@@ -18,11 +20,13 @@ from harness.cli.flags import (
     spec_from,
 )
 from harness.plan.api import device_count
-from harness.resolve import localize, replan, resolve
+from harness.resolve import localize, replan, resolve_as_planned
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import to_json
+
+_WARNINGS_EVERY_S = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,24 +57,43 @@ def run(args: argparse.Namespace) -> int:
         from harness.workload.load import load_workload
 
         workload = load_workload(spec)
-    deployment = resolve(spec, layout, workload, parts=parts)
+    deployment, notes = resolve_as_planned(spec, layout, workload, parts)
+    check_machine(deployment, parts)
+    if parts != ("router",):
+        notes += backend_of(spec).open_ports(layout)
+    for note in notes:
+        _say(f"note: {note}")
     deployment = localize(deployment, with_weights=parts != ("router",))
     _say(f"starting {layout} of {spec.model} ({deployment.backend}); logs: {args.state_dir}/logs")
-    with launched(
-        deployment, args.state_dir, _say, parts=parts, replan=functools.partial(replan, spec)
-    ) as running:
+    # The workload stays in memory for a resplit: its file may be gone or changed by then.
+    in_layout = functools.partial(replan, spec, workload=workload)
+    with launched(deployment, args.state_dir, _say, parts=parts, replan=in_layout) as running:
         with contextlib.suppress(KeyboardInterrupt):
+            for line in () if spec.advertise else running.open_ports():
+                _say(f"note: beyond loopback and with no key, {line}")
             _say(
                 f"serving {layout} at {running.url}/v1" if running.url else "the workers are ready"
             )
             if args.json:
                 print(to_json(running.status()), end="", flush=True)
-            while True:
-                time.sleep(0.2)
+            _pass_on_warnings(running)
         with contextlib.suppress(KeyboardInterrupt):
             _say("finishing the requests under way; interrupt again to stop at once")
             running.drain()
     return 0
+
+
+def _pass_on_warnings(running: Running) -> NoReturn:
+    """The router's, each time that it begins to have some."""
+    had_warnings = False
+    while True:
+        for _ in range(_WARNINGS_EVERY_S * 5):
+            time.sleep(0.2)  # a signal that another thread received waits for this one to wake
+        router = running.status().router
+        if router and not had_warnings:
+            for warning in router.warnings:
+                _say(f"warning: {warning}")
+        had_warnings = bool(router.warnings) if router else had_warnings
 
 
 def _layout_of(spec: Spec) -> Layout:

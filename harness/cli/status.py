@@ -12,6 +12,7 @@ from rich.text import Text
 
 from deploy.supervisor.control import ask_supervisor
 from harness.cli.flags import add_json_argument, add_state_dir_argument
+from splitserve.config.deployment import WorkerGroup
 from splitserve.files import to_json
 from splitserve.runtime.messages import DeploymentStatus, RouterStatus, StageTimes, WorkerStatus
 
@@ -73,7 +74,8 @@ def _console() -> Console:
 def _view(status: DeploymentStatus) -> Group:
     where = f" at {status.url}/v1" if status.url else ""
     state = "ready" if status.ready else "not ready"
-    title = f"{status.layout} of {status.model} ({status.backend}){where}: {state}"
+    copies = f"{status.replicas} x " if status.replicas > 1 else ""
+    title = f"{copies}{status.layout} of {status.model} ({status.backend}){where}: {state}"
     table = Table("process", box=None, pad_edge=False)
     for column in _COLUMNS:
         table.add_column(column, justify="left" if column == "state" else "right", no_wrap=True)
@@ -84,7 +86,8 @@ def _view(status: DeploymentStatus) -> Group:
         table.add_row(
             process.name, process.state, _or_dash(process.pid), *blanks, str(process.restarts)
         )
-    lines = _router_lines(status.router, status.basis) if status.router else []
+    lines = [_settings_line(group) for group in status.groups]
+    lines += _router_lines(status.router, status.basis) if status.router else []
     return Group(Text(title), table, *map(Text, lines))
 
 
@@ -93,7 +96,7 @@ def _cells(worker: WorkerStatus) -> list[str]:
     return [
         worker.state,
         _or_dash(worker.pid),
-        ",".join(worker.devices),
+        _listed(worker.devices),
         _or_dash(worker.in_flight),
         _or_dash(worker.queued),
         "-" if total is None or free is None else f"{total - free}/{total}",
@@ -101,6 +104,17 @@ def _cells(worker: WorkerStatus) -> list[str]:
         "-" if received is None else f"{received / 1e6:,.1f} MB",
         str(worker.restarts),
     ]
+
+
+def _settings_line(group: WorkerGroup) -> str:
+    engine = group.engine
+    line = (
+        f"{group.pool}: batches of up to {engine.max_batch_size:,} requests "
+        f"and {engine.max_num_tokens:,} tokens"
+    )
+    if group.admission and group.admission.qps:
+        line += f"; planned for {group.admission.qps:.3g} requests/s a replica (predicted)"
+    return line
 
 
 def _router_lines(router: RouterStatus, basis: str) -> list[str]:
@@ -115,7 +129,11 @@ def _router_lines(router: RouterStatus, basis: str) -> list[str]:
             for name in StageTimes.__struct_fields__
         )
         lines.append(f"mean time ({basis}): {', '.join(means)}")
-    return lines + list(router.refused_workers)
+    return [*lines, *router.refused_workers, *(f"warning: {line}" for line in router.warnings)]
+
+
+def _listed(devices: tuple[str, ...]) -> str:
+    return ",".join(devices) if len(devices) <= 4 else f"{devices[0]},... ({len(devices)})"
 
 
 def _or_dash(value: int | None) -> str:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from splitserve.config.deployment import Deployment
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.runtime.transfer import PeerInfo
 
@@ -162,6 +162,9 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerStatus, ...]
     processes: tuple[ProcessStatus, ...]  # the router, the frontend and the proxy
     router: RouterStatus | None
+    groups: tuple[WorkerGroup, ...] = ()  # the settings in force, as in a plan's row
+    replicas: int = 1
+    notes: tuple[str, ...] = ()  # of the plan, in the answer to a resplit
 
     @property
     def stages(self) -> StageTotals | None:

@@ -1,7 +1,10 @@
 """Deployments written out by hand, for tests that need no planner."""
 
+from msgspec.structs import replace
+
 from splitserve.config.deployment import Deployment, EngineSettings, WorkerGroup
 from splitserve.config.layout import Role, parse_layout
+from splitserve.policy.step_costs import StepCosts
 
 AWKWARD = """it's a "model" $HOME $(id) `id` \\ #: é"""
 
@@ -30,3 +33,17 @@ def deployment_of(layout, *, engine=None, **changes):
         "groups": tuple(map(group, parse_layout(layout).pools)),
     }
     return Deployment(**fields | changes)
+
+
+def planned(deployment):
+    """As if the planner had priced it."""
+    costs = StepCosts(
+        token_counts=(1, 4096),
+        dense_ms=(10.0, 100.0),
+        pair_ms=0.0,
+        context_token_ms=0.0,
+        request_ms=0.0,
+        transfer_base_ms=1.0,
+        transfer_token_ms=0.0,
+    )
+    return replace(deployment, groups=tuple(replace(g, costs=costs) for g in deployment.groups))

@@ -68,7 +68,7 @@ def install_nvidia_smi(
     answers = {
         "--query-gpu=index,uuid*": "".join(f"{i}, GPU-{i}abc-def\n" for i in range(count)),
         "--query-gpu=index,name*": "".join(
-            f"{i}, {name}, {driver}, 97887, {used_mib}\n" for i in range(count)
+            f"{i}, {name}, {driver}, 97887, {used_mib}, Enabled\n" for i in range(count)
         ),
         '"topo -m"': matrix(link, count),
         '"topo -p2p r"': matrix(lambda a, b: reads, count),

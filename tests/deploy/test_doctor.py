@@ -2,16 +2,18 @@ import json
 import socket
 import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
 import pytest
 
 from deploy.backends import BACKENDS
+from deploy.doctor import sharing
 from deploy.doctor.gpus import check_gpus, read_gpus
 from deploy.doctor.link import check_link
-from deploy.doctor.network import check_network
+from deploy.doctor.network import check_network, check_ports
 from deploy.doctor.software import check_cores, check_worker_python
 from harness.cli.main import main
+from harness.doctor import has_virtual_kv
 from splitserve.config.spec import Spec
 from tests.deploy.nvidia import install_nvidia_smi
 
@@ -99,7 +101,7 @@ def test_the_workers_python_is_asked_for_its_versions(tmp_path, monkeypatch, trt
 def test_the_link_is_timed_in_the_workers_own_python(tmp_path):
     """One that has our dependencies but, as in NVIDIA's image, not splitserve."""
     python = tmp_path / "their python"
-    packages = sysconfig.get_path("purelib")  # without `site`, its editable installs are not seen
+    packages = Path(pytest.__file__).parents[1]  # without `site`, no editable install is seen
     python.write_text(
         f'#!/bin/sh\necho ran >> "$0.log"\n'
         f'PYTHONPATH="$PYTHONPATH:{packages}" exec "{sys.executable}" -S "$@"\n'
@@ -130,3 +132,43 @@ def test_a_service_that_does_not_listen_is_a_fault():
         assert (check.state, "Connection refused" in check.detail) == ("fault", True)
         etcd.listen()
         assert check_network(spec).state == "ok"
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout", "reason"),
+    [
+        ("trtllm", "1P+1D", "routable address"),
+        ("trtllm", "8A", None),
+        ("vllm", "1P+1Dtp2", None),
+        ("vllm", "1Adep8", "rendezvous store"),
+        ("sglang", "8A", "rendezvous store"),
+    ],
+)
+def test_a_port_that_no_setting_closes_is_named(backend, layout, reason):
+    check = check_ports(BACKENDS[backend], Spec(layouts=(layout,)))
+    assert check.state == ("warning" if reason else "ok")
+    assert (reason or "loopback") in check.detail
+
+
+def test_virtual_memory_is_tested_only_where_the_engine_may_share_it(tmp_path):
+    llama = {"model": "llama2-70b", "device": "h100"}
+    v2 = {"kv_cache_config": {"use_kv_cache_manager_v2": True}}
+    assert not has_virtual_kv(Spec(**llama))
+    assert has_virtual_kv(Spec(**llama, engine=v2))
+    assert not has_virtual_kv(Spec(**llama, engine=v2, layouts=("8A",)))
+    (tmp_path / "config.json").write_text('{"architectures": ["SomethingNew"]}')
+    assert has_virtual_kv(Spec(model=str(tmp_path), device="h100"))
+    assert not has_virtual_kv(Spec(model=str(tmp_path), device="h100", backend="vllm"))
+
+
+def test_a_descriptor_that_cannot_be_taken_is_a_warning_with_the_remedy(monkeypatch):
+    taking = sharing._TAKE.replace("), 0, 0)", "), 999, 0)")  # one that the owner does not have
+    monkeypatch.setattr(sharing, "_TAKE", taking)
+    check = sharing.check_sharing()
+    assert (check.state, "SYS_PTRACE" in check.remedy) == ("warning", True)
+
+
+def test_the_ecc_mode_is_recorded(tmp_path, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch)
+    assert {gpu.ecc for gpu in read_gpus()} == {"Enabled"}
+    assert "ECC is enabled" in gpu_checks()["gpu memory"].detail

@@ -35,6 +35,9 @@ def running(tmp_path_factory, tiny_model, kv_folder):
     with pytest.MonkeyPatch.context() as patch:
         install_nvidia_smi(folder, patch)
         patch.setenv("DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS", "0")
+        patch.setenv("DYN_HEALTH_CHECK_ENABLED", "true")
+        patch.setenv("DYN_CANARY_WAIT_TIME", "1")
+        patch.setenv("DYN_HEALTH_CHECK_REQUEST_TIMEOUT", "3")
         deployment = deployment_of(
             "1P+2D",
             engine={"extra": {"kv_folder": str(kv_folder)}},
@@ -81,3 +84,9 @@ def test_streams_move_off_a_decode_worker_that_ends(running, how):
         assert first + list(rest) == answer_to(PROMPT, 80)
     assert running.status().router.migrations > before.router.migrations
     until(lambda: running.status().workers[1].restarts > before.workers[1].restarts)
+
+
+def test_a_worker_whose_engine_hangs_stops_being_ready(running, kv_folder):
+    until(lambda: running.status().ready)
+    (kv_folder.parent / f"hang-{running.status().workers[0].pid}").touch()
+    until(lambda: running.status().workers[0].state != "ready", 30)

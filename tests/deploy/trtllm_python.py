@@ -10,6 +10,7 @@ import dataclasses
 import importlib.abc
 import importlib.machinery
 import json
+import os
 import runpy
 import sys
 import uuid
@@ -45,6 +46,12 @@ class SamplingParams:
     max_tokens: int = 32
     temperature: float | None = None
     stop_token_ids: list[int] | None = None
+    # Dynamo's health check sets these.
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
 
 class LLM:
@@ -55,6 +62,8 @@ class LLM:
 
     def generate_async(self, *, inputs, sampling_params, disaggregated_params, **options):
         params = disaggregated_params or DisaggregatedParams("context_and_generation")
+        if (self._kv_folder.parent / f"hang-{os.getpid()}").exists():
+            return _Hung()
         assert self._hands_off or params.request_type == "context_and_generation"
         return _Generation(list(inputs), sampling_params.max_tokens, params, self._kv_folder)
 
@@ -63,6 +72,14 @@ class LLM:
 
     def shutdown(self):
         pass
+
+
+class _Hung:
+    def abort(self):
+        pass
+
+    async def __aiter__(self):
+        yield await asyncio.Future()
 
 
 class _Generation:

@@ -10,6 +10,8 @@ from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 
 PROMPT = prompt_of(40)
+# The plan would give each layout settings of its own, and so new workers.
+GIVEN = {"max_batch_size": 64, "max_num_tokens": 2048, "stream_interval": 1}
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,7 @@ PROMPT = prompt_of(40)
         ({}, ["2P+1D", "1P+2A", "1A", "1P+1D"]),
         ({"router": "dynamo"}, ["2P+1D"]),
         (
-            {"backend": "emulated", "device": "h100", "devices": 3, "oversubscribe": False},
+            {"backend": "emulated", "device": "h100", "devices": 3, "oversubscribe": False} | GIVEN,
             ["2P+1D"],
         ),
     ],

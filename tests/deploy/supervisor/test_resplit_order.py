@@ -42,3 +42,12 @@ def kept_prefill(old, new, keep):
 def test_only_the_worker_that_changes_role_is_touched():
     old, new = parse_layout("3P+5D"), parse_layout("2P+6D")
     assert moves(running_in(old, new), new, 8) == [2, new.decode]
+
+
+def test_when_every_worker_gets_new_settings_no_pool_is_ever_short_of_more_than_one():
+    old, new = parse_layout("3P+5D"), parse_layout("2P+6D")
+    running = Counter(role for role, _ in workers_of(old))
+    for move in moves(running_in(old, new, keep=False), new, 8):
+        role, change = (workers_of(old)[move][0], -1) if isinstance(move, int) else (move.role, 1)
+        running[role] += change
+        assert running[Role.PREFILL] >= 1 and running[Role.DECODE] >= 5

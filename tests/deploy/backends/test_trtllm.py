@@ -5,16 +5,18 @@ from pathlib import Path
 import pytest
 import yaml
 
+from deploy.backends import BACKENDS, shares_virtual_memory
 from deploy.backends.engine_keys import flatten
 from deploy.backends.trtllm import engine_config
 from deploy.checkpoint import check_precision
 from deploy.supervisor.launches import Launches
 from splitserve.errors import BadInput
-from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.deployments import AWKWARD, deployment_of, planned
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
 
 # Each was looked up in NVIDIA/TensorRT-LLM's tensorrt_llm/usage/llm_args_golden_manifest.json
-# (commit 00043967), with its type or its allowed values. Look up a new key before adding it.
+# (commits 00043967 and dbeb9715), with its type or its allowed values.
+# Look up a new key before adding it.
 TRTLLM_KEYS = {
     "backend": {"pytorch"},
     "cache_transceiver_config.backend": {"NIXL"},
@@ -25,16 +27,23 @@ TRTLLM_KEYS = {
     "cuda_graph_config.enable_padding": bool,
     "cuda_graph_config.max_batch_size": int,
     "disable_overlap_scheduler": bool,
+    "enable_attention_dp": bool,
     "enable_chunked_prefill": bool,
+    "enable_iter_perf_stats": bool,
     "kv_cache_config.dtype": {"auto", "fp8"},
     "kv_cache_config.enable_block_reuse": bool,
     "kv_cache_config.free_gpu_memory_fraction": float,
     "kv_cache_config.tokens_per_block": int,
+    "kv_cache_config.use_kv_cache_manager_v2": bool,
     "max_batch_size": int,
     "max_num_tokens": int,
     "max_seq_len": int,
+    "moe_expert_parallel_size": int,
+    "moe_tensor_parallel_size": int,
     "pipeline_parallel_size": int,
     "scheduler_config.capacity_scheduler_policy": {"GUARANTEED_NO_EVICT", "MAX_UTILIZATION"},
+    "speculative_config.decoding_type": {"MTP"},
+    "speculative_config.max_draft_len": int,
     "stream_interval": int,
     "tensor_parallel_size": int,
 }
@@ -78,7 +87,8 @@ def test_dynamos_parser_does_refuse_an_unknown_flag():
 
 def test_every_engine_key_is_one_of_tensorrt_llms():
     seen = set()
-    for deployment in (deployment_of("2P+3Dtp2"), deployment_of("8A", weights="bf16")):
+    large = planned(deployment_of("1Ptep4+1Ddep4", engine={"num_drafts": 2}))
+    for deployment in (deployment_of("2P+3Dtp2"), deployment_of("8A", weights="bf16"), large):
         for group in deployment.groups:
             for key, value in flatten(engine_config(deployment, group)):
                 allowed = TRTLLM_KEYS[key]
@@ -102,6 +112,55 @@ def test_engine_settings_are_those_planned():
         "tokens_per_block": 32,
         "enable_block_reuse": False,
     }
+
+
+def test_attention_dp_counts_the_gpus_and_takes_one_ranks_limits():
+    deployment = deployment_of("1Ptep4+1Ddep32", engine={"num_drafts": 3, "max_num_tokens": 8192})
+    prefill, decode = (engine_config(deployment, group) for group in deployment.groups)
+    keys = ("tensor_parallel_size", "moe_expert_parallel_size", "enable_attention_dp")
+    assert [prefill[key] for key in keys] == [4, 4, False]
+    assert [decode[key] for key in keys] == [32, 32, True]
+    assert (decode["max_batch_size"], decode["max_num_tokens"]) == (768 // 32, 8192 // 32)
+    assert decode["cuda_graph_config"]["max_batch_size"] == 768 // 32
+    assert prefill["speculative_config"] == {"decoding_type": "MTP", "max_draft_len": 3}
+
+
+@pytest.mark.parametrize(
+    ("is_planned", "has_window", "given", "written"),
+    [
+        (True, False, None, False),
+        (True, True, None, True),
+        (True, False, True, True),
+        (False, False, None, None),  # some models have no V1
+    ],
+)
+def test_the_kv_manager_is_pinned_for_a_planned_model(is_planned, has_window, given, written):
+    key = "use_kv_cache_manager_v2"
+    extra = {"kv_cache_config": {key: given}} if given else {}
+    deployment = deployment_of("1P+1D", engine={"extra": extra}, has_sliding_window=has_window)
+    deployment = planned(deployment) if is_planned else deployment
+    for group in deployment.groups:
+        assert engine_config(deployment, group)["kv_cache_config"].get(key) is written
+        assert shares_virtual_memory(deployment, group) is (written is not False)
+
+
+def test_a_worker_inside_a_slurm_step_does_not_inherit_it(tmp_path, monkeypatch):
+    for name in ("SLURM_JOB_ID", "PMIX_RANK", "PMIX_HOSTNAME"):
+        monkeypatch.setenv(name, "7")
+    deployment = deployment_of("8A")
+    launch = Launches(deployment, tmp_path).worker("w", deployment, deployment.groups[0], ("0",), 1)
+    assert [name for name in launch.environment if name.startswith(("SLURM", "PMIX"))] == [
+        "PMIX_HOSTNAME"
+    ]
+
+
+def test_a_bf16_kv_is_refused_where_the_checkpoint_would_overrule_it(tmp_path):
+    record = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(record))
+    BACKENDS["trtllm"].check_config(planned(deployment_of("8A")), tmp_path)
+    with pytest.raises(BadInput, match="pass --kv-dtype fp8"):
+        deployment = planned(deployment_of("8A", engine={"kv_dtype": "bf16"}))
+        BACKENDS["trtllm"].check_config(deployment, tmp_path)
 
 
 def test_further_keys_merge_into_the_planned_tables():
