@@ -1,7 +1,6 @@
 """A Bash launcher for one machine, to run by hand or under systemd or Slurm."""
 
 import os
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import msgspec
 
 from deploy import processes
 from deploy.backends import backend_of
-from deploy.proxy import KEY_VARIABLE
+from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
 from deploy.targets.describe import title_of
 from deploy.targets.download import download_arguments
 from deploy.targets.image import EMULATED_MODEL
@@ -19,6 +18,7 @@ from splitserve.runtime.dynamo_settings import dynamo_environment
 
 FILE = "launch.sh"
 
+_SECRETS = (KEY_VARIABLE, KEY_FILE_VARIABLE)
 _START = """\
 #!/usr/bin/env bash
 # {title}, written by `splitserve deploy`.
@@ -100,7 +100,9 @@ def _settings(deployment: Deployment, num_workers: int) -> str:
         lines.append(f"worker_python=${{SPLITSERVE_WORKER_PYTHON:-{default}}}")
     lines.append(f"num_workers={num_workers}")
     if processes.has_proxy(deployment.network):
-        lines.append(f': "${{{KEY_VARIABLE}:?set it to the key that clients must send}}"')
+        required = f"${{{KEY_VARIABLE}:?set it to the key that clients must send}}"
+        lines.append(f': "${{{KEY_FILE_VARIABLE}:-{required}}}"')
+    lines.append(f"export -n {' '.join(_SECRETS)}  # only what checks the key is given it")
     return _text(lines)
 
 
@@ -141,35 +143,31 @@ def _environment(deployment: Deployment) -> str:
 
 def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
     kind = backend_of(deployment).device_kind(deployment.device)
-    pinning = {"cpu": "taskset -c ", "gpu": "CUDA_VISIBLE_DEVICES=", None: ""}[kind]
-    lines = [
-        _start(worker, pinning and f'{pinning}"${{devices[{index}]}}" ')
-        for index, worker in enumerate(workers)
-    ]
-    return _text(lines + [_start(process, "") for process in processes.front(deployment, ".")])
+    lines = []
+    for index, worker in enumerate(workers):
+        devices = f'"${{devices[{index}]}}"'
+        variables = [f"CUDA_VISIBLE_DEVICES={devices}"] if kind == "gpu" else []
+        lines.append(_start(worker, variables, f"taskset -c {devices} " if kind == "cpu" else ""))
+    for process in processes.front(deployment, "."):
+        variables = [f"{name}=${{{name}:-}}" for name in _SECRETS if process.name == "proxy"]
+        lines.append(_start(process, variables, ""))
+    return _text(lines)
 
 
-def _start(process: processes.Process, pinning: str) -> str:
-    variables = [] if process.name == "proxy" else ["-u", KEY_VARIABLE]
-    variables += [
-        f'{name}="${{{name}:-{_in_double_quotes(value)}}}"'
-        for name, value in process.defaults.items()
+def _start(process: processes.Process, variables: list[str], pinning: str) -> str:
+    assignments = [
+        *(f"{name}=${{{name}:-{_quoted(value)}}}" for name, value in process.defaults.items()),
+        *(f"{name}={shlex.quote(value)}" for name, value in process.environment.items()),
+        *variables,
     ]
-    variables += [f"{name}={shlex.quote(value)}" for name, value in process.environment.items()]
     python = '"$worker_python"' if process.image else '"$python"'
-    return (
-        f"start {process.name} env {' '.join(variables)} \\\n"
-        f"    {pinning}{python} {shlex.join(process.arguments)}"
-    )
+    command = f"start {process.name} {pinning}{python} {shlex.join(process.arguments)}"
+    return " \\\n    ".join([*assignments, command])
 
 
 def _quoted(text: str) -> str:
     """In quotes always: inside `${...}` even a bare word may mean something."""
     return "'" + text.replace("'", "'\\''") + "'"
-
-
-def _in_double_quotes(text: str) -> str:
-    return re.sub(r"""[\\$`"}]""", r"\\\g<0>", text)
 
 
 def _text(lines: list[str]) -> str:

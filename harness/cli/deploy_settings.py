@@ -12,8 +12,9 @@ from harness.models import PRESETS, config_of
 from harness.plan.api import PlannedLayout, plan_layout
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.machines import weights_gb
+from harness.plan.search.streaming import with_stream_interval
 from harness.resolve import check_runnable
-from harness.results import Results
+from harness.results import LayoutResult, Results
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
@@ -48,12 +49,14 @@ def settings_for(spec: Spec, layout: Layout, results: Results | None) -> Planned
         return plan_layout(spec, layout)
     changed = [key for key in _PLANNED_KEYS if getattr(spec, key) != getattr(results.spec, key)]
     stored = [row for row in results.layouts if row.layout == str(layout) and row.groups]
-    if stored and not changed:
-        return PlannedLayout(_streaming_as_asked(spec, stored[0].groups), stored[0])
     if changed:
         why = f"{', '.join(sorted(changed))} changed, so the settings are planned afresh"
-    else:
+    elif not stored:
         why = f"--from has no settings for {layout}, so they are planned afresh"
+    elif stored[0].basis == "predicted" and stored[0].tuned is False:
+        why = f"--from has only untuned settings for {layout}, so they are planned afresh"
+    else:
+        return PlannedLayout(_streaming(spec, results.spec, stored[0]), stored[0])
     planned = plan_layout(spec, layout)
     return PlannedLayout(planned.groups, planned.row, (why, *planned.notes))
 
@@ -116,8 +119,11 @@ def _check_folder(deployment: Deployment, folder: Path, notes: list[str]) -> Non
     backend.check_config(deployment, folder)
 
 
-def _streaming_as_asked(spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple[WorkerGroup, ...]:
+def _streaming(spec: Spec, stored: Spec, row: LayoutResult) -> tuple[WorkerGroup, ...]:
+    """The row's groups, with the interval that the user asks for or that more replicas need."""
+    groups = row.groups
     if not spec.stream_interval:
-        return groups
+        has_grown = spec.replicas > stored.replicas
+        return with_stream_interval(spec, groups, row.tokens_per_s) if has_grown else groups
     engines = (structs.replace(g.engine, stream_interval=spec.stream_interval) for g in groups)
     return tuple(structs.replace(g, engine=e) for g, e in zip(groups, engines, strict=True))

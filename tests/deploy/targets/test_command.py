@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import yaml
 
@@ -166,6 +167,7 @@ def test_replicas_multiply_the_rate_and_keep_the_settings(deploy):
     assert (summary["qps"], summary["replicas"], summary["basis"]) == (203, 2, "measured")
     assert any("16 GPUs in one machine" in note for note in summary["notes"])
     assert engine("decode")["max_batch_size"] == 77
+    assert engine("decode")["stream_interval"] == 37  # 2 x 27,405 tokens/s in 1,500 chunks
     script = Path("out/launch.sh").read_text()
     assert script.count("--served-model-name chat ") == 16 and "start decode-9 " in script
 
@@ -189,3 +191,60 @@ def test_a_worker_that_spans_machines_needs_kubernetes(tmp_path, target):
     with pytest.raises(BadInput, match=r"1Ddep16 spans several.*--target kubernetes"):
         written(deployment_of("1Ptep8+1Ddep16", device="h200"), target, tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+SMALL = ["--model", "llama3.1-8b", "--workload", "900:8", "--min-duration-s", "20"]
+
+
+def test_an_untuned_row_is_tuned_before_it_is_deployed(tmp_path, capsys):
+    flags = [*SMALL, "--device", "h200", "--layout", "1A", "--out", str(tmp_path / "plan")]
+    assert main(["plan", *flags]) == 0
+    plan = read_results(tmp_path / "plan")
+    [row] = plan.layouts
+    guess = msgspec.structs.replace(row, tuned=False, qps=1e6, groups=deployment_of("1A").groups)
+    write_results(tmp_path / "plan", msgspec.structs.replace(plan, layouts=(guess,)))
+    capsys.readouterr()
+    flags = ["--from", str(tmp_path / "plan"), "--target", "shell"]
+    assert deployed(capsys, tmp_path / "out", *flags)["qps"] == row.qps
+    assert read_json(tmp_path / "out/deployment.json", Deployment).groups == row.groups
+
+
+def test_a_fleet_is_deployed_as_it_was_sized(tmp_path, capsys):
+    offers = ["--offer", "h100:2.5", "--offer", "h200:30", "--qps", "200", "--spare", "1"]
+    assert main(["size", *SMALL, *offers, "--out", str(tmp_path / "size"), "--json"]) == 0
+    fleets = {each["device"]: each for each in json.loads(capsys.readouterr().out)["offers"]}
+    for device, choice in (("h100", []), ("h200", ["--device", "h200"])):
+        flags = ["--from", str(tmp_path / "size"), "--target", "kubernetes", *choice]
+        summary = deployed(capsys, tmp_path / device, *flags)
+        assert summary["layout"] == fleets[device]["layout"] and summary["qps"] > 200
+        assert not any("afresh" in note for note in summary["notes"])
+        graph = next(yaml.safe_load_all((tmp_path / device / "kubernetes.yaml").read_text()))
+        gpus = sum(
+            each["replicas"] * int(main_of(each)["resources"]["limits"].get("nvidia.com/gpu", 0))
+            for each in graph["spec"]["components"]
+        )
+        assert gpus == fleets[device]["devices"]
+
+
+def main_of(component):
+    return component["podTemplate"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "layout", "backend"),
+    [
+        ("DeepSeek-R1-0528", "gb200", "1Pdep8+1Ddep16", "trtllm"),
+        ("Llama-3.3-70B-Instruct", "h200", "1Ptp2+1Dtp4", "sglang"),
+        ("Mixtral-8x7B-v0.1", "h100", "1Atep4", "vllm"),
+        ("Qwen3-235B-A22B", "h200", "1Adep16", "sglang"),
+        ("Qwen3-30B-A3B", "h200", "1P+1A", "vllm"),
+        ("Qwen3-VL-30B-A3B-Instruct", "h200", "1A", "vllm"),
+        ("gpt-oss-120b", "b200", "1P+1Dtep2", "trtllm"),
+    ],
+)
+def test_a_published_config_deploys(tmp_path, capsys, test_data, model, device, layout, backend):
+    flags = ["--model", str(test_data / "serving/configs" / model), "--checkpoint", "owner/name"]
+    flags += ["--device", device, "--layout", layout, "--backend", backend, *SMALL[2:]]
+    flags += ["--speculation", "mtp3"] if model.startswith("DeepSeek") else []
+    assert deployed(capsys, tmp_path, *flags, "--target", "kubernetes")["basis"] == "predicted"
+    assert f"dynamo.{backend}" in (tmp_path / "kubernetes.yaml").read_text()

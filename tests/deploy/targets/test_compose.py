@@ -1,8 +1,12 @@
 """The Compose file as `docker-compose config` reads it, which needs no Docker daemon."""
 
+import contextlib
 import json
+import os
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,11 +14,18 @@ import yaml
 
 from deploy.backends import trtllm
 from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
+from deploy.targets.containers import CONFIG_DIR
+from deploy.targets.image import EMULATED_MODEL_DIR
+from harness.resolve import resolve
 from splitserve.config.deployment import Network
+from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.runtime.ports import reserve_system_port
 from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.endpoint import tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo
-from tests.deploy.targets.written import ENGINES, IMAGE, written
+from tests.deploy.targets.written import ENGINES, IMAGE, two_free_ports, written
 
 HUB_TOKEN = ("HF_TOKEN", "HF_TOKEN_PATH")
 
@@ -127,3 +138,41 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
     # Compose stops a service before those that it depends on, so streams drain from the outside.
     assert set(services["frontend"]["depends_on"]) == {"router"}
     assert set(services["router"]["depends_on"]) == workers
+
+
+def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_path):
+    """Each service's own command and environment, as a local process with local paths and ports."""
+    port = two_free_ports()
+    # To us a name is not loopback, so this gets the proxy; the resolver reads it as 127.0.0.1.
+    spec = Spec(model="llama3.1-8b", device="h100", backend="emulated", host="127.1", port=port)
+    services = services_of(resolve(spec, parse_layout("1A")), tmp_path)
+    (tmp_path / "api_key").write_text("the key\n")
+    with contextlib.ExitStack() as stack:
+        local = {CONFIG_DIR: tmp_path, "/run/secrets": tmp_path, "/cache": tmp_path}
+        local[EMULATED_MODEL_DIR] = tmp_path / "emulated-model"
+        for name in ("aggregated-0", "router"):
+            free = stack.enter_context(reserve_system_port()).getsockname()[1]
+            local[services[name]["environment"]["DYN_SYSTEM_PORT"]] = free
+
+        def here(text):
+            pattern = "|".join(rf"(?<![\w-]){re.escape(old)}\b" for old in local)
+            return re.sub(pattern, lambda match: str(local[match[0]]), text)
+
+        def start(service):
+            command = [sys.executable, *map(here, service["command"][1:])]
+            added = {name: here(value) for name, value in service["environment"].items()}
+            return stack.enter_context(subprocess.Popen(command, env=os.environ | added))
+
+        def is_healthy(service):
+            command = [sys.executable, *map(here, service["healthcheck"]["test"][2:])]
+            return not subprocess.run(command, capture_output=True).returncode
+
+        settings = tmp_path / "deployment.json"
+        model = str(local[EMULATED_MODEL_DIR])
+        settings.write_text(settings.read_text().replace(EMULATED_MODEL_DIR, model))
+        assert start(services.pop("download")).wait() == 0
+        assert not any(map(is_healthy, services.values()))
+        for service in services.values():
+            stack.callback(start(service).kill)
+        until(lambda: all(map(is_healthy, services.values())))
+        assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3, "the key")) == 3

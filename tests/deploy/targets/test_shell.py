@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 
 import psutil
@@ -16,19 +15,7 @@ from splitserve.config.deployment import Network
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
-from tests.deploy.targets.written import ENGINES, written
-
-
-def two_free_ports():
-    while True:
-        with socket.socket() as first, socket.socket() as second:
-            first.bind(("127.0.0.1", 0))
-            port = first.getsockname()[1]
-            try:
-                second.bind(("127.0.0.1", port + 1))
-            except (OSError, OverflowError):
-                continue
-            return port
+from tests.deploy.targets.written import ENGINES, two_free_ports, written
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Writes a deployment's files as `splitserve deploy` does."""
 
+import socket
+
 from deploy.targets.options import Footprint, TargetOptions
 from deploy.targets.write import on_target, target_files, write_files
 
@@ -12,3 +14,15 @@ def written(deployment, target, folder, **options):
     options = TargetOptions(image=IMAGE, footprint=footprint, **options)
     write_files(folder, target_files(on_target(deployment, target), target, options))
     return folder
+
+
+def two_free_ports():
+    while True:
+        with socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", 0))
+            port = first.getsockname()[1]
+            try:
+                second.bind(("127.0.0.1", port + 1))
+            except (OSError, OverflowError):
+                continue
+            return port
