@@ -158,6 +158,11 @@ def _rate(spec: Spec, row: LayoutResult | None, notes: list[str]) -> float | Non
     if not row.valid:
         notes.append(f"{row.layout} met the bounds at no rate ({row.basis}): {row.limited_by}")
         return None
+    if row.confirmed and row.confirmed.valid:  # a sweep's last run, with admission as it is served
+        return row.confirmed.qps * spec.replicas
+    if row.confirmed:
+        notes.append(f"the sweep could not repeat {row.layout}'s rate with admission on")
+        return None
     return row.qps * spec.replicas
 
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from harness.cli.main import main
-from harness.results import LayoutResult, Results, read_results, write_results
+from harness.results import LayoutResult, LoadPoint, Results, read_results, write_results
 from harness.spec_file import read_spec
 from splitserve.config.deployment import Bounds, Deployment
 from splitserve.errors import BadInput
@@ -248,3 +248,18 @@ def test_a_published_config_deploys(tmp_path, capsys, test_data, model, device, 
     flags += ["--speculation", "mtp3"] if model.startswith("DeepSeek") else []
     assert deployed(capsys, tmp_path, *flags, "--target", "kubernetes")["basis"] == "predicted"
     assert f"dynamo.{backend}" in (tmp_path / "kubernetes.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "qps"),
+    [
+        ({"confirmed": LoadPoint(valid=True, qps=91.0, tokens_per_s=1)}, 91.0),
+        ({"confirmed": LoadPoint(valid=False, qps=81.0, tokens_per_s=1)}, None),
+        ({"concurrency": 64}, None),
+    ],
+)
+def test_only_a_rate_that_held_in_an_open_loop_is_written(deploy, changes, qps):
+    sweep = read_results(Path(AWKWARD))
+    row = msgspec.structs.replace(sweep.layouts[0], **changes)
+    write_results(Path(AWKWARD), msgspec.structs.replace(sweep, layouts=(row,)))
+    assert deploy()["qps"] == qps
