@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from deploy.backends import backend_of
+from deploy.backends import backend_of, shares_virtual_memory
 from deploy.processes import Process
 from deploy.targets.machines import devices_per_machine
 from deploy.targets.options import Footprint
@@ -35,12 +35,13 @@ def resources_of(process: Process, deployment: Deployment, footprint: Footprint)
         return Resources(
             cores=count, max_cores=count, memory_gib=memory_gib, max_memory_gib=2 * memory_gib
         )
-    # The reservation is small enough for a machine with 4 cores and 32 GiB for each GPU. The limit
-    # lets an engine stage all of a GPU's weights, or mirror its KV pool, in the host's memory.
+    # The reservation fits a machine with 4 cores and 32 GiB for each GPU, unless the engine pins a
+    # copy of its KV pool. The limit lets any engine stage all of a GPU's weights in host memory.
+    pinned_gib = device_gib if shares_virtual_memory(deployment, process.group) else 0
     return Resources(
         cores=3 * count,
         max_cores=16 * count,
-        memory_gib=24 * count,
+        memory_gib=(24 + pinned_gib) * count,
         max_memory_gib=(40 + device_gib) * count,
         shared_memory_gib=16 * count,
     )
