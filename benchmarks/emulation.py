@@ -14,7 +14,7 @@ from benchmarks.processes import family_memory_bytes
 from benchmarks.reference import REFERENCE, emulated, planned
 from benchmarks.table import Row, record
 from harness.mlperf.endpoint import warm_up
-from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.plan.api import predict
 from harness.workload.load import load_workload
 
@@ -34,7 +34,9 @@ def rehearse(layout, workload):
 
         endpoint = connect(served.url, SPEC)
         warm_up(endpoint, 32)
-        trial = run_trial(endpoint, SPEC, workload, qps, Path(folder), Conduct(on_progress=sample))
+        trial = run_trial(
+            endpoint, SPEC, workload, qps, Path(folder), TrialOptions(on_progress=sample)
+        )
     predicted = predict(SPEC, result.groups, workload, qps)
     print(trial, predicted, sep="\n")
     _, memory_bytes, streams = map(max, zip(*samples, strict=True))

@@ -36,7 +36,7 @@ def arrive(world: World, now_ms: float) -> None:
         run.num_slots += 1
     request, prompt, terms = (
         world.requests[slot],
-        np.int64(world.prompt_lens[query]),
+        world.prompt_lens[query],
         world.terms[0],
     )
     request.query = query
@@ -66,7 +66,7 @@ def hand_off(world: World, source_rank: int, slot: int) -> None:
     """The prefill rank keeps the request's blocks until they have been pulled."""
     run, request = world.run[0], world.requests[slot]
     first = run.num_prefill
-    turn = np.int64(request.query)
+    turn: Record = np.int64(request.query)  # or numba would compile the choice for 32 bits too
     index = first + routing.choose_decode(world.held[first:], world.queued[first:], turn)
     worker = world.workers[index]
     request.source = source_rank

@@ -56,21 +56,28 @@ def join_pulled(rank: Record, requests: Array, growers: Array, buckets: Array, s
 
 
 @inlined
-def take_ended(rank: Record, requests: Array, buckets: Array, clock: int, only: int) -> int:
-    """Unlink and return a request that ends at `clock` (`only` that one, if given), or NONE."""
-    before, slot = NONE, buckets[clock % NUM_BUCKETS]
-    while slot != NONE and (requests[slot].end_clock != clock if only == NONE else slot != only):
-        before, slot = slot, requests[slot].next
-    if slot != NONE:
-        if before == NONE:
-            buckets[clock % NUM_BUCKETS] = requests[slot].next
-        else:
-            requests[before].next = requests[slot].next
-        requests[slot].length = requests[slot].offset + rank.clock
-        rank.num_decoding -= 1
-        rank.num_context_tokens -= requests[slot].length
-    found: int = slot
-    return found
+def next_ended(rank: Record, requests: Array, buckets: Array) -> int:
+    """A request whose last token the clock has just passed, or NONE."""
+    slot: int = buckets[(rank.clock - 1) % NUM_BUCKETS]
+    while slot != NONE and requests[slot].end_clock != rank.clock - 1:
+        slot = requests[slot].next
+    return slot
+
+
+@compiled
+def stop_decoding(rank: Record, requests: Array, growers: Array, buckets: Array, slot: int) -> None:
+    request = requests[slot]
+    before = buckets[request.end_clock % NUM_BUCKETS]
+    if before == slot:
+        buckets[request.end_clock % NUM_BUCKETS] = request.next
+    else:
+        while requests[before].next != slot:
+            before = requests[before].next
+        requests[before].next = request.next
+    request.length = request.offset + rank.clock
+    growers[request.phase] -= 1
+    rank.num_decoding -= 1
+    rank.num_context_tokens -= request.length
 
 
 @inlined
@@ -180,8 +187,7 @@ def _preempt_newest(
         rank.unfinished = NONE
         num_covered = request.length
     else:
-        take_ended(rank, requests, buckets, request.end_clock, slot)
-        growers[request.phase] -= 1
+        stop_decoding(rank, requests, growers, buckets, slot)
         num_covered = request.length - 1
         if request.joined_clock == rank.clock:  # it came with a block for its first token
             num_covered = request.length

@@ -71,7 +71,7 @@ RUN = _record(
 # A rank's queues. The first three are in the order in which they are admitted.
 PREEMPTED, INBOUND, WAITING, UNNOTICED, PULLING, PULLED, SAMPLING = range(7)
 NUM_QUEUES = 7
-QUEUE = _record(ints="head tail", floats="", int_type=np.int32)
+QUEUE = _record(ints="head tail", floats="")
 
 COST_TERMS = _floats(TERMS)
 CAPACITY = _floats(Capacity._fields)

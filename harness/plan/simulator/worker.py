@@ -12,9 +12,10 @@ from harness.plan.simulator.scheduling import (
     NOTHING,
     blocks_for,
     join_pulled,
+    next_ended,
     schedule,
     start_decoding,
-    take_ended,
+    stop_decoding,
 )
 from harness.plan.simulator.skipping import skip_quiet_steps
 from harness.plan.simulator.state import (
@@ -125,11 +126,13 @@ def end_step(world: World, index: int, now_ms: float) -> None:
             rank.clock += 1
             rank.phase = 0 if rank.phase + 1 == rank.block_size else rank.phase + 1
             while True:
-                slot = take_ended(rank, requests, buckets, rank.clock - 1, NONE)
+                slot = next_ended(rank, requests, buckets)
                 if slot == NONE:
                     break
-                growers[requests[slot].phase] -= 1
-                _retire(world, index, rank, slot, rank.gain - num_gained, now_ms)
+                stop_decoding(rank, requests, growers, buckets, slot)
+                # It has blocks for the step's drafts past its answer's end, too.
+                num_covered = requests[slot].length - 1 + rank.gain - num_gained
+                _retire(world, index, rank, slot, num_covered, now_ms)
         sampling = world.queues[rank_index, SAMPLING]
         while sampling.head != NONE:
             slot = pop(sampling, requests)
@@ -142,7 +145,7 @@ def end_step(world: World, index: int, now_ms: float) -> None:
             request.length += 1
             world.held[index] += not worker.only_prefills
             if request.length == request.final_length:
-                _retire(world, index, rank, slot, 0, now_ms)
+                _retire(world, index, rank, slot, request.length - 1, now_ms)
             elif worker.only_prefills:
                 stop_running(rank, requests, slot)
                 rank.num_requests -= 1
@@ -166,13 +169,13 @@ def _answer_joined(rank: Record, requests: Array, now_ms: float) -> None:
 
 @inlined
 def _retire(
-    world: World, index: int, rank: Record, slot: int, num_unused: int, now_ms: float
+    world: World, index: int, rank: Record, slot: int, num_covered: int, now_ms: float
 ) -> None:
-    """`num_unused` tokens had blocks in this step, for drafts past the answer's end."""
+    """The request has ended, with blocks for `num_covered` tokens."""
     worker, request = world.workers[index], world.requests[slot]
     stop_running(rank, world.requests, slot)
     rank.num_requests -= 1
-    rank.free_blocks += blocks_for(rank, request.length - 1 + num_unused)
+    rank.free_blocks += blocks_for(rank, num_covered)
     worker.num_quiet_steps = 0
     if not worker.only_prefills:
         worker.in_flight -= 1
