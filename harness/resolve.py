@@ -43,6 +43,11 @@ def resolve(
     is_planned = all(group.costs for group in groups)
     if not backend.runs_model and not is_planned:
         raise BadInput(f"{spec.model} cannot be planned on {spec.device}, so it cannot be emulated")
+    if spec.kv_fraction and backend.whole_memory_key and not is_planned:
+        raise BadInput(
+            f"--kv-fraction cannot be converted for {backend.title}, since the size of "
+            f"{spec.model} is unknown: give --engine {backend.whole_memory_key}=N"
+        )
     # Requests outwait the restart of the last decode worker.
     vacancy_s = max(Deadlines().vacancy_s, 2 * backend.usual_startup_s)
     deployment = Deployment(

@@ -52,6 +52,8 @@ class Backend(ABC):
     runs_model: ClassVar[bool] = True  # it needs weights and devices, and its tokens mean something
     serves_unplanned_models: ClassVar[bool] = False  # also those that the planner cannot price
     takes_precision_from_checkpoint: ClassVar[bool] = False
+    # The engine key for a share of the whole GPU, if it takes no share of what the weights leave.
+    whole_memory_key: ClassVar[str | None] = None
     has_hybrid: ClassVar[bool] = True  # a worker that takes hand-offs can also prefill
     # Prefill's token can go to the client at once. Otherwise it is always held, for decode's.
     can_send_first_token_early: ClassVar[bool] = True

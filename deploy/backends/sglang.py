@@ -20,6 +20,9 @@ from splitserve.config.layout import Layout, Role
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
 _NUM_ATTENTION_DP_PORTS = 7
+# SGLang refuses a prompt within 6 tokens of its context length, and silently cuts an answer that
+# would end within 2. So it gets more than the router allows, even past the model's own length.
+_SPARE_TOKENS = 8
 
 _FIXED = {
     **dict.fromkeys(("model", "model_path"), set_with("--checkpoint")),
@@ -51,6 +54,7 @@ class Sglang(NvidiaBackend):
     module = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
     scheduling = Scheduling(overlaps_steps=True, prefill_first=True)
+    whole_memory_key = "mem_fraction_static"
     has_hybrid = False
     can_send_first_token_early = False  # every token comes from decode
 
@@ -72,6 +76,7 @@ class Sglang(NvidiaBackend):
         self, deployment: Deployment, group: WorkerGroup, address: Address | None
     ) -> dict[str, str]:
         environment = super().environment(deployment, group, address)
+        environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
         if address:
             environment["SGLANG_HOST_IP"] = address.host
         if deployment.layout.prefill:
@@ -99,7 +104,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "max_running_requests": engine.max_batch_size * pool.attention_dp,
         "chunked_prefill_size": pages * engine.block_size * pool.attention_dp,
         "max_prefill_tokens": pages * engine.block_size,
-        "context_length": engine.max_seq_len,
+        "context_length": engine.max_seq_len + _SPARE_TOKENS + engine.num_drafts,
         "page_size": engine.block_size,
         "stream_interval": engine.stream_interval,
         "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",

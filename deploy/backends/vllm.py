@@ -20,7 +20,6 @@ from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
 _USUAL_LARGEST_GRAPH = 512  # tokens; larger steps run without a CUDA graph unless we say
-_CPU_BLOCK_MULTIPLE = 32
 
 _FIXED = {
     "model": set_with("--checkpoint"),
@@ -56,11 +55,12 @@ class Vllm(NvidiaBackend):
     module = "vllm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
     scheduling = Scheduling(overlaps_steps=True, resamples_first_token=True)
+    whole_memory_key = "gpu_memory_utilization"
     usual_startup_s = 120.0
     can_send_first_token_early = False  # decode samples its own
 
     def block_multiple(self, device: Device) -> int:
-        return _CPU_BLOCK_MULTIPLE if device == "cpu" else 16
+        return 32 if device == "cpu" else 16
 
     def check_spec(self, spec: Spec) -> None:
         if (spec.block_size or 0) % (multiple := self.block_multiple(spec.device)):
@@ -151,11 +151,8 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
 
 
 def _on_cpu(group: WorkerGroup) -> dict[str, Any]:
-    block_size = max(group.engine.block_size, _CPU_BLOCK_MULTIPLE)
-    num_blocks = -(-group.engine.num_blocks * group.engine.block_size // block_size)
     return {
-        "block_size": block_size,
-        "num_gpu_blocks_override": num_blocks + 1,  # one is never handed out
+        "num_gpu_blocks_override": group.engine.num_blocks + 1,  # one is never handed out
         # Without a size vLLM claims nearly all of the machine's memory. The blocks override it.
         "kv_cache_memory_bytes": 2**28,
         "enforce_eager": True,  # compiling takes minutes, and needs a C++ compiler
@@ -184,10 +181,10 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     return settings
 
 
-def _memory_utilization(group: WorkerGroup) -> float:
+def _memory_utilization(group: WorkerGroup) -> float | None:
     """vLLM's share is of the whole GPU, and covers weights, activations and KV."""
     engine = group.engine
     if engine.kv_share is None:
-        return engine.kv_fraction
+        return None
     left_free = engine.kv_share * (1 - engine.kv_fraction) / engine.kv_fraction
     return round(1 - left_free, 4)
