@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import structs
 
 from harness.mlperf.endpoint import warm_up
-from harness.mlperf.trial import Conduct, connect, run_trial
+from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.results import LoadPoint
-from harness.sweep.search import Ending, best_trial, next_rate
+from harness.sweep.search import StopReason, best_trial, next_rate
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 
@@ -33,7 +33,9 @@ def race(
     while True:
         rates = {name: next_rate(trials[name], start_qps[name], spec.precision) for name in urls}
         due = {
-            n: qps for n, qps in rates.items() if not isinstance(qps, Ending) and qps >= least_qps
+            n: qps
+            for n, qps in rates.items()
+            if not isinstance(qps, StopReason) and qps >= least_qps
         }
         if not due:
             return {name: best_trial(trials[name]) for name in urls}
@@ -53,6 +55,8 @@ def _trial(name: str, url: str, spec: Spec, workload: Workload, qps: float) -> T
     endpoint = connect(url, spec)
     warm_up(endpoint, 4)
     with tempfile.TemporaryDirectory() as folder:
-        trial = run_trial(endpoint, spec, workload, qps, Path(folder), Conduct(stops_early=True))
+        trial = run_trial(
+            endpoint, spec, workload, qps, Path(folder), TrialOptions(stops_early=True)
+        )
     print(f"{name}: {trial.describe()}", flush=True)
     return trial

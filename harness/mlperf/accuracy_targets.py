@@ -55,7 +55,7 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def as_reference(scores: Scores) -> dict[str, float]:
-    """A run of the model's own, gated on what MLPerf gates llama2-70b on."""
+    """Another run's scores as the reference, by the metrics that MLPerf checks for llama2-70b."""
     return {name: getattr(scores, name) for name in OFFICIAL["llama2-70b"].scores}
 
 

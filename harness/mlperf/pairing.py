@@ -1,4 +1,4 @@
-"""Finding, for each scenario, a performance run and the accuracy run that vouches for it."""
+"""Pairs each scenario's performance run with its accuracy run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

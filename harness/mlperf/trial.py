@@ -222,6 +222,3 @@ def _run_generator(job: Job, folder: Path, on_progress: Callable[[Progress], Non
         errors.seek(0)
         last_line = errors.read().decode(errors="replace").strip().splitlines()[-1:]
         raise RunFailed(f"the load generator died: {last_line[0] if last_line else child.wait()}")
-
-
-Conduct = TrialOptions  # the former name, until the benchmarks have changed over

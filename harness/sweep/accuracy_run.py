@@ -1,4 +1,4 @@
-"""Getting a layout's or an endpoint's answers, and the aggregated ones to hold them against."""
+"""Collects and scores a layout's or an endpoint's answers."""
 
 import shutil
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from deploy.launch import launched
+from deploy.launch import check_machine, launched
 from harness.mlperf import accuracy
 from harness.mlperf.accuracy import Accuracy, Reference
 from harness.mlperf.accuracy_log import answers_of, read_accuracy_log
@@ -51,8 +51,9 @@ class AccuracyRun:
         with self._serving(layout, groups) as (endpoint, options):
             self._collect(endpoint, options)
         if self.scores and not (reference or self.workload.official) and layout.prefill:
-            tp = layout.decode.tp
-            aggregated = Layout(None, Pool(Role.AGGREGATED, layout.num_devices // tp, tp))
+            shape = layout.decode.shape(spec.device)
+            count = layout.num_devices // shape.num_devices
+            aggregated = Layout(None, Pool.of(Role.AGGREGATED, count, shape))
             logs = self.folder / accuracy.REFERENCE_FOLDER
             with self._serving(aggregated, None) as (endpoint, options):
                 self.say(f"Answering {len(self.workload):,} samples, for the reference")
@@ -63,7 +64,9 @@ class AccuracyRun:
 
     @contextmanager
     def _serving(self, layout: Layout, groups: Groups) -> Iterator[tuple[Endpoint, TrialOptions]]:
-        deployment = localize(deployment_of(self.spec, layout, self.workload, groups))
+        deployment = deployment_of(self.spec, layout, self.workload, groups)
+        check_machine(deployment)
+        deployment = localize(deployment)
         self.say(f"Starting {layout}")
         with launched(deployment, self.folder / f"launch-{layout}", progress=self.say) as running:
             try:
@@ -75,7 +78,7 @@ class AccuracyRun:
         return TrialOptions(max_streams=self.max_streams or usual_streams, stall_s=self.stall_s)
 
     def _collect(self, endpoint: Endpoint, options: TrialOptions) -> None:
-        # No verdict may outlive the logs that it was made from.
+        # An earlier verdict must not stay beside the new logs.
         (self.folder / accuracy.ACCURACY_RECORD).unlink(missing_ok=True)
         shutil.rmtree(self.folder / accuracy.TEST06_FOLDER, ignore_errors=True)
         spec, workload = self.spec, self.workload

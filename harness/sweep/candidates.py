@@ -64,7 +64,7 @@ def settings_of(candidate: Candidate, spec: Spec, workload: Workload) -> Setting
 def _resolved(
     spec: Spec, workload: Workload, rows: dict[str, LayoutResult | None]
 ) -> list[Candidate]:
-    """One layout that is refused is a row that says so. If all are, the input is at fault."""
+    """A layout that is refused gets a row that says why. If all are refused, that is bad input."""
     found = []
     for name, row in rows.items():
         try:

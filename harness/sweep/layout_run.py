@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -90,7 +91,7 @@ class LayoutRun:
         deployment = deployment_of(self._spec, layout, self._workload, groups, benchmark=False)
         folder = self._confirmation_folder()
         with self._search(deployment, folder, deadline, usual_startup_s) as search:
-            confirm(search, best)
+            confirm(replace(search, say=lambda line: self._say(f"confirmation {line}")), best)
 
     def row(self) -> LayoutResult:
         spec, candidate, settings = self._spec, self.candidate, self._settings

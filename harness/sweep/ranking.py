@@ -110,8 +110,9 @@ def verdict_of(rows: Sequence[LayoutResult], spec: Spec) -> str:
             row for row in rivals if (parse_layout(row.layout).prefill is None) == is_split
         ]
         rival = (other_kind or rivals)[0]
-        verdict += f", {best.tokens_per_s / rival.tokens_per_s - 1:.0%} more than {rival.layout}"
-        verdict += f" ({rival.limited_by})."
+        ratio = best.tokens_per_s / rival.tokens_per_s
+        margin = f"{ratio - 1:.0%} more than" if ratio < 3 else f"{ratio:.1f} times as much as"
+        verdict += f", {margin} {rival.layout} ({rival.limited_by})."
     else:
         verdict += ": no other layout has a valid result." if others else "."
     if close := [row.layout for row in rivals if row.too_close_to_call]:

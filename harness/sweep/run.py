@@ -6,7 +6,9 @@ from pathlib import Path
 from msgspec import structs
 
 from deploy.backends import backend_of
-from deploy.doctor import Findings, examine
+from deploy.doctor import Findings
+from deploy.launch import check_machine
+from harness.doctor import examine_machine
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.records import locked_folder
 from harness.mlperf.rules import check_closed_loop, run_rules
@@ -83,7 +85,9 @@ class _Sweep:
         if pending:
             deployment = pending[0].candidate.deployment
             assert deployment
-            localize(deployment)  # a checkpoint that cannot be had fails every layout
+            # A missing engine or checkpoint would fail every layout.
+            check_machine(deployment)
+            localize(deployment)
         self._see_doctor(again=bool(pending))
         try:
             while self._measure_each(pending):  # the time that one layout leaves goes to the others
@@ -142,7 +146,7 @@ class _Sweep:
         path = self._folder / store.DOCTOR_FILE
         if again:
             with self._clock.startup():  # it loads the engine too
-                write_json(path, examine(self._spec))
+                write_json(path, examine_machine(self._spec))
         if path.exists():
             self._warnings = read_json(path, Findings).warnings
         for warning in self._warnings:

@@ -10,7 +10,7 @@ from harness.mlperf.verdict import Trial
 from splitserve.config.spec import Spec
 
 MAX_TRIALS = 24
-_MAX_FAILURES = 3  # with nothing valid. Fewer may be an overload, which a lower rate mends
+_MAX_FAILURES = 3  # a search with no valid trial gives up after so many failed ones
 _MAX_STEP = 4.0
 _MAX_STEP_DOWN = 1.6  # a rate too high is stopped early, but one too low makes a long trial
 CURVE_DIVISORS = (1, 2, 4)  # a closed loop also runs with fewer clients, for the report's curve
@@ -141,6 +141,3 @@ def _caution(trials_left: float) -> float:
 
 def rounded(qps: float) -> float:
     return float(f"{qps:.4g}")
-
-
-Ending = StopReason  # the former name, until the benchmarks have changed over

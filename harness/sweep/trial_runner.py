@@ -29,7 +29,7 @@ from splitserve.runtime.messages import DeploymentStatus
 
 _SAMPLE_INTERVAL_S = 2.0
 _SETTLE_S = 30.0  # for cancelled requests to leave; after that the layout is started again
-_NOTICE_S = 1.0  # a request fails sooner than the supervisor sees the death that caused it
+_NOTICE_S = 1.0  # for the supervisor to notice a death that has already failed a request
 _UNCOUNTED_SETTLE_S = 3.0  # where neither router nor workers count their requests
 
 

@@ -76,8 +76,9 @@ def swept(monkeypatch, folder, workload, split_qps, error, first_run_s, spec=DEM
         "candidates": candidates,
         "plan": planned,
         "load_workload": lambda _: workload,
+        "check_machine": lambda _: None,
         "localize": lambda _: None,
-        "examine": lambda _: Findings(ok=True, checks=(), gpus=(), link=None, warnings=()),
+        "examine_machine": lambda _: Findings(ok=True, checks=(), gpus=(), link=None, warnings=()),
         "write_report": lambda *_: None,
     }
     for name, stand_in in stand_ins.items():
