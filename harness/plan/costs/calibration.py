@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Meta, structs
 
 from harness.models import weights_of
+from harness.plan.costs.engines import ENGINES
 from splitserve.config.deployment import Basis
-from splitserve.config.spec import Device, Spec, Weights
+from splitserve.config.spec import BackendName, Device, Spec, Weights
 from splitserve.errors import BadInput
 from splitserve.files import read_json
 from splitserve.policy.step_costs import StepCosts
@@ -50,6 +51,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     weights: Weights
     device: Device
+    backend: BackendName | None = None  # None in the first files, whose GPU costs were others
     correction: Correction
     num_runs: int
     # The mean relative error over those runs.
@@ -77,4 +79,8 @@ def calibration_notes(spec: Spec) -> list[str]:
     note = f"Calibrated to {runs}, which it matches within {found.error_after:.0%} on average."
     if (found.model, found.weights) != (spec.model, weights_of(spec)):
         note += f" Those ran {found.model} with {found.weights} weights, so it may not carry over."
+    if found.backend and ENGINES[found.backend] != ENGINES[spec.resolved_backend]:
+        note += f" Those ran on {found.backend}, and this plan is for {spec.resolved_backend}."
+    if not found.backend and spec.device != "cpu":
+        note += " It corrects an earlier version's step costs, so calibrate again if you can."
     return [note]

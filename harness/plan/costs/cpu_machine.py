@@ -5,10 +5,12 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from harness.models import PRESETS, checkpoint_of, weights_of
 from harness.plan.costs.calibration import Correction
 from harness.plan.costs.cpu_costs import BUSY_SHARE, Profile, cpu_costs, profile_of
+from harness.plan.costs.engines import ENGINES
 from harness.plan.costs.steady import Shape, average_step_ms
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig
@@ -51,14 +53,15 @@ class CpuMachine:
     def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
         if pool.ep > 1 or pool.attention_dp > 1:
             raise BadInput(f"layout {layout}: {pool.suffix} is for GPUs; on a CPU use tp")
-        kernels = self._profile(min(pool.tp, self._num_cores)).costs
+        kernels = self._engine_costs(min(pool.tp, self._num_cores))
         interval = self._spec.stream_interval or 1
         costs = cpu_costs(kernels, layout, pool, shape, interval, self._num_cores)
         costs = self.correction.apply(costs)
-        crowding = layout.num_devices / (self._spec.devices or self._num_cores)
-        if crowding > 1:  # oversubscribed workers take turns
-            return Correction.of(crowding).apply(costs)
-        return costs
+        # Oversubscribed workers take turns, and so do a worker's threads with one that polls.
+        crowding = max(1.0, layout.num_devices / (self._spec.devices or self._num_cores))
+        if layout.prefill and ENGINES[self._spec.resolved_backend].polls_for_transfers:
+            crowding *= (pool.tp + 1) / pool.tp
+        return Correction.of(crowding).apply(costs) if crowding > 1 else costs
 
     def limit_qps(self, shape: Shape) -> float:
         """Every token at the best rate that the kernels were profiled at."""
@@ -72,12 +75,27 @@ class CpuMachine:
         return None
 
     def notes(self) -> list[str]:
-        if all(profile.others_share <= BUSY_SHARE for profile in self._profiles.values()):
-            return []
-        return [
-            "This CPU was busy while the engine was profiled, so the plan may be too slow. "
-            "The profile is taken again after ten minutes."
-        ]
+        spec, notes = self._spec, []
+        if ENGINES[spec.resolved_backend].cpu_layer_ms and not spec.calibration:
+            notes.append(
+                f"On a CPU, {spec.resolved_backend} is planned from the embedded engine's profile "
+                "and a fixed overhead: `splitserve calibrate` on a sweep corrects that."
+            )
+        if any(profile.others_share > BUSY_SHARE for profile in self._profiles.values()):
+            notes.append(
+                "This CPU was busy while the engine was profiled, so the plan may be too slow. "
+                "The profile is taken again after ten minutes."
+            )
+        return notes
+
+    def _engine_costs(self, num_cores: int) -> StepCosts:
+        costs, engine = self._profile(num_cores).costs, ENGINES[self._spec.resolved_backend]
+        step_ms = engine.cpu_layer_ms * self.config.num_hidden_layers
+        return structs.replace(
+            costs,
+            dense_ms=tuple(ms + step_ms for ms in costs.dense_ms),
+            decode_ms=costs.decode_ms + engine.cpu_decode_ms,
+        )
 
     def _profile(self, tp: int) -> Profile:
         if tp not in self._profiles:

@@ -16,11 +16,17 @@ class Engine(msgspec.Struct, frozen=True):
     is_embedded: bool = False  # our own, which serves only dense, unquantized checkpoints
     # Where its latent attention is several times slower from an fp8 cache than from bf16.
     slow_at_fp8_latents: tuple[Device, ...] = ()
+    # On a CPU, what it adds to the embedded engine's time: for each layer of a step, and for each
+    # decoding request. vLLM 0.31's were read from its eager steps of SmolLM2-135M on one core.
+    cpu_layer_ms: float = 0.0
+    cpu_decode_ms: float = 0.0
+    # With a prefill pool, each worker's NIXL agent has a thread that polls without a pause.
+    polls_for_transfers: bool = False
 
 
 ENGINES: dict[BackendName, Engine] = {
     "trtllm": Engine("trtllm"),
-    "vllm": Engine("vllm"),
+    "vllm": Engine("vllm", cpu_layer_ms=0.7, cpu_decode_ms=0.4, polls_for_transfers=True),
     "sglang": Engine("sglang", slow_at_fp8_latents=("h100", "h200")),
     "embedded": Engine("trtllm", is_embedded=True),
     "emulated": Engine("trtllm"),

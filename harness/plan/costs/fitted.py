@@ -8,7 +8,6 @@ import msgspec
 from msgspec import structs
 
 from harness.plan.costs.engines import Kernels
-from harness.plan.costs.gpus import Family
 from splitserve.config.spec import Device, Scenario, Weights
 from splitserve.files import read_json
 
@@ -23,29 +22,20 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
     The defaults are where a fit starts, and what it stays near where the results say little.
     """
 
-    # A real step's time over the tables': for what grows with the tokens, and for the rest.
+    # A real step's time over the tables'. They leave alone the time to read the weights.
     arithmetic: float = 1.0
-    reading: float = 1.0
+    fp4: float = 1.0  # on top of that, for nvfp4
     expert_arithmetic: float = 1.0
-    expert_reading: float = 1.0
     all_reduce: float = 1.0
-    all_reduce_latency: float = 1.0
-    all_to_all: float = 1.0
-    all_to_all_latency: float = 1.0
-    attention: float = 1.0
     prefill_attention: float = 1.0
+    decode_attention: float = 1.0
     kernel_us: float = 2.0  # each kernel's start and tail, within a CUDA graph
-    eager_us: float = 3.0  # the further gap between kernels that are launched one by one
+    eager_us: float = 5.0  # the further gap between kernels that are launched one by one
     launch_us: float = 30.0  # the host's time to launch one of those
     network_us: float = 30.0  # an exchange between machines
-    step_ms: float = 0.3  # the host's time between steps
-    token_us: float = 3.0  # the host's time for each generated token
     request_ms: float = 0.7  # the host's time to take a request in
+    tokenize_us: float = 2.0  # for each token of a prompt, before it reaches the scheduler
     draft_ms: float = 0.5  # the host's time for each draft of a step
-    # Before a request reaches the scheduler: HTTP, tokenizing, and steps already decided.
-    ingress_ms: float = 5.0
-    ingress_token_us: float = 2.0
-    ingress_steps: float = 0.5
     draft_odds: float = 3.0  # that each further draft is kept
 
     @property
@@ -54,18 +44,16 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
-    """Constants that all share, and factors on some of them for a family of GPUs or an engine."""
+    """Constants that all share, and each engine's factors on some of them."""
 
     common: Constants = Constants()
-    families: dict[Family, dict[str, float]] = {}
     engines: dict[Kernels, dict[str, float]] = {}
 
-    def constants(self, family: Family, kernels: Kernels) -> Constants:
-        values = structs.asdict(self.common)
-        for factors in (self.families.get(family, {}), self.engines.get(kernels, {})):
-            for name, factor in factors.items():
-                values[name] *= factor
-        return Constants(**values)
+    def constants(self, kernels: Kernels) -> Constants:
+        factors = self.engines.get(kernels, {}).items()
+        return structs.replace(
+            self.common, **{name: getattr(self.common, name) * by for name, by in factors}
+        )
 
 
 class BestResult(msgspec.Struct, frozen=True, kw_only=True):

@@ -67,7 +67,7 @@ class GpuMachine:
         fast, slow = fitted().edges[kind_of(config)]
         self.edges = (Correction.of(fast), Correction.of(slow))
         self.error = _TOO_CLOSE[kind_of(config)]
-        self.constants = fitted().fit.constants(self.gpu.family, self.kernels)
+        self.constants = fitted().fit.constants(self.kernels)
 
     def worker_shapes(self) -> list[WorkerShape]:
         """Slices meet twice a layer, so they cross the network only if the weights force it."""
@@ -123,7 +123,7 @@ class GpuMachine:
         if (spec.device, self.kernels) not in fitted().checked:
             notes.append(
                 f"No published result of {self.kernels} on {spec.device} was fitted: it has its "
-                "own kernel tables, and the constants of that engine and of the GPU's family."
+                "own kernel tables, and the constants that all GPUs share."
             )
         return notes + self._precision_notes()
 

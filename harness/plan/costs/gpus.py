@@ -1,13 +1,8 @@
 """The GPUs that can be planned for. Figures are NVIDIA's, as aiconfigurator-core records them."""
 
-from typing import Literal
-
 import msgspec
 
 from splitserve.config.spec import Device, Link, Weights
-
-# GPUs of one family have the same kind of board, memory and host, and share fitted constants.
-Family = Literal["hopper", "blackwell", "grace-blackwell", "gddr"]
 
 WEIGHT_BYTES: dict[Weights, float] = {
     "mxfp4": 0.53125,
@@ -20,7 +15,6 @@ WEIGHT_BYTES: dict[Weights, float] = {
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     table: str  # its name in the kernel tables
-    family: Family
     memory_gb: float
     memory_gb_per_s: float
     tflops: dict[Weights, float]  # dense; only the precisions that it computes in
@@ -51,7 +45,6 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 def _hopper(table: str, memory_gb: float, memory_gb_per_s: float) -> Gpu:
     return Gpu(
         table=table,
-        family="hopper",
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"fp8": 1978, "bf16": 989},
@@ -64,7 +57,6 @@ def _blackwell(
 ) -> Gpu:
     return Gpu(
         table=table,
-        family="grace-blackwell" if domain > 8 else "blackwell",
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"nvfp4": fp4, "fp8": fp8, "bf16": fp8 / 2},
@@ -77,14 +69,12 @@ def _blackwell(
 GPUS: dict[Device, Gpu] = {
     "rtx-pro-6000": Gpu(
         table="rtx_pro_6000_server",
-        family="gddr",
         memory_gb=102.6,
         memory_gb_per_s=1597,  # the Server Edition's; the tables' spec file has the Workstation's
         tflops={"nvfp4": 1871, "fp8": 936, "bf16": 468},
     ),
     "l40s": Gpu(
         table="l40s",
-        family="gddr",
         memory_gb=48.3,
         memory_gb_per_s=864,
         tflops={"fp8": 733, "bf16": 362},
@@ -92,7 +82,6 @@ GPUS: dict[Device, Gpu] = {
     ),
     "a100": Gpu(
         table="a100_sxm",
-        family="hopper",
         memory_gb=85.9,
         memory_gb_per_s=2039,
         tflops={"int8": 624, "bf16": 312},

@@ -15,8 +15,9 @@ from harness.plan.fit.measurements import Measurement
 from harness.plan.fit.robust_least_squares import least_error
 from harness.plan.parallel import in_parallel
 from harness.plan.search.rate import FINAL_PRECISION, best_rate
-from harness.plan.search.runs import Runs
+from harness.plan.search.runs import Groups, Runs
 from harness.plan.search.settings import Sizer
+from harness.results import LoadPoint
 from harness.workload.load import load_workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.errors import BadInput
@@ -41,14 +42,14 @@ class Figure(NamedTuple):
         return math.log(max(self.predicted / self.measured, 1e-3))
 
 
-class _Twin:
+class _SimulatedLayout:
     """A measured layout in the simulator."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.measurement = measurement
         spec, layout = structs.replace(measurement.spec, calibration=None), measurement.layout
         workload, machine = load_workload(spec), machine_for(spec)
-        self._runs = Runs(spec, workload)
+        self._runs = Runs(spec, workload, whole_trace=False)
         ours, theirs = self._runs.shape.decodes + 1, measurement.tokens_per_sample
         if theirs and max(ours / theirs, theirs / ours) > _MOST_LENGTH_MISMATCH:
             raise BadInput(
@@ -73,6 +74,11 @@ class _Twin:
             structs.replace(group, costs=group.costs and correction.apply(group.costs))
             for group in self._groups
         )
+        closed = [point for point in self.measurement.points if point.concurrency]
+        for point in closed:
+            yield from self._closed_loop_figures(groups, point)
+        if closed:
+            return
         for point in self.measurement.points:
             ours = runs.point(runs.run(groups, point.qps, short=not runs.is_offline))
             if runs.is_offline:
@@ -93,19 +99,32 @@ class _Twin:
             else:  # a valid run shows only that the limit is no lower
                 yield Figure(f"{layout} valid at queries/s", passed, min(qps, passed), _RATE_WEIGHT)
 
+    def _closed_loop_figures(self, groups: Groups, point: LoadPoint) -> Iterator[Figure]:
+        assert point.concurrency is not None
+        ours = self._runs.point(self._runs.run_closed(groups, point.concurrency))
+        for name, measured, predicted, weight in (
+            ("tokens/s", point.tokens_per_s, ours.tokens_per_s, _RATE_WEIGHT),
+            ("median TPOT, ms,", point.tpot_median_ms, ours.tpot_median_ms, _TPOT_WEIGHT),
+            ("median TTFT, ms,", point.ttft_median_ms, ours.ttft_median_ms, _TTFT_WEIGHT),
+        ):
+            if measured and measured > 0 and predicted:
+                at = f"{self.measurement.layout} {name} with {point.concurrency} in flight"
+                yield Figure(at, measured, predicted, weight)
+
 
 def calibrate(
     measurements: Sequence[Measurement],
 ) -> tuple[Calibration, list[Figure], list[Figure]]:
     """The calibration, and each measured figure as predicted without it and with it."""
-    subjects = {(one.spec.model, weights_of(one.spec), one.spec.device) for one in measurements}
+    specs = [one.spec for one in measurements]
+    subjects = {(s.model, weights_of(s), s.device, s.resolved_backend) for s in specs}
     if len(subjects) > 1:
-        named = " and ".join(f"{m} ({w}) on {device}" for m, w, device in sorted(subjects))
-        raise BadInput(f"one calibration is for one model on one device, not {named}")
-    twins = [_Twin(measurement) for measurement in measurements]
+        named = " and ".join(f"{m} ({w}) on {d} with {b}" for m, w, d, b in sorted(subjects))
+        raise BadInput(f"one calibration is for one model on one device and engine, not {named}")
+    layouts = [_SimulatedLayout(measurement) for measurement in measurements]
 
     def figures(correction: Correction) -> list[Figure]:
-        found = in_parallel(lambda twin: list(twin.figures(correction)), twins)
+        found = in_parallel(lambda layout: list(layout.figures(correction)), layouts)
         return [figure for of_one in found for figure in of_one]
 
     def errors(unknowns: Floats) -> Floats:
@@ -116,12 +135,13 @@ def calibrate(
         raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
     correction = _correction(least_error(errors, 2, step=0.05))
     after = figures(correction)
-    ((model, weights, device),) = subjects
+    ((model, weights, device, backend),) = subjects
     calibration = Calibration(
         basis="emulated" if any(one.is_emulated for one in measurements) else "measured",
         model=model,
         weights=weights,
         device=device,
+        backend=backend,
         correction=correction,
         num_runs=sum(len(one.points) for one in measurements),
         error_before=_mean_error(before),

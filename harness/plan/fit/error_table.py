@@ -1,111 +1,52 @@
-"""Print the planner's error table: `python -m harness.plan.fit.error_table mlperf_results.csv`."""
+"""Print the planner's cross-validated errors: `python -m harness.plan.fit.error_table FOLDER`."""
 
 import argparse
-import statistics
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from harness.plan.api import plan
-from harness.plan.costs.fitted import Constants, fitted
-from harness.plan.fit.fitting import anchors_at, family_of, solve
-from harness.plan.fit.published import Replay, read_rows, replays_of
-from harness.plan.parallel import in_parallel
-from harness.results import LoadPoint
+import numpy as np
+
+from harness.plan.costs.fitted import fitted
+from harness.plan.fit import mlperf_table, serving_table
+from harness.plan.fit.cross_validation import LEFT_OUT, Published, left_out_constants
+from harness.plan.fit.fitting import Fitter
+from harness.plan.fit.peer import peer_figures
 from splitserve.errors import BadInput
-
-_HEADER = (
-    *("GPU", "Model", "Scenario", "Layout", "Published tokens/s", "Predicted", "Error"),
-    *("GPU left out", "Own settings", "Mean TPOT, ms", "Error", "Mean TTFT, ms", "Error"),
-)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    replay: Replay
-    tokens_per_s: float
-    left_out_tokens_per_s: float  # with constants that were fitted without this GPU
-    tuned_tokens_per_s: float  # with the planner's settings in place of the submitter's
-    at_load: LoadPoint | None
-
-    def errors(self) -> list[float | None]:
-        row, at_load = self.replay.row, self.at_load
-        pairs = (
-            (self.tokens_per_s, row.best.tokens_per_s),
-            (self.left_out_tokens_per_s, row.best.tokens_per_s),
-            (self.tuned_tokens_per_s, row.best.tokens_per_s),
-            (at_load.tpot_mean_ms if at_load else None, row.tpot_mean_ms),
-            (at_load.ttft_mean_ms if at_load else None, row.ttft_mean_ms),
-        )
-        return [None if ours is None or not real else ours / real - 1 for ours, real in pairs]
-
-
-def compare(replays: Sequence[Replay]) -> list[Comparison]:
-    constants = fitted().constants
-    anchors = anchors_at(replays, constants)
-    without = {
-        device: solve([anchor for anchor in anchors if anchor.replay.row.best.device != device])
-        for device in {replay.row.best.device for replay in replays}
-    }
-
-    def one(replay: Replay) -> Comparison:
-        row, family = replay.row, family_of(replay)
-        tuned = plan(row.spec, replay.runs.workload).layouts[0]
-        return Comparison(
-            replay,
-            _tokens_per_s(replay, constants[family]),
-            _tokens_per_s(replay, without[row.best.device][family]),
-            tuned.tokens_per_s if tuned.valid else 0.0,
-            replay.at_published_load(constants[family]) if row.qps else None,
-        )
-
-    return in_parallel(one, replays)
-
-
-def _tokens_per_s(replay: Replay, constants: Constants) -> float:
-    point = replay.at_best_rate(constants)
-    return point.tokens_per_s if point.valid else 0.0
-
-
-def table(comparisons: Sequence[Comparison]) -> str:
-    """Markdown. The splits follow the summary, which is of the aggregated runs."""
-    splits = [one for one in comparisons if one.replay.row.layout.prefill]
-    aggregated = [one for one in comparisons if not one.replay.row.layout.prefill]
-    lines = [_HEADER, ("---",) * len(_HEADER), *map(_cells, aggregated)]
-    lines += [*_summary(aggregated), *map(_cells, splits)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-
-
-def _cells(comparison: Comparison) -> tuple[str, ...]:
-    row = comparison.replay.row
-    rate, left_out, tuned, tpot, ttft = (
-        "" if error is None else f"{error:+.1%}" for error in comparison.errors()
-    )
-    return (
-        *(row.best.device, row.best.model, row.best.scenario.title(), str(row.layout)),
-        *(f"{row.best.tokens_per_s:,.0f}", f"{comparison.tokens_per_s:,.0f}"),
-        *(rate, left_out, tuned),
-        *(f"{row.tpot_mean_ms:.1f}" if row.tpot_mean_ms else "", tpot),
-        *(f"{row.ttft_mean_ms:.0f}" if row.ttft_mean_ms else "", ttft),
-    )
-
-
-def _summary(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, ...]]:
-    columns = zip(*(comparison.errors() for comparison in comparisons), strict=True)
-    sizes = [[abs(error) for error in column if error is not None] for column in columns]
-    for name, pick in (("Median", statistics.median), ("Worst", max)):
-        rate, left_out, tuned, tpot, ttft = (f"**{pick(one):.1%}**" if one else "" for one in sizes)
-        yield (f"**{name}**", *[""] * 5, rate, left_out, tuned, "", tpot, "", ttft)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="MLPerf's published results, as CSV")
+    parser.add_argument("folder", type=Path, help="has mlperf_results.csv and serving/measured.csv")
+    parser.add_argument("--no-peer", action="store_true", help="leave aiconfigurator-core out")
+    args = parser.parse_args()
     try:
-        print(table(compare(replays_of(read_rows(parser.parse_args().results)))), end="")
+        published = Published(args.folder)
     except BadInput as error:
-        sys.exit(str(error))
+        parser.error(str(error))
+    serving = published.serving
+    _say("Fitting")
+    fitter, predictions = Fitter(published.replays), []
+    for way in LEFT_OUT:
+        _say(f"Leaving out each {way}")
+        constants = left_out_constants(fitter, way, serving)
+        predictions.append(serving_table.ours(f"{way} left out", serving, constants))
+    stored = [replay.constants_in(fitted().fit) for replay in serving]
+    predictions.append(serving_table.ours("in sample", serving, stored))
+    if not args.no_peer:
+        _say("Asking aiconfigurator-core")
+        errors = np.array([peer_figures(replay) - replay.measured for replay in serving])
+        predictions.append(serving_table.Predictions("aiconfigurator-core", errors))
+    print(f"InferenceX's results; {published.num_inexpressible} more have a layout with no name.\n")
+    print(serving_table.table(serving, predictions), flush=True)
+
+    _say("Repeating MLPerf's runs")
+    left_out = left_out_constants(fitter, "GPU", published.mlperf)
+    print("MLPerf's results.\n")
+    print(mlperf_table.table(mlperf_table.compare(published.mlperf, left_out)), end="")
+
+
+def _say(doing: str) -> None:
+    print(f"{doing}...", file=sys.stderr)
 
 
 if __name__ == "__main__":

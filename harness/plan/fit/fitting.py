@@ -1,120 +1,130 @@
 """Fit the GPU constants to published results.
 
-A simulated best rate is slow to find and moves in jumps. So the solver works on the steady-state
+Simulated figures are slow to find and move in jumps. So the solver takes its slopes from
 arithmetic, which is smooth, and each round of simulation corrects that arithmetic at its answer.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
-from harness.plan.costs.fitted import USUAL_CONSTANTS, Constants
-from harness.plan.costs.gpus import GPUS, Family
-from harness.plan.costs.steady import Floats, average_step_ms, steady_state
-from harness.plan.fit.published import Replay
-from harness.plan.fit.robust_least_squares import least_error
-from harness.plan.parallel import in_parallel
-from splitserve.config.deployment import WorkerGroup
+from harness.plan.costs.engines import ALL_KERNELS
+from harness.plan.costs.fitted import Constants, Fit
+from harness.plan.costs.steady import Floats
+from harness.plan.fit.replay import Replay
 
-FAMILIES: tuple[Family, ...] = get_args(Family)
-
-_ROUNDS = 3
-# How far, in the order of `Constants`, all GPUs may plausibly be from the usual constants; and how
-# far one family may be from the rest. The host's software is the same for all.
-_COMMON_SPREAD = np.array([0.15, 10.0, 60.0, 0.6])
-_FAMILY_SPREAD = np.array([0.08, 6.0, 20.0, 0.0])
-_LEAST = np.array([0.1, -np.inf, 0.0, 0.0])
-_TPOT_WEIGHT = 0.5  # submitters' own TPOTs at one load differ by a fifth
-_TPOT_BOUND_SHARE = 0.93  # nearer its bound than this, TPOT is what limits the rate
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """How one published run's simulation differs from the steady-state arithmetic."""
-
-    replay: Replay
-    tokens_a_request: float | None = None  # None for a split, whose rate was not at its limit
-    tpot_a_step: float = 1.0
-    most_step_ms: float = math.inf
-
-    def errors(self, constants: Constants) -> tuple[float, float]:
-        """Of tokens/s and of TPOT, as logarithms."""
-        row, group = self.replay.row, self.replay.groups(constants)[-1]
-        rate_error = tpot_error = 0.0
-        if self.tokens_a_request:
-            qps = steady_state(group, self.replay.runs.shape, self.most_step_ms).qps
-            rate_error = math.log(max(self.tokens_a_request * qps / row.best.tokens_per_s, 0.01))
-        if row.qps and row.tpot_mean_ms:
-            step_ms = _step_ms(self.replay, group, row.qps, row.tpot_mean_ms)
-            tpot_error = math.log(step_ms * self.tpot_a_step / row.tpot_mean_ms)
-        return rate_error, _TPOT_WEIGHT * tpot_error
-
-
-def family_of(replay: Replay) -> Family:
-    return GPUS[replay.row.best.device].family
+_NAMES = Constants.__struct_fields__
+# How far each constant's logarithm may plausibly lie from its default: for all engines, and then
+# further for one. None belongs to a GPU, since such factors made a left-out GPU's errors worse.
+_SPREADS = {
+    "arithmetic": (0.2, 0.08),
+    "fp4": (0.15, 0.0),
+    "expert_arithmetic": (0.3, 0.0),
+    "all_reduce": (0.3, 0.0),
+    "prefill_attention": (0.3, 0.0),
+    "decode_attention": (0.2, 0.1),
+    "kernel_us": (0.7, 0.3),
+    "eager_us": (1.0, 0.5),
+    "launch_us": (0.7, 0.5),
+    "network_us": (1.0, 0.0),
+    "request_ms": (0.7, 0.0),
+    "tokenize_us": (0.7, 0.0),
+    "draft_ms": (1.0, 0.7),
+    "draft_odds": (0.5, 0.0),
+}
+# An unknown is a constant, the engine whose own it is (None: every engine's), and its spread.
+_UNKNOWNS = [
+    (name, owner, spread)
+    for name in _NAMES
+    for owners, spread in zip(([None], ALL_KERNELS), _SPREADS[name], strict=True)
+    for owner in owners
+    if spread
+]
+_ROUNDS = 4
+_SLOPE_STEP = 0.1
+# An error of this size weighs as much as an unknown of one spread. It is large because rows of one
+# curve share their errors, and so say less than their number suggests.
+_NOISE = 0.6
+_OUTLIER = 0.04  # an error beyond this counts in proportion, no longer squared
+# An error beyond this counts less and less: such a run had settings that the table does not give.
+_UNEXPLAINED = 0.5
+_SETTLED = 0.3  # in spreads: a move this small needs no new arithmetic
 
 
-def fit(replays: Sequence[Replay]) -> dict[Family, Constants]:
-    constants = dict.fromkeys(FAMILIES, USUAL_CONSTANTS)
-    for _ in range(_ROUNDS):
-        constants = solve(anchors_at(replays, constants))
-    return constants
+def fit_of(unknowns: Floats) -> Fit:
+    factors: dict[str | None, dict[str, float]] = {}
+    for (name, owner, spread), value in zip(_UNKNOWNS, unknowns, strict=True):
+        factors.setdefault(owner, {})[name] = round(float(np.exp(spread * value)), 3)
+    usual = structs.asdict(Constants())
+    return Fit(
+        common=Constants(**{name: round(usual[name] * factors[None][name], 3) for name in _NAMES}),
+        engines={kernels: factors[kernels] for kernels in ALL_KERNELS},
+    )
 
 
-def anchors_at(replays: Sequence[Replay], constants: dict[Family, Constants]) -> list[Anchor]:
-    return in_parallel(lambda replay: _anchor(replay, constants[family_of(replay)]), replays)
+class Fitter:
+    """Fits all the replays, and then any part of them."""
+
+    def __init__(self, replays: Sequence[Replay]) -> None:
+        self.replays = replays
+        self._measured = np.array([replay.measured for replay in replays])
+        self._weights = np.array([replay.weights for replay in replays])
+        self._unknowns = np.zeros(len(_UNKNOWNS))
+        everything = np.ones(len(replays), bool)
+        for _ in range(_ROUNDS):
+            self._linearize()
+            self._unknowns = self._solve(everything)
+        self._linearize()
+        self.fit = fit_of(self._unknowns)
+
+    def without(self, left_out: NDArray[np.bool_]) -> Fit:
+        """An engine that is left with no results has only what the others share."""
+        return fit_of(self._solve(~left_out))
+
+    def _linearize(self) -> None:
+        fit, offsets, errors, slopes = fit_of(self._unknowns), [], [], []
+        for replay in self.replays:
+            constants = replay.constants_in(fit)
+            simulated, estimated = replay.simulated(constants), replay.estimated(constants)
+            offsets.append(simulated - estimated - replay.measured)
+            errors.append(simulated - replay.measured)
+            slopes.append(_slopes(replay, constants, estimated))
+        self._offsets, self._errors, self._slopes = map(np.array, (offsets, errors, slopes))
+
+    def _solve(self, kept: NDArray[np.bool_]) -> Floats:
+        unknowns, errors = self._unknowns, self._errors[kept]
+        replays = [replay for replay, is_kept in zip(self.replays, kept, strict=True) if is_kept]
+        for _ in range(_ROUNDS):
+            move = _robust_move(self._slopes[kept], errors, self._weights[kept], unknowns)
+            unknowns = unknowns + move
+            if np.abs(move).max() < _SETTLED:
+                break
+            fit = fit_of(unknowns)
+            estimated = [replay.estimated(replay.constants_in(fit)) for replay in replays]
+            errors = self._offsets[kept] + estimated
+        return unknowns
 
 
-def solve(anchors: Sequence[Anchor]) -> dict[Family, Constants]:
-    """A family with no results is left at what the others have in common."""
-    own = np.flatnonzero(_FAMILY_SPREAD)
-
-    def constants_of(unknowns: Floats) -> dict[Family, Constants]:
-        common, *apart = np.split(
-            unknowns, len(_COMMON_SPREAD) + len(own) * np.arange(len(FAMILIES))
-        )
-        found = {}
-        for family, deviations in zip(FAMILIES, apart, strict=True):
-            values = np.array(structs.astuple(USUAL_CONSTANTS)) + common * _COMMON_SPREAD
-            values[own] += deviations * _FAMILY_SPREAD[own]
-            named = zip(
-                Constants.__struct_fields__, np.maximum(values, _LEAST).tolist(), strict=True
-            )
-            found[family] = Constants(**dict(named))
-        return found
-
-    def errors(unknowns: Floats) -> Floats:
-        constants = constants_of(unknowns)
-        return np.ravel([anchor.errors(constants[family_of(anchor.replay)]) for anchor in anchors])
-
-    best = constants_of(least_error(errors, len(_COMMON_SPREAD) + len(own) * len(FAMILIES)))
-    return {
-        family: Constants(**{k: round(v, 3) for k, v in structs.asdict(constants).items()})
-        for family, constants in best.items()
-    }
+def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:
+    """Of each figure, by each unknown."""
+    by_name = {}
+    for name in _NAMES:
+        moved = structs.replace(constants, **{name: getattr(constants, name) * np.exp(_SLOPE_STEP)})
+        by_name[name] = (replay.estimated(moved) - estimated) / _SLOPE_STEP
+    owners = (None, replay.machine.kernels)
+    return np.transpose([by_name[name] * by * (owner in owners) for name, owner, by in _UNKNOWNS])
 
 
-def _anchor(replay: Replay, constants: Constants) -> Anchor:
-    if replay.row.layout.prefill:
-        return Anchor(replay)
-    point, group = replay.at_best_rate(constants), replay.groups(constants)[-1]
-    tpot_a_step, most_step_ms = 1.0, math.inf
-    if point.tpot_mean_ms and point.tpot_p99_ms:
-        step_ms = _step_ms(replay, group, point.qps, point.tpot_mean_ms)
-        tpot_a_step = point.tpot_mean_ms / step_ms
-        if point.tpot_p99_ms > _TPOT_BOUND_SHARE * replay.runs.bounds.tpot_ms:
-            most_step_ms = step_ms
-    steady = steady_state(group, replay.runs.shape, most_step_ms)
-    return Anchor(replay, point.tokens_per_s / steady.qps, tpot_a_step, most_step_ms)
-
-
-def _step_ms(replay: Replay, group: WorkerGroup, qps: float, tpot_ms: float) -> float:
-    """The time of the average step that this rate and TPOT imply."""
-    assert group.costs is not None
-    requests = np.array(qps / group.pool.count * tpot_ms / 1000)
-    prefills = requests * (replay.row.layout.prefill is None)
-    return float(average_step_ms(group.costs, replay.runs.shape, prefills, requests))
+def _robust_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
+    """Reweighted least squares on the linear model, with every unknown drawn towards zero."""
+    slopes, errors = slopes.reshape(-1, len(unknowns)), errors.ravel()
+    move = np.zeros_like(unknowns)
+    for _ in range(15):
+        left = errors + slopes @ move
+        sizes = np.hypot(_OUTLIER, left) * (1 + (left / _UNEXPLAINED) ** 2)
+        weighted = slopes.T * (weights.ravel() / (sizes * _NOISE))
+        pull = weighted @ errors + unknowns
+        move = -np.linalg.solve(weighted @ slopes + np.eye(len(unknowns)), pull)
+    return move * min(1.0, 1.5 / np.abs(move).max())  # the model is linear only so far

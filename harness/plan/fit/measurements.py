@@ -127,8 +127,12 @@ def _one_layout(path: Path, spec: Spec) -> Layout:
 
 
 def _telling(points: tuple[LoadPoint, ...]) -> tuple[LoadPoint, ...]:
-    """The lightest and the heaviest valid runs. An invalid one may have been stopped early."""
-    valid = [each for each in points if each.valid and each.qps > 0 and each.tokens_per_s > 0]
+    """The lightest and the heaviest finished runs.
+
+    An invalid run at a rate may have been stopped early. A closed loop always runs to its end.
+    """
+    finished = (each for each in points if each.valid or each.concurrency)
+    valid = [each for each in finished if each.qps > 0 and each.tokens_per_s > 0]
     valid.sort(key=lambda each: each.qps)
     return tuple(valid[:1] + valid[1:][1 - _MOST_POINTS :])
 

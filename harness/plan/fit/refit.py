@@ -1,29 +1,45 @@
-"""Refit the GPU constants: `python -m harness.plan.fit.refit mlperf_results.csv`."""
+"""Refit the GPU constants and the error edges: `python -m harness.plan.fit.refit FOLDER`."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from harness.plan.costs.fitted import FITTED_FILE, Fitted
-from harness.plan.fit.fitting import fit
-from harness.plan.fit.published import best_by_machine, read_rows, replays_of
+from harness.plan.fit.cross_validation import (
+    LEFT_OUT,
+    Published,
+    edges_of,
+    errors_of,
+    left_out_constants,
+)
+from harness.plan.fit.fitting import Fitter
+from harness.plan.fit.mlperf_results import best_by_machine
 from splitserve.errors import BadInput
 from splitserve.files import write_json
 
 
+def refit(published: Published) -> Fitted:
+    fitter, serving = Fitter(published.replays), published.serving
+    errors = [errors_of(serving, left_out_constants(fitter, way, serving)) for way in LEFT_OUT]
+    checked = {(replay.spec.device, replay.machine.kernels) for replay in published.replays}
+    return Fitted(
+        fit=fitter.fit,
+        edges=edges_of(serving, errors),
+        checked=tuple(sorted(checked)),
+        published=best_by_machine(published.mlperf_rows),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="MLPerf's published results, as CSV")
+    parser.add_argument("folder", type=Path, help="has mlperf_results.csv and serving/measured.csv")
     parser.add_argument("--out", type=Path, default=FITTED_FILE, help="default: the planner's own")
     args = parser.parse_args()
     try:
-        rows = read_rows(args.results)
-        constants = fit(replays_of(rows))
-        write_json(args.out, Fitted(constants=constants, published=best_by_machine(rows)))
+        found = refit(Published(args.folder))
+        write_json(args.out, found)
     except BadInput as error:
-        sys.exit(str(error))
-    for family, values in constants.items():
-        print(f"{family:16} {values}")
+        parser.error(str(error))
+    print(found.fit.common, found.edges, sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from harness.plan.costs.layers.layer import (
     Matrix,
     Placement,
     least_products_ms,
-    products_ms,
+    products_time,
     residual_time,
     weight_bytes,
 )
@@ -37,7 +37,6 @@ class Attention:
         read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
         own = LayerTime(
             num_kernels=3,  # two products, and the rotation that also writes the cache
-            products_ms=products_ms(place, self._matrices(place.worker.tp)),
             step_ms=decode.launch_ms,
             prefill_step_ms=prefill.launch_ms,
             prefill_token_ms=prefill.token_ms,
@@ -45,7 +44,8 @@ class Attention:
             decode_ms=decode.token_ms,
             context_token_ms=max(decode.pair_ms, read_ms) * self._seen(shape.held) / shape.held,
         )
-        return LayerTime.total([(1, own), (1, residual_time(place, self.width, self.weights))])
+        products = products_time(place, self._matrices(place.worker.tp))
+        return own + products + residual_time(place, self.width, self.weights)
 
     def weight_bytes(self, worker: WorkerShape) -> float:
         return weight_bytes(self._matrices(worker.tp))

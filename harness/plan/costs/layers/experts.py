@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from harness.plan.costs.gpus import WEIGHT_BYTES, Gpu
 from harness.plan.costs.layers.layer import (
     COUNTS,
@@ -10,7 +12,7 @@ from harness.plan.costs.layers.layer import (
     Matrix,
     Placement,
     least_products_ms,
-    products_ms,
+    products_time,
     residual_time,
     weight_bytes,
 )
@@ -77,24 +79,26 @@ class Experts:
 def _time(layer: Experts, place: Placement) -> LayerTime:
     gpu, worker = place.gpu, place.worker
     tokens, spread = COUNTS * worker.attention_dp, layer.spread(worker)
-    routed = LayerTime(
-        num_kernels=5,  # the router, its choice, two products, and the sum of their results
-        products_ms=products_ms(place, [layer.router]),
-        experts_ms=experts_ms(
-            place.source, gpu, layer.weights, layer.has_block_scales, spread, tokens
-        ),
-    )
-    times = [routed, residual_time(place, layer.width, layer.weights)]
+    weights = (layer.weights, layer.has_block_scales)
+    each_ms = [
+        experts_ms(each, gpu, *weights, spread, tokens) for each in place.source.and_others()
+    ]
+    # The engines share these kernels and choose among them, while each table has one or two. So
+    # the middle one is taken. Under attention-dp it is the fastest, since the others were timed
+    # sorting every rank's tokens, where a rank really receives only its own experts'.
+    chosen_ms = np.min(each_ms, axis=0) if worker.attention_dp > 1 else np.median(each_ms, axis=0)
+    # The router, its choice, two products, and the sum of their results.
+    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + products_time(place, [layer.router])
+    time += residual_time(place, layer.width, layer.weights)
     if layer.shared:
-        times.append(layer.shared.time_without_residual(place))
+        time += layer.shared.time_without_residual(place)
     if worker.attention_dp > 1:
         # A token leaves as the experts' input, and comes back in 16 bits.
         sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else layer.weights]
         token_bytes = COUNTS * layer.width * (sent + 2)
-        exchange = LayerTime(
+        time += LayerTime(
             num_kernels=2,
             all_to_all_ms=all_to_all_ms(gpu, worker.attention_dp, layer.num_chosen, token_bytes),
             num_network_trips=2 * (worker.attention_dp > gpu.domain),
         )
-        times.append(exchange)
-    return LayerTime.total([(1, each) for each in times])
+    return time

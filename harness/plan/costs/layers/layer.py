@@ -70,7 +70,9 @@ class LayerTime:
     """Kernel times of one rank, before any fitted constant. Curves are over `TOKEN_COUNTS`."""
 
     num_kernels: float = 0  # in a decode step
+    num_prefill_kernels: float = 0  # the further ones of a step with prompt tokens
     products_ms: Floats = field(default_factory=_zeros)
+    fp4_products_ms: Floats = field(default_factory=_zeros)
     experts_ms: Floats = field(default_factory=_zeros)  # with every rank at that many tokens
     all_reduce_ms: Floats = field(default_factory=_zeros)
     all_to_all_ms: Floats = field(default_factory=_zeros)
@@ -85,11 +87,11 @@ class LayerTime:
     decode_ms: float = 0.0
     context_token_ms: float = 0.0
 
-    @classmethod
-    def total(cls, times: list[tuple[int, "LayerTime"]]) -> "LayerTime":
-        """Of so many of each."""
-        times = [(1, cls()), *times]
-        return cls(*(sum(n * getattr(time, f.name) for n, time in times) for f in fields(cls)))
+    def __add__(self, other: "LayerTime") -> "LayerTime":
+        return LayerTime(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    def __mul__(self, count: int) -> "LayerTime":
+        return LayerTime(*(getattr(self, f.name) * count for f in fields(self)))
 
 
 class Layer(Protocol):
@@ -121,10 +123,12 @@ def least_products_ms(gpu: Gpu, matrices: Iterable[Matrix], shape: Shape) -> flo
     return token_s * (shape.prompt + shape.decodes) / 1e9
 
 
-def products_ms(place: Placement, matrices: Iterable[Matrix]) -> Floats:
-    return sum(
-        (_product_ms(place.worker.device, place.kernels, each) for each in matrices), _zeros()
-    )
+def products_time(place: Placement, matrices: Iterable[Matrix]) -> LayerTime:
+    wide_ms, fp4_ms = _zeros(), _zeros()
+    for matrix in matrices:
+        total_ms = fp4_ms if matrix.weights == "nvfp4" else wide_ms
+        total_ms += _product_ms(place.worker.device, place.kernels, matrix)
+    return LayerTime(products_ms=wide_ms, fp4_products_ms=fp4_ms)
 
 
 @cache

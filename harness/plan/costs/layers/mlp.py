@@ -8,7 +8,7 @@ from harness.plan.costs.layers.layer import (
     Matrix,
     Placement,
     least_products_ms,
-    products_ms,
+    products_time,
     residual_time,
     weight_bytes,
 )
@@ -26,17 +26,13 @@ class Mlp:
     is_gated: bool = True
 
     def time(self, place: Placement, shape: Shape) -> LayerTime:
-        residual = residual_time(place, self.width, self.weights)
-        return LayerTime.total([(1, self.time_without_residual(place)), (1, residual)])
+        return self.time_without_residual(place) + residual_time(place, self.width, self.weights)
 
     def time_without_residual(self, place: Placement) -> LayerTime:
         tp = place.worker.tp
         activation_bytes = 2 * (3 if self.weights == "bf16" else 1) * self.inner_width / tp
-        return LayerTime(
-            num_kernels=3,
-            products_ms=products_ms(place, self._matrices(tp)),
-            token_ms=activation_bytes / place.bytes_per_ms,
-        )
+        own = LayerTime(num_kernels=3, token_ms=activation_bytes / place.bytes_per_ms)
+        return own + products_time(place, self._matrices(tp))
 
     def weight_bytes(self, worker: WorkerShape) -> float:
         return weight_bytes(self._matrices(worker.tp))

@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 
 from harness.plan.api import plan
-from harness.plan.costs.calibration import Calibration, Correction
+from harness.plan.costs.calibration import Calibration, Correction, calibration_notes
 from harness.results import write_results
 from harness.workload.load import load_workload
 from splitserve.config.spec import Spec
@@ -54,6 +54,19 @@ def test_calibration_recovers_a_machines_speed_and_the_plan_follows_it(slow_mach
     assert any(note.startswith("Calibrated to") for note in after["notes"])
     elsewhere = splitserve("plan", *FLAGS, "--device", "b200", "--calibration", out)
     assert elsewhere.code == 2 and "was measured on h200" in elsewhere.err
+
+
+def test_a_closed_loop_on_another_engine_calibrates_too(slow_machine, tmp_path):
+    spec = structs.replace(SPEC, backend="vllm", concurrency=16, min_duration_s=None)
+    slow = structs.replace(spec, calibration=str(slow_machine[0] / "truth.json"))
+    results = structs.replace(plan(slow, load_workload(spec)), basis="measured", spec=spec)
+    write_results(tmp_path, results)
+    found = splitserve("calibrate", tmp_path, "--out", tmp_path, "--json").document
+    assert found["backend"] == "vllm" and found["error_after"] < 0.04 < 0.15 < found["error_before"]
+    [note] = calibration_notes(
+        structs.replace(SPEC, calibration=str(tmp_path / "calibration.json"))
+    )
+    assert "ran on vllm, and this plan is for trtllm" in note
 
 
 def test_a_published_loadgen_log_brings_tpot_to_its_own(test_data, tmp_path):

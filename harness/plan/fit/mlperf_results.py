@@ -1,21 +1,24 @@
 """MLPerf's published results, and what the planner predicts for each."""
 
 import csv
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
-from harness.models import PRESETS, config_of
+from harness.models import PRESETS
 from harness.plan.api import with_usual_length
 from harness.plan.costs.fitted import BestResult, Constants
-from harness.plan.costs.machines import GpuMachine
+from harness.plan.costs.steady import Floats, average_step_ms, steady_state
+from harness.plan.fit.replay import Replay
 from harness.plan.search.rate import FINAL_PRECISION, best_rate
-from harness.plan.search.runs import Groups, Runs
-from harness.plan.search.settings import Sizer
+from harness.plan.search.runs import Runs
 from harness.results import LoadPoint
 from harness.workload.load import load_workload
+from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import Device, PoolSpec, Scenario, Spec, Weights
 from splitserve.errors import BadInput
@@ -30,6 +33,10 @@ _WEIGHTS: dict[str, Weights] = {"fp4": "nvfp4", "fp8": "fp8"}
 _SCENARIOS: dict[str, Scenario] = {
     each.title(): each for each in ("offline", "server", "interactive")
 }
+# Each is the best of many submissions, and nothing else shows a GPU at its limit. Submitters' TPOTs
+# at one load differ by a fifth.
+_FIT_WEIGHTS = np.array([20.0, 4.0, 0.0])
+_TPOT_BOUND_SHARE = 0.93  # nearer its bound than this, TPOT is what limits the rate
 
 
 @dataclass(frozen=True)
@@ -143,24 +150,22 @@ def best_by_machine(rows: list[Row]) -> tuple[BestResult, ...]:
     return tuple(found[key] for key in sorted(found))
 
 
-class Replay:
-    """A published run in the simulator, with its own settings and any constants."""
+class MlperfReplay(Replay):
+    """With the submitter's settings where they are known.
+
+    Its figures are the best valid rate's tokens/s, and mean TPOT and TTFT at the published load.
+    """
 
     def __init__(self, row: Row) -> None:
-        self.row = row
         spec = row.spec_as_run
-        self.runs = Runs(spec, load_workload(spec))
-        machine = GpuMachine(spec, config_of(spec))
-        self._groups = Sizer(spec, machine, self.runs.workload).groups(row.layout)
-
-    def groups(self, constants: Constants) -> Groups:
-        spec, layout = self.runs.spec, self.row.layout
-        machine = GpuMachine(spec, config_of(spec))
-        machine.constants = constants
-        return tuple(
-            structs.replace(group, costs=machine.costs(layout, group.pool, self.runs.shape))
-            for group in self._groups
+        super().__init__(spec, row.layout, Runs(spec, load_workload(spec)))
+        self.row = row
+        self.measured = np.log(
+            [row.best.tokens_per_s, row.tpot_mean_ms or 1, row.ttft_mean_ms or 1]
         )
+        # A split's rate was not at its limit.
+        self.weights = _FIT_WEIGHTS * [not row.layout.prefill, bool(row.tpot_mean_ms), 0]
+        self._most_step_ms = math.inf
 
     def at_best_rate(self, constants: Constants) -> LoadPoint:
         groups, start = self.groups(constants), self.row.qps
@@ -171,10 +176,38 @@ class Replay:
         assert self.row.qps is not None
         return self.runs.point(self.runs.run(self.groups(constants), self.row.qps))
 
+    def estimated(self, constants: Constants) -> Floats:
+        row, group = self.row, self.repriced(constants)[-1]
+        qps = steady_state(group, self.runs.shape, self._most_step_ms).qps
+        step_ms = self._step_ms(group, row.qps or qps, row.tpot_mean_ms or 1)
+        return np.log([max(qps, 0.01), step_ms, 1])
 
-def replays_of(rows: list[Row]) -> list[Replay]:
+    def simulated(self, constants: Constants) -> Floats:
+        """Near saturation TPOT swings with the least change of speed. So its figure here is the
+        step that the published rate and TPOT imply, as the simulated best rate corrects it."""
+        row, group = self.row, self.repriced(constants)[-1]
+        point, tpot_a_step, self._most_step_ms = None, 1.0, math.inf
+        if not row.layout.prefill:
+            point = self.at_best_rate(constants)
+        if point and point.tpot_mean_ms and point.tpot_p99_ms:
+            step_ms = self._step_ms(group, point.qps, point.tpot_mean_ms)
+            tpot_a_step = point.tpot_mean_ms / step_ms
+            if point.tpot_p99_ms > _TPOT_BOUND_SHARE * self.runs.bounds.tpot_ms:
+                self._most_step_ms = step_ms
+        tpot_ms = self._step_ms(group, row.qps or 1, row.tpot_mean_ms or 1) * tpot_a_step
+        return np.log([point.tokens_per_s if point else 1, tpot_ms, 1])
+
+    def _step_ms(self, group: WorkerGroup, qps: float, tpot_ms: float) -> float:
+        """The time of the average step that this rate and TPOT imply."""
+        assert group.costs is not None
+        requests = np.array(qps / group.pool.count * tpot_ms / 1000)
+        prefills = requests * (self.layout.prefill is None)
+        return float(average_step_ms(group.costs, self.runs.shape, prefills, requests))
+
+
+def mlperf_replays(rows: list[Row]) -> list[MlperfReplay]:
     """The runs that say most: those nearest each GPU's limit, and every split."""
     chosen = best_aggregated(rows) + [row for row in rows if row.layout.prefill]
     if not chosen:
         raise BadInput("the table has no valid result")
-    return [Replay(row) for row in chosen]
+    return [MlperfReplay(row) for row in chosen]

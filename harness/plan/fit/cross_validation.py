@@ -1,0 +1,63 @@
+"""Predictions of each published result by a fit that never saw it, nor any result like it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from harness.plan.costs.fitted import Constants, ModelKind
+from harness.plan.costs.gpu_machine import kind_of
+from harness.plan.costs.steady import Floats
+from harness.plan.fit.fitting import Fitter
+from harness.plan.fit.mlperf_results import MlperfReplay, mlperf_replays, read_rows
+from harness.plan.fit.replay import Replay
+from harness.plan.fit.serving_results import ServingReplay, serving_replays
+
+# Results that give the same answer here are left out together.
+LEFT_OUT: dict[str, Callable[[Replay], str]] = {
+    "GPU": lambda replay: replay.spec.device,
+    "lengths": lambda replay: replay.runs.workload.name,
+    "layout": lambda replay: str(replay.layout),
+}
+# A little wider than the 80% that the range must hold, since the next results will be new again.
+_EDGE_QUANTILES = (0.075, 0.925)
+
+
+class Published:
+    """The results in a folder that has `mlperf_results.csv` and `serving/measured.csv`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.mlperf_rows = read_rows(folder / "mlperf_results.csv")
+        self.mlperf: list[MlperfReplay] = mlperf_replays(self.mlperf_rows)
+        self.serving, self.num_inexpressible = serving_replays(folder / "serving" / "measured.csv")
+
+    @property
+    def replays(self) -> list[Replay]:
+        return [*self.serving, *self.mlperf]
+
+
+def left_out_constants(fitter: Fitter, way: str, wanted: Sequence[Replay]) -> list[Constants]:
+    """For each wanted replay, those fitted without any result of its GPU, lengths or layout."""
+    key = LEFT_OUT[way]
+    keys = np.array([key(replay) for replay in fitter.replays])
+    fits = {each: fitter.without(keys == each) for each in {key(replay) for replay in wanted}}
+    return [replay.constants_in(fits[key(replay)]) for replay in wanted]
+
+
+def errors_of(replays: Sequence[ServingReplay], constants: Sequence[Constants]) -> Floats:
+    """Logarithms of predicted over measured: tokens/s, TPOT and TTFT of each replay."""
+    pairs = zip(replays, constants, strict=True)
+    return np.array([replay.simulated(each) - replay.measured for replay, each in pairs])
+
+
+def edges_of(
+    replays: Sequence[ServingReplay], errors: Sequence[Floats]
+) -> dict[ModelKind, tuple[float, float]]:
+    """Where tokens/s was predicted a tenth too high, the steps were a tenth slower."""
+    kinds = np.array([kind_of(replay.machine.config) for replay in replays])
+    edges = {}
+    for kind in sorted({kind_of(replay.machine.config) for replay in replays}):
+        pooled = np.concatenate([each[kinds == kind, 0] for each in errors])
+        fast, slow = np.exp(np.quantile(pooled, _EDGE_QUANTILES)).round(3).tolist()
+        edges[kind] = (min(fast, 1.0), max(slow, 1.0))
+    return edges
