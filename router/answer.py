@@ -4,7 +4,7 @@ import time
 
 from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.messages import StageTimes
-from splitserve.runtime.requests import BYPASS, token_chunk
+from splitserve.runtime.requests import BYPASS, token_chunk, token_view, with_tokens
 
 # These say where a request is prefilled, which only the router may decide.
 _ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve"})
@@ -17,7 +17,7 @@ class Answer:
         self.max_tokens = max_tokens
         self._send = send
         self._tokens: list[int] = []
-        self.num_prompt_tokens = len(body["token_ids"])
+        self.num_prompt_tokens = len(token_view(body["token_ids"]))
         self.is_finished = False
         self.is_abandoned = False  # by the client
         self._arrived_at = self._first_at = self._last_at = time.monotonic()
@@ -30,6 +30,10 @@ class Answer:
     @property
     def num_left(self) -> int:
         return self.max_tokens - len(self._tokens)
+
+    @property
+    def num_context(self) -> int:
+        return self.num_prompt_tokens + len(self._tokens)
 
     @property
     def last_token(self) -> int:
@@ -65,7 +69,7 @@ class Answer:
         if least := stops.get("min_tokens"):
             stops["min_tokens"] = max(least - len(self._tokens), 0)
         return self._body | {
-            "token_ids": self._body["token_ids"] + self._tokens,
+            "token_ids": with_tokens(self._body["token_ids"], self._tokens),
             "stop_conditions": stops,
         }
 

@@ -17,6 +17,7 @@ def _make_frontend(deployment: Deployment) -> Service:
         # An error in the first moments of a stream becomes the HTTP status, not an event.
         "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
         "DYN_HTTP_BODY_LIMIT_MB": str(1 + body_limit_mb(deployment.max_seq_len)),  # ours first
+        "DYN_TOKEN_IDS_AS_BYTES": "1",  # every engine's worker takes a prompt so
         "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
     }
     for name, value in settings.items():

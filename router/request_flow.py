@@ -16,10 +16,8 @@ from router.retries import Retries
 from router.state import RouterState
 from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
-from router.workers.pool_speed import PoolSpeed
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
-from splitserve.policy.admission import PoolLoad
 from splitserve.runtime.dynamo_adapter import Body, Send, Unreachable
 from splitserve.runtime.requests import fresh_seed, read_request
 
@@ -60,15 +58,11 @@ def _admit(state: RouterState, answer: Answer) -> None:
         time.monotonic(),
         answer.num_prompt_tokens,
         answer.max_tokens,
-        _pool_load(state.workers.prefill_workers(), state.prefill_speed),
-        _pool_load(state.workers.decode_workers(), state.decode_speed),
+        state.prefill_pool.load(state.workers.prefill_workers()),
+        state.decode_pool.load(state.workers.decode_workers()),
         in_flight=state.in_flight,
         num_routers=state.shared_load.num_routers,
     )
-
-
-def _pool_load(workers: list[WorkerHandle], speed: PoolSpeed | None) -> PoolLoad:
-    return PoolLoad([worker.load for worker in workers], speed.slowdown if speed else 1.0)
 
 
 class RequestFlow:
@@ -134,11 +128,13 @@ class RequestFlow:
         are_failing = not state.deployment.benchmark and all(w.has_just_failed for w in prefills)
         if are_failing or not handoff.can_split(self._answer.num_left):
             prefills = []
-        worker = state.selector.for_prompt(len(body["token_ids"]), prefills, decodes)
+        worker = state.selector.for_prompt(self._answer.num_context, prefills, decodes)
         if worker in prefills:
             return await self._split(worker, body)
         state.counters.local_prefills += state.has_prefill_pool
-        state.admission.record_local_prefill(len(body["token_ids"]), state.shared_load.num_routers)
+        state.admission.record_local_prefill(
+            self._answer.num_context, state.shared_load.num_routers
+        )
         return await self._decode(worker, handoff.local_request(body))
 
     async def _split(self, prefill: WorkerHandle, body: Body) -> None:
@@ -209,7 +205,7 @@ class RequestFlow:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
-        return WorkerCall(worker, self._state.prefill_speed, request, len(request["token_ids"]))
+        return WorkerCall(worker, self._state.prefill_pool.speed, request, self._answer.num_context)
 
     async def _hand_off(self, body: Body, num_before: int, disaggregated_params: object) -> None:
         """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
@@ -236,8 +232,8 @@ class RequestFlow:
 
     async def _decode(self, worker: WorkerHandle, request: Body, num_repeated: int = 0) -> None:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
-        answer, speed, called_at = self._answer, self._state.decode_speed, time.monotonic()
-        held = answer.num_prompt_tokens + len(answer)
+        answer, speed, called_at = self._answer, self._state.decode_pool.speed, time.monotonic()
+        held = answer.num_context
         queued = 0 if self._is_handing_off else held
         async with WorkerCall(worker, speed, request, queued, held) as call:
             chunk, finish_reason = await call.next_chunk()

@@ -100,8 +100,10 @@ class Router:
             local_prefills=counters.local_prefills,
             refusals=dict(counters.refusals),
             stages=counters.stages if state.handoff.has_heartbeat else None,
-            prefill_slowdown=_slowdown(state.prefill_speed) if state.has_prefill_pool else None,
-            decode_slowdown=_slowdown(state.decode_speed),
+            prefill_slowdown=_slowdown(state.prefill_pool.speed)
+            if state.has_prefill_pool
+            else None,
+            decode_slowdown=_slowdown(state.decode_pool.speed),
             warnings=(warning,) if warning else (),
         )
 

@@ -2,12 +2,12 @@
 
 from router.counters import RouterCounters
 from router.handoff import handoff_for
-from router.workers.pool_speed import PoolSpeed
+from router.workers.pool import PoolView
 from router.workers.registry import WorkerRegistry
 from router.workers.selector import WorkerSelector
 from router.workers.shared_load import SharedLoad
 from router.workers.transfer_watch import TransferWatch
-from splitserve.config.deployment import Deployment
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.policy.admission import Admission
 from splitserve.runtime.child import BackgroundTasks
 
@@ -33,7 +33,9 @@ class RouterState:
         self.transfers = TransferWatch()
         self.selector = WorkerSelector(deployment)
         self.admission = Admission(deployment)
-        self.prefill_speed, self.decode_speed = (
-            PoolSpeed(group, group.pool.count * deployment.replicas) if group.costs else None
-            for group in (deployment.groups[0], deployment.groups[-1])
-        )
+        self.prefill_pool = self._view(deployment.groups[0])
+        self.decode_pool = self._view(deployment.groups[-1])
+
+    def _view(self, group: WorkerGroup) -> PoolView:
+        instances = self.handoff.instances_per_worker(self.deployment.shape(group))
+        return PoolView(group, self.deployment.replicas, instances)

@@ -7,6 +7,7 @@ A `Handoff` only builds requests and states facts; `router/request_flow.py` make
 
 from typing import ClassVar
 
+from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Unreachable
 from splitserve.runtime.messages import Release
@@ -35,6 +36,10 @@ class Handoff:
     needs_decode_call: ClassVar[bool] = True
     # A decode worker can compute a prompt itself.
     decode_can_prefill: ClassVar[bool] = True
+
+    def instances_per_worker(self, shape: WorkerShape) -> int:
+        """How many entries in discovery one worker is. Each has its share of the batch and KV."""
+        return 1
 
     def can_split(self, max_tokens: int) -> bool:
         """Whether a request for so many tokens may go to a prefill worker."""

@@ -5,7 +5,12 @@ Dynamo's `vllm/handlers.py`). Sending it to the client would splice two answers.
 """
 
 from router.handoff.contract import Handoff
+from splitserve.config.worker_shape import WorkerShape
 
 
 class VllmHandoff(Handoff):
     keeps_first_token = False
+
+    def instances_per_worker(self, shape: WorkerShape) -> int:
+        """Dynamo's operator starts attention-dp so that each machine takes its own requests."""
+        return shape.num_machines if shape.attention_dp > 1 else 1

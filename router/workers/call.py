@@ -35,7 +35,7 @@ class WorkerCall:
         self._call = worker.client.call(worker.instance_id, request)
         self._deadline = asyncio.timeout(None)
         self._queued, self._held = queued, held
-        self._is_decoding = False
+        self._is_decoding = self._has_ended = False
 
     async def __aenter__(self) -> Self:
         self._worker.deadlines.add(await self._deadline.__aenter__())
@@ -60,7 +60,8 @@ class WorkerCall:
         if self._is_decoding:
             worker.decode_timer.leave(self, time.monotonic(), self._held)
         worker.deadlines.discard(self._deadline)
-        self._call.stop()
+        if not self._has_ended:
+            self._call.stop()
         try:
             await self._deadline.__aexit__(kind, error, traceback)
         except TimeoutError:
@@ -83,6 +84,7 @@ class WorkerCall:
             raise Unavailable(f"its engine failed: {reason.removeprefix('error: ')}")
         if reason in _ABORTS:
             raise Unavailable(f"its engine ended the request ({reason})")
+        self._has_ended = True
         return chunk, reason
 
     async def drain(self) -> None:
@@ -113,7 +115,7 @@ class WorkerCall:
             return
         timer.context += num_tokens
         if timer.followed is self:
-            scale = worker.load.in_flight / load.in_flight
+            scale = speed.num_instances * worker.load.in_flight / load.in_flight
             timer.advance(speed, time.monotonic(), num_tokens, scale, is_last=is_last)
         elif timer.followed is None:
             timer.follow(self, time.monotonic(), is_mid_step=False)

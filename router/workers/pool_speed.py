@@ -22,13 +22,15 @@ class TimeRange(NamedTuple):
 
 
 class PoolSpeed:
-    def __init__(self, group: WorkerGroup, num_workers: int) -> None:
+    def __init__(self, group: WorkerGroup, num_workers: int, num_instances: int = 1) -> None:
+        """A worker can be `num_instances` entries in discovery, which step together."""
         assert group.costs
         self.costs, self.capacity = group.costs, capacity_of(group)
         self.scheduling, self.stream_interval = (
             group.engine.scheduling,
             group.engine.stream_interval,
         )
+        self.num_instances = num_instances
         self.slowdown = 1.0
         self._dense_ms = dense_table_ms(group).tolist()
         self._num_workers = num_workers

@@ -16,7 +16,7 @@ class WorkerSelector:
         self._is_hybrid = deployment.layout.is_hybrid
         self._bounds = deployment.bounds or _USUAL_BOUNDS
         self._paces = [
-            routing.pace_of(group.costs, group.engine.max_num_tokens)
+            routing.pace_of(group.costs, group.engine.max_num_tokens, group.pool.attention_dp)
             for group in deployment.groups
             if group.costs
         ]

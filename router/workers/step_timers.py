@@ -26,7 +26,7 @@ class PrefillTimer:
         """A prompt is done. The loads, this router's and all routers', still include it."""
         low_ms, high_ms = planned = speed.prompt_ms(prompt, total.queued - prompt, 0, 0)
         speed.note_prompt(planned)
-        scale = total.queued / own.queued  # other routers' prompts are done in between
+        scale = speed.num_instances * total.queued / own.queued  # for prompts that we do not see
         self._low_ms += low_ms * scale
         self._high_ms += high_ms * scale
         if own.in_flight > 1 and now_s - self._started_s < _WINDOW_S:
@@ -75,7 +75,7 @@ class DecodeTimer:
     def advance(
         self, speed: PoolSpeed, now_s: float, num_tokens: int, scale: float, *, is_last: bool
     ) -> None:
-        """The followed stream has more tokens. `scale` is all routers' load over this one's."""
+        """The followed stream has more tokens. `scale` is the worker's load over ours on it."""
         self._num_tokens += num_tokens
         passed_s = now_s - self._started_s
         if not passed_s or (passed_s < _WINDOW_S and not is_last):

@@ -20,11 +20,12 @@ class TransferWatch:
 
     def observe(self, speed: PoolSpeed, load: Load, prompt: int, waited_ms: float) -> None:
         """`load` is the decode worker's. On a full one, a hand-off waits for other reasons."""
-        capacity = speed.capacity
-        fullness = max(load.in_flight / capacity.max_batch_size, load.held / capacity.kv_tokens)
+        capacity, batch = speed.capacity, load.in_flight * speed.num_instances
+        held = load.held / load.in_flight
+        fullness = batch * max(1 / capacity.max_batch_size, held / capacity.kv_tokens)
         if load.queued or fullness > _NEARLY_FULL:
             return
-        step_ms = speed.slowdown * speed.step_ms(load.in_flight, load.held / load.in_flight)
+        step_ms = speed.slowdown * speed.step_ms(batch, held)
         num_steps = 3 if speed.scheduling.overlaps_steps else 1
         transfer_ms = waited_ms - num_steps * step_ms - _CALLS_MS
         self._recent.append((transfer_ms, speed.costs.transfer_ms(prompt)))

@@ -1,9 +1,11 @@
 """Dynamo's requests and chunks: what they mean, and which requests we refuse."""
 
 import secrets
+from array import array
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from splitserve.engine.runner import Sampling
 from splitserve.engine.sequence import Sequence
@@ -44,7 +46,7 @@ class PrefillOptions(msgspec.Struct, frozen=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    token_ids: list[int]
+    token_ids: list[int] | bytes  # see `token_view`
     stop_conditions: StopConditions = StopConditions()
     sampling_options: dict[str, Any] = {}
     output_options: dict[str, Any] = {}
@@ -56,7 +58,7 @@ class Request(msgspec.Struct, frozen=True):
 
     def max_tokens(self, max_seq_len: int) -> int:
         """How long the answer may be. Refuses a request that the engines could not hold."""
-        prompt, wanted = len(self.token_ids), self.stop_conditions.max_tokens
+        prompt, wanted = len(token_view(self.token_ids)), self.stop_conditions.max_tokens
         if not prompt:
             raise BadInput("the prompt is empty")
         if prompt + (wanted or 1) > max_seq_len:
@@ -83,11 +85,15 @@ class Request(msgspec.Struct, frozen=True):
                     f"the sampling options are {', '.join(supported)}"
                 )
 
+    def check_vocabulary(self, vocab_size: int) -> None:
+        ids = np.asarray(token_view(self.token_ids))
+        if ids.min() < 0 or ids.max() >= vocab_size:
+            raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")
+
     def to_sequence(self, max_seq_len: int, vocab_size: int) -> Sequence:
         self.check_options(SAMPLING_OPTIONS)
         max_tokens = self.max_tokens(max_seq_len)
-        if min(self.token_ids) < 0 or max(self.token_ids) >= vocab_size:
-            raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")
+        self.check_vocabulary(vocab_size)
         options = {
             name: value for name, value in self.sampling_options.items() if value is not None
         }
@@ -100,7 +106,16 @@ class Request(msgspec.Struct, frozen=True):
         # Under `ignore_eos` the frontend has already left the end-of-sequence ids out.
         stops = self.stop_conditions
         stop_ids = frozenset((stops.stop_token_ids or []) + (stops.stop_token_ids_hidden or []))
-        return Sequence(list(self.token_ids), max_tokens, sampling, stop_ids)
+        return Sequence(list(token_view(self.token_ids)), max_tokens, sampling, stop_ids)
+
+
+def token_view(token_ids: list[int] | bytes) -> "list[int] | memoryview[int]":
+    """Our frontend packs a prompt as 32-bit integers, which cross into Python at no cost."""
+    return memoryview(token_ids).cast("i") if isinstance(token_ids, bytes) else token_ids
+
+
+def with_tokens(prompt: list[int] | bytes, more: list[int]) -> list[int] | bytes:
+    return prompt + array("i", more).tobytes() if isinstance(prompt, bytes) else prompt + more
 
 
 def fresh_seed() -> int:

@@ -5,8 +5,9 @@ import asyncio
 import msgspec
 import pytest
 
+from router.request_flow import serve_request
 from splitserve.config.deployment import Deadlines
-from splitserve.errors import BadInput, Unavailable
+from splitserve.errors import BadInput, Overloaded, Unavailable
 from splitserve.runtime.dynamo_adapter import Unreachable
 from splitserve.runtime.requests import BYPASS
 from tests.router.fake_workers import FakeDeployment
@@ -165,3 +166,16 @@ async def test_min_tokens_above_max_tokens_is_refused_before_any_prefill():
     with pytest.raises(BadInput, match="min_tokens is 50"):
         await served.ask(3, {"min_tokens": 50})
     assert not served.prefills[0].requests
+
+
+async def test_a_vllm_worker_on_two_machines_has_one_workers_queue():
+    async def silent(request):
+        await asyncio.Future()
+        yield
+
+    engine = {"max_batch_size": 16}
+    served = FakeDeployment("vllm", "1Adep16", [], [silent, silent], engine=engine, max_queued=2)
+    body = {"token_ids": [1], "stop_conditions": {"max_tokens": 2}}
+    asking = [asyncio.create_task(serve_request(served.state, body, print)) for _ in range(19)]
+    with pytest.raises(Overloaded, match="with 18 requests"):
+        await asyncio.wait_for(asking[-1], 10)
