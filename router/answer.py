@@ -6,8 +6,8 @@ from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.messages import StageTimes
 from splitserve.runtime.requests import BYPASS, token_chunk, token_view, with_tokens
 
-# These say where a request is prefilled, which only the router may decide.
-_ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve"})
+# Only the router may say where a request is prefilled, and each call gets an id of its own.
+_ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve", "request_id"})
 
 
 class Answer:

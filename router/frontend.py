@@ -11,12 +11,15 @@ _parser.add_argument("--port", type=int, help="listen on this loopback port, beh
 
 
 def _make_frontend(deployment: Deployment) -> Service:
-    from router.http.options import body_limit_mb
+    from router.http.request_body import max_body_bytes
 
+    # Above our own limit, with room for text that we send on as token ids.
+    body_limit_mb = 1 + 8 * max_body_bytes(deployment.max_seq_len) // 2**20
     settings = {
+        "TOKENIZERS_PARALLELISM": "false",
         # An error in the first moments of a stream becomes the HTTP status, not an event.
         "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
-        "DYN_HTTP_BODY_LIMIT_MB": str(1 + body_limit_mb(deployment.max_seq_len)),  # ours first
+        "DYN_HTTP_BODY_LIMIT_MB": str(body_limit_mb),
         "DYN_TOKEN_IDS_AS_BYTES": "1",  # every engine's worker takes a prompt so
         "DYN_DISABLE_FRONTEND_ADMIN_API": "1",
     }

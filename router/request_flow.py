@@ -21,6 +21,8 @@ from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Send, Unreachable
 from splitserve.runtime.requests import fresh_seed, read_request
 
+_UUID_LENGTH = 36
+
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +30,7 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
     refusals = state.counters.refusals
     try:
         answer = _check(state, body, send)
-        _admit(state, answer)
+        _admit(state, answer, body.get("request_id", ""))
     except (BadInput, Overloaded) as error:
         refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
         raise
@@ -53,7 +55,13 @@ def _check(state: RouterState, body: Body, send: Send) -> Answer:
     return Answer(body, max_tokens, send)
 
 
-def _admit(state: RouterState, answer: Answer) -> None:
+def _admit(state: RouterState, answer: Answer, request_id: str) -> None:
+    """An idle deployment refuses nothing, so it takes every prompt of a batch."""
+    batch_id = request_id[:_UUID_LENGTH]  # Dynamo adds "-0", "-1" and so on
+    if not state.in_flight:
+        state.idle_arrival = batch_id
+    elif batch_id != request_id and batch_id == state.idle_arrival:
+        return
     state.admission.check(
         time.monotonic(),
         answer.num_prompt_tokens,

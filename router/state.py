@@ -18,6 +18,7 @@ class RouterState:
         self.workers = WorkerRegistry(deployment, has_heartbeat=self.handoff.has_heartbeat)
         self.shared_load = SharedLoad(self.workers)
         self.in_flight = 0
+        self.idle_arrival: str | None = None  # the last HTTP request that found nothing in flight
         self.counters = RouterCounters()
         self.background = BackgroundTasks()
         self.adopt(deployment)

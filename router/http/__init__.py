@@ -1,1 +1,1 @@
-"""The OpenAI endpoint: Dynamo's frontend, behind a gate that mends what it lets pass."""
+"""The OpenAI endpoint: Dynamo's frontend, behind our gate for validation and errors."""

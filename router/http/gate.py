@@ -1,214 +1,190 @@
-"""A relay of bytes between clients and Dynamo's HTTP server.
+"""The public HTTP server, in front of Dynamo's.
 
-It does what that server cannot be set to do: refuse the options that it would drop, give a 429
-its reason, send small chunks without delay, cut off a reader that has stopped, and add our metrics.
+It does what Dynamo's cannot be set to do: check and rewrite request bodies, give a 429 or 503 its
+reason, send small chunks without delay, cut off a reader that has stopped, and add our metrics.
 """
 
 import asyncio
+import contextlib
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import cast
 
-import httptools
+import msgspec
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
 
+from router.http.connection import CONTINUE, ClientConnection, error_response
 from router.http.hold_off import HoldOff
-from router.http.options import dropped_option
-from router.http.responses import JSON, error_body, response
-from router.http.upstream import Upstream
-from splitserve.runtime.child import BackgroundTasks
+from router.http.prompt_format import PromptFormat
+from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
+from router.http.upstream import Upstream, UpstreamPool
+from splitserve.errors import BadInput, Overloaded
 
-_MAX_HEADER_BYTES = 2**17
-_QUIET_S = 2.0
-_MAX_LINGER_S = 30.0
+IDLE_S = 75.0  # for a request's head to arrive, and again for its body
+_LINGER_S = 30.0  # for a refused client to finish sending, since closing would destroy the answer
+_MAX_HEADER_BYTES = 2**16
+_GENERATING = (CHAT, COMPLETIONS, "/v1/responses")
+# No others are passed on, since Dynamo lets a header choose the worker or the request's id.
+_FORWARDED_HEADERS = (b"x-request-id", b"traceparent", b"tracestate")
 
 
 class Gate:
     def __init__(
-        self, upstream_port: int, max_body_bytes: int, metrics: Callable[[], Awaitable[bytes]]
+        self,
+        upstream_port: int,
+        model: str,
+        prompts: PromptFormat,
+        max_body_bytes: int,
+        metrics: Callable[[], Awaitable[bytes]],
     ) -> None:
-        self.upstream_port = upstream_port
-        self.max_body_bytes = max_body_bytes
-        self.metrics = metrics
+        self._upstreams = UpstreamPool(upstream_port)
+        self._model = model
+        self._prompts = prompts
+        self._max_body_bytes = max_body_bytes
+        self._metrics = metrics
+        self._server: web.Server | None = None
         self.is_open = False
-        self.connections: set[Client] = set()
-        self.background = BackgroundTasks()
+        self.num_requests = 0
         self.hold_off = HoldOff()
 
     @property
-    def num_busy(self) -> int:
-        return sum(connection.is_busy for connection in self.connections)
+    def is_busy(self) -> bool:
+        connections = self._server.connections if self._server else []
+        transports = (each.transport for each in connections if each.transport)
+        return self.num_requests > 0 or any(each.get_write_buffer_size() for each in transports)
 
     async def listen(self, listener: socket.socket) -> asyncio.Server:
         loop = asyncio.get_running_loop()
-        return await loop.create_server(lambda: Client(self), sock=listener, backlog=4096)
+        server = self._server = web.Server(self._handle, handler_cancellation=True)
 
-
-class Client(asyncio.Protocol):
-    """A client's bytes are parsed before they are passed on, so a refused request never ends."""
-
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
-        self._parser = httptools.HttpRequestParser(self)
-        self._upstream: asyncio.Transport | None = None
-        self._early = bytearray()  # what came before the upstream connection was made
-        self._url = b""
-        self._framing = b""  # the header that says where the body ends
-        self._body = bytearray()
-        self._last_body_bytes, self._asked_at = 0, 0.0
-        self._header_bytes: int | None = 0  # None while in a body
-        self._is_sending = False  # a body is announced and not yet whole
-        self.is_ending = False  # nothing more is passed on, either way
-        self._was_heard = False  # while ending, since the last look
-        self.num_unanswered = 0
-
-    @property
-    def is_busy(self) -> bool:
-        return self.num_unanswered > 0 or self.transport.get_write_buffer_size() > 0
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self._gate.connections.add(self)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._gate.connections.discard(self)
-        if self._upstream:
-            self._upstream.abort()  # which cancels the request
-
-    def data_received(self, data: bytes) -> None:
-        if self.is_ending:
-            self._was_heard = True
-            return
-        try:
-            self._parse(data)
-        except httptools.HttpParserError as error:
-            self._is_sending = False
-            self._refuse(400, f"this is not HTTP/1.1: {error}")
-        if self._header_bytes is not None and self._url:
-            self._header_bytes += len(data)
-            if self._header_bytes > _MAX_HEADER_BYTES + self._gate.max_body_bytes:
-                self._refuse(431, "the headers are too long")
-        if self.is_ending:
-            return
-        if self._upstream:
-            self._upstream.write(data)
-        else:
-            if not self._early:
-                self._gate.background.start(self._connect())
-            self._early += data
-
-    def _parse(self, data: bytes) -> None:
-        while True:
-            try:
-                return self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                # Java's client offers HTTP/2 so. The server declines, but the parser has skipped
-                # the body, which a fresh one therefore reads as that of a plain request.
-                self._parser = httptools.HttpRequestParser(self)
-                data = b"POST / HTTP/1.1\r\n" + self._framing + b"\r\n" + data[upgrade.args[0] :]
-                self.num_unanswered -= 1
-
-    def on_message_begin(self) -> None:
-        self._framing = b""
-
-    def on_url(self, url: bytes) -> None:
-        self._url += url
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() in (b"content-length", b"transfer-encoding"):
-            self._framing, self._is_sending = b"%s: %s\r\n" % (name, value), True
-        if name.lower() == b"content-length" and value.strip().isdigit():
-            self._check_size(int(value))
-
-    def on_headers_complete(self) -> None:
-        path, self._url, self._header_bytes = self._url.partition(b"?")[0], b"", None
-        is_get = self._parser.get_method() == b"GET"
-        self.num_unanswered += 1
-        if is_get and path == b"/metrics":
-            self.is_ending = True
-            self._gate.background.start(self._send_metrics())
-        elif not self._gate.is_open and is_get and path == b"/v1/models":
-            self._answer(200, JSON, b'{"object":"list","data":[]}')
-        elif not self._gate.is_open:
-            self._refuse(503, "the deployment is starting or stopping")
-
-    def on_body(self, data: bytes) -> None:
-        self._body += data
-        self._check_size(len(self._body))
-
-    def on_message_complete(self) -> None:
-        body, self._body, self._header_bytes = bytes(self._body), bytearray(), 0
-        self._is_sending = False
-        if body and (reason := dropped_option(body)):
-            self._refuse(400, reason)
-        elif body and not self.is_ending:
-            self._last_body_bytes, self._asked_at = len(body), time.monotonic()
-            if reason := self._gate.hold_off.refusal(self._asked_at, len(body)):
-                self._refuse(429, reason)
-
-    def note_answer(self, status: int) -> None:
-        self.num_unanswered -= 1
-        if status == HTTPStatus.OK:
-            self._gate.hold_off.end(time.monotonic())
-
-    def note_overload(self, message: str) -> None:
-        self._gate.hold_off.begin(time.monotonic(), self._asked_at, self._last_body_bytes, message)
-
-    def _check_size(self, num_bytes: int) -> None:
-        if num_bytes > (limit := self._gate.max_body_bytes):
-            self._refuse(413, f"the request is over the limit of {limit // 2**20} MiB")
-
-    async def _connect(self) -> None:
-        try:
-            upstream, _ = await asyncio.get_running_loop().create_connection(
-                lambda: Upstream(self), "127.0.0.1", self._gate.upstream_port
+        def connection() -> ClientConnection:
+            return ClientConnection(
+                server,
+                loop=loop,
+                access_log=None,  # type: ignore[arg-type]
+                keepalive_timeout=IDLE_S,
+                lingering_time=_LINGER_S,
+                max_field_size=_MAX_HEADER_BYTES,
             )
-        except OSError as error:
-            self._refuse(503, f"the frontend is not answering: {error.strerror}")
-            return
-        if self.is_ending or self.transport.is_closing():
-            upstream.abort()
-        else:
-            self._upstream = upstream
-            upstream.write(bytes(self._early))
-            self._early.clear()
 
-    async def _send_metrics(self) -> None:
-        self._write(200, "text/plain; version=0.0.4; charset=utf-8", await self._gate.metrics())
+        return await loop.create_server(connection, sock=listener, backlog=4096)
 
-    def _refuse(self, status: int, message: str) -> None:
-        self._answer(status, JSON, error_body(status, message))
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = cast(ClientConnection, request.protocol)
+        connection.request = request
+        self.num_requests += 1
+        try:
+            return await self._route(request)
+        except BadInput as error:
+            return error_response(400, str(error))
+        finally:
+            connection.request, connection.is_streaming = None, False
+            self.num_requests -= 1
 
-    def _answer(self, status: int, content_type: str, body: bytes) -> None:
-        if not self.is_ending:
-            self._write(status, content_type, body)
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, is_read = request.path, request.method in ("GET", "HEAD")
+        if is_read and path == "/metrics":
+            headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+            return web.Response(body=await self._metrics(), headers=headers)
+        if not self.is_open:
+            if is_read and path == "/v1/models":
+                return web.json_response({"object": "list", "data": []})
+            return error_response(503, "the deployment is starting or stopping")
+        if request.method != "POST" or path not in _GENERATING:
+            return await self._forward(request)
+        if request.content_type != "application/json":
+            return error_response(415, "send the body as Content-Type: application/json")
+        body = await self._read_body(request)
+        if isinstance(body, web.Response):
+            body.force_close()
+            return body
+        if reason := self.hold_off.refusal(time.monotonic(), len(body)):
+            return error_response(429, reason)
+        fields = read_json(body)
+        is_ours = fields.get("model") == self._model
+        return await self._forward(
+            request, await rewrite(path, fields, self._prompts), len(body), is_ours
+        )
 
-    def _write(self, status: int, content_type: str, body: bytes) -> None:
-        if not self.transport.is_closing():
-            retry = "retry-after: 1\r\n" if status == HTTPStatus.TOO_MANY_REQUESTS else ""
-            self.transport.write(response(status, content_type, body, f"{retry}connection: close"))
-        self.hang_up()
+    async def _read_body(self, request: web.BaseRequest) -> bytes | web.Response:
+        """The body, decompressed, or else the refusal."""
+        body, limit = bytearray(), self._max_body_bytes
+        if (request.content_length or 0) <= limit:
+            expects = request.headers.get("Expect", "").lower() == "100-continue"
+            if expects and request.version == HttpVersion11 and request.transport:
+                request.transport.write(CONTINUE)
+            try:
+                async with asyncio.timeout(None if request.content.is_eof() else IDLE_S):
+                    while len(body) <= limit and (data := await request.content.readany()):
+                        body += data
+            except TimeoutError:
+                return error_response(408, f"the body did not arrive within {IDLE_S:g} s")
+            except (web.RequestPayloadError, HttpProcessingError):
+                return error_response(400, "the body's chunks or compression are damaged")
+            if len(body) <= limit:
+                return bytes(body)
+        return error_response(413, f"the request is over the limit of {limit:,} bytes")
 
-    def hang_up(self) -> None:
-        """End the connection in such a way that the client can read what was written to it.
+    async def _forward(
+        self, request: web.BaseRequest, body: bytes = b"", num_bytes: int = 0, is_ours: bool = False
+    ) -> web.StreamResponse:
+        """`num_bytes` is the size of the client's own body. `is_ours`: it named our model."""
+        connection, asked_at = cast(ClientConnection, request.protocol), time.monotonic()
+        upstream = None
+        try:
+            upstream = await self._upstreams.take()
+            await upstream.send(_head(request, len(body)) + body, connection.abort)
+            if upstream.status == 200:
+                response = await self._relay(request, upstream)
+                if body:
+                    self.hold_off.end(time.monotonic())
+                return response
+            answer = await upstream.read_all()
+        except OSError:
+            if connection.is_streaming:  # a cut answer must not look like one that ended
+                connection.abort()
+            return error_response(503, "the frontend is not answering")
+        finally:
+            if upstream:
+                self._upstreams.give_back(upstream)
+        message = _message_in(answer)
+        if message.startswith(Overloaded.PREFIX):
+            self.hold_off.begin(time.monotonic(), asked_at, num_bytes, message)
+            return error_response(429, message)
+        # With no router in discovery, Dynamo turns the route off or forgets the model.
+        if upstream.status == 503 or (upstream.status == 404 and body and (is_ours or not answer)):
+            return error_response(503, "no router or worker can serve now; the logs say why")
+        return web.Response(status=upstream.status, body=answer, headers=upstream.headers)
 
-        Closing resets a client that is still sending, and some take even a half-close for a failed
-        upload. So the rest of its request is read and thrown away.
-        """
-        self.is_ending, self.num_unanswered = True, 0
-        if self._upstream:
-            self._upstream.abort()
-        if self.transport.is_closing():
-            return
-        if not self._is_sending:
-            self.transport.write_eof()
-        self._was_heard = True
-        self._close_once_quiet(time.monotonic() + _MAX_LINGER_S)
+    async def _relay(self, request: web.BaseRequest, upstream: Upstream) -> web.StreamResponse:
+        if not upstream.headers.get("content-type", "").startswith("text/event-stream"):
+            return web.Response(body=await upstream.read_all(), headers=upstream.headers)
+        response = web.StreamResponse(headers=upstream.headers)
+        cast(ClientConnection, request.protocol).is_streaming = True
+        await response.prepare(request)
+        while True:
+            data = await upstream.read()
+            if upstream.is_complete:
+                await response.write_eof(data)
+                return response
+            await response.write(data)
 
-    def _close_once_quiet(self, at_latest: float) -> None:
-        if self._was_heard and time.monotonic() < at_latest:
-            self._was_heard = False
-            asyncio.get_running_loop().call_later(_QUIET_S, self._close_once_quiet, at_latest)
-        else:
-            self.transport.close()
+
+def _head(request: web.BaseRequest, num_bytes: int) -> bytes:
+    """aiohttp leaves the body out of the answer to HEAD by itself."""
+    method = "GET" if request.method == "HEAD" else request.method
+    target = request.rel_url.raw_path_qs.encode(errors="surrogateescape")
+    lines = [b"%s %s HTTP/1.1\r\nhost: localhost" % (method.encode(), target)]
+    lines += [
+        b": ".join(each) for each in request.raw_headers if each[0].lower() in _FORWARDED_HEADERS
+    ]
+    lines.append(b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % num_bytes)
+    return b"\r\n".join(lines)
+
+
+def _message_in(answer: bytes) -> str:
+    with contextlib.suppress(msgspec.MsgspecError):
+        return str(msgspec.json.decode(answer, type=dict).get("message"))
+    return ""

@@ -1,4 +1,4 @@
-"""Repeat the router's last 429 for a moment, so that an overload is not paid for twice. Pure.
+"""After a 429, refuse similar requests for 50 ms without tokenizing them. Pure.
 
 A refusal by the router costs tokenizing and a round trip, on cores that admitted requests need.
 """

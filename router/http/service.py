@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import os
 import socket
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from router.http.gate import Gate
-from router.http.options import body_limit_mb
+from router.http.prompt_format import PromptFormat
+from router.http.request_body import max_body_bytes
 from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput, Unavailable
@@ -30,8 +32,9 @@ class Frontend:
         self._listener = _listener(deployment, loopback_port)
         self._reserved = reserve_port()
         self._port: int = self._reserved.getsockname()[1]
-        limit = body_limit_mb(deployment.max_seq_len) * 2**20
-        self._gate = Gate(self._port, limit, self._metrics)
+        prompts = PromptFormat(Path(deployment.checkpoint))
+        limit = max_body_bytes(deployment.max_seq_len)
+        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics)
         self._server: asyncio.Server | None = None
         self._workers: list[EndpointClient] = []
         self._routers: list[EndpointClient] = []
@@ -44,13 +47,13 @@ class Frontend:
         self._gate.is_open = False
         if self._server:
             self._server.close()
-        while self._gate.num_busy:
+        while self._gate.is_busy:
             await asyncio.sleep(0.05)
 
     def report(self, poll: Poll) -> Report:
         gate = self._gate
         return Report(
-            ready=gate.is_open, in_flight=gate.num_busy, held_off=gate.hold_off.num_refused
+            ready=gate.is_open, in_flight=gate.num_requests, held_off=gate.hold_off.num_refused
         )
 
     async def _open(self, runtime: Runtime) -> None:

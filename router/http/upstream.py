@@ -1,87 +1,120 @@
-"""The gate's connection to Dynamo's HTTP server, which carries answers back to one client."""
+"""Connections to Dynamo's HTTP server on loopback. Each carries one request at a time."""
 
 import asyncio
 import contextlib
-import os
 import socket
-from typing import Protocol
+from collections.abc import Callable
+from typing import cast
 
 import httptools
 
-from router.http.responses import overload_message, overload_response
-
 MAX_UNSENT_BYTES = 4 * 2**20
-# The server can give these without reading the body. It then closes, and does not say so.
-_EARLY_REFUSALS = (b"HTTP/1.1 404 ", b"HTTP/1.1 405 ", b"HTTP/1.1 415 ")
-
-
-class Downstream(Protocol):
-    """The client's connection, to which the answers go."""
-
-    transport: asyncio.Transport
-    is_ending: bool
-
-    def note_answer(self, status: int) -> None: ...
-
-    def note_overload(self, message: str) -> None: ...
-
-    def hang_up(self) -> None: ...
+_MAX_IDLE = 256
+_RELAYED_HEADERS = (b"content-type", b"cache-control", b"allow", b"x-request-id")
 
 
 class Upstream(asyncio.Protocol):
-    def __init__(self, client: Downstream) -> None:
-        self._client = client
-        self._parser = httptools.HttpResponseParser(self)
-        self._held = self._held_body = b""  # a 400, until it is whole
-        self._is_in_message = self._is_last_message = False
+    """`status` and `headers` are those of the answer under way."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.is_complete = self.is_closed = False
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._unread = bytearray()
+        self._waiter: asyncio.Future[None] | None = None
+        self._on_overflow: Callable[[], None] | None = None
+
+    async def send(self, request: bytes, on_overflow: Callable[[], None]) -> None:
+        """Returns with the answer's head. `on_overflow` is called if its body is left unread."""
+        self.status, self.headers, self.is_complete = 0, {}, False
+        self._on_overflow = on_overflow
+        self._transport.write(request)
+        while not self.status:
+            await self._wait()
+
+    async def read(self) -> bytes:
+        """What has come of the body. `is_complete` says whether that is the last."""
+        while not (self._unread or self.is_complete):
+            await self._wait()
+        data = bytes(self._unread)
+        self._unread.clear()
+        return data
+
+    async def read_all(self) -> bytes:
+        self._on_overflow = None
+        while not self.is_complete:
+            await self._wait()
+        return await self.read()
+
+    def finish(self) -> bool:
+        """Whether another request may follow. If not, closing cancels this one."""
+        self._on_overflow = None
+        if self.is_complete and not (self._unread or self.is_closed):
+            return True
+        self._transport.abort()
+        return False
+
+    async def _wait(self) -> None:
+        if self.is_closed:
+            raise ConnectionResetError("Dynamo's server closed the connection")
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
         self._socket = transport.get_extra_info("socket")
 
+    def connection_lost(self, error: Exception | None) -> None:
+        self.is_closed, self._parser = True, None  # the parser refers back to us
+        self._wake()
+
     def data_received(self, data: bytes) -> None:
-        if self._client.is_ending or self._client.transport.is_closing():
-            return
-        if not self._is_in_message and data.startswith(_EARLY_REFUSALS):
-            data = data.replace(b"\r\n", b"\r\nconnection: close\r\n", 1)
-            self._is_last_message = True
-        is_held = self._held or (not self._is_in_message and data.startswith(b"HTTP/1.1 400 "))
-        if is_held:
-            self._held += data
-        with contextlib.suppress(httptools.HttpParserError):  # only the count of answers suffers
-            self._parser.feed_data(data)
-        if is_held:
-            if self._is_in_message:
-                return
-            data = self._held
-            if message := overload_message(self._held_body):
-                self._client.note_overload(message)
-                data = overload_response(message)
-            self._held = self._held_body = b""
-        transport = self._client.transport
-        transport.write(data)
-        if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-            transport.abort()
-        elif self._is_last_message and not self._is_in_message:
-            self._client.hang_up()
-        else:  # Dynamo's server holds a small write back until its last one has been acknowledged
+        assert self._parser
+        self._parser.feed_data(data)
+        self._wake()
+        if len(self._unread) > MAX_UNSENT_BYTES and self._on_overflow:
+            self._on_overflow()
+        elif not self.is_complete:
+            # Dynamo's server holds a small write back until its last has been acknowledged.
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
-    def on_message_begin(self) -> None:
-        self._is_in_message = True
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in _RELAYED_HEADERS:
+            self.headers[name.decode().lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        self.status = self._parser.get_status_code()
 
     def on_body(self, data: bytes) -> None:
-        if self._held:
-            self._held_body += data
+        self._unread += data
 
     def on_message_complete(self) -> None:
-        self._is_in_message = False
-        if (status := self._parser.get_status_code()) >= 200:
-            self._client.note_answer(status)
+        assert self._parser
+        self.is_complete = True
+        if not self._parser.should_keep_alive():
+            self.is_closed = True
 
-    def connection_lost(self, error: Exception | None) -> None:
-        if error:  # a write that fails ends the reading too, with an early refusal still unread
-            with contextlib.suppress(OSError):
-                self.data_received(os.read(self._socket.fileno(), 2**16))
-        if not self._client.is_ending:
-            self._client.hang_up()
+
+class UpstreamPool:
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._idle: list[Upstream] = []
+
+    async def take(self) -> Upstream:
+        while self._idle:
+            if not (upstream := self._idle.pop()).is_closed:
+                return upstream
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(Upstream, "127.0.0.1", self._port))[1]
+
+    def give_back(self, upstream: Upstream) -> None:
+        upstream.is_closed |= len(self._idle) >= _MAX_IDLE
+        if upstream.finish():
+            self._idle.append(upstream)

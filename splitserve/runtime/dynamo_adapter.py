@@ -150,6 +150,7 @@ class Endpoint:
             except RuntimeError:  # the caller has gone
                 task.cancel()
 
+        request["request_id"] = context.id()
         task = asyncio.create_task(self._handler(request, send))
         stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: task.cancel())

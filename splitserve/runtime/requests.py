@@ -34,6 +34,7 @@ _PUBLIC_NAMES = {
 class StopConditions(msgspec.Struct, frozen=True):
     max_tokens: int | None = None
     min_tokens: int | None = None
+    max_thinking_tokens: int | None = None
     ignore_eos: bool | None = None
     stop_token_ids: list[int] | None = None
     stop_token_ids_hidden: list[int] | None = None
@@ -76,6 +77,7 @@ class Request(msgspec.Struct, frozen=True):
         given = self.sampling_options | ((self.extra_args or {}).get("sampling_options") or {})
         given |= {name: self.output_options.get(name) for name in ("logprobs", "prompt_logprobs")}
         given |= {"prompt_embeds": self.prompt_embeds, "images and audio": self.multi_modal_data}
+        given["thinking_token_budget"] = self.stop_conditions.max_thinking_tokens
         if not self.stop_conditions.ignore_eos:
             given["min_tokens"] = self.stop_conditions.min_tokens or None
         for name, value in given.items():

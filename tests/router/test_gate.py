@@ -2,6 +2,11 @@
 
 import asyncio
 import contextlib
+import gzip
+import itertools
+import json
+import random
+import re
 import socket
 import time
 
@@ -12,21 +17,31 @@ from aiohttp import web
 
 from router.http.gate import Gate
 from router.http.hold_off import HOLD_OFF_S, HoldOff
+from router.http.prompt_format import PromptFormat
 from router.http.upstream import MAX_UNSENT_BYTES
 from splitserve.errors import Overloaded
 from splitserve.runtime.ports import listen
 from tests.serving.cluster import until
 
+LIMIT = 2**20 + 5
+HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
+EVENTS = {"content-type": "text/event-stream"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def checkpoint(tiny_model):
+    gated.prompts = PromptFormat(tiny_model)
+
 
 @contextlib.asynccontextmanager
 async def gated(handler):
-    app = web.Application()
+    app = web.Application(client_max_size=2 * LIMIT)
     app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
     await runner.setup()
     inner, outer = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
     await web.SockSite(runner, inner).start()
-    gate = Gate(inner.getsockname()[1], 2**20, metrics=None)
+    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None)
     gate.is_open = True
     server = await gate.listen(outer)
     try:
@@ -37,7 +52,16 @@ async def gated(handler):
 
 
 async def echo(request):
-    return web.Response(body=await request.read())
+    return web.Response(body=await request.read() or b"nothing")
+
+
+def post(address, body=b"{}", **headers):
+    url, headers["content-type"] = f"http://127.0.0.1:{address[1]}", "application/json"
+    return aiohttp.request("POST", f"{url}/v1/completions", data=body, headers=headers)
+
+
+def raw(body, more=b""):
+    return HEAD + more + b"content-length: %d\r\n\r\n%s" % (len(body), body)
 
 
 async def test_a_reader_that_stops_is_cut_off_and_delays_nobody():
@@ -47,7 +71,7 @@ async def test_a_reader_that_stops_is_cut_off_and_delays_nobody():
         nonlocal sent
         if request.method == "POST":
             return await echo(request)
-        response = web.StreamResponse()
+        response = web.StreamResponse(headers=EVENTS)
         await response.prepare(request)
         try:
             while sent < 100 * MAX_UNSENT_BYTES:
@@ -59,46 +83,151 @@ async def test_a_reader_that_stops_is_cut_off_and_delays_nobody():
     async with gated(flood) as (_, address):
         with socket.create_connection(address) as idle:
             idle.sendall(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
-            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"hi") as got:
-                assert await got.read() == b"hi"
+            async with post(address) as got:
+                assert await got.read() == b"{}"
             await cut.wait()
     assert MAX_UNSENT_BYTES < sent < 10 * MAX_UNSENT_BYTES
 
 
-async def test_a_refused_request_never_reaches_the_server_whole():
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_split_pipelined_and_half_closed_requests_are_answered_in_order(run):
+    """Seeded. A client that hangs up at any byte leaves nothing behind."""
     seen = []
 
-    async def note(request):
-        seen.append(await request.read())
-        return web.Response()
+    async def late_echo(request):
+        seen.append(body := await request.read())
+        await asyncio.sleep(0.001 * (len(body) % 7))
+        return await echo(request)
 
-    async with gated(note) as (gate, address):
+    def draw(rng, number):
+        body = b'{"user":"%s"}' % (b"%d" % number * rng.randint(1, 7))
+        chunked = b"transfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+        return rng.choice(
+            [
+                (raw(body), b"200", body),
+                (HEAD + chunked, b"200", body),
+                (raw(gzip.compress(body), b"content-encoding: gzip\r\n"), b"200", body),
+                (raw(b'{"suffix":"x"}'), b"400", b'"code":400}'),
+                (b"HEAD /v1/models HTTP/1.1\r\nhost: x\r\n\r\n", b"200", b"\r\n\r\n"),
+            ]
+        )
+
+    async def client(address, seed):
+        rng = random.Random(seed)
+        drawn = [draw(rng, number) for number in range(rng.randint(1, 5))]
+        data = b"".join(each[0] for each in drawn)
+        cuts = sorted(rng.sample(range(len(data)), 6))
         reader, writer = await asyncio.open_connection(*address)
-        for body in (b'{"prompt": "logit_bias"}', b'{"logit_bias": {"1": 2}}'):
-            request = b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (
-                len(body),
-                body,
-            )
-            for byte in request:
-                writer.write(bytes([byte]))
-                await asyncio.sleep(0)
-            status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-            assert status == (b"200" if b"prompt" in body else b"400")
-        assert seen == [b'{"prompt": "logit_bias"}'] and gate.num_busy == 0
+        hangs_up = seed % 3 == 0
+        for start, end in itertools.pairwise([0, *cuts] + [len(data)] * (not hangs_up)):
+            writer.write(data[start:end])
+            await asyncio.sleep(0)
+        if not hangs_up:
+            writer.write_eof()
+            answers = re.split(rb"HTTP/1\.1 ", await reader.read())[1:]
+            answers = [each for each in answers if not each.startswith(b"100")]
+            for answer, (_, status, ending) in zip(answers, drawn, strict=True):
+                assert answer.startswith(status) and answer.endswith(ending), seed
         writer.close()
+
+    async def check():
+        async with gated(late_echo) as (gate, address):
+            await asyncio.gather(*(client(address, seed) for seed in range(90)))
+            await until(lambda: not gate.is_busy, 10)
+        assert not [body for body in seen if b"suffix" in body]
+
+    run(check())
+
+
+async def test_a_hang_up_before_the_answer_cancels_the_request():
+    asked, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def silent(request):
+        asked.set()
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.set()
+
+    async with gated(silent) as (_, address):
+        with socket.create_connection(address) as client:
+            client.sendall(raw(b"{}"))
+            await asked.wait()
+        await asyncio.wait_for(cancelled.wait(), 10)
+
+
+async def test_a_cut_stream_does_not_look_whole():
+    async def cut(request):
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        await response.write(b"data: 1\n\n")
+        request.transport.close()
+        return response
+
+    async with gated(cut) as (_, address):
+        with pytest.raises(aiohttp.ClientError):
+            async with post(address) as got:
+                await got.read()
 
 
 async def test_an_offer_of_http2_is_ignored():
     async with gated(echo) as (_, address):
         reader, writer = await asyncio.open_connection(*address)
-        head = (
-            b"POST / HTTP/1.1\r\nhost: x\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
-        )
         for body in (b"{}", b'{"suffix": "x"}'):
-            writer.write(head + b"content-length: %d\r\n\r\n%s" % (len(body), body))
+            writer.write(raw(body, b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"))
             answer = await reader.readuntil(b"}")
             assert answer.startswith(b"HTTP/1.1 200" if body == b"{}" else b"HTTP/1.1 400")
         assert b"suffix" in answer
+        writer.close()
+
+
+async def test_a_client_that_waits_to_be_asked_for_its_body_is():
+    async with gated(echo) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(raw(b"{}", b"expect: 100-continue\r\n")[:-2])
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 100")
+        writer.write(b"{}")
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
+        writer.close()
+
+
+@pytest.mark.parametrize("sent", [b"", HEAD, raw(b"{}")[:-1], raw(b"{}")])
+async def test_a_silent_connection_is_closed(monkeypatch, sent):
+    monkeypatch.setattr("router.http.gate.IDLE_S", 0.05)
+    monkeypatch.setattr("router.http.gate._LINGER_S", 0.05)
+    async with gated(echo) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(sent)
+        await asyncio.wait_for(reader.read(), 10)
+        assert reader.at_eof()
+        writer.close()
+
+
+@pytest.mark.parametrize("is_gzipped", [False, True])
+@pytest.mark.parametrize(("size", "status"), [(LIMIT, 200), (LIMIT + 1, 413)])
+async def test_the_body_limit_is_exact_and_counts_what_is_unpacked(size, status, is_gzipped):
+    body = b"{}".ljust(size)
+    async with gated(echo) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        encoding = b"content-encoding: gzip\r\n" * is_gzipped
+        writer.write(raw(gzip.compress(body) if is_gzipped else body, encoding))
+        assert int((await reader.readuntil(b"}")).split()[1]) == status
+        writer.close()
+
+
+async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("router.http.gate._LINGER_S", 0.5)
+    async with gated(echo) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        began = time.monotonic()
+        writer.write(HEAD + b"content-length: %d\r\n\r\n" % 2**40)
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 413")
+        with contextlib.suppress(ConnectionError):
+            while not reader.at_eof():
+                writer.write(b"x")
+                await writer.drain()
+                await asyncio.sleep(0.01)
+        assert time.monotonic() - began >= 0.5
         writer.close()
 
 
@@ -107,8 +236,20 @@ async def test_a_closed_gate_lists_no_model():
         gate.is_open = False
         async with aiohttp.request("GET", f"http://127.0.0.1:{address[1]}/v1/models") as got:
             assert (await got.json())["data"] == []
-        async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}/v1/completions") as got:
-            assert got.status == 503
+        async with post(address) as got:
+            assert (got.status, got.headers["retry-after"]) == (503, "1")
+
+
+@pytest.mark.parametrize(
+    ("model", "answer", "status"),
+    [("m", b"", 503), ("m", b'{"message":"Model not found"}', 503), ("other", b"{}", 404)],
+)
+async def test_a_missing_router_is_a_503_and_another_model_a_404(model, answer, status):
+    async def not_found(request):
+        return web.Response(status=404, body=answer)
+
+    async with gated(not_found) as (_, address), post(address, json.dumps({"model": model})) as got:
+        assert (got.status, "retry-after" in got.headers) == (status, status == 503)
 
 
 def test_a_hold_off_ends_and_spares_smaller_requests():
@@ -132,7 +273,7 @@ async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
 
     async with gated(refuse) as (_, address):
         for _ in range(3):
-            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"{}") as got:
+            async with post(address) as got:
                 assert (got.status, got.headers["retry-after"]) == (429, "1")
                 assert (await got.json())["message"] == message
     assert seen == [b"{}"]
@@ -151,90 +292,13 @@ async def test_a_429_that_an_answer_has_overtaken_is_not_repeated(monkeypatch):
 
     async with gated(refuse_the_first_late) as (_, address):
 
-        async def post():
-            async with aiohttp.request("POST", f"http://127.0.0.1:{address[1]}", data=b"{}") as got:
+        async def status():
+            async with post(address) as got:
                 return got.status
 
-        late = asyncio.create_task(post())
+        late = asyncio.create_task(status())
         await asked.wait()
-        assert await post() == 200
+        assert await status() == 200
         overtaken.set()
         assert await late == 429
-        assert await post() == 200
-
-
-async def test_a_client_refused_before_the_server_was_reached_can_finish_sending(monkeypatch):
-    loop, reachable = asyncio.get_running_loop(), asyncio.Event()
-    connect = loop.create_connection
-
-    async def connect_late(*arguments):
-        await reachable.wait()
-        return await connect(*arguments)
-
-    async with gated(echo) as (gate, address):
-        reader, writer = await asyncio.open_connection(*address)
-        monkeypatch.setattr(loop, "create_connection", connect_late)
-        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n")
-        await until(lambda: gate.background)
-        writer.write(b"%x\r\n%s" % (2**22, bytes(2**21)))
-        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 413")
-        reachable.set()
-        await until(lambda: not gate.background)
-        assert [each.transport.is_closing() for each in gate.connections] == [False]
-        writer.close()
-
-
-@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
-def test_an_early_refusal_survives_a_write_to_the_server_that_has_gone(run):
-    async def check():
-        with listen("127.0.0.1", 0) as inner, listen("127.0.0.1", 0) as outer:
-            gate = Gate(inner.getsockname()[1], 2**20, metrics=None)
-            gate.is_open = True
-            server = await gate.listen(outer.dup())
-            reader, writer = await asyncio.open_connection(*outer.getsockname())
-            writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n")
-            await until(lambda: gate.connections and gate.num_busy and not gate.background)
-            (client,) = gate.connections
-            with inner.accept()[0] as unread:  # closing it so resets the connection
-                unread.sendall(b"HTTP/1.1 415 Unsupported\r\ncontent-length: 0\r\n\r\n")
-            client.data_received(b"12345")  # before the loop can read the answer
-            head = await reader.readuntil(b"\r\n\r\n")
-            assert head.startswith(b"HTTP/1.1 415") and b"connection: close" in head
-            assert not client.transport.is_closing() and gate.num_busy == 0
-            writer.close()
-            await until(lambda: not gate.connections)
-            server.close()
-
-    run(check())
-
-
-async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr("router.http.gate._QUIET_S", 0.05)
-    monkeypatch.setattr("router.http.gate._MAX_LINGER_S", 0.5)
-    async with gated(echo) as (gate, address):
-        reader, writer = await asyncio.open_connection(*address)
-        began = time.monotonic()
-        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % 2**40)
-        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 413")
-        (client,) = gate.connections
-        while not client.transport.is_closing():
-            client.data_received(b"x")
-            await asyncio.sleep(0)
-        assert time.monotonic() - began >= 0.5
-        writer.close()
-
-
-async def test_a_request_that_the_server_refused_early_is_not_answered_twice(monkeypatch):
-    monkeypatch.setattr("router.http.gate._QUIET_S", 0.05)
-
-    async def refuse(request):
-        return web.Response(status=415, text="no")
-
-    async with gated(refuse) as (gate, address):
-        reader, writer = await asyncio.open_connection(*address)
-        writer.write(b"POST / HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n")
-        assert (await reader.readuntil(b"\r\n\r\nno")).startswith(b"HTTP/1.1 415")
-        for client in list(gate.connections):
-            client.data_received(b"%x\r\n%s" % (2**22, bytes(2**21)))
-        assert await reader.read() == b""
-        writer.close()
+        assert await status() == 200

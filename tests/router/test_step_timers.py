@@ -13,8 +13,7 @@ from router.workers.handle import WorkerHandle
 from router.workers.load import Load
 from router.workers.pool_speed import PoolSpeed
 from router.workers.transfer_watch import TransferWatch
-from splitserve.engine.blocks import BlockAllocator
-from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.ranks import WorkerScheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.policy.step_costs import StepCosts
 from tests.deploy.deployments import deployment_of
@@ -34,15 +33,15 @@ NO_CLIENT = SimpleNamespace(call=lambda *_: SimpleNamespace(stop=lambda: None))
 
 
 def group_of(layout, **engine):
-    return msgspec.structs.replace(deployment_of(layout, engine=engine).groups[0], costs=COSTS)
+    costs = msgspec.structs.replace(COSTS, num_drafts=engine.get("num_drafts", 0))
+    return msgspec.structs.replace(deployment_of(layout, engine=engine).groups[0], costs=costs)
 
 
 async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
     """The estimates of the last 20 of 40 seconds, under Poisson arrivals of varied lengths."""
     clock, rng, settings = SimpleNamespace(now_s=0.0), random.Random(0), group.engine
     monkeypatch.setattr(call_module, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    allocator = BlockAllocator(settings.num_blocks, settings.block_size)
-    scheduler = Scheduler(allocator, settings.max_batch_size, settings.max_num_tokens)
+    scheduler, sent = WorkerScheduler(group), {}
     worker, speed, calls, estimates = WorkerHandle(1, NO_CLIENT), PoolSpeed(group, 1), {}, []
     arrivals = deque([0.0])
     while arrivals[-1] < 100:
@@ -58,18 +57,22 @@ async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
         clock.now_s = end_s
 
     while clock.now_s < 40:
-        if not scheduler.num_sequences:
+        if not calls:
             await arrive_until(arrivals[0])
         step = scheduler.schedule()
-        await arrive_until(clock.now_s + slowdown * COSTS.step_ms(step.work()) / 1000)
-        for sequence in scheduler.record(step, [1] * len(step.chunks)):
+        await arrive_until(clock.now_s + slowdown * group.costs.step_ms(step.work()) / 1000)
+        advanced = scheduler.record(step, [1] * len(step.chunks))
+        for _ in range(step.gain - 1):
+            draft = step.next_draft()
+            scheduler.record(draft, [1] * len(draft.chunks))
+        for sequence in advanced:
             count, is_last = sequence.num_generated, bool(sequence.finish_reason)
-            unsent = (count - 1) % settings.stream_interval
+            fresh = count - sent.get(sequence, 0)
             if answer == 1:
                 calls[sequence].note_prefilled()
-            elif is_last or not unsent:
-                fresh = 1 if count == 1 else unsent or settings.stream_interval
+            elif is_last or count == 1 or fresh >= settings.stream_interval:
                 calls[sequence].note_tokens(fresh, is_last=is_last)
+                sent[sequence] = count
             if is_last:
                 await calls.pop(sequence).__aexit__(None, None, None)
         if clock.now_s > 20:
@@ -101,6 +104,14 @@ async def test_a_busy_workers_slowdown_is_learnt(
 async def test_a_prefill_worker_with_time_to_spare_is_not_taken_for_slow(monkeypatch, qps):
     estimates = await learn(monkeypatch, group_of("1P+1D"), qps, 220, 1, 1)
     assert estimates == pytest.approx([1] * len(estimates), rel=0.02)
+
+
+@pytest.mark.parametrize("slowdown", [1, 1.5])
+@pytest.mark.parametrize("layout", ["1A", "1Adep4"])
+async def test_several_tokens_in_a_step_are_not_taken_for_speed(monkeypatch, layout, slowdown):
+    group = group_of(layout, stream_interval=1, num_drafts=3, acceptance=0.7)
+    estimates = await learn(monkeypatch, group, 6 / slowdown, 220, 100, slowdown)
+    assert estimates == pytest.approx([slowdown] * len(estimates), rel=0.03 * slowdown**2)
 
 
 def test_one_stall_barely_moves_the_estimate_and_a_lasting_one_is_followed():

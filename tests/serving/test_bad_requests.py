@@ -26,6 +26,8 @@ UNSUPPORTED = [
     ({"logit_bias": {"5": 10}}, "logit_bias"),
     ({"suffix": "end"}, "suffix"),
     ({"stop": ["x"], "ignore_eos": True}, "ignore_eos"),
+    ({"nvext": {"max_thinking_tokens": 3}}, "max_thinking_tokens"),
+    ({"prompt": [5, 999999]}, "999999, outside the vocabulary"),
     ({"mirostat": 2}, "mirostat"),
 ]
 OUT_OF_RANGE = [
@@ -52,7 +54,7 @@ OUT_OF_RANGE = [
 @pytest.mark.parametrize(("options", "named"), UNSUPPORTED)
 async def test_an_unsupported_option_is_a_400_that_names_it(split, options, named):
     with pytest.raises(Refused, match=named) as refusal:
-        await split.complete(prompt_of(5), 4, **options)
+        await split.complete(**{"prompt": prompt_of(5), "max_tokens": 4} | options)
     assert refusal.value.status == 400
 
 
@@ -86,7 +88,7 @@ async def test_bad_requests_get_a_4xx_disturb_no_stream_and_leave_no_prompt_in_l
                 assert 400 <= answer.status < 500, (body[:80], await answer.text())
         reader, writer = await asyncio.open_connection(*split.url[7:].split(":"))
         writer.write(b"\x16\x03\x01 not HTTP\r\n\r\n")
-        assert (await reader.read()).startswith(b"HTTP/1.1 400")
+        assert (await reader.read()).split()[1] == b"400"
         writer.close()
     await same(await task, prompt_of(9), 200)
     await split.complete(SECRET, 4)
@@ -136,3 +138,39 @@ async def test_no_socket_listens_beyond_loopback(split):
     open_to_callers = [each.laddr for each in sockets if not each.raddr]
     assert len(open_to_callers) >= len(pids)
     assert {address.ip for address in open_to_callers} <= {"127.0.0.1", "::1"}
+
+
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+USER = {"role": "user", "content": "hi"}
+
+
+@pytest.mark.parametrize(
+    ("route", "sent", "alike"),
+    [
+        (
+            "chat/completions",
+            {"messages": [USER, {"role": "assistant", "content": None, "tool_calls": [CALL]}]},
+            {"messages": [USER, {"role": "assistant", "content": "", "tool_calls": [CALL]}]},
+        ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "developer", "content": [{"type": "text", "text": "a"}]}, USER]},
+            {"messages": [{"role": "system", "content": "a"}, USER]},
+        ),
+        ("chat/completions", {"messages": [USER], "stop": [], "echo": None}, {"messages": [USER]}),
+        ("completions", {"prompt": "hi", "stop": [], "safety_identifier": "s"}, {"prompt": "hi"}),
+        (
+            "completions",
+            {"prompt": "hi", "max_completion_tokens": 5},
+            {"prompt": "hi", "max_tokens": 5},
+        ),
+    ],
+)
+async def test_openais_other_spellings_get_the_same_answer(split, route, sent, alike):
+    answers = []
+    for fields in (sent, alike):
+        body = {"model": split.spec.model, "max_tokens": 3, "temperature": 0} | fields
+        async with aiohttp.request("POST", f"{split.url}/v1/{route}", json=body) as answer:
+            assert answer.status == 200, await answer.text()
+            answers.append([(await answer.json())[key] for key in ("choices", "usage")])
+    assert answers[0] == answers[1]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import signal
 import socket
@@ -44,7 +45,7 @@ def state_dir_in(folder):
 
 
 def ready(server):
-    return json.loads(b"".join(iter(server.stdout.readline, b"}\n")) + b"}")
+    return json.loads(b"".join(itertools.takewhile(b"}\n".__ne__, server.stdout)) + b"}")
 
 
 def assert_gone(processes):

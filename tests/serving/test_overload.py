@@ -48,6 +48,8 @@ async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
                 assert not shedding.done()
         assert await shedding == 15 and served.status().router.refusals["queue_full"]
         await served.clean()
+        batch = [prompt_of(8, seed) for seed in range(20)]  # an idle deployment takes them all
+        assert len((await served.complete(batch, 40, nvext={})).finish_reasons) == 20
 
 
 async def test_nine_tenths_of_the_planned_rate_is_not_refused():

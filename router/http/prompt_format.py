@@ -1,0 +1,67 @@
+"""What the checkpoint says about prompts: its vocabulary, special tokens and chat template."""
+
+import asyncio
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Encoding, Tokenizer
+
+from splitserve.config.model_config import UnsupportedModel, read_model_config
+from splitserve.errors import BadInput
+
+
+class PromptFormat:
+    def __init__(self, folder: Path) -> None:
+        self._template = _chat_template(folder)
+        self._tokenizer: Tokenizer | None = None  # kept only if it adds special tokens to text
+        self._vocab_size: int | None = None
+        if (folder / "tokenizer.json").is_file():
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            self._tokenizer = tokenizer if tokenizer.encode("").ids else None
+        with contextlib.suppress(UnsupportedModel):  # NVIDIA's engines serve more than we can read
+            self._vocab_size = read_model_config(folder).vocab_size
+
+    def template_mentions(self, word: str) -> bool:
+        """Some models have no template, and Dynamo formats them itself. Then any word passes."""
+        return not self._template or word in self._template
+
+    def check_token_ids(self, prompt: Any) -> None:
+        """Dynamo refuses an id outside the vocabulary too, but gives no cause."""
+        if not (self._vocab_size and prompt and isinstance(prompt, list)):
+            return
+        for ids in prompt if isinstance(prompt[0], list) else [prompt]:
+            with contextlib.suppress(TypeError, ValueError):  # text, or for Dynamo to refuse
+                for token_id in (min(ids), max(ids)):
+                    if not 0 <= token_id < self._vocab_size:
+                        raise BadInput(
+                            f"the prompt has the token id {token_id}, outside the vocabulary "
+                            f"of {self._vocab_size}"
+                        )
+
+    async def with_special_tokens(self, prompt: Any) -> Any:
+        """Text as token ids, if the tokenizer puts a BOS before it. Dynamo would leave that out."""
+        texts = prompt if isinstance(prompt, list) else [prompt]
+        if not (self._tokenizer and texts and all(isinstance(text, str) for text in texts)):
+            return prompt
+        encodings = await asyncio.to_thread(self._tokenizer.encode_batch_fast, texts)
+        batch = [_with_one_bos(each) for each in encodings]
+        return batch if isinstance(prompt, list) else batch[0]
+
+
+def _with_one_bos(encoding: Encoding) -> list[int]:
+    """Text that is already in the chat format begins with a BOS of its own."""
+    ids: list[int] = encoding.ids
+    has_two = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
+    return ids[1:] if has_two else ids
+
+
+def _chat_template(folder: Path) -> str:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
+    if (path := folder / "tokenizer_config.json").is_file():
+        return str(json.loads(path.read_bytes()).get("chat_template") or "")
+    return ""
