@@ -11,6 +11,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "vllm":
             item.add_marker(pytest.mark.timeout(1200))
+    # These go last, because they leave the shared deployment in another layout.
+    items.sort(key=lambda item: item.path.match("vllm/test_failures.py"))
 
 
 @pytest.fixture(autouse=True)

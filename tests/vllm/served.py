@@ -147,6 +147,8 @@ def serving(python, model, layout, state_dir):
     flags = ["--backend", "vllm", "--worker-python", python, "--engine", "dtype=float32"]
     flags += ["--model", model, "--served-model-name", MODEL, "--layout", layout, "--oversubscribe"]
     flags += ["--max-seq-len", str(MAX_SEQ_LEN), "--kv-blocks", "128", "--port", "0"]
+    # The same settings in every layout, so that a resplit replaces only the workers that it must.
+    flags += ["--max-batch-size", "16", "--max-num-tokens", "256"]
     command = [SPLITSERVE, "serve", *flags, "--state-dir", state_dir, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
