@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.reference import REFERENCE, planned
-from benchmarks.table import Row, record
+from benchmarks.table import Row, record, skip
 from harness.models import bounds_of
 from harness.plan.search.runs import Runs
 from harness.plan.simulator.run import Queries, simulate
@@ -22,13 +22,25 @@ from harness.workload.load import load_workload
 from tests.harness.plan.simulator.real_cluster import RealCluster
 
 _PEER_QUERIES = 1000
-PLANS = (
-    ("llama2-70b", "rtx-pro-6000", 8, "server"),
-    ("llama2-70b", "rtx-pro-6000", 8, "interactive"),
-    ("llama2-70b", "rtx-pro-6000", 8, "offline"),
-    ("llama3.1-8b", "b200", 8, "server"),
-    ("llama2-70b", "gb200", 72, "server"),
-    ("llama2-70b", "gb200", 72, "interactive"),
+_REFERENCE = "--model llama2-70b --device rtx-pro-6000 --devices 8"
+_SMALL = "--model llama3.1-8b --device h200 --devices 8"
+_DEEPSEEK = "--model DEEPSEEK --workload 820-1024:820-1024"
+_RACK = f"{_DEEPSEEK} --weights nvfp4 --device gb200"
+_OFFERS = "--offer h100:2.5 --offer h200:3 --offer b200:5 --offer gb200:6"
+COMMANDS = (  # with their targets
+    (f"plan {_REFERENCE}", "15 s"),
+    (f"plan {_REFERENCE} --scenario interactive", "15 s"),
+    (f"plan {_REFERENCE} --scenario interactive --out OUT", "15 s"),
+    (f"plan {_REFERENCE} --scenario offline", "15 s"),
+    (f"plan {_REFERENCE} --qps 1000", "15 s"),
+    ("plan --model llama3.1-8b --device b200 --devices 8", "15 s"),
+    (f"plan {_SMALL} --workload 1000:8000", "15 s"),
+    (f"plan {_SMALL} --workload 1:128000", "15 s"),
+    ("plan --model llama2-70b --device gb200 --devices 72", "60 s"),
+    (f"plan {_RACK} --layout 2Pdep4+1Ddep32 --concurrency 2048", "5 s"),
+    (f"plan {_RACK} --devices 72 --tpot-ms 30", "60 s, 2 GB"),
+    (f"plan {_RACK} --devices 72 --concurrency 4096", "60 s, 2 GB"),
+    (f"size {_DEEPSEEK} --tpot-ms 50 --qps 200 {_OFFERS}", "60 s, 2 GB"),
 )
 
 
@@ -51,24 +63,29 @@ def simulator_row(layout):
     )
 
 
-def plan_row(cache, model, device, devices, scenario):
-    state = "warm" if any(cache.iterdir()) else "cold"
-    flags = f"--model {model} --device {device} --devices {devices} --scenario {scenario}"
+def command_row(cache, words, target, state="warm"):
+    paths = {"DEEPSEEK": _deepseek(), "OUT": cache / "out"}
     env = os.environ | {"NUMBA_CACHE_DIR": str(cache), "XDG_CACHE_HOME": str(cache)}
-    command = [Path(sys.executable).with_name("splitserve"), "plan", *flags.split()]
+    program = Path(sys.executable).with_name("splitserve")
+    command = [program, *(paths.get(word, word) for word in words.split())]
     began = time.perf_counter()
     child = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     took_s, child.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
     if child.returncode:
-        raise SystemExit(f"splitserve plan {flags} failed")
+        raise SystemExit(f"splitserve {words} failed")
     return Row(
-        f"Plan, {model} on {devices} x {device}, {scenario.title()}, {state}",
+        f"`{words.replace('DEEPSEEK', 'DeepSeek-R1')}`, {state}",
         f"{took_s:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
         *("", "", ""),
-        "60 s" if devices > 8 else f"{45 if state == 'cold' else 10} s, 1 GB",
+        target,
         "measured",
     )
+
+
+def _deepseek():
+    data = Path(os.environ.get("SPLITSERVE_TEST_DATA", ""))
+    return data / "serving" / "configs" / "DeepSeek-R1-0528"
 
 
 def _seconds(work):
@@ -78,9 +95,12 @@ def _seconds(work):
 
 
 def main():
+    if not _deepseek().is_dir():
+        skip("SPLITSERVE_TEST_DATA does not name the folder that has DeepSeek's config")
     # The plans come first, because a child's peak memory starts from its parent's.
     with tempfile.TemporaryDirectory() as cache:
-        plans = [plan_row(Path(cache), *case) for case in (PLANS[0], *PLANS)]
+        plans = [command_row(Path(cache), COMMANDS[0][0], "45 s, 1 GB", "cold")]
+        plans += [command_row(Path(cache), *case) for case in COMMANDS]
     record("plan_speed", [*map(simulator_row, ("8A", "3P+5D")), *plans])
 
 

@@ -100,8 +100,8 @@ def _offer(spec: Spec, workload: Workload, qps: float, spare: int, progress: Pro
     if best.replicas + spare > MOST_REPLICAS:
         return structs.replace(none, error=f"with spares it needs over {MOST_REPLICAS} replicas")
 
-    fleet = _fleet(search, best, qps, spare)
-    baseline = aggregated and _fleet(search, aggregated, qps, spare)
+    fleet = _fleet(fleets, search.runs, best, qps, spare)
+    baseline = aggregated and _fleet(fleets, search.runs, aggregated, qps, spare)
     one = structs.replace(
         spec, layouts=(fleet.layout,), devices=best.layout.num_devices, replicas=fleet.replicas
     )
@@ -119,15 +119,15 @@ def _cheapest_named(fleets: FleetSearch, layouts: list[Layout]) -> Replicated | 
     return min(found, key=lambda each: (each.num_devices, bool(each.layout.prefill)), default=None)
 
 
-def _fleet(search: LayoutSearch, chosen: Replicated, qps: float, spare: int) -> Fleet:
-    runs, replicas = search.runs, chosen.replicas + spare
+def _fleet(fleets: FleetSearch, runs: Runs, chosen: Replicated, qps: float, spare: int) -> Fleet:
+    replicas = chosen.replicas + spare
     devices = replicas * chosen.layout.num_devices
     price_per_hour = round(devices * (runs.spec.price or 0), 6)
     return Fleet(
         layout=str(chosen.layout),
         replicas=replicas,
         devices=devices,
-        qps=chosen.replicas * search.ranges[chosen.layout].low_qps,
+        qps=chosen.replicas * fleets.low_qps(chosen.layout),
         price_per_hour=price_per_hour,
         cost_per_million_tokens=price_per_hour * 1e6 / (3600 * qps * (runs.shape.decodes + 1)),
     )

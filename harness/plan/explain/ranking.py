@@ -9,7 +9,7 @@ from harness.plan.search.hybrids import as_split
 from harness.results import LayoutResult
 from splitserve.config.layout import parse_layout
 
-_TIE = 1.01  # the rate searches cannot tell closer figures apart
+TIE = 1.01  # the rate searches cannot tell closer figures apart
 
 
 class Upset(NamedTuple):
@@ -49,7 +49,7 @@ def upsets(ranked: Sequence[LayoutResult]) -> list[Upset]:
     found = []
     for where, figure in figures.items():
         leader = max(_distinct(ranked), key=figure, default=None)
-        if leader and figure(leader) > _TIE * figure(ranked[0]):
+        if leader and figure(leader) > TIE * figure(ranked[0]):
             found.append(Upset(where, leader.layout, figure(leader), figure(ranked[0])))
     return found
 
@@ -67,8 +67,8 @@ def _distinct(rows: Sequence[LayoutResult]) -> list[LayoutResult]:
     def ties(hybrid: LayoutResult, split: LayoutResult | None) -> bool:
         return (
             split is not None
-            and hybrid.tokens_per_s <= _TIE * split.tokens_per_s
-            and low_end(hybrid) <= _TIE * low_end(split)
+            and hybrid.tokens_per_s <= TIE * split.tokens_per_s
+            and low_end(hybrid) <= TIE * low_end(split)
         )
 
     return [

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import structs
 
+from harness.plan.explain.ranking import TIE
 from harness.plan.parallel import in_parallel
 from harness.plan.progress import Progress
-from harness.plan.search.candidates import kind_of, layouts_of
+from harness.plan.search.candidates import complexity, kind_of, layouts_of
 from harness.plan.search.kv_pool import DoesNotFit
 from harness.plan.search.layout_search import LayoutSearch
 from harness.plan.search.runs import Runs
@@ -50,12 +51,14 @@ def winner_map(
             f"mapping {_mean_prompt(each):,}-token prompts at TPOT {changed.tpot_ms:g} ms"
         )
         search = LayoutSearch(Runs(changed, each), Sizer(changed, machine, each))
-        layouts = _fitting(search.sizer, named or ())
+        layouts = _fitting(search.sizer, named)
         if not named:
             layouts = layouts_of(changed, num_devices, search.sizer.fitting_shapes)
         search.try_roughly(layouts, also=[one for one in list(headline)[:1] if one in layouts])
         valid = [layout for layout in search.ranked() if search.rates[layout].qps]
-        return _cell(search, {layout: search.score(layout) for layout in valid})
+        tied = [each for each in valid if TIE * search.score(each) >= search.score(valid[0])]
+        order = (*sorted(tied, key=complexity), *valid[len(tied) :])
+        return _cell(search, {layout: search.score(layout) for layout in order})
 
     return tuple(in_parallel(cell, [(each, f) for each in by_length.values() for f in factors]))
 

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from harness.plan.costs.steady import steady_qps
 from harness.plan.progress import Progress
 from harness.plan.search.candidates import can_run, complexity
 from harness.plan.search.error_range import at_edge
@@ -92,11 +93,17 @@ class FleetSearch:
         self._slow = search.sizer.machine.edges[1]
         self._estimator = Estimator(runs.shape, None if runs.is_offline else runs.bounds)
 
+    def low_qps(self, layout: Layout) -> float:
+        """A run can end before its queue has grown, but a fleet must keep up for good."""
+        search = self._search
+        if layout not in search.finalists:
+            search.finish(layout)
+        sustained = steady_qps(at_edge(search.rates[layout].groups, self._slow), search.runs.shape)
+        return min(search.ranges[layout].low_qps, sustained)
+
     def replicated(self, layout: Layout) -> Replicated | None:
         """As many of a layout as the rate needs; None if no number of them would do."""
-        if layout not in self._search.finalists:
-            self._search.finish(layout)
-        low_qps = self._search.ranges[layout].low_qps
+        low_qps = self.low_qps(layout)
         replicas = math.ceil(self._qps / low_qps) if low_qps else math.inf
         return Replicated(layout, int(replicas)) if replicas <= MOST_REPLICAS else None
 
@@ -129,7 +136,7 @@ class FleetSearch:
                     best = found
                 if not family.finished:  # what tuning gains is now known, and need not be hoped
                     family.simulated.clear()
-                family.simulated[index] = self._search.ranges[layout].low_qps
+                family.simulated[index] = self.low_qps(layout)
                 family.finished.add(index)
             candidates[place] = self._best_of(family)
         return best
@@ -169,7 +176,8 @@ class FleetSearch:
         self._progress.stage = f"screening {layout} on {runs.spec.device}"
         groups = at_edge(sizer.groups(layout), self._slow)
         rate = best_rate(runs, groups, precision=_SCREEN_PRECISION, short=True)
-        return Tuner(runs, sizer).with_best_hold(rate, _SCREEN_PRECISION).qps
+        rate = Tuner(runs, sizer).with_best_hold(rate, _SCREEN_PRECISION)
+        return min(rate.qps, steady_qps(groups, runs.shape))
 
 
 def smallest_layouts(search: LayoutSearch, most_devices: int) -> Iterator[Layout]:

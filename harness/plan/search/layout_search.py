@@ -25,8 +25,8 @@ _MOST_SCREENED = 28  # of each kind: every layout of eight devices, for a dense 
 _RIVAL_SHARE = 0.93  # tuning can lift a layout that is this near the best of its kind
 _MOST_FINALISTS = 8
 # In units of `work_of`.
-_SCREENING_WORK = 600_000  # one short run of each layout of a kind
-_FINALISTS_WORK = 1_500_000  # one full run of each finalist, beyond those that must be
+_SCREENING_WORK = 900_000  # one short run of each layout of a kind
+_FINALISTS_WORK = 2_000_000  # one full run of each finalist, beyond those that must be
 _DEAR_RUN_WORK = 400_000
 
 

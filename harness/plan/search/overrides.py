@@ -4,6 +4,7 @@ from typing import Any
 
 from deploy.backends import backend_of
 from harness.models import acceptance_of
+from harness.plan.search.streaming import with_stream_interval
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.layout import Layout, Role
@@ -11,6 +12,7 @@ from splitserve.config.spec import PoolSpec, Spec
 
 USUAL_SEQ_LEN = 8192
 _UNPLANNED_KV_FRACTION = 0.9
+_GUESSED_TOKENS_PER_S = 3000  # of one GPU
 
 
 def overrides_for(spec: Spec, role: Role) -> PoolSpec:
@@ -75,4 +77,4 @@ def unplanned_groups(
         )
         holds = layout.prefill is not None and pool is layout.decode and hold_choices(spec)[0]
         groups.append(WorkerGroup(pool=pool, engine=engine, holds_first_token=holds))
-    return tuple(groups)
+    return with_stream_interval(spec, tuple(groups), _GUESSED_TOKENS_PER_S * layout.num_devices)

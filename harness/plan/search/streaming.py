@@ -7,7 +7,7 @@ from msgspec import structs
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.spec import Spec
 
-MOST_CHUNKS_PER_S = 1500
+MOST_CHUNKS_PER_S = 1000  # about a quarter of a core in the router, and as much in the frontend
 LONGEST_INTERVAL = 50  # beyond it an answer is hardly streamed, and more routers are the remedy
 
 

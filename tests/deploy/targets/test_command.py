@@ -167,7 +167,7 @@ def test_replicas_multiply_the_rate_and_keep_the_settings(deploy):
     assert (summary["qps"], summary["replicas"], summary["basis"]) == (203, 2, "measured")
     assert any("16 GPUs in one machine" in note for note in summary["notes"])
     assert engine("decode")["max_batch_size"] == 77
-    assert engine("decode")["stream_interval"] == 37  # 2 x 27,405 tokens/s in 1,500 chunks
+    assert engine("decode")["stream_interval"] == 50  # the longest, for 2 x 27,405 tokens/s
     script = Path("out/launch.sh").read_text()
     assert script.count("--served-model-name chat ") == 16 and "start decode-9 " in script
 

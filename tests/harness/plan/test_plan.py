@@ -1,57 +1,30 @@
 """`splitserve plan`, as its users run it."""
 
-import json
 import re
-from functools import cache
 from typing import get_args
 
+import msgspec
 import pytest
 from msgspec import structs
 
+from harness.cli.tables import print_results
 from harness.models import PRESETS
-from harness.results import read_results, write_results
+from harness.plan import progress
+from harness.results import Results, read_results, write_results
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Device
 from tests.harness.mlperf.command import splitserve
-
-REFERENCE = "--model llama2-70b --device rtx-pro-6000 --workload openorca"
-QUICK = "--min-duration-s 20"
-
-
-@cache
-def planned(flags):
-    outcome = splitserve("plan", *flags.split(), "--json")
-    assert outcome.code == 0, outcome.err
-    return outcome.document
-
-
-def rows(flags):
-    return {row["layout"]: row for row in planned(flags)["layouts"]}
-
-
-def only(flags):
-    [row] = planned(flags)["layouts"]
-    return row
-
-
-def changed(flags, changes):
-    """A second --device is refused, so it takes the place of the first."""
-    return f"{re.sub(r'--device [^ ]+', '', flags) if '--device ' in changes else flags} {changes}"
-
-
-def model_folder(folder, **changes):
-    config = {
-        "architectures": ["Qwen2ForCausalLM"],
-        "num_hidden_layers": 28,
-        "hidden_size": 3584,
-        "intermediate_size": 18944,
-        "num_attention_heads": 28,
-        "num_key_value_heads": 4,
-        "vocab_size": 152064,
-        "max_position_embeddings": 32768,
-    }
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
+from tests.harness.plan.plans import (
+    INTERACTIVE,
+    QUICK,
+    REFERENCE,
+    changed,
+    experts_folder,
+    model_folder,
+    only,
+    planned,
+    rows,
+)
 
 
 def test_the_reference_machine_matches_its_published_server_and_offline_results():
@@ -102,11 +75,79 @@ def test_layouts_within_the_error_are_too_close_to_call_and_had_full_runs():
     assert f"Too close to call against {close[0]['layout']}" in plan["verdict"]
 
 
-def test_a_tight_tpot_favours_a_split_and_the_simplest_near_winner_is_named():
-    flags = "--scenario interactive --layout 8A --layout 2p6d --layout 2P+3Dtp2"
-    plan, found = planned(f"{REFERENCE} {flags}"), rows(f"{REFERENCE} {flags}")
+def test_a_tight_tpot_favours_a_split():
+    found = rows(INTERACTIVE)
     assert found["2P+6D"]["tokens_per_s"] > 1.3 * found["8A"]["tokens_per_s"]
-    assert plan["verdict"].endswith("The simplest of them to run is 2P+6D.")
+
+
+def test_a_layout_that_the_search_tuned_is_the_same_when_it_is_named():
+    searched = rows(f"{REFERENCE} --devices 8")
+    assert searched["3P+5D"] | {"too_close_to_call": False} == only(f"{REFERENCE} --layout 3P+5D")
+
+
+def test_only_tuned_rows_have_admission_limits_and_the_table_marks_the_others(capsys):
+    plan = planned(f"{REFERENCE} --devices 8")
+    found = {row["layout"]: row for row in plan["layouts"]}
+    assert found["8A"]["tuned"] and found["7P+1D"]["tuned"] is False
+    assert found["8A"]["groups"][-1]["admission"]["qps"] == found["8A"]["qps"]
+    assert found["7P+1D"]["groups"][-1]["admission"] is None
+    print_results(msgspec.convert(plan, Results), every_row=True)
+    out = capsys.readouterr().out
+    assert "\n7P+1D ? " in out and "\n8A ? " not in out and "? is not tuned" in out
+    assert f"{found['8A']['tokens_per_s_low']:,.0f}-{found['8A']['tokens_per_s_high']:,.0f}" in out
+
+
+def test_the_first_token_is_held_where_that_gains_unless_the_spec_decides():
+    chosen = rows(INTERACTIVE)["2P+6D"]
+    fixed = only(f"{REFERENCE} --scenario interactive --layout 2P+6D --no-hold-first-token")
+    assert [group["holds_first_token"] for group in chosen["groups"]] == [False, True]
+    assert not fixed["groups"][-1]["holds_first_token"]
+    assert chosen["tokens_per_s"] > 1.05 * fixed["tokens_per_s"]
+
+
+def test_chunks_are_as_small_as_one_router_can_relay():
+    row = rows(f"{REFERENCE} --devices 8")["8A"]
+    interval = row["groups"][0]["engine"]["stream_interval"]
+    assert row["tokens_per_s"] / interval <= 1000 < row["tokens_per_s"] / (interval - 1)
+    given = only(f"{REFERENCE} --layout 2A {QUICK} --stream-interval 1")
+    assert given["groups"][0]["engine"]["stream_interval"] == 1
+
+
+def test_a_rate_far_above_capacity_shows_what_is_delivered():
+    best, flooded = (only(f"{REFERENCE} --layout 2A{rate}") for rate in ("", " --qps 100000"))
+    assert not flooded["valid"] and flooded["num_queries"] <= best["num_queries"]
+    assert flooded["tokens_per_s"] == pytest.approx(best["tokens_per_s"], rel=0.1)
+
+
+@pytest.mark.parametrize("lengths", ["1000:8000", "1:128000"])
+def test_very_long_answers_are_planned(lengths):
+    row = only(f"--model llama3.1-8b --device h200 --layout 1A --workload {lengths}")
+    assert row["valid"] and 0.15 < row["share_of_limit"] < 1
+
+
+def test_long_work_is_reported_on_stderr_only(monkeypatch):
+    monkeypatch.setattr(progress, "INTERVAL_S", 0.001)
+    outcome = splitserve("plan", *f"{REFERENCE} --layout 2A {QUICK} --json".split())
+    assert outcome.document["best"] == "2A"
+    assert re.search(r"^planning, \d+ s: .*2A", outcome.err, re.MULTILINE)
+
+
+def test_only_layouts_that_the_engine_runs_are_searched():
+    flags = f"--model llama2-70b --device h200 --devices 3 --workload 3000:50 {QUICK}"
+    vllm, sglang = (rows(f"{flags} --backend {name}") for name in ("vllm", "sglang"))
+    assert "1P+2A" in vllm and not any(parse_layout(name).is_hybrid for name in sglang)
+    assert vllm["3A"]["groups"][0]["costs"] != sglang["3A"]["groups"][0]["costs"]
+    assert sglang["3A"]["groups"][0]["engine"]["scheduling"]["prefill_first"]
+    assert all(found["2P+1D"]["groups"][1]["holds_first_token"] for found in (vllm, sglang))
+
+
+def test_experts_are_spread_and_sliced_in_one_search(tmp_path):
+    flags = f"--model {experts_folder(tmp_path)} --device h200 --devices 2 --workload 500:50"
+    found = rows(f"{flags} --kv-dtype fp8 {QUICK}")
+    assert {"2A", "1Atp2", "1Atep2", "1Adep2", "1P+1D"} <= set(found)
+    engine = found["1Adep2"]["groups"][0]["engine"]
+    assert engine["kv_dtype"] == "fp8" and 0.5 < engine["weights_share"] + engine["kv_share"] < 1
+    assert not any(engine[key] % 2 for key in ("max_batch_size", "max_num_tokens", "num_blocks"))
 
 
 def test_a_looser_bound_is_never_predicted_to_be_slower():
@@ -162,7 +203,10 @@ def test_impossible_bounds_come_with_bounds_that_work(bound):
     assert plan["best"] is None and plan["verdict"].startswith("No layout meets the bounds")
     advice = plan["notes"][0].removeprefix("The nearest that works is ").partition(",")[0]
     assert advice.split()[0] == bound.split()[0]
-    assert planned(f"{REFERENCE} --devices 2 --workload 200:20 {advice}")["best"]
+    flag, nearest_ms = advice.split()  # the other bound can be met, so it stays
+    flags = f"{REFERENCE} --devices 2 --workload 200:20 {flag}"
+    assert planned(f"{flags} {nearest_ms}")["best"]
+    assert planned(f"{flags} {0.9 * float(nearest_ms)}")["best"] is None
 
 
 def test_a_model_that_does_not_fit_comes_with_machines_that_hold_it():
@@ -203,6 +247,8 @@ def test_a_plan_is_written_with_its_map_but_never_over_measurements(tmp_path):
     assert splitserve(*words).code == 0
     results = read_results(tmp_path)
     assert len(results.winner_map) == 12 and list(tmp_path.glob("*.html"))
+    [cell] = (c for c in results.winner_map if (c.prompt_tokens, c.tpot_ms) == (222, 200))
+    assert (cell.best, cell.tokens_per_s) == (results.best, results.layouts[0].tokens_per_s)
     write_results(tmp_path, structs.replace(results, basis="measured"))
     assert splitserve(*words).code == 2
     assert read_results(tmp_path).basis == "measured"
@@ -214,10 +260,17 @@ def test_a_plan_is_written_with_its_map_but_never_over_measurements(tmp_path):
         ("--devices 73", "at most 72 devices"),
         ("--devices 4 --layout 3P+5D", "needs 8 devices"),
         ("--layout 2Atp3", "tp3 does not divide"),
-        ("--layout 1Atp16", "within one machine"),
+        ("--layout 1Atp12", "whole machines"),
         ("--link nvlink", "has no NVLink"),
         ("--device h100 --weights nvfp4", "cannot compute with nvfp4"),
         ("--scenario offline --qps 3", "takes no --qps"),
+        ("--scenario offline --concurrency 3", "takes no --concurrency"),
+        ("--qps 3 --concurrency 3", "give one"),
+        ("--concurrency 100001", "at most 100,000"),
+        ("--acceptance 0.5", "give --speculation"),
+        ("--speculation mtp2", "no layer for multi-token"),
+        ("--backend sglang --layout 1P+1A", "SGLang"),
+        ("--layout 1Adep8", "has none"),
         ("--qps nan", "give a rate"),
         ("--min-queries 10", "raise --min-queries to 459"),
         ("--layout 1A --kv-blocks 2", "the longest request"),
@@ -231,7 +284,12 @@ def test_bad_input_gets_one_line_that_names_the_cause(flags, cause):
     assert cause in outcome.err and outcome.err.count("\n") == 1
 
 
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    folder = model_folder(tmp_path, num_experts=8)
-    outcome = splitserve("plan", "--model", folder, "--device", "h100", "--workload", "100:10")
-    assert outcome.code == 2 and "mixture of experts" in outcome.err
+def test_every_published_config_plans_on_the_smallest_worker_that_it_names(test_data):
+    configs = sorted((test_data / "serving" / "configs").iterdir())
+    assert len(configs) == 7
+    for config in configs:
+        flags = f"--model {config} --device h100 --workload 500:50 --concurrency 4 --layout"
+        row = only(f"{flags} 1A")
+        if row["error"]:
+            row = only(f"{flags} {re.search('smallest worker .* as in (1A.*)', row['error'])[1]}")
+        assert row["tokens_per_s"] > 0, config

@@ -1,0 +1,55 @@
+"""The choice among layouts, and its words."""
+
+from harness.plan.explain.ranking import best_first, contenders
+from harness.plan.explain.verdict import at_best_rate
+from harness.results import LayoutResult
+
+
+def row(layout, low, middle, high, tuned=True):
+    return LayoutResult(
+        layout=layout,
+        basis="predicted",
+        valid=True,
+        qps=1.0,
+        tokens_per_s=middle,
+        tokens_per_s_low=low,
+        tokens_per_s_high=high,
+        limited_by="",
+        tuned=tuned,
+    )
+
+
+def ranked(*rows):
+    return best_first(rows, error=0.05)
+
+
+def test_among_layouts_too_close_to_call_the_better_low_end_wins():
+    rows = ranked(row("2P+6D", 40, 100, 150), row("2P+3Dtp2", 85, 97, 110), row("8A", 30, 60, 90))
+    assert [(each.layout, each.too_close_to_call) for each in rows] == [
+        ("2P+3Dtp2", False),
+        ("2P+6D", True),
+        ("8A", False),
+    ]
+    words = at_best_rate(rows, (), 0.05)
+    assert "97 tokens/s (85 to 110)" in words and "2P+3Dtp2 has the best low end" in words
+    assert words.endswith("The simplest of them to run is 2P+6D.")
+
+
+def test_a_clear_winner_stays_first_but_the_sweep_names_whoever_leads_at_an_end():
+    rows = ranked(row("2P+6D", 20, 100, 150), row("3P+5D", 15, 80, 140), row("8A", 30, 60, 90))
+    assert contenders(rows) == ("2P+6D", "8A")
+    words = at_best_rate(rows, (), 0.05)
+    assert "at the low end 8A leads, with 30 against 20" in words
+    assert "`splitserve sweep --layout 2P+6D --layout 8A`" in words
+
+
+def test_a_layout_that_leads_throughout_needs_no_sweep():
+    rows = ranked(row("8A", 90, 100, 110), row("3P+5D", 70, 80, 90))
+    assert contenders(rows) == () and "sweep" not in at_best_rate(rows, (), 0.05)
+
+
+def test_neither_an_untuned_row_nor_a_hybrid_that_ties_with_its_split_wins():
+    rows = ranked(
+        row("2P+6A", 90.1, 100.1, 110), row("2P+6D", 90, 100, 110), row("8A", 95, 99, 110, False)
+    )
+    assert rows[0].layout == "2P+6D" and contenders(rows) == ()
