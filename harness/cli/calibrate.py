@@ -69,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
         f"further work {correction.work_factor:.2f} times.\nThe mean error on these runs was "
         f"{calibration.error_before:.1%}, and is now {calibration.error_after:.1%}."
     )
+    if correction.split_factor != 1:
+        print(f"In a split, every step takes {correction.split_factor:.2f} times as long again.")
     if calibration.error_after > _POOR_FIT:
         print("That is a poor fit: check the model, layout, workload and settings that ran.")
     print(f"Use it with: splitserve plan --calibration {shlex.quote(str(out))} ...")

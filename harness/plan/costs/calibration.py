@@ -1,4 +1,4 @@
-"""The file that `splitserve calibrate` writes: two corrections to the predicted step costs."""
+"""The file that `splitserve calibrate` writes: corrections to the predicted step costs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ from msgspec import Meta, structs
 from harness.models import weights_of
 from harness.plan.costs.engines import ENGINES
 from splitserve.config.deployment import Basis
+from splitserve.config.layout import Layout
 from splitserve.config.spec import BackendName, Device, Spec, Weights
 from splitserve.errors import BadInput
 from splitserve.files import read_json
@@ -20,11 +21,16 @@ Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
 class Correction(msgspec.Struct, frozen=True, kw_only=True):
     step_factor: Factor = 1.0  # on the time of the smallest step, which is mostly reading weights
     work_factor: Factor = 1.0  # on all that tokens and requests add to that
+    split_factor: Factor = 1.0  # on both, in a layout that has a prefill pool
 
     @classmethod
     def of(cls, factor: float) -> "Correction":
         """Every step takes `factor` times as long."""
         return cls(step_factor=factor, work_factor=factor)
+
+    def for_layout(self, layout: Layout) -> "Correction":
+        by = self.split_factor if layout.prefill else 1.0
+        return Correction(step_factor=self.step_factor * by, work_factor=self.work_factor * by)
 
     def apply(self, costs: StepCosts) -> StepCosts:
         least_ms, work = costs.dense_ms[0], self.work_factor

@@ -56,7 +56,7 @@ class CpuMachine:
         kernels = self._engine_costs(min(pool.tp, self._num_cores))
         interval = self._spec.stream_interval or 1
         costs = cpu_costs(kernels, layout, pool, shape, interval, self._num_cores)
-        costs = self.correction.apply(costs)
+        costs = self.correction.for_layout(layout).apply(costs)
         # Oversubscribed workers take turns, and so do a worker's threads with one that polls.
         crowding = max(1.0, layout.num_devices / (self._spec.devices or self._num_cores))
         if layout.prefill and ENGINES[self._spec.resolved_backend].polls_for_transfers:
@@ -66,7 +66,8 @@ class CpuMachine:
     def limit_qps(self, shape: Shape) -> float:
         """Every token at the best rate that the kernels were profiled at."""
         many = np.array([1e6])
-        costs = self.correction.apply(self._profile(1).costs)
+        costs = self.correction.apply(self._engine_costs(1))
+        costs = Correction.of(min(1.0, self.correction.split_factor)).apply(costs)
         return float(1000 * many[0] / average_step_ms(costs, shape, many, many)[0])
 
     def memory_shares(

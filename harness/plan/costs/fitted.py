@@ -14,6 +14,7 @@ from splitserve.files import read_json
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 ModelKind = Literal["dense", "experts"]
+Edges = dict[ModelKind, dict[Kernels, tuple[float, float]]]
 
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,7 +71,7 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     fit: Fit
     # The factors on step time, fast and slow, between which most left-out results fell.
-    edges: dict[ModelKind, tuple[float, float]]
+    edges: Edges
     checked: tuple[tuple[Device, Kernels], ...]  # what the results were measured on
     published: tuple[BestResult, ...]  # MLPerf's
 

@@ -64,7 +64,7 @@ class GpuMachine:
             )
         if spec.link and self.gpu.link_gb_per_s(spec.link) is None:
             raise BadInput(f"{spec.device} has no NVLink: use --link pcie or network")
-        fast, slow = fitted().edges[kind_of(config)]
+        fast, slow = fitted().edges[kind_of(config)][self.kernels]
         self.edges = (Correction.of(fast), Correction.of(slow))
         self.error = _TOO_CLOSE[kind_of(config)]
         self.constants = fitted().fit.constants(self.kernels)
@@ -94,18 +94,19 @@ class GpuMachine:
         # A hand-off uses as many links as the smaller of its two workers has slices.
         rate *= min(each.tp for each in layout.pools) / worker.tp
         place = Placement(worker, self.kernels, spec.num_drafts)
-        return self.correction.apply(gpu_costs(self.model, place, shape, self.constants, rate))
+        costs = gpu_costs(self.model, place, shape, self.constants, rate)
+        return self.correction.for_layout(layout).apply(costs)
 
     def kv_tokens(
         self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
     ) -> float | None:
         free_bytes = max(self.model.free_bytes(worker, max_num_tokens, max_batch_size), 0)
-        return worker.attention_dp * free_bytes / self.model.kv_bytes_per_token(worker, shape.held)
+        return worker.attention_dp * free_bytes / self._token_bytes(worker, shape)
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, shape: Shape
     ) -> tuple[float, float] | None:
-        kv_bytes = num_kv_tokens * self.model.kv_bytes_per_token(worker, shape.held)
+        kv_bytes = num_kv_tokens * self._token_bytes(worker, shape)
         memory = self.gpu.memory_gb * 1e9
         return self.model.weight_bytes(worker) / memory, kv_bytes / worker.attention_dp / memory
 
@@ -126,6 +127,11 @@ class GpuMachine:
                 "own kernel tables, and the constants that all GPUs share."
             )
         return notes + self._precision_notes()
+
+    def _token_bytes(self, worker: WorkerShape, shape: Shape) -> float:
+        """The embedded engine keeps the KV that has left a sliding window."""
+        keeps_all = ENGINES[self._spec.resolved_backend].is_embedded
+        return self.model.kv_bytes_per_token(worker, 1 if keeps_all else shape.held)
 
     def _precision_notes(self) -> list[str]:
         spec, held = self._spec, "others"

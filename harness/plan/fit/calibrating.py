@@ -22,9 +22,9 @@ from harness.workload.load import load_workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.errors import BadInput
 
-# How far the logarithms of the two factors may plausibly move together, and apart. One run cannot
-# tell them apart, and then they stay close.
-_SPREADS = np.array([[0.5, 0.06], [0.5, -0.06]])
+# How far the logarithms of the first two factors may plausibly move together, and apart. One run
+# cannot tell them apart, and then they stay close. The third is a split's own factor.
+_SPREADS = np.array([[0.5, 0.06, 0.0], [0.5, -0.06, 0.0], [0.0, 0.0, 0.3]])
 _MOST_FACTOR = 30.0
 _MOST_LENGTH_MISMATCH = 1.25
 # The best rate is what a plan is for. TTFT holds delays outside the workers, and swings widely.
@@ -70,6 +70,7 @@ class _SimulatedLayout:
 
     def figures(self, correction: Correction) -> Iterator[Figure]:
         runs, layout = self._runs, self.measurement.layout
+        correction = correction.for_layout(layout)
         groups = tuple(
             structs.replace(group, costs=group.costs and correction.apply(group.costs))
             for group in self._groups
@@ -133,7 +134,8 @@ def calibrate(
     before = figures(Correction())
     if not before:
         raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
-    correction = _correction(least_error(errors, 2, step=0.05))
+    has_both_kinds = len({bool(one.layout.prefill) for one in measurements}) == 2
+    correction = _correction(least_error(errors, 2 + has_both_kinds, step=0.05))
     after = figures(correction)
     ((model, weights, device, backend),) = subjects
     calibration = Calibration(
@@ -152,8 +154,9 @@ def calibrate(
 
 def _correction(unknowns: Floats) -> Correction:
     most = math.log(_MOST_FACTOR)
-    step, work = np.exp(np.clip(_SPREADS @ unknowns, -most, most)).round(4).tolist()
-    return Correction(step_factor=step, work_factor=work)
+    logs = np.clip(_SPREADS[:, : len(unknowns)] @ unknowns, -most, most)
+    step, work, split = np.exp(logs).round(4).tolist()
+    return Correction(step_factor=step, work_factor=work, split_factor=split)
 
 
 def _mean_error(figures: Sequence[Figure]) -> float:

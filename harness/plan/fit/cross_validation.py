@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from harness.plan.costs.fitted import Constants, ModelKind
+from harness.plan.costs.engines import ALL_KERNELS, Kernels
+from harness.plan.costs.fitted import Constants, Edges, ModelKind
 from harness.plan.costs.gpu_machine import kind_of
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.fitting import Fitter
@@ -21,6 +23,7 @@ LEFT_OUT: dict[str, Callable[[Replay], str]] = {
 }
 # A little wider than the 80% that the range must hold, since the next results will be new again.
 _EDGE_QUANTILES = (0.075, 0.925)
+_LEAST_EDGE = 1.05  # the same run on another day can differ by this much
 
 
 class Published:
@@ -50,14 +53,18 @@ def errors_of(replays: Sequence[ServingReplay], constants: Sequence[Constants]) 
     return np.array([replay.simulated(each) - replay.measured for replay, each in pairs])
 
 
-def edges_of(
-    replays: Sequence[ServingReplay], errors: Sequence[Floats]
-) -> dict[ModelKind, tuple[float, float]]:
-    """Where tokens/s was predicted a tenth too high, the steps were a tenth slower."""
+def edges_of(replays: Sequence[ServingReplay], errors: Sequence[Floats]) -> Edges:
+    """Where tokens/s was predicted a tenth too high, the steps were a tenth slower.
+
+    An engine with no results for a kind of model gets the edges of all the engines together.
+    """
     kinds = np.array([kind_of(replay.machine.config) for replay in replays])
-    edges = {}
-    for kind in sorted({kind_of(replay.machine.config) for replay in replays}):
-        pooled = np.concatenate([each[kinds == kind, 0] for each in errors])
+    engines = np.array([replay.machine.kernels for replay in replays])
+
+    def edges(kind: ModelKind, kernels: Kernels) -> tuple[float, float]:
+        own = (kinds == kind) & (engines == kernels)
+        pooled = np.array(errors)[:, own if own.any() else kinds == kind, 0]
         fast, slow = np.exp(np.quantile(pooled, _EDGE_QUANTILES)).round(3).tolist()
-        edges[kind] = (min(fast, 1.0), max(slow, 1.0))
-    return edges
+        return min(fast, round(1 / _LEAST_EDGE, 3)), max(slow, _LEAST_EDGE)
+
+    return {kind: {each: edges(kind, each) for each in ALL_KERNELS} for kind in get_args(ModelKind)}

@@ -24,8 +24,7 @@ def main() -> None:
     except BadInput as error:
         parser.error(str(error))
     serving = published.serving
-    _say("Fitting")
-    fitter, predictions = Fitter(published.replays), []
+    fitter, predictions = Fitter(published.replays, fitted().fit), []
     for way in LEFT_OUT:
         _say(f"Leaving out each {way}")
         constants = left_out_constants(fitter, way, serving)

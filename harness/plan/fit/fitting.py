@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from harness.plan.costs.engines import ALL_KERNELS
+from harness.plan.costs.engines import ALL_KERNELS, Kernels
 from harness.plan.costs.fitted import Constants, Fit
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.replay import Replay
@@ -35,7 +35,7 @@ _SPREADS = {
     "draft_odds": (0.5, 0.0),
 }
 # An unknown is a constant, the engine whose own it is (None: every engine's), and its spread.
-_UNKNOWNS = [
+_UNKNOWNS: list[tuple[str, Kernels | None, float]] = [
     (name, owner, spread)
     for name in _NAMES
     for owners, spread in zip(([None], ALL_KERNELS), _SPREADS[name], strict=True)
@@ -64,16 +64,26 @@ def fit_of(unknowns: Floats) -> Fit:
     )
 
 
+def _unknowns_of(fit: Fit) -> Floats:
+    def factor(name: str, owner: Kernels | None) -> float:
+        if owner:
+            return fit.engines.get(owner, {}).get(name, 1.0)
+        return float(getattr(fit.common, name) / getattr(Constants(), name))
+
+    return np.array([np.log(factor(name, owner)) / spread for name, owner, spread in _UNKNOWNS])
+
+
 class Fitter:
     """Fits all the replays, and then any part of them."""
 
-    def __init__(self, replays: Sequence[Replay]) -> None:
+    def __init__(self, replays: Sequence[Replay], known: Fit | None = None) -> None:
+        """`known` is a fit of all of them that was made earlier."""
         self.replays = replays
         self._measured = np.array([replay.measured for replay in replays])
         self._weights = np.array([replay.weights for replay in replays])
-        self._unknowns = np.zeros(len(_UNKNOWNS))
+        self._unknowns = _unknowns_of(known or Fit())
         everything = np.ones(len(replays), bool)
-        for _ in range(_ROUNDS):
+        for _ in range(0 if known else _ROUNDS):
             self._linearize()
             self._unknowns = self._solve(everything)
         self._linearize()

@@ -13,6 +13,8 @@ from harness.plan.fit.serving_results import ServingReplay
 from splitserve.config.layout import Pool
 
 _ROUNDS = 6
+# For prefill attention, and for gpt-oss's experts.
+_HAS_FP8_INPUT_TABLES = {"trtllm": True, "sglang": True, "vllm": False}
 
 
 def peer_figures(replay: ServingReplay) -> Floats:
@@ -82,13 +84,14 @@ def _worker(replay: ServingReplay, pool: Pool) -> tuple[Any, Any, Any]:
     from aiconfigurator_core.sdk.models import get_model
 
     spec, machine = replay.spec, replay.machine
+    has_fp8_kernels = _HAS_FP8_INPUT_TABLES[machine.kernels]
     is_latent = machine.config.has_latent_attention
     weights = "fp8_block" if spec.weights == "fp8" and is_latent else spec.weights
     experts = weights
     if weights == "fp8":  # with static scales, as NVIDIA's dense checkpoints have
         weights = "fp8_static"
     if weights == "mxfp4":  # the kernel that the engine has for this GPU
-        has_fp8_inputs = machine.gpu.can_run("nvfp4") and machine.kernels != "vllm"
+        has_fp8_inputs = machine.gpu.can_run("nvfp4") and has_fp8_kernels
         weights, experts = "bfloat16", "w4a8_mxfp4_mxfp8" if has_fp8_inputs else "w4a16_mxfp4"
     kv = "fp8" if kv_dtype_of(spec) == "fp8" else "bfloat16"
     config = build_model_config(
@@ -100,7 +103,7 @@ def _worker(replay: ServingReplay, pool: Pool) -> tuple[Any, Any, Any]:
         gemm_quant_mode=weights,
         moe_quant_mode=experts,
         kvcache_quant_mode=kv,
-        fmha_quant_mode="bfloat16" if is_latent or machine.kernels == "vllm" else kv,
+        fmha_quant_mode="bfloat16" if is_latent or not has_fp8_kernels else kv,
     )
     apply_nextn(config, spec.num_drafts)
     model = get_model(spec.model, config, machine.kernels)

@@ -22,14 +22,17 @@ REFERENCE = ("--model", "llama2-70b", "--device", "rtx-pro-6000", "--layout", "8
 
 @pytest.fixture(scope="module")
 def slow_machine(tmp_path_factory):
-    """A sweep of a machine whose smallest step takes 1.5 times as long, and further work 1.2."""
+    """A sweep of a machine whose smallest step takes 1.5 times as long, and further work 1.2.
+
+    Its splits are 1.3 times slower again.
+    """
     folder = tmp_path_factory.mktemp("sweep")
     truth = Calibration(
         basis="measured",
         model=SPEC.model,
         weights="fp8",
         device=SPEC.device,
-        correction=Correction(step_factor=1.5, work_factor=1.2),
+        correction=Correction(step_factor=1.5, work_factor=1.2, split_factor=1.3),
         num_runs=1,
         error_before=0,
         error_after=0,
@@ -46,6 +49,7 @@ def test_calibration_recovers_a_machines_speed_and_the_plan_follows_it(slow_mach
     found = splitserve("calibrate", folder, "--out", out, "--json").document
     assert found["correction"]["step_factor"] == pytest.approx(1.5, rel=0.05)
     assert found["correction"]["work_factor"] == pytest.approx(1.2, rel=0.05)
+    assert found["correction"]["split_factor"] == pytest.approx(1.3, rel=0.05)
     assert found["error_after"] < 0.03 < 0.15 < found["error_before"]
 
     after = splitserve("plan", *FLAGS, "--device", "h200", "--calibration", out, "--json").document

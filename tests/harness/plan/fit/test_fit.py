@@ -40,7 +40,7 @@ def test_the_stored_published_results_are_the_tables_best(rows):
 def test_every_stored_constant_is_positive_and_the_edges_lie_on_both_sides():
     for kernels in ALL_KERNELS:
         assert min(structs.astuple(fitted().fit.constants(kernels))) > 0
-    assert all(fast < 1 < slow for fast, slow in fitted().edges.values())
+        assert all(each[kernels][0] < 1 < each[kernels][1] for each in fitted().edges.values())
 
 
 def test_published_rates_of_single_machines_are_predicted(rows):
