@@ -17,8 +17,8 @@ def _make_frontend(deployment: Deployment) -> Service:
     body_limit_mb = 1 + 8 * max_body_bytes(deployment.max_seq_len) // 2**20
     settings = {
         "TOKENIZERS_PARALLELISM": "false",
-        # An error in the first moments of a stream becomes the HTTP status, not an event.
-        "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "2000",
+        # A stream's head waits this long for its first token, so that a refusal is a status.
+        "DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS": "30000",
         "DYN_HTTP_BODY_LIMIT_MB": str(body_limit_mb),
         "DYN_TOKEN_IDS_AS_BYTES": "1",  # every engine's worker takes a prompt so
         "DYN_DISABLE_FRONTEND_ADMIN_API": "1",

@@ -252,7 +252,9 @@ class RequestFlow:
                 answer.note_handoff()
                 if speed and not self._handoff.is_concurrent:  # then the wait includes the prefill
                     waited_ms = (time.monotonic() - called_at) * 1000
-                    self._state.transfers.observe(speed, worker.load, held, waited_ms)
+                    self._state.transfers.observe(
+                        speed, worker.load, held, waited_ms, worker.host_lag_ms
+                    )
             else:
                 answer.note_prefill(chunk)
             if answer.is_abandoned:

@@ -95,7 +95,9 @@ class WorkerCall:
         """A prefill worker has computed the prompt."""
         worker, now_s = self._worker, time.monotonic()
         if self._speed:
-            worker.prefill_timer.finish(self._speed, now_s, self._queued, worker.own, worker.load)
+            worker.prefill_timer.finish(
+                self._speed, now_s, self._queued, worker.own, worker.load, worker.host_lag_ms
+            )
 
     def note_tokens(self, num_tokens: int, *, is_last: bool) -> None:
         """A generating worker has sent these, so the prompt is no longer queued."""

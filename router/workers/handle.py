@@ -18,6 +18,7 @@ class WorkerHandle:
     others: Load | None = None  # from other routers', if there are any
     status: WorkerStatus | None = None  # its last heartbeat; NVIDIA's workers send none
     heard_at: float = field(default_factory=time.monotonic)
+    host_lag_ms: float = 0.0  # how late the router's own timers have been firing
     is_usable: bool = False
     avoid_until: float = 0.0
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open call

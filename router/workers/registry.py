@@ -17,6 +17,7 @@ from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
 from splitserve.runtime.messages import Fingerprint, Release, StatusQuery, WorkerStatus
 
 _TICK_S = 0.1
+_LAG_TICKS = 20  # over which lateness is averaged
 _COMPONENTS = ("prefill", "backend")
 
 _log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class WorkerRegistry:
         paths = [(name, endpoint) for name in _COMPONENTS for endpoint in ("generate", "status")]
         for path in (*paths, ("prefill", "release")):
             self._endpoints[path] = await runtime.client(".".join((namespace, *path)))
+        lag_ms = 0.0
         while True:
             for component in _COMPONENTS:
                 self._refresh(component)
@@ -74,7 +76,9 @@ class WorkerRegistry:
             await asyncio.sleep(_TICK_S)
             # Time in which this process was stalled does not count as a worker's silence.
             late_s = max(time.monotonic() - slept_at - _TICK_S, 0)
+            lag_ms += (late_s * 1000 - lag_ms) / _LAG_TICKS
             for worker in self:
+                worker.host_lag_ms = lag_ms
                 worker.heard_at = min(worker.heard_at + late_s, time.monotonic())
 
     async def _wait_for(

@@ -9,6 +9,7 @@ from router.workers.pool_speed import PoolSpeed
 _WINDOW_S = 0.5
 # The way to an idle worker and back, which a busy one hides behind its queue.
 _ROUND_TRIP_MS = 15.0
+_ROUND_TRIP_WAKE_UPS = 6  # of threads, each as late on a busy host as the router's own
 
 
 class PrefillTimer:
@@ -22,10 +23,14 @@ class PrefillTimer:
         """The worker was idle, and has been sent a prompt."""
         self._started_s, self._low_ms, self._high_ms, self._was_idle = now_s, 0.0, 0.0, True
 
-    def finish(self, speed: PoolSpeed, now_s: float, prompt: int, own: Load, total: Load) -> None:
+    def finish(
+        self, speed: PoolSpeed, now_s: float, prompt: int, own: Load, total: Load, lag_ms: float
+    ) -> None:
         """A prompt is done. The loads, this router's and all routers', still include it."""
         low_ms, high_ms = planned = speed.prompt_ms(prompt, total.queued - prompt, 0, 0)
         speed.note_prompt(planned)
+        if total.queued - prompt < speed.capacity.max_num_tokens:  # it may have waited for work
+            high_ms += _ROUND_TRIP_WAKE_UPS * lag_ms
         scale = speed.num_instances * total.queued / own.queued  # for prompts that we do not see
         self._low_ms += low_ms * scale
         self._high_ms += high_ms * scale

@@ -9,6 +9,7 @@ from router.workers.pool_speed import PoolSpeed
 _WINDOW = 32  # hand-offs
 _FAR_SLOWER = 4.0
 _CALLS_MS = 25.0  # for the calls around a transfer
+_WAKE_UPS = 24  # of threads in those calls, each as late on a busy host as the router's own
 _NEARLY_FULL = 0.9
 
 
@@ -18,7 +19,9 @@ class TransferWatch:
     def __init__(self) -> None:
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
 
-    def observe(self, speed: PoolSpeed, load: Load, prompt: int, waited_ms: float) -> None:
+    def observe(
+        self, speed: PoolSpeed, load: Load, prompt: int, waited_ms: float, lag_ms: float = 0.0
+    ) -> None:
         """`load` is the decode worker's. On a full one, a hand-off waits for other reasons."""
         capacity, batch = speed.capacity, load.in_flight * speed.num_instances
         held = load.held / load.in_flight
@@ -27,12 +30,15 @@ class TransferWatch:
             return
         step_ms = speed.slowdown * speed.step_ms(batch, held)
         num_steps = 3 if speed.scheduling.overlaps_steps else 1
-        transfer_ms = waited_ms - num_steps * step_ms - _CALLS_MS
+        transfer_ms = waited_ms - num_steps * step_ms - _CALLS_MS - _WAKE_UPS * lag_ms
         self._recent.append((transfer_ms, speed.costs.transfer_ms(prompt)))
 
     def warning(self) -> str | None:
-        slow = [pair for pair in self._recent if pair[0] > _FAR_SLOWER * pair[1]]
-        if len(slow) <= _WINDOW / 2:
+        """A slow link delays every long prompt, where a busy host lets some through."""
+        if len(self._recent) < _WINDOW:
+            return None
+        slow = sorted(self._recent, key=lambda pair: pair[1])[_WINDOW // 2 :]
+        if any(took_ms <= _FAR_SLOWER * planned_ms for took_ms, planned_ms in slow):
             return None
         took_ms, planned_ms = (median(times) for times in zip(*slow, strict=True))
         return (

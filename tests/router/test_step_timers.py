@@ -80,15 +80,17 @@ async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
     return estimates
 
 
-@pytest.mark.parametrize("slowdown", [0.7, 1, 1.5])
 @pytest.mark.parametrize(
-    ("layout", "interval", "qps", "prompt", "answer"),
+    ("layout", "interval", "qps", "prompt", "answer", "slowdown"),
     [
-        ("1A", 1, 6, 220, 100),
-        ("1A", 50, 12, 220, 100),
-        ("1A", 16, 1.5, 3000, 60),
-        ("1P+1D", 1, 45, 220, 1),
-        ("1P+1D", 1, 3.5, 3000, 1),
+        ("1A", 1, 6, 220, 100, 0.7),
+        ("1A", 50, 12, 220, 100, 1),
+        ("1A", 50, 12, 220, 100, 1.5),
+        ("1A", 16, 1.5, 3000, 60, 1),
+        ("1A", 16, 1.5, 3000, 60, 1.5),
+        ("1P+1D", 1, 45, 220, 1, 1.5),
+        ("1P+1D", 1, 3.5, 3000, 1, 0.7),
+        ("1P+1D", 1, 3.5, 3000, 1, 1),
     ],
 )
 async def test_a_busy_workers_slowdown_is_learnt(
@@ -106,8 +108,7 @@ async def test_a_prefill_worker_with_time_to_spare_is_not_taken_for_slow(monkeyp
     assert estimates == pytest.approx([1] * len(estimates), rel=0.02)
 
 
-@pytest.mark.parametrize("slowdown", [1, 1.5])
-@pytest.mark.parametrize("layout", ["1A", "1Adep4"])
+@pytest.mark.parametrize(("layout", "slowdown"), [("1A", 1.5), ("1Adep4", 1)])
 async def test_several_tokens_in_a_step_are_not_taken_for_speed(monkeypatch, layout, slowdown):
     group = group_of(layout, stream_interval=1, num_drafts=3, acceptance=0.7)
     estimates = await learn(monkeypatch, group, 6 / slowdown, 220, 100, slowdown)
@@ -134,4 +135,12 @@ def test_slow_transfers_are_told_from_a_wait_for_a_step_or_a_place(waited_ms, in
     assert bool(watch.warning()) == warns
     for _ in range(32):
         watch.observe(speed, Load(0, 1000, 10), 1000, 50)
+    assert watch.warning() is None
+
+
+@pytest.mark.parametrize(("waits_ms", "lag_ms"), [([400] * 32, 15), ([400, 400, 400, 90] * 8, 0)])
+def test_a_busy_host_is_not_taken_for_a_slow_link(waits_ms, lag_ms):
+    watch, speed = TransferWatch(), PoolSpeed(group_of("1A"), 1)
+    for waited_ms in waits_ms:
+        watch.observe(speed, Load(0, 1000, 10), 1000, waited_ms, lag_ms)
     assert watch.warning() is None

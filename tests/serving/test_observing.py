@@ -48,8 +48,8 @@ async def test_the_router_learns_that_steps_are_slow(split):
 
 async def test_the_router_warns_of_transfers_far_slower_than_planned(split):
     with split.fault("slow-read"):
-        for _ in range(4):
-            await asyncio.gather(*(split.complete(prompt_of(5), 2) for _ in range(5)))
+        for _ in range(2):
+            await asyncio.gather(*(split.complete(prompt_of(5), 2) for _ in range(16)))
     [warning] = split.status().router.warnings
     assert "KV transfers take at least" in warning
     assert (await scrape(split))["warnings", None] == 1

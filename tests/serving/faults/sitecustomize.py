@@ -68,7 +68,7 @@ def install(folder, role):
     def faulty_read(agent, peer, local_blocks, remote_blocks, timeout_s):
         pause("read")
         if (folder / "slow-read").exists():
-            time.sleep(0.2)
+            time.sleep(0.5)
         read(agent, peer, local_blocks, remote_blocks, timeout_s)
         if (folder / "corrupt").exists():
             zero(agent._kv, local_blocks)
