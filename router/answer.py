@@ -36,6 +36,12 @@ class Answer:
         return self.num_prompt_tokens + len(self._tokens)
 
     @property
+    def can_move(self) -> bool:
+        """Another worker would start a grammar afresh, in the middle of the answer."""
+        is_guided = (self._body.get("sampling_options") or {}).get("guided_decoding")
+        return not (is_guided and self._tokens)
+
+    @property
     def last_token(self) -> int:
         return self._tokens[-1]
 
@@ -100,6 +106,9 @@ class Answer:
         if not token_ids and finish_reason is None:
             return 0
         outgoing = token_chunk(token_ids, finish_reason)
+        if "log_probs" in chunk:
+            for key in chunk.keys() & {"log_probs", "top_logprobs"}:
+                outgoing[key] = chunk[key] and chunk[key][skip : skip + len(token_ids)]
         if finish_reason is not None:
             self.is_finished = True
             if (reason := chunk.get("stop_reason")) is not None:

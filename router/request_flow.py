@@ -105,7 +105,11 @@ class RequestFlow:
             try:
                 await self._attempt()
             except Unavailable as error:
-                if isinstance(error, NoWorkers) or state.deployment.benchmark:
+                if (
+                    isinstance(error, NoWorkers)
+                    or state.deployment.benchmark
+                    or not answer.can_move
+                ):
                     raise
                 if retries is None or len(answer) > num_before + 1:
                     retries = Retries(time.monotonic() + state.deployment.deadlines.vacancy_s)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from pathlib import Path
 
 import msgspec
 
@@ -10,6 +11,7 @@ from router.metrics import RouterMetrics
 from router.other_routers import check_other_routers
 from router.request_flow import serve_request
 from router.state import RouterState
+from router.tool_calls import chat_template, tool_call_parser
 from router.workers.pool_speed import PoolSpeed
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
@@ -63,7 +65,8 @@ class Router:
         self._is_open = True
         path = f"{deployment.network.router_namespace}.router.generate"
         endpoint = runtime.serve(path, functools.partial(serve_request, self._state))
-        await endpoint.announce(deployment, None)
+        parser = tool_call_parser(chat_template(Path(deployment.checkpoint)))
+        await endpoint.announce(deployment, None, parser)
         self._endpoint = endpoint
         _log.info("routing for %s", deployment.layout)
         await run_together(endpoint.serving, watch_registration(endpoint, lambda: self._draining))

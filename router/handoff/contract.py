@@ -13,6 +13,9 @@ from splitserve.runtime.dynamo_adapter import Body, Unreachable
 from splitserve.runtime.messages import Release
 from splitserve.runtime.requests import BYPASS, SAMPLING_OPTIONS
 
+# Where every token comes from decode, these need nothing from the hand-off.
+DECODE_ONLY_OPTIONS = ("logprobs", "guided_decoding")
+
 
 class Handoff:
     # The request options that the engine obeys. Any other is refused.

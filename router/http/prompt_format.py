@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
-import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
+from router.tool_calls import chat_template, tool_call_parser
 from splitserve.config.model_config import UnsupportedModel, read_model_config
 from splitserve.errors import BadInput
 
 
 class PromptFormat:
-    def __init__(self, folder: Path) -> None:
-        self._template = _chat_template(folder)
+    def __init__(self, folder: Path, *, is_our_router: bool = True) -> None:
+        self._template = chat_template(folder)
+        # It is our router that tells Dynamo's frontend which parser to use.
+        self.has_tool_calls = is_our_router and tool_call_parser(self._template) is not None
         self._tokenizer: Tokenizer | None = None  # kept only if it adds special tokens to text
         self._vocab_size: int | None = None
         if (folder / "tokenizer.json").is_file():
@@ -57,11 +59,3 @@ def _with_one_bos(encoding: Encoding) -> list[int]:
     ids: list[int] = encoding.ids
     has_two = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
     return ids[1:] if has_two else ids
-
-
-def _chat_template(folder: Path) -> str:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
-    if (path := folder / "tokenizer_config.json").is_file():
-        return str(json.loads(path.read_bytes()).get("chat_template") or "")
-    return ""

@@ -52,6 +52,11 @@ def read_json(body: bytes) -> Json:
 async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
     """The body for Dynamo. Values of the wrong type are left for it to name."""
     _refuse_dropped(path, request)
+    if request.get("tools") and request.get("tool_choice") != "none" and not prompts.has_tool_calls:
+        raise BadInput(
+            "tools is not supported here: it needs our router, and a chat template with "
+            "Hermes's or Llama 3's format of tool calls"
+        )
     for label in _LABELS:
         request.pop(label, None)
     if request.get("stop") == []:
@@ -75,8 +80,6 @@ def _refuse_dropped(path: str, request: Json) -> None:
             raise BadInput(f"{name} is not supported")
     if "web_search_options" in request:
         raise BadInput("web_search_options is not supported")
-    if request.get("tools") and request.get("tool_choice") != "none":
-        raise BadInput("tools is not supported: no call would be recognised in the answer")
     if request.get("top_logprobs") and not request.get("logprobs"):
         raise BadInput("top_logprobs needs logprobs to be true")
     nvext = request["nvext"] if isinstance(request.get("nvext"), dict) else {}

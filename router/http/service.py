@@ -32,7 +32,9 @@ class Frontend:
         self._listener = _listener(deployment, loopback_port)
         self._reserved = reserve_port()
         self._port: int = self._reserved.getsockname()[1]
-        prompts = PromptFormat(Path(deployment.checkpoint))
+        prompts = PromptFormat(
+            Path(deployment.checkpoint), is_our_router=deployment.router != "dynamo"
+        )
         limit = max_body_bytes(deployment.max_seq_len)
         self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics)
         self._server: asyncio.Server | None = None

@@ -106,10 +106,13 @@ class Endpoint:
     async def client(self) -> EndpointClient:
         return EndpointClient(await self._endpoint.client())
 
-    async def announce(self, deployment: Deployment, role: Role | None) -> None:
+    async def announce(
+        self, deployment: Deployment, role: Role | None, tool_call_parser: str | None = None
+    ) -> None:
         """Offer the model: as a worker of this role, or with None as our router."""
         config = dynamo.ModelRuntimeConfig()
         config.context_length = deployment.max_seq_len
+        config.tool_call_parser = tool_call_parser
         if role is not None:  # our router refuses by itself, with a better message
             budget = {"reject_prompt_overflow": True, "reject_total_overflow": True}
             config.set_engine_specific(

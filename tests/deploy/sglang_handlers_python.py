@@ -5,7 +5,8 @@ decode has joined its room, on the rank `room % N` unless another is named. Deco
 that rank, and gives every token. A side that is left alone waits until it is aborted.
 
 Workers meet through files in the folder that `SGLANG_ROOMS` names. Each request holds `held-*`,
-and its rank is logged in `ranks`. `hold` stops prefill, and `fail` makes decode give an error.
+and its rank is logged in `ranks`. `hold` stops prefill, `fail` makes decode give an error, and
+`say` has the tokens to answer with. `options-MODE` has the last sampling parameters.
 """
 
 import argparse
@@ -39,6 +40,9 @@ class Engine:
         )
 
     async def async_generate(self, *, input_ids, sampling_params, rid, **options):
+        (self._rooms / f"options-{self._flags.disaggregation_mode}").write_text(
+            json.dumps(sampling_params)
+        )
         return self._generate(input_ids, sampling_params["max_new_tokens"], rid, options)
 
     def _abort(self, rid, abort_all):
@@ -57,7 +61,10 @@ class Engine:
             return not state.is_aborted
 
         def output(tokens, reason=None):
-            return {"output_ids": tokens, "meta_info": {"id": rid, "finish_reason": reason}}
+            meta_info = {"id": rid, "finish_reason": reason}
+            if options.get("return_logprob"):
+                meta_info["output_token_logprobs"] = [(-token / 1000, token) for token in tokens]
+            return {"output_ids": tokens, "meta_info": meta_info}
 
         try:
             if mode == "prefill":
@@ -68,7 +75,9 @@ class Engine:
                 kv = self._rooms / f"kv-{room}-from-{room % self._num_prefill_ranks()}"
                 if await until(lambda: kv.exists() and kv.stat().st_size):
                     assert json.loads(kv.read_text()) == prompt
-            tokens = answer_to(prompt, max_tokens)
+            tokens, script = answer_to(prompt, max_tokens), self._rooms / "say"
+            if script.exists():
+                tokens = json.loads(script.read_text())
             while tokens and not state.is_aborted:
                 if (self._rooms / "fail").exists():
                     held.unlink()

@@ -179,3 +179,10 @@ async def test_a_vllm_worker_on_two_machines_has_one_workers_queue():
     asking = [asyncio.create_task(serve_request(served.state, body, print)) for _ in range(19)]
     with pytest.raises(Overloaded, match="with 18 requests"):
         await asyncio.wait_for(asking[-1], 10)
+
+
+async def test_a_guided_answer_fails_rather_than_start_its_grammar_again():
+    served = FakeDeployment("vllm", "2A", [], [failing(Unavailable("x"), 3), decode])
+    with pytest.raises(Unavailable):
+        await served.ask(8, sampling_options={"guided_decoding": {"regex": "a+"}})
+    assert served.tokens == [13, 14, 15] and not served.decodes[1].requests

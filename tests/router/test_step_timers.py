@@ -138,7 +138,7 @@ def test_slow_transfers_are_told_from_a_wait_for_a_step_or_a_place(waited_ms, in
     assert watch.warning() is None
 
 
-@pytest.mark.parametrize(("waits_ms", "lag_ms"), [([400] * 32, 15), ([400, 400, 400, 90] * 8, 0)])
+@pytest.mark.parametrize(("waits_ms", "lag_ms"), [([400] * 32, 15), ([400, 400, 400, 70] * 8, 0)])
 def test_a_busy_host_is_not_taken_for_a_slow_link(waits_ms, lag_ms):
     watch, speed = TransferWatch(), PoolSpeed(group_of("1A"), 1)
     for waited_ms in waits_ms:

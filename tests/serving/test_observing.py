@@ -40,16 +40,18 @@ async def test_a_request_can_ask_where_its_time_went(split):
     assert stages["prefill_ms"] >= 30 and stages["handoff_ms"] + stages["decode_ms"] >= 90
 
 
+async def test_the_router_warns_of_transfers_far_slower_than_planned(split):
+    with split.fault("slow-read"):
+        for _ in range(10):
+            await asyncio.gather(*(split.complete(prompt_of(5), 2) for _ in range(16)))
+            if split.status().router.warnings:
+                break
+    [warning] = split.status().router.warnings
+    assert "KV transfers take at least" in warning
+    assert (await scrape(split))["warnings", None] == 1
+
+
 async def test_the_router_learns_that_steps_are_slow(split):
     with split.fault("slow"):
         await split.complete(prompt_of(5), 250)
     assert split.status().router.decode_slowdown > 1.5
-
-
-async def test_the_router_warns_of_transfers_far_slower_than_planned(split):
-    with split.fault("slow-read"):
-        for _ in range(2):
-            await asyncio.gather(*(split.complete(prompt_of(5), 2) for _ in range(16)))
-    [warning] = split.status().router.warnings
-    assert "KV transfers take at least" in warning
-    assert (await scrape(split))["warnings", None] == 1

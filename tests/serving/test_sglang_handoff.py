@@ -1,14 +1,18 @@
 """Our router before Dynamo's real SGLang handlers, with only the engine beneath them replaced."""
 
 import asyncio
+import functools
 import json
 import os
+import shutil
 import signal
 from collections import Counter
 
 import msgspec
+import openai
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
 from deploy.launch import launched
 from splitserve.config.deployment import Network
@@ -22,6 +26,7 @@ pytestmark = needs_ai_dynamo
 
 PROMPT = prompt_of(50)
 NUM_RANKS = 4
+TOOLS_TEMPLATE = "{% if tools %}{{ tools | tojson }} Call one in <tool_call>.{% endif %}"
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,10 @@ def rooms(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, tiny_model, rooms):
     folder = tmp_path_factory.mktemp("sglang")
+    checkpoint = shutil.copytree(tiny_model, folder / "model")
+    settings = json.loads((checkpoint / "tokenizer_config.json").read_text())
+    settings["chat_template"] = TOOLS_TEMPLATE + settings["chat_template"]
+    (checkpoint / "tokenizer_config.json").write_text(json.dumps(settings))
     with pytest.MonkeyPatch.context() as patch:
         install_nvidia_smi(folder, patch)
         patch.setenv("SGLANG_ROOMS", str(rooms))
@@ -39,7 +48,7 @@ def served(tmp_path_factory, tiny_model, rooms):
         deployment = deployment_of(
             f"1Pdep{NUM_RANKS}+2D",
             backend="sglang",
-            checkpoint=str(tiny_model),
+            checkpoint=str(checkpoint),
             network=Network(port=0),
             worker_python=write_python(folder, "sglang_handlers_python"),
         )
@@ -75,6 +84,46 @@ async def test_prompts_take_the_ranks_in_turn_where_decode_looks_for_them(served
     answers = await asyncio.gather(*(served.complete(PROMPT, 3) for _ in range(2 * NUM_RANKS)))
     assert [each.ids for each in answers] == [answer_to(PROMPT, 3)] * (2 * NUM_RANKS)
     assert list(Counter((rooms / "ranks").read_text().split()).values()) == [2] * NUM_RANKS
+
+
+@pytest.fixture
+def chat(served):
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0) as client:
+        yield functools.partial(client.chat.completions.create, model=served.deployment.model)
+
+
+def test_logprobs_come_back_and_a_schema_reaches_decode(chat, rooms):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    answer = chat(
+        messages=[{"role": "user", "content": "hi"}],
+        max_tokens=7,
+        logprobs=True,
+        response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
+    )
+    entries = answer.choices[0].logprobs.content
+    ids = [int(entry.token.removeprefix(" w")) for entry in entries]
+    assert len(ids) == 7
+    assert [entry.logprob for entry in entries] == pytest.approx([-each / 1000 for each in ids])
+    assert json.loads(json.loads((rooms / "options-decode").read_text())["json_schema"]) == schema
+
+
+def test_a_tool_is_called_and_its_result_taken_streamed_and_not(chat, rooms, tiny_model):
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+    asked = {"messages": [{"role": "user", "content": "When?"}], "tools": tools, "max_tokens": 99}
+    said = '<tool_call>{"name": "tide", "arguments": {"pier": 2}}</tool_call>'
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    (rooms / "say").write_text(json.dumps(tokenizer.encode(said).ids))
+    try:
+        message = chat(**asked).choices[0].message
+        deltas = [each.choices[0].delta for each in chat(**asked, stream=True) if each.choices]
+    finally:
+        (rooms / "say").unlink()
+    streamed = [call for delta in deltas for call in delta.tool_calls or ()]
+    for [call] in (message.tool_calls, streamed):
+        assert (call.function.name, json.loads(call.function.arguments)) == ("tide", {"pier": 2})
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "14:20"}
+    asked["messages"] += [message.model_dump(), result]
+    assert chat(**asked | {"max_tokens": 3}).choices[0].message.content
 
 
 @pytest.mark.parametrize("phase", ["prefilling", "decoding"])

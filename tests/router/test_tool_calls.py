@@ -1,0 +1,16 @@
+import pytest
+
+from router.tool_calls import tool_call_parser
+
+
+@pytest.mark.parametrize(
+    ("template", "parser"),
+    [
+        ("{% if tools %}<tool_call>{json}</tool_call>{% endif %}", "hermes"),
+        ("{% if tools %}<tool_call><function=f>{% endif %}", None),
+        ("{% if tools %}Environment: ipython<|python_tag|>{% endif %}", "llama3_json"),
+        ("{{ messages }}", None),
+    ],
+)
+def test_the_parser_follows_the_templates_format(template, parser):
+    assert tool_call_parser(template) == parser
