@@ -70,7 +70,7 @@ async def storm(name, served, capacity):
     ]
     admitted = sum(not each.is_shed for each in settled) / (STORM_S - SETTLED_S)
     print(name, f"admitted {admitted:.1f}/s", served.status().router.refusals, np.round(slow, 1))
-    title, basis = f"{served.deployment.layout}, {spec.workload}, {name}", served.deployment.basis
+    title, basis = f"{served.deployment.layout}, {spec.workload}, {name}", served.status().basis
     worst = "median {:.0f} ms, p99 {:.0f}, most {:.0f}".format(
         *np.percentile(refusal_ms, [50, 99, 100])
     )

@@ -1,4 +1,5 @@
 from splitserve.config.deployment import Deployment
+from splitserve.engine.load import reads_weights
 from splitserve.runtime.child import Service, run_child
 
 
@@ -8,4 +9,4 @@ def _make_worker(deployment: Deployment) -> Service:
     return DecodeWorker(deployment)
 
 
-run_child(_make_worker, needs_weights=True)
+run_child(_make_worker, needs_weights=reads_weights)

@@ -8,4 +8,4 @@ def _make_router(deployment: Deployment) -> Service:
     return Router(deployment)
 
 
-run_child(_make_router, needs_weights=False)
+run_child(_make_router)

@@ -30,4 +30,4 @@ def _make_frontend(deployment: Deployment) -> Service:
     return Frontend(deployment, _parser.parse_args().port)
 
 
-run_child(_make_frontend, needs_weights=False, parser=_parser)
+run_child(_make_frontend, parser=_parser)

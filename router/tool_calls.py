@@ -21,6 +21,4 @@ def tool_call_parser(template: str) -> str | None:
         return None
     if "<tool_call>" in template and not any(mark in template for mark in _NOT_HERMES):
         return "hermes"  # Qwen2.5, Qwen3, Hermes
-    if "<|python_tag|>" in template:
-        return "llama3_json"  # Llama 3.1 and 3.3
     return None

@@ -55,7 +55,7 @@ async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
     if request.get("tools") and request.get("tool_choice") != "none" and not prompts.has_tool_calls:
         raise BadInput(
             "tools is not supported here: it needs our router, and a chat template with "
-            "Hermes's or Llama 3's format of tool calls"
+            "Hermes's format of tool calls"
         )
     for label in _LABELS:
         request.pop(label, None)

@@ -15,11 +15,15 @@ from splitserve.engine.stepper import EmulatedStepper, RealStepper, Stepper
 from splitserve.errors import BadInput
 
 
+def reads_weights(deployment: Deployment) -> bool:
+    return deployment.backend != "emulated"
+
+
 def load_engine(deployment: Deployment, group: WorkerGroup) -> tuple[Runner, Stepper]:
     """The one place that chooses between the emulation and the embedded engine."""
     folder, settings = Path(deployment.checkpoint), group.engine
     runner: Runner
-    if deployment.backend == "emulated":
+    if not reads_weights(deployment):
         # Many of these share the router's cores, and catch up after a delay: let it go first.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

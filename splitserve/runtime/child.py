@@ -61,7 +61,7 @@ def is_restart() -> bool:
 def run_child(
     make_service: Callable[[Deployment], Service],
     *,
-    needs_weights: bool,
+    needs_weights: Callable[[Deployment], bool] | None = None,
     parser: argparse.ArgumentParser | None = None,
 ) -> NoReturn:
     parser = parser or argparse.ArgumentParser()
@@ -76,7 +76,7 @@ def run_child(
     exit_code = 0
     try:
         deployment = read_json(path, Deployment)
-        with_weights = needs_weights and deployment.basis == "measured"
+        with_weights = needs_weights is not None and needs_weights(deployment)
         folder = locate(deployment.checkpoint, with_weights=with_weights)
         deployment = msgspec.structs.replace(deployment, checkpoint=str(folder))
         _set_dynamo_defaults(deployment)

@@ -8,7 +8,7 @@ from router.tool_calls import tool_call_parser
     [
         ("{% if tools %}<tool_call>{json}</tool_call>{% endif %}", "hermes"),
         ("{% if tools %}<tool_call><function=f>{% endif %}", None),
-        ("{% if tools %}Environment: ipython<|python_tag|>{% endif %}", "llama3_json"),
+        ("{% if tools %}Environment: ipython<|python_tag|>{% endif %}", None),
         ("{{ messages }}", None),
     ],
 )
