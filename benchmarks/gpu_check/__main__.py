@@ -58,6 +58,8 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         results = read_json(arguments.show, Results) if arguments.show else measure()
+        if not arguments.show:
+            write_json(arguments.out, results)  # kept, whatever the planner makes of this GPU
         add_planner_figures(results)
         print(results.to_text())
         if not arguments.show:

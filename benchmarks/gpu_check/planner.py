@@ -28,7 +28,7 @@ def add_planner_figures(results: Results) -> None:
     from splitserve.config.layout import parse_layout
 
     spec = Spec(model="llama3.1-8b", device=device, devices=1, backend="embedded")
-    costs = groups_for(spec, parse_layout("1A"))[0].costs
+    costs = groups_for(spec, parse_layout("1A"), None)[0].costs
     assert costs
     for step in results.steps:
         step.predicted_ms = costs.step_ms(step.work)

@@ -46,6 +46,9 @@ class KvAgent:
         if kv.cuda_index is not None:
             # Otherwise UCX reads another GPU's memory directly only where NVLink joins the two.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+            # That cache is filled by hooks on CUDA 12's runtime. torch may bring another, and UCX
+            # would then take the pool for host memory and refuse it.
+            os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
         from nixl_cu12 import _bindings as nixl
 
         self.name = uuid.uuid4().hex  # a restarted worker is a new peer

@@ -55,7 +55,7 @@ def tiling_for(config: ModelConfig, dtype: torch.dtype, limits: GpuLimits) -> Ti
             if num_values * dtype.itemsize <= limits.shared_bytes:
                 return tile
             if tile.rows > max(tile.keys, fewest_rows):
-                tile = tile._replace(rows=tile.rows // 2, num_warps=4)
+                tile = tile._replace(rows=tile.rows // 2)
             elif tile.keys > _SMALLEST_DOT:
                 tile = tile._replace(keys=tile.keys // 2)
             elif tile.num_stages > 1:
@@ -67,7 +67,7 @@ def tiling_for(config: ModelConfig, dtype: torch.dtype, limits: GpuLimits) -> Ti
                 )
 
     # fp32 products run without tensor cores, and large tiles of them take minutes to compile.
-    prefill = fitted(Tile(128, 64, 8, 3) if dtype.itemsize == 2 else Tile(32, 32, 4, 2))
-    decode = fitted(Tile(16, 32, 4, 3))
+    prefill = fitted(Tile(128, 64, 4, 3) if dtype.itemsize == 2 else Tile(32, 32, 4, 2))
+    decode = fitted(Tile(16, 64, 4, 3))
     num_decode_spans = -(-4 * limits.num_multiprocessors // config.num_kv_heads)
     return Tiling(prefill, decode, prefill.rows // group, num_decode_spans, padded_head_size)
