@@ -14,6 +14,7 @@ PROMPT_TOKENS = 128  # before a decode
 DECODE_STEPS = 8
 _TABLE_BLOCKS = (PROMPT_TOKENS + DECODE_STEPS) // BLOCK_SIZE + 1
 NUM_BLOCKS = 32 * _TABLE_BLOCKS
+MODES = {"exact": {"weights": "bf16"}, "fast": {"weights": "int8", "kv_dtype": "bf16"}}
 
 
 class Case(NamedTuple):

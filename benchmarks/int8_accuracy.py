@@ -1,7 +1,7 @@
-"""What `--weights int8` costs in accuracy, with SmolLM2-135M-Instruct.
+"""What the fast mode (`--weights int8 --kv-dtype bf16`) costs SmolLM2-135M in accuracy.
 
 The exact engine answers the project's own prompts greedily. Each answer is then fed, token by
-token, to the int8 engine, and the two distributions of every next token are compared.
+token, to the fast one, and the two distributions of every next token are compared.
 """
 
 import numpy as np
@@ -23,7 +23,10 @@ def main() -> None:
     prompts = load_workload(Spec(workload="sample")).prompts
     assert prompts
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
-    runners = [CpuRunner(checkpoint, len(prompts), _BLOCK_SIZE, int8=q) for q in (False, True)]
+    runners = [
+        CpuRunner(checkpoint, len(prompts), _BLOCK_SIZE, int8=is_fast, bf16_kv=is_fast)
+        for is_fast in (False, True)
+    ]
     chunks = [Chunk(prompt.tolist(), 0, [row], Sampling()) for row, prompt in enumerate(prompts)]
     agreements, divergences = [], []
     for _ in range(ANSWER_TOKENS):
@@ -35,10 +38,11 @@ def main() -> None:
             for chunk, token in zip(chunks, exact.argmax(1).tolist(), strict=True)
         ]
     agreed = np.array(agreements)  # [tokens, prompts]
+    num_same = agreed.all(0).sum()
     figures = {
-        f"int8: same greedy token, of {agreed.size:,}": f"{agreed.mean():.1%}",
-        f"int8: same {ANSWER_TOKENS}-token answer, of {len(prompts)}": f"{agreed.all(0).sum()}",
-        "int8: mean KL divergence, nats": f"{np.mean(divergences):.4f}",
+        f"Fast mode: same greedy token, of {agreed.size:,}": f"{agreed.mean():.1%}",
+        f"Fast mode: same {ANSWER_TOKENS}-token answer, of {len(prompts)}": f"{num_same}",
+        "Fast mode: mean KL divergence, nats": f"{np.mean(divergences):.4f}",
     }
     peer = "against the exact engine"
     record("int8_accuracy", [Row(*pair, peer, "", "", "", "measured") for pair in figures.items()])

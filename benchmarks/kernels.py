@@ -1,7 +1,8 @@
 """The CPU kernels against our torch path, with SmolLM2-135M-Instruct on one core.
 
 Both run the same steps in turn, and each figure is the best of the rounds. A decode follows a
-prompt of 128 tokens. The last rows give a worker two cores (`tp2`), and compare it with itself.
+prompt of 128 tokens. The later rows compare the engine with itself: in its fast mode, and on two
+cores (`tp2`).
 """
 
 import os
@@ -30,6 +31,7 @@ def main() -> None:
     pool = (checkpoint, steps.NUM_BLOCKS, steps.BLOCK_SIZE)
     model = load_model(checkpoint, torch.device("cpu"), torch.float32)
     runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(model, *pool[1:])}
+    runners["fast"] = CpuRunner(*pool, int8=True, bf16_kv=True)
     if len(cores) > 1 and not only_avx2:
         runners["tp2"] = CpuRunner(*pool, num_threads=2)
     for runner in runners.values():
@@ -50,6 +52,10 @@ def main() -> None:
         figures = f"{ours:.0f} ({instruction_set()})", f"{peer:.0f} (torch)", f"{limit:.0f}"
         ratios = f"{ours / peer:.2f}x", "1.2x" if case.is_prefill else "2x"
         rows.append(Row(f"{case}, tokens/s", *figures, *ratios, "measured"))
+    for case in cases:
+        fast, exact = best["fast", case], best["kernels", case]
+        figures = f"{fast:.0f}", f"{exact:.0f} (exact)", "", f"{fast / exact:.2f}x"
+        rows.append(Row(f"{case}, fast mode, tokens/s", *figures, "", "measured"))
     for case in cases if "tp2" in runners else []:
         two, one = best["tp2", case], best["kernels", case]
         figures = f"{two:.0f}", f"{one:.0f} (one core)", f"{2 * limits.tokens_per_s(case):.0f}"

@@ -23,12 +23,16 @@ from splitserve.hub import locate
 
 SETTINGS_IN_ROUND = (None, 2, 1, 1)  # of the peer: all, then its fastest so far
 TARGETS = {
-    ("bf16", Case(True, 128)): "1.25x",
-    ("bf16", Case(True, 1024)): "1.2x",
-    ("bf16", Case(False, 1)): "0.9x",
-    ("int8", Case(False, 1)): "1.4x",
-    ("bf16", Case(False, 8)): "1.5x",
-    ("bf16", Case(False, 32)): "1.5x",
+    ("exact", Case(True, 128)): "1.25x",
+    ("exact", Case(True, 1024)): "1.2x",
+    ("exact", Case(False, 1)): "1x",
+    ("exact", Case(False, 8)): "1.5x",
+    ("exact", Case(False, 32)): "1.5x",
+    ("fast", Case(True, 128)): "1.4x",
+    ("fast", Case(True, 1024)): "1.4x",
+    ("fast", Case(False, 1)): "1.6x",
+    ("fast", Case(False, 8)): "",
+    ("fast", Case(False, 32)): "",
 }
 
 
@@ -58,7 +62,9 @@ def main() -> None:
     steps.use_cores(1, sorted(os.sched_getaffinity(0)))
     folder = locate(DEFAULT_MODEL, with_weights=True)
     pool = {"num_blocks": steps.NUM_BLOCKS, "block_size": steps.BLOCK_SIZE}
-    runners = {kind: load_runner(folder, weights=kind, **pool) for kind in ("bf16", "int8")}
+    runners = {
+        mode: load_runner(folder, **options, **pool) for mode, options in steps.MODES.items()
+    }
     for runner in runners.values():
         steps.warm_up(runner)
     best, limits = steps.Best(), Limits(read_model_config(folder))
@@ -67,23 +73,22 @@ def main() -> None:
         ranked = sorted(peers, key=lambda name: -best[name, case])
         for name in ranked[:num_settings]:
             best.note((name, case), peer_speed(peers[name], case))
-        for weights, _ in itertools.product(runners, range(2 if case.size < 1024 else 1)):
-            if (weights, case) in TARGETS:
-                best.note((weights, case), steps.tokens_per_s(runners[weights], case))
+        for mode, _ in itertools.product(runners, range(2 if case.size < 1024 else 1)):
+            if (mode, case) in TARGETS:
+                best.note((mode, case), steps.tokens_per_s(runners[mode], case))
 
     print(f"one core: {limits.flop_per_s / 1e9:.0f} GFLOP/s, {limits.bytes_per_s / 1e9:.1f} GB/s")
     for name in peers:
         print(name, [round(best[name, case]) for case in steps.PREFILLS + steps.DECODES])
     rows, vectors = [], instruction_set()
-    for (weights, case), target in TARGETS.items():
-        ours = best[weights, case]
+    for (mode, case), target in TARGETS.items():
+        ours = best[mode, case]
         peer, name = max((best[name, case], name) for name in peers)
-        limit = limits.tokens_per_s(case, 1 if weights == "int8" else 2)
-        measure = f"{case}{', int8' if weights == 'int8' else ''}, tokens/s"
+        measure = f"{case}{', fast mode' if mode == 'fast' else ''}, tokens/s"
         figures = (
             f"{ours:.0f} ({vectors})",
             f"{peer:.0f} (llama.cpp {vectors}, {name})",
-            f"{limit:.0f}",
+            f"{limits.tokens_per_s(case):.0f}" if mode == "exact" else "",
         )
         rows.append(Row(measure, *figures, f"{ours / peer:.2f}x", target, "measured"))
     record(build.section("kernels_peer"), rows)

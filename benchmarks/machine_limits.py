@@ -75,7 +75,7 @@ class Limits:
             _probe(address_of(self._memory), turns)
             self._best.note(turns, amount / (time.perf_counter() - started))
 
-    def tokens_per_s(self, case: Case, weight_bytes: int = 2) -> float:
+    def tokens_per_s(self, case: Case) -> float:
         """The roofline: a step's arithmetic or its reads, whichever takes longer."""
         config = self._config
         layers, width = config.num_hidden_layers, config.hidden_size
@@ -91,5 +91,5 @@ class Limits:
             context = PROMPT_TOKENS + DECODE_STEPS // 2
             products = case.size * (weights + 2 * layers * q_width * context)
             kv_bytes = 4 * case.size * context * config.kv_values_per_token
-        read_s = (weights * weight_bytes + kv_bytes) / self.bytes_per_s
+        read_s = (2 * weights + kv_bytes) / self.bytes_per_s
         return case.size / max(2 * products / self.flop_per_s, read_s)

@@ -54,11 +54,7 @@ def check_embedded(spec: Spec, config: ModelConfig) -> None:
             f"the embedded engine has no --speculation {spec.speculation}: "
             "leave it out, or on GPUs choose another --backend"
         )
-    if spec.kv_dtype and (spec.kv_dtype != "bf16" or not cuda):
-        kept = "the checkpoint's type on a GPU" if cuda else "fp32 on a CPU"
-        raise BadInput(
-            f"the embedded engine has no --kv-dtype {spec.kv_dtype}: its KV is in {kept}"
-        )
+    _check_kv_dtype(spec.kv_dtype)
 
 
 def check_supported(folder: Path, weights: Weights, *, cuda: bool) -> None:
@@ -67,9 +63,9 @@ def check_supported(folder: Path, weights: Weights, *, cuda: bool) -> None:
     open_checkpoint(folder)
 
 
-def kv_bytes_per_token(config: ModelConfig, *, cuda: bool) -> int:
-    """fp32 on a CPU. On CUDA the KV has the checkpoint's type, taken here to have 16 bits."""
-    return config.kv_values_per_token * (2 if cuda else 4)
+def kv_bytes_per_token(config: ModelConfig, *, cuda: bool, kv_dtype: KvDtype | None = None) -> int:
+    """bf16 on a GPU. On a CPU, fp32 unless `kv_dtype` asks for bf16."""
+    return config.kv_values_per_token * (2 if cuda or kv_dtype else 4)
 
 
 def load_runner(
@@ -83,20 +79,27 @@ def load_runner(
     max_batch_size: int = 8,
     kv_dtype: KvDtype | None = None,
 ) -> Runner:
-    """A runner that has run once. `bf16` weights means the checkpoint's own, whatever they are.
+    """A runner that has run once. On a CPU, `bf16` weights means the checkpoint's own type.
 
     On a GPU, batches of decodes up to `max_batch_size` get CUDA graphs. Larger ones still run.
     """
     _check_weights(weights, cuda=cuda)
+    _check_kv_dtype(kv_dtype)
     checkpoint = open_checkpoint(folder)
     runner: Runner
     if cuda:
-        runner = _gpu_runner(checkpoint, num_blocks, block_size, max_batch_size, kv_dtype)
+        runner = _gpu_runner(checkpoint, num_blocks, block_size, max_batch_size)
     else:
         from splitserve.engine.cpu.runner import CpuRunner
 
-        int8 = weights == "int8"
-        runner = CpuRunner(checkpoint, num_blocks, block_size, int8=int8, num_threads=num_threads)
+        runner = CpuRunner(
+            checkpoint,
+            num_blocks,
+            block_size,
+            int8=weights == "int8",
+            bf16_kv=kv_dtype == "bf16",
+            num_threads=num_threads,
+        )
     runner.run([Chunk([0, 0], 0, [0, 0], Sampling())])
     return runner
 
@@ -110,12 +113,15 @@ def _check_weights(weights: Weights, *, cuda: bool) -> None:
         )
 
 
+def _check_kv_dtype(kv_dtype: KvDtype | None) -> None:
+    if kv_dtype not in (None, "bf16"):
+        raise BadInput(
+            f"the embedded engine has no --kv-dtype {kv_dtype}: use bf16, or leave it out"
+        )
+
+
 def _gpu_runner(
-    checkpoint: Checkpoint,
-    num_blocks: int,
-    block_size: int,
-    max_batch_size: int,
-    kv_dtype: KvDtype | None,
+    checkpoint: Checkpoint, num_blocks: int, block_size: int, max_batch_size: int
 ) -> Runner:
     import torch
 
@@ -124,10 +130,8 @@ def _gpu_runner(
     from splitserve.engine.gpu.runner import GpuRunner
     from splitserve.engine.model import load_model
 
-    # Weights, activations and KV have one type.
-    dtype = torch.bfloat16 if kv_dtype == "bf16" else None
     try:
-        model = load_model(checkpoint, torch.device("cuda", 0), dtype)
+        model = load_model(checkpoint, torch.device("cuda", 0), torch.bfloat16)
         torch.cuda.empty_cache()  # the pieces that were joined
         return GpuRunner(model, num_blocks, block_size, max_batch_size)
     except torch.OutOfMemoryError as error:

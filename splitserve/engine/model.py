@@ -103,12 +103,7 @@ class Model:
         return self.head.new_empty((num_blocks, *block), dtype=dtype)
 
 
-def load_model(
-    checkpoint: "Checkpoint", device: torch.device, dtype: torch.dtype | None = None
-) -> Model:
-    """In `dtype`, which is by default the checkpoint's own."""
-    dtype = dtype or _DTYPES[checkpoint.head.dtype]
-
+def load_model(checkpoint: "Checkpoint", device: torch.device, dtype: torch.dtype) -> Model:
     def read(name: str) -> Tensor:
         stored = checkpoint.tensors[name]
         content = torch.from_numpy(stored.read().view("uint8"))  # torch takes no numpy bfloat16

@@ -21,7 +21,7 @@ from harness.plan.costs import cpu_profile
 from harness.plan.costs.steady import Shape
 from splitserve import engine
 from splitserve.config.layout import Layout, Pool, Role
-from splitserve.config.spec import Weights
+from splitserve.config.spec import KvDtype, Weights
 from splitserve.errors import BadInput, RunFailed
 from splitserve.files import cache_dir, read_json, write_json
 from splitserve.policy.step_costs import StepCosts
@@ -53,9 +53,9 @@ _STEP_MS = 0.4
 _TRANSFER_BASE_MS = 4.0  # claiming the lease and releasing it
 
 
-def profile_of(folder: Path, weights: Weights, tp: int) -> Profile:
+def profile_of(folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int) -> Profile:
     """One taken on a busy machine is kept only for minutes, so that it is soon taken again."""
-    path = cache_dir() / "profiles" / f"{_key(folder, weights, tp)}.json"
+    path = cache_dir() / "profiles" / f"{_key(folder, weights, kv_dtype, tp)}.json"
     with contextlib.suppress(BadInput):
         found = read_json(path, Profile)
         keep_s = _KEEP_BUSY_S if found.others_share > BUSY_SHARE else _KEEP_S
@@ -64,7 +64,7 @@ def profile_of(folder: Path, weights: Weights, tp: int) -> Profile:
     cores = "one core" if tp == 1 else f"{tp} cores"
     print(f"Profiling a worker of {cores} on this CPU; the result is kept.", file=sys.stderr)
     began, others_before_s = time.monotonic(), _others_s()
-    costs = _mean(_profile_workers(folder, weights, tp))
+    costs = _mean(_profile_workers(folder, weights, kv_dtype, tp))
     # The kernel counts in ticks of 10 ms, so a very short profile cannot be judged.
     core_s = max(time.monotonic() - began, 1.0) * (os.cpu_count() or 1)
     others_share = max(0.0, (_others_s() - others_before_s) / core_s)
@@ -100,7 +100,9 @@ def cpu_costs(
     return structs.replace(costs, prefill_token_ms=kernels.prefill_token_ms + stream_ms)
 
 
-def _profile_workers(folder: Path, weights: Weights, tp: int) -> list[StepCosts]:
+def _profile_workers(
+    folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int
+) -> list[StepCosts]:
     """Several at once, because busy cores share caches, memory and often one physical core."""
     cores = sorted(os.sched_getaffinity(0))
     worker_bytes = 2 * sum(_file_sizes(folder)) + 2**30
@@ -109,7 +111,8 @@ def _profile_workers(folder: Path, weights: Weights, tp: int) -> list[StepCosts]
     with contextlib.ExitStack() as stack:
         children = []
         for index in range(count):
-            job = msgspec.json.encode((str(folder), weights, cores[index * tp :][:tp])).decode()
+            own_cores = cores[index * tp :][:tp]
+            job = msgspec.json.encode((str(folder), weights, kv_dtype, own_cores)).decode()
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", cpu_profile.__name__, job],
                 stdin=subprocess.DEVNULL,
@@ -152,7 +155,7 @@ def _file_sizes(folder: Path) -> list[int]:
     return sorted(path.stat().st_size for path in folder.glob("*.safetensors") if path.is_file())
 
 
-def _key(folder: Path, weights: Weights, tp: int) -> str:
+def _key(folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int) -> str:
     """Speed depends on the model's shape and number format, the CPU, and the engine's code."""
     try:
         names = re.findall(
@@ -161,7 +164,7 @@ def _key(folder: Path, weights: Weights, tp: int) -> str:
     except OSError:
         names = []
     num_cores = len(os.sched_getaffinity(0))
-    facts = [weights, tp, _file_sizes(folder), platform.machine(), names[:2], num_cores]
+    facts = [weights, kv_dtype, tp, _file_sizes(folder), platform.machine(), names[:2], num_cores]
     digest = hashlib.sha256(msgspec.json.encode(facts))
     sources = sorted((Path(engine.__file__).parent / "cpu").rglob("*.py"))
     for path in (folder / "config.json", Path(cpu_profile.__file__), *sources):

@@ -100,7 +100,8 @@ class CpuMachine:
 
     def _profile(self, tp: int) -> Profile:
         if tp not in self._profiles:
-            self._profiles[tp] = profile_of(self._folder, weights_of(self._spec), tp)
+            spec = self._spec
+            self._profiles[tp] = profile_of(self._folder, weights_of(spec), spec.kv_dtype, tp)
         return self._profiles[tp]
 
     @cached_property

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from splitserve.config.model_config import read_model_config
-from splitserve.config.spec import Weights
+from splitserve.config.spec import KvDtype, Weights
 from splitserve.engine.load import kv_bytes_per_token, load_runner
 from splitserve.engine.runner import Chunk, Runner, Sampling
 from splitserve.errors import SplitserveError
@@ -48,13 +48,16 @@ class _Steps:
         return (self._clock() - began) * 1000
 
 
-def profile(folder: Path, weights: Weights, num_threads: int) -> StepCosts:
+def profile(
+    folder: Path, weights: Weights, kv_dtype: KvDtype | None, num_threads: int
+) -> StepCosts:
     config = read_model_config(folder)
-    kv_bytes = kv_bytes_per_token(config, cuda=False)
+    kv_bytes = kv_bytes_per_token(config, cuda=False, kv_dtype=kv_dtype)
     long = int(np.clip(2**29 // (_BATCH * kv_bytes), 64, _LONG_CONTEXT))
     runner = load_runner(
         folder,
         weights=weights,
+        kv_dtype=kv_dtype,
         num_blocks=_BATCH * (long + _CHUNK) // _BLOCK_SIZE,
         block_size=_BLOCK_SIZE,
         num_threads=num_threads,
@@ -100,10 +103,12 @@ def profile(folder: Path, weights: Weights, num_threads: int) -> StepCosts:
 
 def main() -> int:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    folder, weights, cores = msgspec.json.decode(sys.argv[1], type=tuple[str, Weights, list[int]])
+    job = tuple[str, Weights, KvDtype | None, list[int]]
+    folder, weights, kv_dtype, cores = msgspec.json.decode(sys.argv[1], type=job)
     os.sched_setaffinity(0, cores)
     try:
-        sys.stdout.buffer.write(msgspec.json.encode(profile(Path(folder), weights, len(cores))))
+        costs = profile(Path(folder), weights, kv_dtype, len(cores))
+        sys.stdout.buffer.write(msgspec.json.encode(costs))
     except SplitserveError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -1,5 +1,6 @@
 """The model, written as a list of ops over fixed buffers."""
 
+from functools import cache
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -42,6 +43,7 @@ class Program:
         self._arena = Arena(weight_bytes(checkpoint, int8=int8))
         self._ops: list[Op] = []
         self._owned: list[object] = [pool]
+        self._quantized = cache(_buffer)  # one for each width
         self._sampled_only = False
 
         q_width = padded(config.num_attention_heads * config.head_size)
@@ -88,12 +90,12 @@ class Program:
         self._append(kind, source, target, weights=address_of(weights))
 
     def _multiply(self, source: Buffer, parts: list[StoredTensor], target: Buffer) -> None:
-        matrix = pack(parts, self._arena, int8=self._int8)
-        self._owned.append(matrix)
-        weights, scales = address_of(matrix.panels), address_of(matrix.scales)
-        self._append(
-            Kind.MULTIPLY, source, target, weights=weights, format=matrix.format, scales=scales
-        )
+        stored, panels = pack(parts, self._arena, int8=self._int8)
+        if self._int8:
+            quantized = self._quantized(source.shape[1])
+            self._append(Kind.QUANTIZE, source, quantized)
+            source = quantized
+        self._append(Kind.MULTIPLY, source, target, weights=address_of(panels), format=stored)
 
     def _append(self, kind: Kind, source: Buffer, target: Buffer, **fields: int) -> None:
         self._owned += [source, target]

@@ -1,4 +1,4 @@
-"""What the runner hands to the kernels. Addresses are in bytes, strides in floats."""
+"""What the runner hands to the kernels. Addresses are in bytes, strides in values."""
 
 import struct
 from enum import IntEnum
@@ -17,10 +17,17 @@ class Format(IntEnum):
     BF16 = 0  # columns i and i + LANES of a panel share a 32-bit lane
     FP16 = 1
     FP32 = 2
-    INT8 = 3  # with one fp32 scale for each output column
+    INT8 = 3  # see `kernels/int8.py`
 
 
 WEIGHT_BYTES = (2, 2, 4, 1)  # by format
+GROUP_INPUTS = 64  # int8 weights that share a scale
+
+
+def column_bytes(stored: int, depth: int) -> int:
+    """Of a packed matrix, for one output."""
+    scale_bytes = 2 * (depth // GROUP_INPUTS) if stored == Format.INT8 else 0
+    return depth * WEIGHT_BYTES[stored] + scale_bytes
 
 
 class Kind(IntEnum):
@@ -31,6 +38,7 @@ class Kind(IntEnum):
     SWIGLU = 4
     ADD_BIAS = 5
     NORM_HEADS = 6
+    QUANTIZE = 7
 
 
 class Op(NamedTuple):
@@ -46,7 +54,6 @@ class Op(NamedTuple):
     depth: int = 0  # padded columns of the source
     weights: int = 0
     format: int = 0
-    scales: int = 0
     kv: int = 0  # in block 0, the part of this op's layer; for a product, of the next to attend
     # A product prefetches that part of the batch's blocks, from and to these shares of them.
     fetch_from: int = 0
@@ -66,6 +73,7 @@ class Model(NamedTuple):
     value_column: int
     block_size: int
     block_stride: int
+    kv_item_bytes: int  # 4 for fp32, 2 for bf16
     layer_bytes: int  # of a block
     residual: int
     num_threads: int

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from splitserve.engine.architecture import EMBEDDING
@@ -38,20 +39,23 @@ class CpuRunner:
         block_size: int,
         *,
         int8: bool = False,
+        bf16_kv: bool = False,
         num_threads: int = 1,
     ) -> None:
         self._config = config = checkpoint.config
-        block_floats = config.kv_values_per_token * block_size
-        pool_bytes = 4 * num_blocks * block_floats
+        kv_type = np.dtype(bfloat16 if bf16_kv else np.float32)
+        block_values = config.kv_values_per_token * block_size
+        pool_bytes = kv_type.itemsize * num_blocks * block_values
         embedding = checkpoint.tensors[EMBEDDING]
         _check_fits(weight_bytes(checkpoint, int8=int8) + embedding.num_bytes, pool_bytes)
         self._kernels = load_kernels()
         # A block is [layers, KV heads, keys then values, head size * block size].
         self.pool = Arena(pool_bytes + _OVERREAD_BYTES).take(
-            (num_blocks, config.num_hidden_layers, block_floats // config.num_hidden_layers)
+            (num_blocks, config.num_hidden_layers, block_values // config.num_hidden_layers),
+            kv_type,
         )
-        self.kv = KvMemory(address_of(self.pool), num_blocks, 4 * block_floats, "float32")
-        self.weights_digest = checkpoint.digest("cpu int8" if int8 else "cpu exact")
+        self.kv = KvMemory(address_of(self.pool), num_blocks, self.pool[0].nbytes, kv_type.name)
+        self.weights_digest = checkpoint.digest("cpu grouped int8" if int8 else "cpu exact")
         self._embedding = embedding.read()
         self._frequencies = np.array(checkpoint.inverse_frequencies, np.float32)
         self._program = Program(checkpoint, self.pool, int8=int8)
@@ -66,7 +70,8 @@ class CpuRunner:
             key_column=self._program.key_column,
             value_column=self._program.value_column,
             block_size=block_size,
-            block_stride=block_floats,
+            block_stride=block_values,
+            kv_item_bytes=kv_type.itemsize,
             layer_bytes=self.pool[0, 0].nbytes,
             residual=address_of(self._program.residual),
             num_threads=num_threads,

@@ -1,59 +1,42 @@
-"""From a checkpoint's tensors to the panels that `matmul` reads, a few rows at a time."""
+"""From a checkpoint's tensors to the panels that `matmul` reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.engine.cpu.memory import Arena
-from splitserve.engine.cpu.records import WEIGHT_BYTES, Format
+from splitserve.engine.cpu.records import GROUP_INPUTS, Format, column_bytes
 from splitserve.engine.cpu.target import LANES, PANEL_COLUMNS, WIDENS_FP16, padded
 from splitserve.engine.tensor_files import StoredTensor
 
-_PACKED_TYPES = (np.uint16, np.float16, np.float32, np.int8)  # by format
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 256  # few enough to be rearranged in cache
 _BF16_ORDER = np.arange(PANEL_COLUMNS).reshape(2, LANES).T.ravel()
-
-
-@dataclass(frozen=True)
-class Matrix:
-    format: Format
-    panels: NDArray[Any]  # [width / PANEL_COLUMNS, depth, PANEL_COLUMNS]
-    scales: NDArray[np.float32]  # [width], for int8
 
 
 def packed_bytes(parts: Sequence[StoredTensor], *, int8: bool) -> int:
     width = sum(padded(part.shape[0]) for part in parts)
-    return width * padded(parts[0].shape[1]) * WEIGHT_BYTES[_format_of(parts, int8)]
+    return width * column_bytes(_format_of(parts, int8), padded(parts[0].shape[1]))
 
 
-def pack(parts: Sequence[StoredTensor], arena: Arena, *, int8: bool) -> Matrix:
+def pack(
+    parts: Sequence[StoredTensor], arena: Arena, *, int8: bool
+) -> tuple[Format, NDArray[np.uint8]]:
     """Join [outputs, inputs] tensors along their outputs, each padded on its own."""
-    stored = _format_of(parts, int8)
-    width, depth = sum(padded(part.shape[0]) for part in parts), parts[0].shape[1]
-    shape = (width // PANEL_COLUMNS, padded(depth), PANEL_COLUMNS)
-    panels = arena.take(shape, _PACKED_TYPES[stored])
-    scales = np.zeros(width if int8 else 0, np.float32)
+    stored, depth = _format_of(parts, int8), parts[0].shape[1]
+    packed = arena.take((packed_bytes(parts, int8=int8),), np.uint8)
     start = 0
     for part in parts:
         whole = part.read()
         for first in range(0, len(whole), _ROWS_AT_ONCE):
             rows = whole[first : first + _ROWS_AT_ONCE]
-            column = start + first
-            if stored is Format.INT8:
-                rows, scales[column : column + len(rows)] = _quantize(rows.astype(np.float32))
-            elif stored is Format.FP32:
-                rows = rows.astype(np.float32)
-            if missing := -len(rows) % PANEL_COLUMNS:
-                rows = np.pad(rows, ((0, missing), (0, 0)))
-            grouped = rows.reshape(-1, PANEL_COLUMNS, depth)
-            if stored is Format.BF16:
-                grouped = grouped.view(np.uint16).take(_BF16_ORDER, axis=1)
-            panels[column // PANEL_COLUMNS :][: len(grouped), :depth] = grouped.transpose(0, 2, 1)
-        start += padded(part.shape[0])
-    return Matrix(stored, panels, scales)
+            if rows.shape != (shape := (padded(len(rows)), padded(depth))):
+                rows = np.pad(rows, ((0, shape[0] - len(rows)), (0, shape[1] - depth)))
+            lines = _lines(rows.reshape(-1, PANEL_COLUMNS, shape[1]), stored)
+            packed[start : start + lines.nbytes].view(lines.dtype).reshape(lines.shape)[:] = lines
+            start += lines.nbytes
+    return stored, packed
 
 
 def _format_of(parts: Sequence[StoredTensor], int8: bool) -> Format:
@@ -65,6 +48,24 @@ def _format_of(parts: Sequence[StoredTensor], int8: bool) -> Format:
     return Format.FP16 if dtypes == {"F16"} and WIDENS_FP16 else Format.FP32
 
 
-def _quantize(rows: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    scales = np.abs(rows).max(axis=1) / np.float32(127)
-    return np.rint(rows / np.where(scales, scales, 1)[:, None]).astype(np.int8), scales
+def _lines(panels: NDArray[Any], stored: Format) -> NDArray[Any]:
+    """From [panels, columns, inputs] to the order in which a tile reads them."""
+    if stored is Format.INT8:
+        return _int8_lines(panels.astype(np.float32))
+    if stored is Format.BF16:
+        panels = panels.view(np.uint16).take(_BF16_ORDER, axis=1)
+    elif stored is Format.FP32:
+        panels = panels.astype(np.float32, copy=False)
+    return panels.transpose(0, 2, 1)
+
+
+def _int8_lines(panels: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """[panels, groups, a line for each pair of inputs and then one of scales, columns]"""
+    groups = panels.reshape(*panels.shape[:2], -1, GROUP_INPUTS)
+    exact_scales = np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127)
+    # Rounded up to bf16 first, so that no weight is clipped and the scale adds no error.
+    scale_bits = (exact_scales.view(np.uint32) + 0xFFFF) >> 16
+    scales = (scale_bits << 16).view(np.float32)
+    pairs = np.rint(groups / np.where(scales, scales, 1)).astype(np.int8).view(np.uint16)
+    lines = np.concatenate((pairs, scale_bits.take(_BF16_ORDER, axis=1).astype(np.uint16)), axis=-1)
+    return lines.transpose(0, 2, 3, 1)

@@ -122,7 +122,7 @@ def test_weights_that_the_device_lacks_are_refused(tiny_model):
     [
         ({"weights": "mxfp4"}, "no mxfp4 weights on a CPU"),
         ({"weights": "fp8", "device": "h100"}, "no fp8 weights on a GPU"),
-        ({"kv_dtype": "bf16"}, "no --kv-dtype bf16"),
+        ({"kv_dtype": "fp8"}, "no --kv-dtype fp8"),
         ({"kv_dtype": "fp8", "device": "h100"}, "no --kv-dtype fp8"),
         ({"speculation": "mtp2"}, "no --speculation mtp2"),
     ],
@@ -150,6 +150,8 @@ def test_the_digest_follows_the_weights_and_not_the_folder(model, tmp_path):
     assert open_checkpoint(model).digest("") != digest
 
 
-def test_the_predicted_size_of_a_block_is_the_real_one(odd_model):
-    runner = load_runner(odd_model, weights="bf16", num_blocks=2, block_size=7)
-    assert runner.kv.block_bytes == 7 * kv_bytes_per_token(read_model_config(odd_model), cuda=False)
+@pytest.mark.parametrize("kv_dtype", [None, "bf16"])
+def test_the_predicted_size_of_a_block_is_the_real_one(odd_model, kv_dtype):
+    runner = load_runner(odd_model, weights="bf16", num_blocks=2, block_size=7, kv_dtype=kv_dtype)
+    token_bytes = kv_bytes_per_token(read_model_config(odd_model), cuda=False, kv_dtype=kv_dtype)
+    assert runner.kv.block_bytes == 7 * token_bytes

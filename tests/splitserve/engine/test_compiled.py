@@ -25,8 +25,8 @@ from pathlib import Path
 from splitserve.engine.load import load_runner
 from splitserve.engine.runner import Chunk, Sampling
 digest = hashlib.sha256()
-for weights in ("bf16", "int8"):
-    runner = load_runner(Path(sys.argv[1]), weights=weights, num_blocks=8, block_size=16)
+for mode in ({"weights": "bf16"}, {"weights": "int8", "kv_dtype": "bf16"}):
+    runner = load_runner(Path(sys.argv[1]), num_blocks=8, block_size=16, **mode)
     start = 0
     for count in range(1, 16):
         chunk = Chunk(list(range(count)), start, list(range(8)), Sampling())

@@ -17,15 +17,15 @@ LENGTH = 270  # more than one pass holds
 TOKENS = random_tokens(LENGTH)
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["exact", "int8"])
-def int8(request):
+@pytest.fixture(scope="module", params=[{}, {"int8": True, "bf16_kv": True}], ids=["exact", "fast"])
+def mode(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def decoded(odd_model, int8):
+def decoded(odd_model, mode):
     """The logits of every token, computed one token at a time."""
-    runner = CpuRunner(open_checkpoint(odd_model), 17, 16, int8=int8)
+    runner = CpuRunner(open_checkpoint(odd_model), 17, 16, **mode)
     return logits_after(runner, TOKENS, range(1, LENGTH + 1), list(range(17)))
 
 
@@ -42,13 +42,13 @@ def decoded(odd_model, int8):
     seed=st.integers(0, 99),
 )
 def test_chunks_batches_blocks_threads_and_stale_memory_change_nothing(
-    odd_model, int8, decoded, ends_by_sequence, block_size, num_threads, stale, seed
+    odd_model, mode, decoded, ends_by_sequence, block_size, num_threads, stale, seed
 ):
     rng = np.random.default_rng(seed)
     num_blocks = len(ends_by_sequence) * -(-LENGTH // block_size)
     tables = rng.permutation(num_blocks).reshape(len(ends_by_sequence), -1).tolist()
     checkpoint = open_checkpoint(odd_model)
-    runner = CpuRunner(checkpoint, num_blocks, block_size, int8=int8, num_threads=num_threads)
+    runner = CpuRunner(checkpoint, num_blocks, block_size, num_threads=num_threads, **mode)
     runner.pool[:] = stale
     for step in range(max(map(len, ends_by_sequence))):
         chunks = []
@@ -62,8 +62,8 @@ def test_chunks_batches_blocks_threads_and_stale_memory_change_nothing(
 
 
 @pytest.mark.parametrize("batch_size", [*range(1, 15), 25, 250])
-def test_a_batch_of_decodes_of_any_size_changes_nothing(odd_model, int8, decoded, batch_size):
-    runner = CpuRunner(open_checkpoint(odd_model), 3 * batch_size, 16, int8=int8)
+def test_a_batch_of_decodes_of_any_size_changes_nothing(odd_model, mode, decoded, batch_size):
+    runner = CpuRunner(open_checkpoint(odd_model), 3 * batch_size, 16, **mode)
     tables = np.arange(3 * batch_size).reshape(-1, 3).tolist()
     sequences = [(1 + row * 5 % 47, table) for row, table in enumerate(tables)]
     runner.run([Chunk(TOKENS[:length], 0, table, None) for length, table in sequences])
@@ -71,8 +71,8 @@ def test_a_batch_of_decodes_of_any_size_changes_nothing(odd_model, int8, decoded
     assert logits.tobytes() == decoded[[length for length, _ in sequences]].tobytes()
 
 
-def test_blocks_copied_to_another_runner_continue_the_sequence(odd_model, int8, decoded):
-    source, target = (CpuRunner(open_checkpoint(odd_model), 8, 16, int8=int8) for _ in range(2))
+def test_blocks_copied_to_another_runner_continue_the_sequence(odd_model, mode, decoded):
+    source, target = (CpuRunner(open_checkpoint(odd_model), 8, 16, **mode) for _ in range(2))
     source.run([Chunk(TOKENS[:40], 0, [5, 0, 3], None)])
     step = [Chunk([TOKENS[40]], 40, [7, 2, 1], GREEDY)]
     assert target.logits(step).tobytes() != decoded[40].tobytes()

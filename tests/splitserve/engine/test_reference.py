@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.gpu.runner import GpuRunner
 from splitserve.engine.load import load_runner
 from splitserve.engine.model import load_model
 from splitserve.engine.runner import Chunk, Sampling
@@ -72,6 +73,19 @@ def test_int8_is_close_but_is_not_the_same_model(any_model):
     assert exact.weights_digest != int8.weights_digest
 
 
+def test_a_bf16_kv_holds_the_exact_one_rounded(any_model):
+    tokens = random_tokens(ENDS[-1])
+    exact, halved = (
+        load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, kv_dtype=kv_dtype)
+        for kv_dtype in (None, "bf16")
+    )
+    expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, halved))
+    assert 0 < np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    # The first layer's keys and values depend on no rounded one.
+    assert (halved.pool[:, 0] == exact.pool[:, 0].astype(halved.pool.dtype)).all()
+    assert (exact.kv.dtype, halved.kv.dtype) == ("float32", "bfloat16")
+
+
 def test_smollm2_generates_what_transformers_would(smol_model):
     text = "A lighthouse keeper kept a diary for forty years. On the last page she wrote that"
     tokens = Tokenizer.from_file(str(smol_model / "tokenizer.json")).encode(text).ids
@@ -93,11 +107,13 @@ def test_smollm2_generates_what_transformers_would(smol_model):
 @needs_cuda
 def test_cuda_matches_transformers(any_model):
     tokens = random_tokens(ENDS[-1])
-    runner = load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
+    served = load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
+    assert (served.kv.cuda_index, served.kv.dtype) == (0, "bfloat16")
+    in_fp32 = load_model(open_checkpoint(any_model), torch.device("cuda"), torch.float32)
     expected = reference_logits(any_model, tokens)[np.array(ENDS) - 1]
-    error = np.linalg.norm(logits_after(runner, tokens, ENDS, BLOCKS) - expected)
-    assert error < (1e-3 if runner.kv.dtype == "float32" else 0.15) * np.linalg.norm(expected)
-    assert runner.kv.cuda_index == 0
+    for runner, tolerance in [(served, 0.15), (GpuRunner(in_fp32, 64, 16, 1), 1e-3)]:
+        error = np.linalg.norm(logits_after(runner, tokens, ENDS, BLOCKS) - expected)
+        assert error < tolerance * np.linalg.norm(expected)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

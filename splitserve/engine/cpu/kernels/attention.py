@@ -18,6 +18,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     load,
     splat,
     store,
+    store_bf16,
     sum_of_lanes,
 )
 from splitserve.engine.cpu.records import SCRATCH_ROWS, Batch, Model, Op, Span
@@ -29,11 +30,21 @@ _PIECE_OFFSETS, _PIECE_POSITIONS, _BLOCK_OFFSETS = (3 * ATTENTION_ROWS + 2 * i f
 
 
 @kernel
-def _rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer, stride: int) -> None:
+def _rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer) -> None:
     for i in range(half):
         first, second, cos, sin = head[i], head[half + i], rotation[i], rotation[half + i]
-        target[i * stride] = first * cos - second * sin
-        target[(half + i) * stride] = second * cos + first * sin
+        target[i] = first * cos - second * sin
+        target[half + i] = second * cos + first * sin
+
+
+@kernel
+def _store_head(op: Op, model: Model, head: Pointer, first: int, stride: int) -> None:
+    if model.kv_item_bytes == 2:
+        for i in range(model.head_size):
+            store_bf16(op.kv, first + i * stride, head[i])
+    else:
+        for i in range(model.head_size):
+            floats(op.kv)[first + i * stride] = head[i]
 
 
 @kernel
@@ -43,12 +54,11 @@ def rotate_and_store(op: Op, model: Model, batch: Batch, span: Span, head: int) 
         row, position = span.row + token, span.position + token
         source = floats(op.source) + (row * op.source_stride + head * size)
         block, slot = ints(batch.tables)[span.table + position // block_size], position % block_size
-        keys = floats(op.kv) + (block * model.block_stride + head * 2 * size * block_size)
-        rotation = floats(batch.rotations) + row * size
-        _rotate(source + model.key_column, rotation, size // 2, keys + slot, block_size)
-        values = keys + size * (block_size + slot)
-        for i in range(size):
-            values[i] = source[model.value_column + i]
+        keys = block * model.block_stride + head * 2 * size * block_size
+        key = source + model.key_column
+        _rotate(key, floats(batch.rotations) + row * size, size // 2, key)
+        _store_head(op, model, key, keys + slot, block_size)
+        _store_head(op, model, source + model.value_column, keys + size * (block_size + slot), 1)
 
 
 @kernel
@@ -80,8 +90,9 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: in
     piece_offsets = ints(scratch + 4 * _PIECE_OFFSETS * stride)
     piece_positions = ints(scratch + 4 * _PIECE_POSITIONS * stride)
     block_offsets = ints(scratch + 4 * _BLOCK_OFFSETS * stride)
-    keys = floats(op.kv) + head * 2 * size * block_size
-    values = keys + size * block_size
+    item_bytes = model.kv_item_bytes
+    keys = op.kv + item_bytes * head * 2 * size * block_size
+    values = keys + item_bytes * size * block_size
 
     context = span.position + span.num_rows
     num_blocks = (context + block_size - 1) // block_size
@@ -105,12 +116,21 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: in
             row = span.row + (first + i) // group
             column = (head * group + (first + i) % group) * size
             query = floats(op.source) + (row * op.source_stride + column)
-            _rotate(query, floats(batch.rotations) + row * size, size // 2, queries + i * stride, 1)
+            _rotate(query, floats(batch.rotations) + row * size, size // 2, queries + i * stride)
         piece = 0
         while piece_positions[piece] < tile_length:
             offsets, positions = piece_offsets + piece, piece_positions + piece
             score_tile(
-                num_rows, queries, scores, stride, keys, size, block_size, offsets, positions
+                item_bytes,
+                num_rows,
+                queries,
+                scores,
+                stride,
+                keys,
+                size,
+                block_size,
+                offsets,
+                positions,
             )
             piece += ATTENTION_VECTORS
         for i in range(num_rows):
@@ -122,11 +142,12 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: in
             )
         for column in range(0, size, ATTENTION_VECTORS * LANES):
             mix_tile(
+                item_bytes,
                 num_rows,
                 scores,
                 mixed + column,
                 stride,
-                values + column,
+                values + item_bytes * column,
                 size,
                 block_size,
                 block_offsets,

@@ -9,7 +9,8 @@ from numba.core import cgutils
 
 Value = Any  # an llvmlite value
 
-I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
 
 
 class Emitter:
@@ -30,8 +31,15 @@ class Emitter:
         kind = ir.VectorType(element, self.lanes)
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
 
+    def load_bf16(self, pointer: Value) -> list[Value]:
+        """Two vectors, from the low and the high halves of 32-bit lanes."""
+        pairs = self.load(pointer, I32)
+        low = self.builder.shl(pairs, self.constant(16, I32))
+        high = self.builder.and_(pairs, self.constant(-(1 << 16), I32))
+        return [self.builder.bitcast(half, self.vector) for half in (low, high)]
+
     def store(self, pointer: Value, vector: Value) -> None:
-        self.builder.store(vector, self.builder.bitcast(pointer, self.vector.as_pointer()), align=4)
+        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
     def splat(self, scalar: Value) -> Value:
         first = self.builder.insert_element(self.vector(ir.Undefined), scalar, I32(0))
@@ -75,7 +83,7 @@ class Emitter:
 class Sums:
     """A tile of sums in registers. Each is one chain of fused multiply-adds, in the order given.
 
-    Every product in the model goes through here, which is why a result does not depend on the
+    Every fp32 product in the model goes through here, which is why a result does not depend on the
     tile that computed it.
     """
 

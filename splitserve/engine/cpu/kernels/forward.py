@@ -1,6 +1,7 @@
 """One pass over the model's program, in one call that holds no GIL."""
 
 from splitserve.engine.cpu.kernels.attention import attend, rotate_and_store
+from splitserve.engine.cpu.kernels.int8 import quantize
 from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
 from splitserve.engine.cpu.kernels.primitives import (
     fetch_and_add,
@@ -51,6 +52,8 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
                 add_and_norm(op, model, first, end)
             elif op.kind == Kind.SWIGLU:
                 swiglu(op, first, end)
+            elif op.kind == Kind.QUANTIZE:
+                quantize(op, first, end)
             elif op.kind == Kind.ADD_BIAS:
                 add_bias(op, first, end)
             elif op.kind == Kind.NORM_HEADS:

@@ -6,15 +6,16 @@ register.
 """
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
+from splitserve.engine.cpu.kernels import int8
 from splitserve.engine.cpu.kernels.emitter import (
     F32,
     I8,
-    I32,
     I64,
     Emitter,
     Sums,
@@ -22,7 +23,15 @@ from splitserve.engine.cpu.kernels.emitter import (
     call_one_of,
 )
 from splitserve.engine.cpu.kernels.primitives import FLOATS, floats, ints, kernel, primitive
-from splitserve.engine.cpu.records import WEIGHT_BYTES, WHOLE_SHARE, Batch, Format, Model, Op
+from splitserve.engine.cpu.records import (
+    WEIGHT_BYTES,
+    WHOLE_SHARE,
+    Batch,
+    Format,
+    Model,
+    Op,
+    column_bytes,
+)
 from splitserve.engine.cpu.target import LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
@@ -43,69 +52,75 @@ def _strip_columns(stored: int, num_rows: int) -> int:
         return PANEL_COLUMNS
     if num_rows == 1 and LANES == 8:
         return 4 * PANEL_COLUMNS
-    return min(max(PANEL_COLUMNS, _LINE_BYTES // WEIGHT_BYTES[stored]), 2 * PANEL_COLUMNS)
+    # An int8 line holds two inputs, so it is as long as a 16-bit one.
+    return max(PANEL_COLUMNS, _LINE_BYTES // max(WEIGHT_BYTES[stored], 2))
 
 
-strip_columns = kernel(_strip_columns)
+def _turn_bytes(stored: int) -> int:
+    """Of a panel, that one turn of a tile's loop reads."""
+    if stored == Format.INT8:
+        return int8.LINE_BYTES
+    return _UNROLL * PANEL_COLUMNS * WEIGHT_BYTES[stored]
+
+
+strip_columns, turn_bytes_of = kernel(_strip_columns), kernel(_turn_bytes)
+column_bytes_of = kernel(column_bytes)
 
 
 def _widen(emit: Emitter, stored: Format, line: Value) -> list[Value]:
     """One input's weights in a panel, as two vectors."""
-    builder = emit.builder
     if stored is Format.BF16:
-        pairs = emit.load(line, I32)
-        low = builder.shl(pairs, emit.constant(16, I32))
-        high = builder.and_(pairs, emit.constant(-(1 << 16), I32))
-        return [builder.bitcast(half, emit.vector) for half in (low, high)]
+        return emit.load_bf16(line)
     halves = (line, emit.at(line, LANES * WEIGHT_BYTES[stored]))
     if stored is Format.FP16:
-        return [builder.fpext(emit.load(half, ir.HalfType()), emit.vector) for half in halves]
-    if stored is Format.INT8:
-        return [builder.sitofp(emit.load(half, I8), emit.vector) for half in halves]
+        return [emit.builder.fpext(emit.load(half, ir.HalfType()), emit.vector) for half in halves]
     return [emit.load(half, F32) for half in halves]
 
 
 def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -> None:
-    source, source_stride, depth, weights, scales, target, target_stride = arguments[:7]
+    source, source_stride, depth, weights, panel_bytes, target, target_stride = arguments[:7]
     # Turn i of the loop prefetches at `weights + lead + i * pace` and at `kv + i * kv_pace`.
     lead, pace, kv, kv_pace = arguments[7:]
     emit = Emitter(builder, LANES)
-    line_bytes = PANEL_COLUMNS * WEIGHT_BYTES[stored]
     num_panels = _strip_columns(stored, num_rows) // PANEL_COLUMNS
     first = builder.inttoptr(weights, I8.as_pointer())
-    panels = [emit.at(first, depth, panel * line_bytes) for panel in range(num_panels)]
-    panel_bytes = builder.mul(depth, I64(line_bytes))
+    panels = [emit.at(first, panel_bytes, panel) for panel in range(num_panels)]
+    targets = [emit.at(target, row, target_stride) for row in range(num_rows)]
     to_next_strip = builder.mul(panel_bytes, I64(num_panels - 1))
-    sums = Sums(emit, num_rows, 2 * num_panels)
-    with emit.loop(builder.udiv(depth, I64(_UNROLL))) as index:
-        offset = builder.mul(index, I64(_UNROLL * line_bytes))
-        ahead = builder.add(lead, builder.mul(index, pace))
+    turn_bytes = _turn_bytes(stored)
+
+    def prefetch(turn: Value) -> None:
+        ahead = builder.add(lead, builder.mul(turn, pace))
         if num_panels > 1:
             # Near its panel's end, a stream fetches the start of the panel that it reads next.
             is_past = builder.icmp_signed(">=", ahead, panel_bytes)
             ahead = builder.add(ahead, builder.select(is_past, to_next_strip, I64(0)))
         if num_rows > 2:
-            emit.prefetch(emit.at(builder.inttoptr(kv, I8.as_pointer()), index, kv_pace), level=2)
+            emit.prefetch(emit.at(builder.inttoptr(kv, I8.as_pointer()), turn, kv_pace), level=2)
+        for byte, panel in product(range(0, turn_bytes, _LINE_BYTES), panels):
+            emit.prefetch(emit.at(emit.at(panel, ahead), byte))
+
+    if stored is Format.INT8:
+        sources = [emit.at(source, row, source_stride) for row in range(num_rows)]
+        int8.emit_int8_tile(emit, sources, depth, panels, targets, prefetch)
+        return
+    sums = Sums(emit, num_rows, 2 * num_panels)
+    with emit.loop(builder.udiv(depth, I64(_UNROLL))) as turn:
+        prefetch(turn)
         for step in range(_UNROLL):
-            vectors = []
-            for panel in panels:
-                for byte in range(step * line_bytes, (step + 1) * line_bytes):
-                    if byte % _LINE_BYTES == 0:
-                        emit.prefetch(emit.at(emit.at(panel, ahead), byte))
-                vectors += _widen(emit, stored, emit.at(emit.at(panel, offset), step * line_bytes))
-            sums.add_products(
-                emit.at(emit.at(source, index, _UNROLL), step), source_stride, vectors
+            offset = builder.add(
+                builder.mul(turn, I64(turn_bytes)), I64(step * turn_bytes // _UNROLL)
             )
+            vectors = [v for panel in panels for v in _widen(emit, stored, emit.at(panel, offset))]
+            sums.add_products(emit.at(emit.at(source, turn, _UNROLL), step), source_stride, vectors)
     for row, vector, value in sums:
-        if stored is Format.INT8:
-            value = builder.fmul(value, emit.load(emit.at(scales, vector * LANES)))
-        emit.store(emit.at(emit.at(target, row, target_stride), vector * LANES), value)
+        emit.store(emit.at(targets[row], vector * LANES), value)
 
 
 _INT = types.int64
 
 
-@primitive(types.void, _INT, _INT, FLOATS, _INT, _INT, _INT, FLOATS, FLOATS, *[_INT] * 5)
+@primitive(types.void, _INT, _INT, FLOATS, _INT, _INT, _INT, _INT, FLOATS, *[_INT] * 5)
 def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> None:
     bodies = {
         kind * 100 + rows: partial(_emit_tile, kind, rows)
@@ -119,7 +134,7 @@ def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> N
 
 @kernel
 def _kv_pieces(
-    op: Op, model: Model, batch: Batch, num_rows: int, num_tiles: int, num_strips: int
+    op: Op, model: Model, batch: Batch, num_rows: int, num_tiles: int, turns: int
 ) -> tuple[int, int, int]:
     """The KV blocks to prefetch (the first, and how many), and the pieces to cut each into.
 
@@ -129,8 +144,8 @@ def _kv_pieces(
     first = batch.num_fetched_blocks * op.fetch_from // WHOLE_SHARE
     end = batch.num_fetched_blocks * op.fetch_to // WHOLE_SHARE
     count = end - first if num_rows > _MEMORY_BOUND_ROWS else 0
-    fewest = (model.layer_bytes - 1) // (op.depth // _UNROLL * _LINE_BYTES) + 1
-    return first, count, max(num_tiles * num_strips // max(count, 1), fewest)
+    fewest = (model.layer_bytes - 1) // (turns * _LINE_BYTES) + 1
+    return first, count, max(num_tiles // max(count, 1), fewest)
 
 
 @kernel
@@ -139,15 +154,17 @@ def multiply(
 ) -> None:
     """`target = source @ weights`, for some strips of the columns."""
     strip = strip_columns(op.format, num_rows)
-    column_bytes = op.depth * WEIGHT_BYTES[op.format]
-    panel_bytes = PANEL_COLUMNS * column_bytes
+    panel_bytes = PANEL_COLUMNS * column_bytes_of(op.format, op.depth)
     # Rows are shared evenly among the tiles, so that no tile is left with too few.
     num_tiles = (num_rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     tiles_in_block = max(2, _ROW_BLOCK_FLOATS // (op.depth * MATMUL_ROWS))
     num_blocks = (num_tiles + tiles_in_block - 1) // tiles_in_block
-    turns = op.depth // _UNROLL
+    turns = panel_bytes // turn_bytes_of(op.format)
     num_strips = op.width // strip
-    first_kv, num_kv, num_pieces = _kv_pieces(op, model, batch, num_rows, num_tiles, num_strips)
+    first_kv, num_kv, num_pieces = _kv_pieces(
+        op, model, batch, num_rows, num_tiles * num_strips, turns
+    )
+    block_bytes = model.block_stride * model.kv_item_bytes
     piece_bytes = model.layer_bytes // num_pieces
     piece_pace = (piece_bytes + turns - 1) // turns
     for block in range(num_blocks):
@@ -155,17 +172,17 @@ def multiply(
         count = (block + 1) * num_tiles // num_blocks - first_tile
         # The tiles that pass over a panel each fetch a part of the next, so memory is never idle.
         part_bytes = panel_bytes // count
-        pace = (part_bytes * _UNROLL + op.depth - 1) // op.depth
+        pace = (part_bytes + turns - 1) // turns
         lead = panel_bytes if count > 1 else _PREFETCH_BYTES * PANEL_COLUMNS // strip
         rows, spare = num_rows // num_tiles, num_rows % num_tiles
         kv_block, piece = divmod(first_tile * num_strips + first_strip * count, num_pieces)
         for column in range(first_strip * strip, end_strip * strip, strip):
-            weights = op.weights + column * column_bytes
+            weights = op.weights + column // PANEL_COLUMNS * panel_bytes
             for tile in range(first_tile, first_tile + count):
                 row = tile * rows + min(tile, spare)
                 kv, kv_pace = weights, 0
                 if kv_block < num_kv:
-                    kv = op.kv + 4 * model.block_stride * ints(batch.tables)[first_kv + kv_block]
+                    kv = op.kv + block_bytes * ints(batch.tables)[first_kv + kv_block]
                     kv, kv_pace = kv + piece * piece_bytes, piece_pace
                     piece += 1
                     if piece == num_pieces:
@@ -177,7 +194,7 @@ def multiply(
                     op.source_stride,
                     op.depth,
                     weights,
-                    floats(op.scales) + column,
+                    panel_bytes,
                     floats(op.target) + (row * op.target_stride + column),
                     op.target_stride,
                     lead + (tile - first_tile) * part_bytes,

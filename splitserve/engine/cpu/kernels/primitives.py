@@ -13,7 +13,7 @@ from numba import njit, typeof, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from splitserve.engine.cpu.kernels.emitter import I32, I64, Emitter, Value
+from splitserve.engine.cpu.kernels.emitter import I16, I32, I64, Emitter, Value
 
 Pointer = Any
 Vector = Any
@@ -28,7 +28,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-_VECTOR = _VectorType("splitserve_vector")
+VECTOR = _VectorType("splitserve_vector")
 register_model(_VectorType)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, Emitter(None, VECTOR_LANES).vector)
 )
@@ -77,7 +77,7 @@ for _function, _body in {
     operator.mul: ir.IRBuilder.fmul,
     operator.truediv: ir.IRBuilder.fdiv,
 }.items():
-    _operator(_function, _VECTOR, _VECTOR, _VECTOR, _body)
+    _operator(_function, VECTOR, VECTOR, VECTOR, _body)
 for _kind in (FLOATS, INTS):
     _operator(operator.add, _kind, _kind, types.int64, lambda b, p, offset: b.gep(p, [offset]))
 
@@ -92,10 +92,20 @@ def ints(emit: Emitter, address: Value) -> Value:
     return emit.builder.inttoptr(address, I64.as_pointer())
 
 
-load = primitive(_VECTOR, FLOATS)(Emitter.load)
-store = primitive(types.void, FLOATS, _VECTOR)(Emitter.store)
-splat = primitive(_VECTOR, types.float32)(Emitter.splat)
-fma = primitive(_VECTOR, _VECTOR, _VECTOR, _VECTOR)(Emitter.fma)
+load = primitive(VECTOR, FLOATS)(Emitter.load)
+store = primitive(types.void, FLOATS, VECTOR)(Emitter.store)
+splat = primitive(VECTOR, types.float32)(Emitter.splat)
+fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(Emitter.fma)
+
+
+@primitive(types.void, types.int64, types.int64, types.float32)
+def store_bf16(emit: Emitter, address: Value, index: Value, value: Value) -> None:
+    """Rounds to the nearest, and ties to even."""
+    builder = emit.builder
+    bits = builder.bitcast(value, I32)
+    half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+    rounded = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
+    builder.store(rounded, emit.at(builder.inttoptr(address, I16.as_pointer()), index))
 
 
 def _larger(emit: Emitter, left: Value, right: Value) -> Value:
@@ -110,20 +120,20 @@ def _across(emit: Emitter, vector: Value, combine: Callable[[Value, Value], Valu
     return vector
 
 
-larger = primitive(_VECTOR, _VECTOR, _VECTOR)(_larger)
+larger = primitive(VECTOR, VECTOR, VECTOR)(_larger)
 
 
-@primitive(_VECTOR, _VECTOR)
+@primitive(VECTOR, VECTOR)
 def largest_lane(emit: Emitter, vector: Value) -> Value:
     return _across(emit, vector, lambda left, right: _larger(emit, left, right))
 
 
-@primitive(types.float32, _VECTOR)
+@primitive(types.float32, VECTOR)
 def sum_of_lanes(emit: Emitter, vector: Value) -> Value:
     return emit.builder.extract_element(_across(emit, vector, emit.builder.fadd), I32(0))
 
 
-@primitive(_VECTOR, _VECTOR)
+@primitive(VECTOR, VECTOR)
 def exp(emit: Emitter, x: Value) -> Value:
     """Exactly 0 below -80, which keeps slow subnormals out of the sums; saturates above 80."""
     builder, constant = emit.builder, emit.constant
