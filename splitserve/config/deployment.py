@@ -174,11 +174,6 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     def max_seq_len(self) -> int:
         return min(group.engine.max_seq_len for group in self.groups)
 
-    @property
-    def has_own_workers(self) -> bool:
-        """Ours have a heartbeat, and leases that can be given back. NVIDIA's have neither."""
-        return self.backend != "trtllm"
-
     def shape(self, group: WorkerGroup) -> WorkerShape:
         return group.pool.shape(self.device)
 

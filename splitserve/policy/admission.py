@@ -30,6 +30,8 @@ ADMIT, REFUSE_TTFT, REFUSE_TPOT = range(3)
 # Poisson arrivals at the planned rate fill either less than once in a million requests.
 SLOW_DRAIN, FAST_DRAIN = 1.1, 1.75
 OVERLOAD_HOLD_MS = 10_000.0  # an overload ends this long after its last sign
+# A refusal prolongs it by so many arrivals, so that a few refusals cannot keep it going.
+_HOLD_ARRIVALS = 20
 _MEAN_OVER = 128.0  # requests
 _HELD_WINDOWS = 8  # a mean over several answers, since following their ages would make waves
 # Where not even an idle worker is within a limit, refusing cannot meet it. This much may be added.
@@ -52,6 +54,7 @@ class AdmissionState:
     max_tokens: float = 0.0
     answer_tokens: float = 0.0
     extra_held: float = 0.0  # tokens that it holds, beyond its prompt and half its answer
+    gap_ms: float = 0.0  # since the one before
     last_prompt_tokens: float = 0.0
     last_max_tokens: float = 0.0
     # Prompt tokens given to the generating pool, averaged over half an answer's time.
@@ -91,6 +94,7 @@ def record_offer(
     weight = 1 / min(max(state.num_offered, 1.0), _MEAN_OVER)
     state.prompt_tokens += weight * (max(state.last_prompt_tokens, 1.0) - state.prompt_tokens)
     state.max_tokens += weight * (state.last_max_tokens - state.max_tokens)
+    state.gap_ms += weight * (min(passed_ms, OVERLOAD_HOLD_MS) - state.gap_ms)
     state.last_prompt_tokens, state.last_max_tokens = prompt_tokens, max_tokens
     state.num_offered += 1
     state.answer_tokens = max(min(state.max_tokens, limits.answer_tokens), 1.0)
@@ -158,7 +162,8 @@ def decide(
     elif tpot_ms > reachable_ms(limits.tpot_limit_ms, idle_tpot_ms):
         verdict = REFUSE_TPOT
     if verdict != ADMIT:
-        state.overload_left_ms = OVERLOAD_HOLD_MS
+        left_ms = state.overload_left_ms + _HOLD_ARRIVALS * state.gap_ms
+        state.overload_left_ms = min(left_ms, OVERLOAD_HOLD_MS)
     return verdict
 
 

@@ -23,7 +23,7 @@ _MEASURED_CEILING_FACTOR = 2.0
 _TTFT_SHARE, _TPOT_SHARE = 0.92, 0.998
 _TTFT_LIMIT_SHARES = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2)
 _FIRST_TTFT_LIMIT_SHARE = 0.7
-_LEAST_GAIN, _CLEAR_LOSS = 0.004, 0.03  # of the planned rate
+_LEAST_GAIN, _CLEAR_GAIN, _CLEAR_LOSS = 0.004, 0.015, 0.03  # of the planned rate
 # An overload lasts several requests' lives. Waves take longer to build, and get it if it is cheap.
 _OVERLOAD_LIVES, _WAVE_LIVES, _FEWEST_ADMITTED, _CHEAP_ADMITTED = 4, 20, 2000, 10_000
 _LATE_PENALTY = 2  # admitting a request that will be late is worse than refusing it
@@ -90,7 +90,10 @@ class OverloadSearch:
         tpots_ms = _tpot_limits_ms(planned_tpot_ms, self._planned_limits.tpot_ceiling_ms)
         ttft_ms = _FIRST_TTFT_LIMIT_SHARE * self._bounds.ttft_ms
         _, tpot_ms = self._best((ttft_ms, each) for each in tpots_ms)
-        ttft_ms, _ = self._best((each, tpot_ms) for each in ttfts_ms)
+        # A needlessly low TTFT limit would turn a short stall into many refusals.
+        other_ms, _ = self._best((each, tpot_ms) for each in ttfts_ms)
+        if self._scores[other_ms, tpot_ms] > self._scores[ttft_ms, tpot_ms] + _CLEAR_GAIN:
+            ttft_ms = other_ms
         place = tpots_ms.index(tpot_ms)
         lower_ms, upper_ms = (
             tpots_ms[max(place - 1, 0)],

@@ -69,6 +69,17 @@ def test_an_overload_ends():
     assert not refusals(rule, 9, decoding(50), start_s=40)
 
 
+def test_a_few_refusals_after_a_stall_do_not_keep_an_overload_going():
+    rule = admission("1A", limits=PLANNED)
+    assert not refusals(rule, 9, decoding(20), count=200)
+    assert refusals(rule, 9, decoding(90), count=1, start_s=25)
+    refused = []
+    for number in range(600):  # one in fifty meets a backlog over the limit
+        pool = decoding(20 if number % 50 else 50)
+        refused += [number] * len(refusals(rule, 1000, pool, count=1, start_s=26 + number / 9))
+    assert refused and max(refused) < 200
+
+
 def test_heavier_traffic_than_planned_is_held_to_the_limit_once_it_has_passed_the_ceiling():
     rule = admission("1A", limits=PLANNED)
     assert refusals(rule, 5, decoding(90), count=1) == [0]
