@@ -115,10 +115,15 @@ def _attention(
         kv_dtype,
     )
     if config.has_latent_attention:
-        ranks = (config.q_lora_rank, config.kv_lora_rank)
-        sizes = (config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
         return LatentAttention(
-            config.hidden_size, config.num_attention_heads, *ranks, *sizes, *precisions
+            config.hidden_size,
+            config.num_attention_heads,
+            config.q_lora_rank,
+            config.kv_lora_rank,
+            config.qk_nope_head_dim,
+            config.qk_rope_head_dim,
+            config.v_head_dim,
+            *precisions,
         )
     heads = Heads(config.num_attention_heads, config.num_kv_heads, config.head_size)
     return Attention(config.hidden_size, heads, config.window(index), *precisions)

@@ -130,11 +130,11 @@ def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:
 def _robust_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
     """Reweighted least squares on the linear model, with every unknown drawn towards zero."""
     slopes, errors = slopes.reshape(-1, len(unknowns)), errors.ravel()
-    move = np.zeros_like(unknowns)
+    move: Floats = np.zeros_like(unknowns)
     for _ in range(15):
         left = errors + slopes @ move
         sizes = np.hypot(_OUTLIER, left) * (1 + (left / _UNEXPLAINED) ** 2)
         weighted = slopes.T * (weights.ravel() / (sizes * _NOISE))
         pull = weighted @ errors + unknowns
-        move = -np.linalg.solve(weighted @ slopes + np.eye(len(unknowns)), pull)
+        move = -np.linalg.solve(weighted @ slopes + np.eye(len(unknowns)), pull).astype(np.float64)
     return move * min(1.0, 1.5 / np.abs(move).max())  # the model is linear only so far

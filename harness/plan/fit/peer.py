@@ -86,7 +86,7 @@ def _worker(replay: ServingReplay, pool: Pool) -> tuple[Any, Any, Any]:
     spec, machine = replay.spec, replay.machine
     has_fp8_kernels = _HAS_FP8_INPUT_TABLES[machine.kernels]
     is_latent = machine.config.has_latent_attention
-    weights = "fp8_block" if spec.weights == "fp8" and is_latent else spec.weights
+    weights: str | None = "fp8_block" if spec.weights == "fp8" and is_latent else spec.weights
     experts = weights
     if weights == "fp8":  # with static scales, as NVIDIA's dense checkpoints have
         weights = "fp8_static"

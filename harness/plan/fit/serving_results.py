@@ -65,7 +65,7 @@ class ServingRow(msgspec.Struct, frozen=True, kw_only=True):
         role = Role.DECODE if self.prefill_workers else Role.AGGREGATED
         decode = _pool(role, self.workers, self.tp, self.ep, self.attention_dp)
         if not self.prefill_workers:
-            return decode and Layout(None, decode)
+            return Layout(None, decode) if decode else None
         sizes = (self.prefill_workers, self.prefill_tp, self.prefill_ep)
         prefill = _pool(Role.PREFILL, *sizes, self.prefill_attention_dp)
         return Layout(prefill, decode) if prefill and decode else None

@@ -1,6 +1,6 @@
 """What every kind of layer answers, and the pieces that several kinds share."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -94,8 +94,8 @@ class LayerTime:
         return LayerTime(*(getattr(self, f.name) * count for f in fields(self)))
 
 
-class Layer(Protocol):
-    """A hashable description of one block of a model. Sizes are those of one GPU."""
+class Layer(Hashable, Protocol):
+    """One block of a model. Sizes are those of one GPU."""
 
     def time(self, place: Placement, shape: Shape) -> LayerTime: ...
 

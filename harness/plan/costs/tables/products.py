@@ -101,7 +101,7 @@ def experts_ms(
                 distances += 10 * (found_weights != weights) + 0.4 * (dtype in second_best)
                 index = int(distances.argmin())
                 options.append((distances[index], each, dtype, ExpertShape(*shapes[index])))
-    _, each, dtype, found = min(options)
+    _, each, dtype, found = min(options, key=lambda option: option[0])  # a tie: the first engine
     table = rows_of(each, "moe", moe_dtype=dtype, distribution=_ROUTING)
     chosen = np.logical_and.reduce([table[c] == v for c, v in zip(_COLUMNS, found, strict=True)])
     scale = _roofline_ms(gpu, weights, shape, num_tokens)
