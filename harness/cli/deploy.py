@@ -9,6 +9,7 @@ from typing import get_args
 
 from msgspec import structs
 
+from deploy.backends import backend_of
 from deploy.processes import has_proxy
 from deploy.proxy import KEY_VARIABLE
 from deploy.targets import compose, kubernetes, pods, shell
@@ -79,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
     deployment = on_target(deployment, args.target)
     if args.storage_class and not downloads(deployment):
         raise BadInput("--storage-class is for downloading a hub id, and there is none to download")
+    if args.weights_claim and not backend_of(deployment).runs_model:
+        raise BadInput(f"--weights-claim: --backend {deployment.backend} loads no weights")
 
     options = TargetOptions(
         image=args.image or default_image(),
@@ -122,7 +125,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if args.image is not None and not _IMAGE.fullmatch(args.image):
         raise BadInput(f"--image {args.image}: write it like registry.example.com/splitserve:1")
     if args.spec and args.spec.is_dir():
-        raise BadInput(f"{args.spec} is a folder: give a plan's or sweep's with --from")
+        raise BadInput(f"{args.spec} is a folder: give a plan's, sweep's or fleet's with --from")
     if args.results and args.spec:
         raise BadInput("--from brings its own spec: leave out the file, and change keys by flags")
     names = {"--storage-class": args.storage_class, "--weights-claim": args.weights_claim}

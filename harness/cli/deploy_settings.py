@@ -1,5 +1,6 @@
 """What `splitserve deploy` writes: the layout, its settings and rate, and its checkpoint."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from msgspec import structs
 from deploy.backends import backend_of
 from deploy.targets.options import Footprint
 from harness.cli import flags
-from harness.models import PRESETS, config_of
+from harness.models import PRESETS, config_of, weights_of
 from harness.plan.api import PlannedLayout, plan_layout
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.machines import weights_gb
@@ -48,6 +49,8 @@ def settings_for(spec: Spec, layout: Layout, results: Results | None) -> Planned
     if results is None:
         return plan_layout(spec, layout)
     changed = [key for key in _PLANNED_KEYS if getattr(spec, key) != getattr(results.spec, key)]
+    if spec.checkpoint != results.spec.checkpoint and not changed:
+        changed = ["weights"] if weights_of(spec) != weights_of(results.spec) else []
     stored = [row for row in results.layouts if row.layout == str(layout) and row.groups]
     if changed:
         why = f"{', '.join(sorted(changed))} changed, so the settings are planned afresh"
@@ -65,15 +68,15 @@ def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
     """A hub id stays, for the machine that runs it to download. A folder becomes absolute."""
     backend, checkpoint = backend_of(deployment), deployment.checkpoint
     path = Path(checkpoint).expanduser()
-    if path.is_file() and path.name != "config.json":
+    if os.path.isfile(path) and path.name != "config.json":
         raise BadInput(f"{checkpoint} only describes the model: name its weights with --checkpoint")
-    if path.exists():
+    if os.path.exists(path):
         folder = (path.parent if path.is_file() else path).resolve()
         _check_folder(deployment, folder, notes)
         return structs.replace(deployment, checkpoint=str(folder))
     if path.is_absolute():
         notes.append(f"{path} is not a folder here; it must be one where this runs")
-        return structs.replace(deployment, checkpoint=str(path))
+        return structs.replace(deployment, checkpoint=os.path.normpath(path))
     if not _HUB_ID.fullmatch(checkpoint):
         raise BadInput(f"--checkpoint {checkpoint} is not a folder, nor a hub id (owner/name)")
     unquantised = checkpoint in {preset.hub_id for preset in PRESETS.values()}

@@ -10,12 +10,15 @@ import msgspec
 import pytest
 import yaml
 
+from deploy.backends import BACKENDS
 from harness.cli.main import main
+from harness.models import PRESETS
 from harness.results import LayoutResult, LoadPoint, Results, read_results, write_results
 from harness.spec_file import read_spec
 from splitserve.config.deployment import Bounds, Deployment
+from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
-from splitserve.files import read_json
+from splitserve.files import read_json, write_json
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.targets.written import written
 
@@ -74,7 +77,8 @@ def test_the_winner_keeps_its_settings_and_its_rate(deploy, target):
 
 def test_a_sweeps_batched_stream_is_noted_and_can_be_changed_alone(deploy):
     assert any("50 tokens a chunk" in note for note in deploy()["notes"])
-    assert not deploy("--stream-interval", "1")["notes"]
+    open_ports = BACKENDS["trtllm"].open_ports(parse_layout("3P+5D"))
+    assert deploy("--stream-interval", "1")["notes"] == open_ports
     assert (engine("decode")["stream_interval"], engine("decode")["max_batch_size"]) == (1, 77)
 
 
@@ -128,6 +132,7 @@ def test_a_relative_python_is_found_from_the_launchers_folder(deploy, tmp_path):
         (["--target", "kubernetes", "--weights-claim", "My Claim"], "--weights-claim"),
         (["--target", "kubernetes", "--worker-resource", "rdma"], "rdma/ib=1"),
         (["--target", "kubernetes", "--worker-resource", "nvidia.com/gpu=2"], "the layout"),
+        (["--checkpoint", "y" * 300], "not a folder"),
         (["--replicas", "1000"], "8000 workers"),
         (["--port", "0"], "--port"),
         (["--checkpoint", "my models/llama"], "not a folder, nor a hub id"),
@@ -162,12 +167,21 @@ def test_without_from_the_rate_and_the_settings_are_those_of_plan(tmp_path, caps
     assert read_json(tmp_path / "out/deployment.json", Deployment).groups == row.groups
 
 
+def test_more_replicas_than_were_planned_get_longer_chunks(deploy):
+    sweep = read_results(Path(AWKWARD))
+    groups = deployment_of("3P+5D", engine={"stream_interval": 1}).groups
+    row = msgspec.structs.replace(sweep.layouts[0], groups=groups, tokens_per_s=1000)
+    write_results(Path(AWKWARD), msgspec.structs.replace(sweep, layouts=(row,)))
+    for replicas in (1, 4):
+        deploy("--replicas", str(replicas))
+        assert engine("decode")["stream_interval"] == replicas
+
+
 def test_replicas_multiply_the_rate_and_keep_the_settings(deploy):
     summary = deploy("--replicas", "2", "--served-model-name", "chat")
     assert (summary["qps"], summary["replicas"], summary["basis"]) == (203, 2, "measured")
     assert any("16 GPUs in one machine" in note for note in summary["notes"])
     assert engine("decode")["max_batch_size"] == 77
-    assert engine("decode")["stream_interval"] == 50  # the longest, for 2 x 27,405 tokens/s
     script = Path("out/launch.sh").read_text()
     assert script.count("--served-model-name chat ") == 16 and "start decode-9 " in script
 
@@ -263,3 +277,20 @@ def test_only_a_rate_that_held_in_an_open_loop_is_written(deploy, changes, qps):
     row = msgspec.structs.replace(sweep.layouts[0], **changes)
     write_results(Path(AWKWARD), msgspec.structs.replace(sweep, layouts=(row,)))
     assert deploy()["qps"] == qps
+
+
+def test_a_checkpoint_of_another_precision_has_the_layout_planned_afresh(tmp_path, capsys):
+    config = msgspec.to_builtins(PRESETS["llama3.1-8b"].config)
+    config = {key: value for key, value in config.items() if value is not None}
+    fp8 = {"quantization_config": {"quant_method": "fp8"}}
+    for name, added in (("planned", {}), ("same", {}), ("fp8", fp8)):
+        write_json(tmp_path / name / "config.json", config | added)
+    flags = ["--model", str(tmp_path / "planned"), *SMALL[2:], "--device", "h200", "--layout", "1A"]
+    assert main(["plan", *flags, "--out", str(tmp_path / "plan")]) == 0
+    capsys.readouterr()
+
+    def rate(checkpoint):
+        flags = ["--from", str(tmp_path / "plan"), "--checkpoint", str(tmp_path / checkpoint)]
+        return deployed(capsys, tmp_path / "out", *flags, "--target", "shell")["qps"]
+
+    assert read_results(tmp_path / "plan").layouts[0].qps == rate("same") < rate("fp8")
