@@ -25,6 +25,9 @@ CASES = {
     "hybrid": (("--workload", "3000:200", "--tpot-ms", "60"), (None,)),
 }
 DURATION_S = 60
+# Early stopping allows a short run far fewer late queries than the 1% of the planned 600 s. In
+# Interactive, the shortest answers are late at any load.
+INTERACTIVE_DURATION_S = 150
 FEWEST_QUERIES = 1500  # with fewer, LoadGen's p99 allows next to no late query
 
 
@@ -39,6 +42,7 @@ def printed(*words):
 class Case:
     def __init__(self, name, traffic):
         self.name = name
+        self.duration_s = INTERACTIVE_DURATION_S if name == "interactive" else DURATION_S
         self._flags = ("--model", "llama2-70b", *traffic)
 
     def plan(self, layout):
@@ -61,9 +65,9 @@ class Case:
                 finally:
                     server.terminate()
 
-    def offer(self, url, qps):
+    def offer(self, url, qps, duration_s=DURATION_S):
         with tempfile.TemporaryDirectory() as out:
-            length = ("--min-duration-s", DURATION_S, "--min-queries", FEWEST_QUERIES)
+            length = ("--min-duration-s", duration_s, "--min-queries", FEWEST_QUERIES)
             flags = (*self._flags, *length, "--backend", "emulated", "--out", out)
             trial = printed("bench", "--url", url, "--qps", qps, *flags)
         print(f"{qps:.1f}/s: {trial['reason']}", *trial["notes"], file=sys.stderr)
@@ -81,7 +85,7 @@ def within_plan(measure, trial, prefix=""):
 
 def fresh_rows(case, plan, url):
     title = f"{plan['layout']}, {case.name}, planned at {plan['qps']:.1f} requests/s"
-    within = within_plan(f"{title}: at 90%", case.offer(url, 0.9 * plan["qps"]))
+    within = within_plan(f"{title}: at 90%", case.offer(url, 0.9 * plan["qps"], case.duration_s))
     goodput = case.offer(url, 3 * plan["qps"])["steady_goodput_qps"]
     ours, ratio = f"{goodput:.1f} requests/s", f"{goodput / plan['qps']:.2f}x"
     return [within, Row("... goodput at 3x", ours, "the plan", "", ratio, "0.95x", "emulated")]
@@ -91,7 +95,7 @@ def resplit_row(case, plan, url, state):
     before = printed("status", "--state-dir", state)["layout"]
     status = printed("resplit", "--layout", plan["layout"], "--state-dir", state)
     settings = "the plan's settings; " if status["groups"] == plan["groups"] else "OTHER settings; "
-    trial = case.offer(url, 0.9 * plan["qps"])
+    trial = case.offer(url, 0.9 * plan["qps"], case.duration_s)
     return within_plan(f"... at 90%, after `resplit` from {before}", trial, settings)
 
 

@@ -167,10 +167,6 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
         return Layout(self.groups[0].pool if len(self.groups) > 1 else None, self.groups[-1].pool)
 
     @property
-    def basis(self) -> Basis:
-        return "emulated" if self.backend == "emulated" else "measured"
-
-    @property
     def max_seq_len(self) -> int:
         return min(group.engine.max_seq_len for group in self.groups)
 

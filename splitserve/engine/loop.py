@@ -103,7 +103,8 @@ class Engine:
             self._count(work, time.monotonic() - started, len(tokens))
             advanced = self.scheduler.record(step, tokens)
             self._keep_drafts(step)
-            for sequence in advanced:
+            # Answers that end go first, since a delay counts in TPOT only on the last chunk.
+            for sequence in sorted(advanced, key=lambda each: not each.finish_reason):
                 stream = self._streams[sequence]
                 num_fresh = len(sequence.tokens) - stream.num_delivered
                 if (

@@ -8,7 +8,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from harness.plan.search.rate import Rate
-from harness.plan.search.runs import Groups, Run, Runs, offline_in_flight
+from harness.plan.search.runs import DELIVERY_MS, Groups, Run, Runs, offline_in_flight
 from harness.plan.simulator.latencies import is_on_time
 from harness.plan.simulator.run import Queries, simulate
 from splitserve.config.deployment import AdmissionLimits, Bounds
@@ -19,10 +19,11 @@ _CEILING_MARGIN = 1.25  # over the bound, or over the worst forecast at the plan
 _BURST_MARGIN = 1.1  # over a trace's worst burst
 # A measured rate comes with step costs that were wrong, so its forecasts are given more room.
 _MEASURED_CEILING_FACTOR = 2.0
-# An overload keeps latencies at the limits, so a live one needs a little room for its jitter.
-_TTFT_SHARE, _TPOT_SHARE = 0.92, 0.998
+# An overload keeps latencies at the limits, and the host busy, so it needs room for jitter.
+_TTFT_SHARE, _TPOT_SHARE, _OVERLOAD_DELIVERY_MS = 0.8, 0.995, 2 * DELIVERY_MS
 _TTFT_LIMIT_SHARES = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2)
-_FIRST_TTFT_LIMIT_SHARE = 0.7
+# The TTFT limit that stays unless another is clearly better. It leaves room for a short stall.
+_USUAL_TTFT_LIMIT_MS, _USUAL_TTFT_SHARES = 800.0, (0.4, 0.7)
 _LEAST_GAIN, _CLEAR_GAIN, _CLEAR_LOSS = 0.004, 0.015, 0.03  # of the planned rate
 # An overload lasts several requests' lives. Waves take longer to build, and get it if it is cheap.
 _OVERLOAD_LIVES, _WAVE_LIVES, _FEWEST_ADMITTED, _CHEAP_ADMITTED = 4, 20, 2000, 10_000
@@ -88,9 +89,9 @@ class OverloadSearch:
         """`planned_tpot_ms` has the TPOT forecasts at the planned rate, which place its limit."""
         ttfts_ms = [share * self._bounds.ttft_ms for share in _TTFT_LIMIT_SHARES]
         tpots_ms = _tpot_limits_ms(planned_tpot_ms, self._planned_limits.tpot_ceiling_ms)
-        ttft_ms = _FIRST_TTFT_LIMIT_SHARE * self._bounds.ttft_ms
+        least_ms, most_ms = (share * self._bounds.ttft_ms for share in _USUAL_TTFT_SHARES)
+        ttft_ms = min(max(_USUAL_TTFT_LIMIT_MS, least_ms), most_ms)
         _, tpot_ms = self._best((ttft_ms, each) for each in tpots_ms)
-        # A needlessly low TTFT limit would turn a short stall into many refusals.
         other_ms, _ = self._best((each, tpot_ms) for each in ttfts_ms)
         if self._scores[other_ms, tpot_ms] > self._scores[ttft_ms, tpot_ms] + _CLEAR_GAIN:
             ttft_ms = other_ms
@@ -119,7 +120,13 @@ class OverloadSearch:
         limits = structs.replace(
             self._planned_limits, qps=self._qps, ttft_limit_ms=ttft_ms, tpot_limit_ms=tpot_ms
         )
-        outcome = simulate(self._groups, self._bounds, self._queries, admission=limits)
+        outcome = simulate(
+            self._groups,
+            self._bounds,
+            self._queries,
+            admission=limits,
+            delivery_ms=_OVERLOAD_DELIVERY_MS,
+        )
         num_on_time = int(is_on_time(self._queries, outcome, self._strict_bounds).sum())
         num_late = int(np.isfinite(outcome.ttft_ms).sum()) - num_on_time
         return (num_on_time - _LATE_PENALTY * num_late) / self._num_planned

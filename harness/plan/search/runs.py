@@ -28,6 +28,10 @@ _SHORT_LIVES, _SHORT_QUERIES, _LIGHT_QUERIES = 6, 6000, 1500
 # A longer trace is represented by its busiest stretches, in a short run and in a full one.
 _SHORT_TRACE_ROWS, _MOST_TRACE_ROWS = 8000, 250_000
 _MOST_CLIENTS = 1_000_000
+# An answer's last chunk leaves among those of its whole batch, and the stream must then be closed.
+# Where steps are near the TPOT bound, this decides whether short answers are late.
+# The figure is from emulated workers behind the real router, on two busy cores.
+DELIVERY_MS = 16.0
 _LAST_QUERIES = 32
 _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
 
@@ -113,7 +117,13 @@ class Runs:
             return Run(groups, achieved, True, queries, outcome, full_length)
         allowed = rules.max_late(full_length, self.bounds.percentile)
         max_late = (allowed or 0) * count // full_length
-        outcome = simulate(groups, self.bounds, queries, max_late=max_late if stops_early else None)
+        outcome = simulate(
+            groups,
+            self.bounds,
+            queries,
+            max_late=max_late if stops_early else None,
+            delivery_ms=DELIVERY_MS,
+        )
         in_bounds = max(outcome.num_late_ttft, outcome.num_late_tpot) <= max_late
         return Run(groups, qps, in_bounds and allowed is not None, queries, outcome, full_length)
 

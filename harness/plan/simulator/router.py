@@ -85,9 +85,9 @@ def finish(world: World, slot: int, now_ms: float) -> None:
     run, request = world.run[0], world.requests[slot]
     query, ttft_ms = request.query, request.first_token_ms - request.sent_ms
     world.ttft_ms[query] = ttft_ms
-    world.latency_ms[query] = now_ms - request.sent_ms
+    after_ms = now_ms - request.first_token_ms + run.delivery_ms * (world.output_lens[query] > 1)
+    world.latency_ms[query] = ttft_ms + after_ms
     run.num_late_ttft += ttft_ms > run.ttft_bound_ms
-    after_ms = now_ms - request.first_token_ms
     run.num_late_tpot += after_ms > run.tpot_bound_ms * (world.output_lens[query] - 1)
     run.ended_ms = now_ms
     world.free_slots[run.num_free_slots] = slot

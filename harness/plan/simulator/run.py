@@ -48,11 +48,13 @@ def simulate(
     *,
     concurrency: int | None = None,
     admission: AdmissionLimits | None = None,
+    delivery_ms: float = 0.0,
 ) -> Outcome:
     """With `max_in_flight`, the client holds further queries back, as it does in Offline.
 
     With `concurrency`, so many clients start at once and each sends a query when its last has
     ended, whatever `queries` says of arrivals. With `admission`, the router may refuse queries.
+    An answer's end takes `delivery_ms` longer to reach the client than its first token did.
 
     Once more than `max_late` queries have missed one bound the run stops, and only its counts of
     late queries mean anything.
@@ -62,6 +64,7 @@ def simulate(
     runs = _run_record(groups, bounds)
     runs["max_in_flight"] = max_in_flight or num_queries
     runs["max_late"] = num_queries if max_late is None else max_late
+    runs["delivery_ms"] = delivery_ms
     runs["has_admission"] = admission is not None
     runs["num_sent"] = concurrency or num_queries
     if concurrency:

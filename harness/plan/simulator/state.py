@@ -65,7 +65,7 @@ RUN = _record(
     "has_admission max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
     "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot",
-    floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms last_sent_ms ended_ms",
+    floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms",
 )
 
 # A rank's queues. The first three are in the order in which they are admitted.

@@ -184,6 +184,14 @@ def test_the_way_to_the_first_worker_is_part_of_ttft():
     assert alone("1A", costs=costs, concurrency=1)[0] == pytest.approx(11)
 
 
+def test_delivery_delays_an_answers_end_unless_its_first_token_is_its_last():
+    groups = cluster("1A", np.random.default_rng(0), 64)
+    queries = Queries(np.array([0.0, 1]), np.full(2, 10, np.int32), np.array([1, 5], np.int32))
+    prompt, delayed = (simulate(groups, BOUNDS, queries, delivery_ms=ms) for ms in (0, 900))
+    assert list(delayed.ttft_ms) == list(prompt.ttft_ms) and delayed.num_late_tpot == 1
+    assert delayed.latency_ms - prompt.latency_ms == pytest.approx([0, 900])
+
+
 def test_a_client_that_holds_queries_back_sends_one_as_another_ends():
     engine = EngineSettings(
         max_batch_size=8, max_num_tokens=64, max_seq_len=64, block_size=4, num_blocks=100
