@@ -11,7 +11,6 @@ from itertools import pairwise
 from aiohttp import web
 
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
-CACHED_TOKENS = 8  # a prefix cache knows a prompt by its first block
 
 
 @dataclass
@@ -49,6 +48,12 @@ def prompt_of(body):
     return body["messages"][0]["content"] if "messages" in body else body["prompt"]
 
 
+def first_block(body):
+    """What a prefix cache knows a prompt by: eight tokens, which have up to five letters each."""
+    prompt = prompt_of(body)
+    return prompt[:40] if isinstance(prompt, str) else tuple(prompt[:8])
+
+
 def _refusal(mock, body):
     if mock.limit_field not in body:
         return f"give {mock.limit_field}"
@@ -84,7 +89,7 @@ async def _stream(mock, request, body, fault, prefill_slot):
     if "messages" in body:
         await send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
     prompt = prompt_of(body)
-    block = tuple(prompt[:CACHED_TOKENS])
+    block = first_block(body)
     is_cached = mock.cached_prefill_s is not None and block in mock.seen
     mock.seen.add(block)
     async with prefill_slot if mock.serial else nullcontext():

@@ -6,7 +6,7 @@ from harness.mlperf.external import connect_external
 from harness.mlperf.logs import read_summary
 from splitserve.config.spec import Spec
 from tests.harness.mlperf.command import splitserve
-from tests.harness.mlperf.mock_server import prompt_of, serving
+from tests.harness.mlperf.mock_server import first_block, serving
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_warm_prefix_cache_never_makes_a_slow_server_valid(bench, dialect):
     with serving(dialect=dialect, prefill_s=0.15, cached_prefill_s=0) as mock:
         results = [bench(mock, "--qps", 200, "--ttft-ms", 140).document for _ in range(2)]
     assert [each["outcome"] for each in results] == ["too slow"] * 2
-    assert len({tuple(prompt_of(body)[:8]) for body in mock.requests}) == 16
+    assert len(set(map(first_block, mock.requests))) == 16
     assert dialect == "text-only" or {len(body["prompt"]) for body in mock.requests} == {12}
 
 
