@@ -24,6 +24,9 @@ CASES = {
     "server": (("--scenario", "server"), ("8A", "3P+5D")),
     "hybrid": (("--workload", "3000:200", "--tpot-ms", "60"), (None,)),
 }
+# Overloaded, this holds over 5,000 streams. Each takes four of the frontend's file descriptors,
+# and the machine that the figures are from allows a process 20,000.
+HALVED = {("server", "8A"): "4A"}
 DURATION_S = 60
 # Early stopping allows a short run far fewer late queries than the 1% of the planned 600 s. In
 # Interactive, the shortest answers are late at any load.
@@ -83,12 +86,24 @@ def within_plan(measure, trial, prefix=""):
     return Row(measure, ours, "", "", "", "VALID, none refused", "emulated")
 
 
-def fresh_rows(case, plan, url):
+def fresh_row(case, plan, url):
     title = f"{plan['layout']}, {case.name}, planned at {plan['qps']:.1f} requests/s"
-    within = within_plan(f"{title}: at 90%", case.offer(url, 0.9 * plan["qps"], case.duration_s))
-    goodput = case.offer(url, 3 * plan["qps"])["steady_goodput_qps"]
+    return within_plan(f"{title}: at 90%", case.offer(url, 0.9 * plan["qps"], case.duration_s))
+
+
+def overload_row(case, plan, url, measure="... goodput at 3x"):
+    trial = case.offer(url, 3 * plan["qps"])
+    if (goodput := trial["steady_goodput_qps"]) is None:
+        return Row(measure, f"failed: {trial['reason']}", "", "", "", "0.95x", "emulated")
     ours, ratio = f"{goodput:.1f} requests/s", f"{goodput / plan['qps']:.2f}x"
-    return [within, Row("... goodput at 3x", ours, "the plan", "", ratio, "0.95x", "emulated")]
+    return Row(measure, ours, "the plan", "", ratio, "0.95x", "emulated")
+
+
+def halved_overload_row(case, layout):
+    plan = case.plan(layout)
+    with case.serving(layout) as (url, _):
+        measure = f"... goodput at 3x, on half the GPUs: {layout}, planned at {plan['qps']:.1f}"
+        return overload_row(case, plan, url, measure)
 
 
 def resplit_row(case, plan, url, state):
@@ -106,8 +121,11 @@ def rows_of(name):
     rows = {}
     # Each deployment ends as the next one's layout, so that no layout is started twice.
     for plan, following in zip(plans, plans[1:] + plans[:1], strict=True):
+        half = HALVED.get((name, plan["layout"]))
+        overload = half and halved_overload_row(case, half)
         with case.serving(plan["layout"]) as (url, state):
-            rows[plan["layout"], 0] = fresh_rows(case, plan, url)
+            fresh = fresh_row(case, plan, url)
+            rows[plan["layout"], 0] = [fresh, overload or overload_row(case, plan, url)]
             if following is plan:
                 printed("resplit", "--layout", "8A", "--state-dir", state)
             rows[following["layout"], 1] = [resplit_row(case, following, url, state)]
