@@ -46,7 +46,10 @@ class LayoutSearch:
         if run.valid:
             return self.runs.tokens_per_s(run)
         # To two figures, so that of equal misses the simplest layout is the nearest.
-        return -float(f"{self.runs.pressure(self.runs.point(run)):.2g}")
+        point, bounds = self.runs.point(run), self.runs.bounds
+        ttft_factor = max((point.ttft_at_percentile_ms or 0) / bounds.ttft_ms, 1)
+        tpot_factor = max((point.tpot_at_percentile_ms or 0) / bounds.tpot_ms, 1)
+        return -float(f"{ttft_factor * tpot_factor:.2g}")
 
     def ranked(self) -> list[Layout]:
         return sorted(self.rates, key=lambda each: (-self.score(each), complexity(each)))

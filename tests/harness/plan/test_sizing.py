@@ -76,7 +76,7 @@ def test_deploy_takes_the_printed_result_with_its_replicas_and_settings(tmp_path
 
 
 def test_an_offer_that_cannot_serve_says_why_beside_those_that_can(tmp_path):
-    flags = "--weights fp8 --qps 1 --devices 1 --offer a100:1 --offer l40s:1 --offer h200:3"
+    flags = "--weights fp8 --qps 0.1 --devices 1 --offer a100:1 --offer l40s:1 --offer h200:3"
     outcome = splitserve("size", *QUESTION.split(), *flags.split(), "--out", tmp_path)
     assert "cannot compute with fp8" in outcome.out and "is 2 x l40s" in outcome.out
     assert "1 x 1A on 1 x h200, at 3.00 an hour" in outcome.out
