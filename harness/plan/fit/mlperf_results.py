@@ -35,7 +35,7 @@ _SCENARIOS: dict[str, Scenario] = {
 }
 # Each is the best of many submissions, and nothing else shows a GPU at its limit. Submitters' TPOTs
 # at one load differ by a fifth.
-_FIT_WEIGHTS = np.array([20.0, 4.0, 0.0])
+_FIT_WEIGHTS = np.array([20.0, 8.0, 0.0])
 _TPOT_BOUND_SHARE = 0.93  # nearer its bound than this, TPOT is what limits the rate
 
 
