@@ -6,6 +6,7 @@ reason, send small chunks without delay, cut off a reader that has stopped, and 
 
 import asyncio
 import contextlib
+import resource
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -25,6 +26,8 @@ from splitserve.errors import BadInput, Overloaded
 IDLE_S = 75.0  # for a request's head to arrive, and again for its body
 _LINGER_S = 30.0  # for a refused client to finish sending, since closing would destroy the answer
 _MAX_HEADER_BYTES = 2**16
+# A stream has the client's socket, both ends of ours to Dynamo's server, and the router's.
+_FILES_A_STREAM, _SPARE_FILES = 4, 256
 _GENERATING = (CHAT, COMPLETIONS, "/v1/responses")
 # No others are passed on, since Dynamo lets a header choose the worker or the request's id.
 _FORWARDED_HEADERS = (b"x-request-id", b"traceparent", b"tracestate")
@@ -45,6 +48,7 @@ class Gate:
         self._max_body_bytes = max_body_bytes
         self._metrics = metrics
         self._server: web.Server | None = None
+        self._max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.is_open = False
         self.num_requests = 0
         self.hold_off = HoldOff()
@@ -102,6 +106,9 @@ class Gate:
             return body
         if reason := self.hold_off.refusal(time.monotonic(), len(body)):
             return error_response(429, reason)
+        if _FILES_A_STREAM * self.num_requests > self._max_files - _SPARE_FILES:
+            cause = f"its limit of {self._max_files:,} open files (ulimit -n)"
+            return error_response(503, f"the frontend holds as many streams as {cause} allows")
         fields = read_json(body)
         is_ours = fields.get("model") == self._model
         return await self._forward(

@@ -231,6 +231,26 @@ async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
         writer.close()
 
 
+async def test_a_stream_that_would_run_out_of_files_is_a_503(monkeypatch):
+    monkeypatch.setattr("router.http.gate.resource.getrlimit", lambda kind: (260, 260))
+    asked, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def held(request):
+        asked.set()
+        await may_answer.wait()
+        return web.Response()
+
+    async with gated(held) as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(raw(b"{}"))
+        await asked.wait()
+        async with post(address) as got:
+            assert got.status == 503 and "ulimit -n" in await got.text()
+        may_answer.set()
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+        writer.close()
+
+
 async def test_a_closed_gate_lists_no_model():
     async with gated(echo) as (gate, address):
         gate.is_open = False
