@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from harness.plan.search.hybrids import as_split
 from harness.results import LayoutResult
 from splitserve.config.layout import parse_layout
 
@@ -61,18 +60,12 @@ def contenders(ranked: Sequence[LayoutResult]) -> tuple[str, ...]:
 
 
 def _distinct(rows: Sequence[LayoutResult]) -> list[LayoutResult]:
-    """The tuned rows, without any hybrid that only ties with the split of the same workers."""
-    tuned = {parse_layout(row.layout): row for row in rows if row.tuned}
+    """The tuned rows, without any hybrid that only ties with a simpler layout."""
+    tuned = [row for row in rows if row.tuned]
+    simpler = [row for row in tuned if not parse_layout(row.layout).is_hybrid]
 
-    def ties(hybrid: LayoutResult, split: LayoutResult | None) -> bool:
-        return (
-            split is not None
-            and hybrid.tokens_per_s <= TIE * split.tokens_per_s
-            and low_end(hybrid) <= TIE * low_end(split)
-        )
+    def ties(hybrid: LayoutResult, other: LayoutResult) -> bool:
+        pairs = ((hybrid.tokens_per_s, other.tokens_per_s), (low_end(hybrid), low_end(other)))
+        return all(theirs / TIE <= ours <= TIE * theirs for ours, theirs in pairs)
 
-    return [
-        row
-        for layout, row in tuned.items()
-        if not (layout.is_hybrid and ties(row, tuned.get(as_split(layout))))
-    ]
+    return [row for row in tuned if row in simpler or not any(ties(row, one) for one in simpler)]

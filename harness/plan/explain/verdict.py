@@ -109,7 +109,8 @@ def _doubts(ranked: Rows, error: float) -> Iterator[str]:
     if close:
         named = ", ".join(row.layout for row in close[:_MOST_NAMED])
         more = f" and {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
-        why = f"; {best.layout} has the best low end" * (close[0].tokens_per_s > best.tokens_per_s)
+        is_safer = close[0].tokens_per_s > best.tokens_per_s and low_end(close[0]) < low_end(best)
+        why = f"; {best.layout} has the best low end" * is_safer
         within = f"within the planner's own error of {error:.0%}"
         yield f"Too close to call against {named}{more}, {within}{why}."
     if leads := [

@@ -48,8 +48,10 @@ def test_a_layout_that_leads_throughout_needs_no_sweep():
     assert contenders(rows) == () and "sweep" not in at_best_rate(rows, (), 0.05)
 
 
-def test_neither_an_untuned_row_nor_a_hybrid_that_ties_with_its_split_wins():
+def test_neither_an_untuned_row_nor_a_hybrid_that_ties_with_a_simpler_layout_wins():
     rows = ranked(
         row("2P+6A", 90.1, 100.1, 110), row("2P+6D", 90, 100, 110), row("8A", 95, 99, 110, False)
     )
     assert rows[0].layout == "2P+6D" and contenders(rows) == ()
+    assert ranked(row("2P+6A", 90.1, 100.1, 110), row("8A", 90, 100, 110))[0].layout == "8A"
+    assert ranked(row("2P+6A", 92, 102, 112), row("8A", 90, 100, 110))[0].layout == "2P+6A"
