@@ -24,9 +24,9 @@ CASES = {
     "server": (("--scenario", "server"), ("8A", "3P+5D")),
     "hybrid": (("--workload", "3000:200", "--tpot-ms", "60"), (None,)),
 }
-# Overloaded, this holds over 5,000 streams. Each takes four of the frontend's file descriptors,
-# and the machine that the figures are from allows a process 20,000.
-HALVED = {("server", "8A"): "4A"}
+# Two cores cannot offer these three times their rate. They would also hold over 5,000 streams, at
+# four of the frontend's file descriptors each, so about half the GPUs are overloaded instead.
+HALVED = {("server", "8A"): "4A", ("server", "3P+5D"): "2P+3D"}
 DURATION_S = 60
 # Early stopping allows a short run far fewer late queries than the 1% of the planned 600 s. In
 # Interactive, the shortest answers are late at any load.
@@ -102,7 +102,7 @@ def overload_row(case, plan, url, measure="... goodput at 3x"):
 def halved_overload_row(case, layout):
     plan = case.plan(layout)
     with case.serving(layout) as (url, _):
-        measure = f"... goodput at 3x, on half the GPUs: {layout}, planned at {plan['qps']:.1f}"
+        measure = f"... goodput at 3x, on fewer GPUs: {layout}, planned at {plan['qps']:.1f}"
         return overload_row(case, plan, url, measure)
 
 
