@@ -1,7 +1,5 @@
 """Tables in a terminal."""
 
-import os
-import shutil
 import sys
 
 from harness.cli.tables import print_page
@@ -9,7 +7,7 @@ from harness.cli.tables import print_page
 
 def test_a_narrow_terminal_cuts_no_figure_and_text_stays_text(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    monkeypatch.setattr(shutil, "get_terminal_size", lambda: os.terminal_size((30, 24)))
+    monkeypatch.setenv("COLUMNS", "30")
     figures = {f"figure {index}": [f"1,234,56{index}"] for index in range(4)}
     columns = {"layout": ["8A"], **figures, "empty": [""], "why": ["[bold]:smile: \x1b[2J"]}
     print_page("heading", columns, "", ["verdict"], ["[/a note]"])
