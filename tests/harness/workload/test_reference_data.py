@@ -59,7 +59,11 @@ def test_the_mooncake_trace_is_in_milliseconds(test_data):
     workload, rows = read(path), [json.loads(line) for line in path.read_bytes().splitlines()]
     assert workload.prompt_lens.tolist() == [row["input_length"] for row in rows]
     assert workload.output_lens.tolist() == [row["output_length"] for row in rows]
-    np.testing.assert_allclose(workload.arrivals_s, [row["timestamp"] / 1000 for row in rows])
+    # Its clock ticks every 3 s, and the requests of one tick are spread over it.
+    stamps_s = np.array([row["timestamp"] / 1000 for row in rows])
+    delays_s = workload.arrivals_s - stamps_s
+    assert -0.1 < delays_s.min() < 0.1 and 2.8 < delays_s.max() < 3
+    assert len(set(workload.arrivals_s)) == len(rows)
 
 
 def test_self_instruct_joins_instruction_and_input(test_data, smol_model):
