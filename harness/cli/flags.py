@@ -72,7 +72,7 @@ class _LastValue(argparse.Action):
             twice = f"{flag} is given twice, as {earlier} and as {value}"
             if flag == "--device":  # meant as a comparison or a mix, and the answer is neither
                 raise BadInput(f"{twice}: give one kind, or compare them with `splitserve size`")
-            print(f"splitserve: {twice}: the last is used", file=sys.stderr)
+            print(f"warning: {twice}: the last is used", file=sys.stderr)
         setattr(args, self.dest, value)
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 
 from splitserve.errors import RunFailed
@@ -155,9 +157,8 @@ async def test_serving_resumes_after_the_router_or_frontend_is_killed(pairs, ref
 
 async def test_a_worker_that_drops_out_of_discovery_is_restarted(pairs):
     victim = pairs.workers("decode")[0]
-    entries = [
-        p for p in pairs.folder.glob(".*/discovery/**/*") if f"{victim.instance_id:x}" in p.name
-    ]
+    discovery = Path(psutil.Process(victim.pid).environ()["DYN_FILE_KV"])
+    entries = list(discovery.rglob(f"*{victim.instance_id:x}*"))
     assert entries
     for entry in entries:
         entry.unlink()
