@@ -23,8 +23,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/splitserve sweep examples/demo.toml --out results/demo
 
+# Many tests wait for processes, so two run at once. A file's tests share their deployments.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # vLLM for the CPU, in a third party's build: for tests and benchmarks only.
 vllm-env: $(VLLM_ENV)/installed
