@@ -24,7 +24,8 @@ _TTFT_SHARE, _TPOT_SHARE, _OVERLOAD_DELIVERY_MS = 0.8, 0.995, 2 * DELIVERY_MS
 _TTFT_LIMIT_SHARES = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2)
 # The TTFT limit that stays unless another is clearly better. It leaves room for a short stall.
 _USUAL_TTFT_LIMIT_MS, _USUAL_TTFT_SHARES = 800.0, (0.4, 0.7)
-_LEAST_GAIN, _CLEAR_GAIN, _CLEAR_LOSS = 0.0005, 0.015, 0.03  # of the planned rate
+# A short overload can flatter a high limit by a few tenths of a percent.
+_LEAST_GAIN, _CLEAR_GAIN, _CLEAR_LOSS = 0.004, 0.015, 0.03  # of the planned rate
 # An overload lasts several requests' lives. Waves take longer to build, and get it if it is cheap.
 _OVERLOAD_LIVES, _WAVE_LIVES, _FEWEST_ADMITTED, _CHEAP_ADMITTED = 4, 20, 2000, 10_000
 _LATE_PENALTY = 2  # admitting a request that will be late is worse than refusing it
