@@ -19,12 +19,12 @@ from harness.plan.search.runs import Groups, Runs
 from harness.plan.search.settings import Sizer
 from harness.results import LoadPoint
 from harness.workload.load import load_workload
-from splitserve.config.deployment import WorkerGroup
 from splitserve.errors import BadInput
 
 # How far the logarithms of the first two factors may plausibly move together, and apart. One run
 # cannot tell them apart, and then they stay close. The third is a split's own factor.
 _SPREADS = np.array([[0.5, 0.06, 0.0], [0.5, -0.06, 0.0], [0.0, 0.0, 0.3]])
+_SLOPE_STEP = 0.025  # of a factor
 _MOST_FACTOR = 30.0
 _MOST_LENGTH_MISMATCH = 1.25
 # The best rate is what a plan is for. TTFT holds delays outside the workers, and swings widely.
@@ -56,16 +56,15 @@ class _SimulatedLayout:
                 f"{measurement.source} has answers of {theirs:.0f} tokens, but workload "
                 f"{workload.name} has {ours:.0f}: give the --model and --workload that ran"
             )
-        engines = measurement.engines
-        if len(engines) != len(layout.pools):
-            engines = tuple(each.engine for each in Sizer(spec, machine, workload).groups(layout))
+        groups = measurement.groups
+        if len(groups) != len(layout.pools):
+            groups = Sizer(spec, machine, workload).groups(layout)
+        engines = [group.engine for group in groups]
         if min(each.num_blocks * each.block_size for each in engines) < workload.longest_request:
             raise BadInput(f"{measurement.source} was not measured with workload {workload.name}")
         self._groups = [
-            WorkerGroup(
-                pool=pool, engine=engine, costs=machine.costs(layout, pool, self._runs.shape)
-            )
-            for pool, engine in zip(layout.pools, engines, strict=True)
+            structs.replace(group, costs=machine.costs(layout, group.pool, self._runs.shape))
+            for group in groups
         ]
 
     def figures(self, correction: Correction) -> Iterator[Figure]:
@@ -135,7 +134,8 @@ def calibrate(
     if not before:
         raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
     has_both_kinds = len({bool(one.layout.prefill) for one in measurements}) == 2
-    correction = _correction(least_error(errors, 2 + has_both_kinds, step=0.05))
+    steps = _SLOPE_STEP / _SPREADS.max(axis=0)
+    correction = _correction(least_error(errors, steps[: 2 + has_both_kinds]))
     after = figures(correction)
     ((model, weights, device, backend),) = subjects
     calibration = Calibration(

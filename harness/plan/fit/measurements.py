@@ -9,7 +9,7 @@ from msgspec import structs
 from harness.mlperf.logs import DETAIL_FILE, SUMMARY_FILE, Summary, read_summary
 from harness.mlperf.records import PERFORMANCE_FILE, Performance
 from harness.results import RESULTS_FILE, LoadPoint, read_results
-from splitserve.config.deployment import EngineSettings
+from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -30,7 +30,7 @@ class Measurement:
     spec: Spec
     layout: Layout
     points: tuple[LoadPoint, ...]
-    engines: tuple[EngineSettings, ...] = ()  # one for each pool; none if only the spec says
+    groups: tuple[WorkerGroup, ...] = ()  # one for each pool; none if only the spec says
     found_limit: bool = False  # a rate a little above the best valid one was invalid
     tokens_per_sample: float | None = None
     is_emulated: bool = False
@@ -65,7 +65,7 @@ def _of_sweep(path: Path, override: Override) -> list[Measurement]:
             spec=spec,
             layout=parse_layout(result.layout),
             points=_telling(result.points or (result,)),
-            engines=tuple(group.engine for group in result.groups),
+            groups=result.groups,
             found_limit=_found_limit(result.points),
             is_emulated=results.basis == "emulated",
         )

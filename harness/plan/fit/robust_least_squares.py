@@ -10,10 +10,8 @@ _NOISE = 0.03  # the relative error that weighs as much as an unknown of 1
 _OUTLIER = 0.08  # an error beyond this counts in proportion, no longer squared
 
 
-def least_error(
-    errors: Callable[[Floats], Floats], num_unknowns: int, step: float = 0.02
-) -> Floats:
-    """`errors` are logarithms of ratios. `step` must be large enough to see past their jitter."""
+def least_error(errors: Callable[[Floats], Floats], steps: Floats) -> Floats:
+    """`errors` are logarithms of ratios. Each unknown's step must see past their jitter."""
     from scipy.optimize import least_squares
 
     def residuals(unknowns: Floats) -> Floats:
@@ -23,7 +21,7 @@ def least_error(
 
     def slopes(unknowns: Floats) -> Floats:
         here = residuals(unknowns)
-        moved = [residuals(unknowns + step * way) for way in np.eye(num_unknowns)]
-        return np.asarray((np.array(moved) - here).T / step)
+        moved = [residuals(unknowns + move) for move in np.diag(steps)]
+        return np.asarray((np.array(moved) - here).T / steps)
 
-    return np.asarray(least_squares(residuals, np.zeros(num_unknowns), slopes, max_nfev=25).x)
+    return np.asarray(least_squares(residuals, np.zeros_like(steps), slopes, max_nfev=25).x)

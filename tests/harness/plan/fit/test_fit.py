@@ -123,7 +123,7 @@ def test_a_split_is_judged_against_the_aggregated_frontier_at_its_own_speed():
 
 def test_one_wild_result_barely_moves_a_fit():
     results = np.array([0.2] * 9 + [3.0])
-    [found] = least_error(lambda unknowns: unknowns[0] - results, 1)
+    [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]))
     assert found == pytest.approx(0.2, abs=0.02)
 
 
