@@ -39,7 +39,7 @@ FORMS = {
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "wrapped.json": json.dumps({"version": 1, "data": FRAME.to_dict("records")}),
     "misnamed.txt": FRAME.to_json(orient="records", lines=True),
-    "packed.jsonl.gz": gzip.compress(lines(chats()).encode()),
+    "packed.jsonl.gz": gzip.compress(lines(chats()).encode(), mtime=0),
     "openai.jsonl": lines(chats()),
     "batch.jsonl": lines({"custom_id": "a", "body": each} for each in chats()),
     "sharegpt.json": json.dumps(chats("conversations", "from", "value", ("human", "gpt"))),
