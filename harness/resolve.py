@@ -61,6 +61,8 @@ def resolve(
         replicas=spec.replicas,
         groups=groups,
         bounds=_bounds(spec, benchmark),
+        tool_call_parser=spec.tool_call_parser,
+        reasoning_parser=spec.reasoning_parser,
         router=spec.router,
         stock_mode=spec.stock_mode,
         network=Network(**{name: getattr(spec, name) for name in Network.__struct_fields__}),

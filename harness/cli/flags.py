@@ -16,7 +16,7 @@ from splitserve.errors import BadInput
 
 MODEL_KEYS = ("model", "checkpoint", "weights", "kv_dtype")
 MACHINE_KEYS = ("device", "devices", "link", "calibration")
-WORKLOAD_KEYS = ("workload", "columns", "max_output_tokens", "ignore_eos", "seed")
+WORKLOAD_KEYS = ("workload", "columns", "shared_prefix", "max_output_tokens", "ignore_eos", "seed")
 BOUND_KEYS = ("scenario", "ttft_ms", "tpot_ms", "percentile")
 RUN_KEYS = ("min_duration_s", "min_queries")
 LAYOUT_KEYS = ("layouts", "oversubscribe", "backend")
@@ -27,6 +27,8 @@ BACKEND_KEYS = (
     "worker_python",
     "engine",
     "served_model_name",
+    "tool_call_parser",
+    "reasoning_parser",
 )
 ENGINE_KEYS = (
     "max_batch_size",
@@ -35,6 +37,7 @@ ENGINE_KEYS = (
     "block_size",
     "kv_blocks",
     "kv_fraction",
+    "prefix_caching",
     "stream_interval",
     "speculation",
     "acceptance",

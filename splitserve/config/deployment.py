@@ -53,6 +53,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     kv_share: float | None = None
     scheduling: Scheduling = Scheduling()
     stream_interval: int = 1
+    prefix_caching: bool = False
     kv_dtype: KvDtype | None = None  # None follows the weights
     num_drafts: int = 0  # of multi-token prediction
     acceptance: float = 0.0  # the chance that each further draft is kept
@@ -153,6 +154,9 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int = 1
     groups: tuple[WorkerGroup, ...]  # prefill first, if there is one
     bounds: Bounds | None = None  # None when the user gave none and the model has none
+    # Dynamo's parsers by name, or "none". None chooses from the chat template.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     router: RouterKind = "splitserve"
     stock_mode: StockMode = "round-robin"
     network: Network = Network()

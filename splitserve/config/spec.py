@@ -55,6 +55,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     # The traffic and its bounds.
     workload: Annotated[str | None, _doc("sample, openorca, cnndm, 4000:500 or a file")] = None
     columns: Annotated[tuple[str, ...], _doc("name a workload's column: prompt=question")] = ()
+    shared_prefix: Annotated[
+        Annotated[int, Meta(ge=0, le=2**24)], _doc("first tokens that all made-up prompts share")
+    ] = 0
     max_output_tokens: Annotated[Count | None, _doc("longest answer")] = None
     ignore_eos: Annotated[bool, _doc("make every answer run to its longest")] = False
     scenario: Annotated[Scenario, _doc("MLPerf scenario")] = "server"
@@ -98,6 +101,12 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[str, Meta(min_length=1, max_length=256)] | None,
         _doc("the model's name in requests"),
     ] = None
+    tool_call_parser: Annotated[
+        str | None, _doc("Dynamo's parser of tool calls, or none; chosen from the model")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None, _doc("Dynamo's parser of reasoning, or none; chosen from the model")
+    ] = None
 
     # The engines.
     max_batch_size: Annotated[Count | None, _doc("most requests in a step")] = None
@@ -108,6 +117,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     kv_blocks: Annotated[Count | None, _doc("KV blocks in a worker")] = None
     kv_fraction: Annotated[Fraction | None, _doc("share of free GPU memory for the KV")] = None
+    prefix_caching: Annotated[
+        bool | None, _doc("reuse the KV of prompts' shared beginnings (off in MLPerf runs)")
+    ] = None
     stream_interval: Annotated[Count | None, _doc("tokens in a streamed chunk")] = None
     speculation: Annotated[
         Annotated[str, Meta(pattern=r"^mtp[1-8]\Z")] | None,

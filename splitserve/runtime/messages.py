@@ -78,7 +78,8 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     in_flight: int | None = None
     queued: int | None = None
     blocks_total: int | None = None
-    blocks_free: int | None = None
+    blocks_free: int | None = None  # those that are only cached included
+    blocks_cached: int | None = None  # free, but holding a prefix that may be reused
     leases: int | None = None
     transfers: int | None = None  # under way
     kv_bytes_received: int | None = None
