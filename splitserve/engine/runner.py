@@ -4,6 +4,18 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+
+class LogitsProcessor(Protocol):
+    """One sequence's grammar, penalties and log-probabilities. It runs on the host."""
+
+    def process(self, logits: NDArray[np.float32], position: int) -> NDArray[np.float32]:
+        """The logits to sample from. Those that it is given stay as they are."""
+
+    def record(self, logits: NDArray[np.float32], position: int, token: int) -> None:
+        """`token` was sampled. `logits` are the model's own."""
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -13,6 +25,13 @@ class Sampling(msgspec.Struct, frozen=True):
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    processor: LogitsProcessor | None = None
+
+    @property
+    def is_argmax(self) -> bool:
+        """A runner may then choose the token itself: the lowest id among the largest logits."""
+        return not self.temperature and self.processor is None
 
 
 class Chunk(msgspec.Struct, frozen=True, gc=False):

@@ -9,7 +9,15 @@ from splitserve.engine.runner import Sampling
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
-    """The token at `position`. Temperature applies first, then top-k, then top-p."""
+    """The token at `position`. The order is processor, temperature, top-k, top-p, min-p."""
+    if sampling.processor is None:
+        return _choose(logits, sampling, position)
+    token = _choose(sampling.processor.process(logits, position), sampling, position)
+    sampling.processor.record(logits, position, token)
+    return token
+
+
+def _choose(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
     best = int(logits.argmax())
     if sampling.temperature == 0 or not np.isfinite(logits[best]):
         return best
@@ -24,6 +32,8 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
         nucleus = _largest(logits, int(mass.searchsorted(sampling.top_p * mass[-1])) + 1)
         tokens = nucleus if tokens is None else tokens[nucleus]
         weights = weights[nucleus]
+    if sampling.min_p:
+        weights[weights < sampling.min_p] = 0  # the largest weight is 1
     mass = weights.cumsum()
     chosen = int(mass.searchsorted(uniform(sampling.seed, position) * mass[-1]))
     return chosen if tokens is None else int(tokens[chosen])

@@ -32,7 +32,7 @@ class TorchRunner:
         logits = self.logits(chunks)
         tokens: list[int] = logits.argmax(-1).tolist()
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.sampling):
-            if chunk.sampling and chunk.sampling.temperature:
+            if chunk.sampling and not chunk.sampling.is_argmax:
                 position = chunk.start + len(chunk.token_ids)
                 tokens[row] = sample(logits[row].cpu().numpy(), chunk.sampling, position)
         if self.pool.is_cuda:

@@ -55,7 +55,14 @@ class Request(msgspec.Struct, frozen=True):
     prefill_result: dict[str, Any] | None = None
     prompt_embeds: Any = None
     multi_modal_data: Any = None
+    routing: dict[str, Any] | None = None
     splitserve: PrefillOptions | None = None
+
+    @property
+    def cache_salt(self) -> str | None:
+        """Requests share cached prefixes only with those of the same salt."""
+        nvext = (self.extra_args or {}).get("nvext") or {}
+        return (self.routing or {}).get("cache_salt") or nvext.get("cache_salt") or None
 
     def max_tokens(self, max_seq_len: int) -> int:
         """How long the answer may be. Refuses a request that the engines could not hold."""
@@ -135,10 +142,14 @@ def token_chunk(
     token_ids: list[int],
     finish_reason: str | None = None,
     times_ms: tuple[float, float] | None = None,
+    num_cached: int = 0,
 ) -> dict[str, Any]:
+    """`times_ms` and `num_cached` describe the prompt, and come with the token that follows it."""
     chunk: dict[str, Any] = {"token_ids": token_ids, "index": 0}
     if finish_reason is not None:
         chunk["finish_reason"] = finish_reason
     if times_ms is not None:
         chunk["engine_data"] = {"queue_ms": times_ms[0], "prefill_ms": times_ms[1]}
+    if num_cached:
+        chunk["cached_tokens"] = num_cached
     return chunk

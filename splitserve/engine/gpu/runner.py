@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from splitserve.engine import sampler
 from splitserve.engine.gpu.batch import Batch, lay_out, pack, pad, unpack
 from splitserve.engine.gpu.ops import TritonOps, sample
 from splitserve.engine.gpu.tiles import GpuLimits, tiling_for
@@ -39,7 +40,13 @@ class GpuRunner:
     def run(self, chunks: Sequence[Chunk]) -> list[int]:
         if not chunks:
             return []
-        tokens: list[int] = self._step(chunks)[1].tolist()
+        logits, sampled = self._step(chunks)
+        tokens: list[int] = sampled.tolist()
+        for row, chunk in enumerate(chunk for chunk in chunks if chunk.sampling):
+            # The sampling kernel has temperature, top-k and top-p only.
+            if chunk.sampling and (chunk.sampling.processor or chunk.sampling.min_p):
+                on_host, position = logits[row].float().cpu(), chunk.start + len(chunk.token_ids)
+                tokens[row] = sampler.sample(on_host.numpy(), chunk.sampling, position)
         if self.pool.is_cuda:
             torch.cuda.current_stream().synchronize()  # another process is about to read the KV
         return tokens
