@@ -50,11 +50,13 @@ class KvPuller:
     async def _read(self, stream: Stream, handoff: KvLease) -> str | None:
         worker, sequence = self._worker, stream.sequence
         blocks = sequence.blocks[: len(handoff.blocks)]
+        lacking, remote = blocks[sequence.num_published :], handoff.blocks[sequence.num_published :]
         timeout_s = worker.deployment.deadlines.read_s
         try:
             peer_name = await self._connections.begin_read(handoff.prefill_id)
             started = time.monotonic()
-            await asyncio.to_thread(worker.agent.read, peer_name, blocks, handoff.blocks, timeout_s)
+            if lacking:
+                await asyncio.to_thread(worker.agent.read, peer_name, lacking, remote, timeout_s)
         except TransferStuck as stuck:
             self._stuck.start(self._quarantine(stuck, handoff.prefill_id, sequence.blocks))
             sequence.blocks = []
@@ -66,12 +68,13 @@ class KvPuller:
         if isinstance(worker.runner, EmulatedRunner):
             assert worker.group.costs
             prompt = sequence.tokens[:-1]
-            due = started + worker.group.costs.transfer_ms(len(prompt)) / 1000
+            num_pulled = len(prompt) - sequence.num_computed
+            due = started + worker.group.costs.transfer_ms(num_pulled) / 1000
             await asyncio.sleep(max(due - time.monotonic(), 0))
             if not worker.runner.holds(prompt, blocks):
                 return "the emulated payload arrived damaged"
         self.num_done += 1
-        self.kv_bytes += len(blocks) * worker.runner.kv.block_bytes
+        self.kv_bytes += len(lacking) * worker.runner.kv.block_bytes
         self.total_s += time.monotonic() - started
         return None
 

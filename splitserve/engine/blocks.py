@@ -1,35 +1,108 @@
-"""The KV block allocator."""
+"""The KV block allocator, which is also the prefix cache."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from splitserve.engine.block_hashes import BlockHash
 
 
 class BlockAllocator:
-    """Hands out block numbers. Whoever takes a block owns it, and gives it back exactly once."""
+    """Hands out block numbers. Whoever takes or holds a block gives it back exactly once.
+
+    A block is empty, held, or cached: published, and held by nobody. Cached blocks count as free.
+    Once no block is empty they are evicted, in the order in which they became cached.
+
+    Whoever holds a published block holds all those before it in its sequence, and gives them back
+    last first. So the published blocks form a tree of prefixes, which loses only leaves.
+    """
 
     def __init__(self, num_blocks: int, block_size: int, first_block: int = 0) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.on_evicted: Callable[[list[BlockHash]], None] | None = None
         self._first_block = first_block
         # A stack, so that an underused pool keeps touching the same few pages.
-        self._free = list(reversed(range(first_block, first_block + num_blocks)))
-        self._taken = bytearray(num_blocks)
+        self._empty = list(reversed(range(first_block, first_block + num_blocks)))
+        self._num_holders = [0] * num_blocks
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self.published: dict[BlockHash, int] = {}
+        self._hashes: dict[int, BlockHash] = {}  # the reverse of `published`
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._cached)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def take(self, count: int) -> list[int]:
-        assert count <= len(self._free)
-        blocks = [self._free.pop() for _ in range(count)]
-        for block in blocks:
-            self._taken[block - self._first_block] = 1
+    def match(self, hashes: Iterable[BlockHash]) -> list[int]:
+        """The published blocks of the longest prefix. Looking does not count as a use."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self.published.get(block_hash)) is None:
+                break
+            blocks.append(block)
         return blocks
 
-    def give_back(self, blocks: Iterable[int]) -> None:
+    def num_free_beside(self, matched: list[int]) -> int:
+        """How many blocks could be taken once these are held."""
+        return self.num_free - sum(map(self._cached.__contains__, matched))
+
+    def hold(self, matched: Iterable[int]) -> None:
+        for block in matched:
+            self._cached.pop(block, None)
+            self._num_holders[block - self._first_block] += 1
+
+    def take(self, count: int) -> list[int]:
+        """Blocks to write to."""
+        assert count <= self.num_free
+        blocks = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
         for block in blocks:
-            assert self._taken[block - self._first_block], f"block {block} was freed twice"
-            self._taken[block - self._first_block] = 0
-            self._free.append(block)
+            self._num_holders[block - self._first_block] = 1
+        return blocks
+
+    def publish(self, blocks: list[int], hashes: list[BlockHash], start: int, end: int) -> int:
+        """Share `blocks[start:end]`, which are full, sound and never written again.
+
+        One whose hash is published already is replaced in `blocks` by that block, and becomes
+        empty. Returns the index from which on the blocks are new to the cache.
+        """
+        twins = self.match(hashes[start:end])
+        first_new = start + len(twins)
+        if twins:
+            self.hold(twins)
+            self.give_back(blocks[start:first_new])
+            blocks[start:first_new] = twins
+        for index in range(first_new, end):
+            self.published[hashes[index]] = blocks[index]
+            self._hashes[blocks[index]] = hashes[index]
+        return first_new
+
+    def give_back(self, blocks: list[int]) -> None:
+        """`blocks` are in the order of their sequence."""
+        num_holders = self._num_holders
+        for block in reversed(blocks):
+            index = block - self._first_block
+            assert num_holders[index], f"block {block} was freed twice"
+            num_holders[index] -= 1
+            if num_holders[index]:
+                continue
+            if block in self._hashes:
+                self._cached[block] = None
+            else:
+                self._empty.append(block)
+
+    def _evict(self, count: int) -> list[int]:
+        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        hashes = [self._hashes.pop(block) for block in blocks]
+        for block_hash in hashes:
+            del self.published[block_hash]
+        if self.on_evicted:
+            self.on_evicted(hashes)
+        return blocks

@@ -94,10 +94,10 @@ class Engine:
                 await self._wake.wait()
                 continue
             started, work = time.monotonic(), step.work()
-            if work.num_prefill_tokens:
-                for sequence in step.sequences:
-                    if not sequence.num_computed and not sequence.num_generated:
-                        self._streams[sequence].first_run_at = started
+            for sequence in step.prefilling:
+                stream = self._streams[sequence]
+                if stream.first_run_at is None and not sequence.num_generated:
+                    stream.first_run_at = started
             tokens = await self.stepper.run(step.chunks, work, was_idle)
             was_idle = False
             self._count(work, time.monotonic() - started, len(tokens))

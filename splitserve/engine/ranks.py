@@ -1,11 +1,16 @@
 """A worker's scheduler and KV pool, made of one of each for every attention-dp rank. Pure."""
 
+from itertools import groupby
+
 from splitserve.config.deployment import WorkerGroup
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import Step
 from splitserve.policy.speculation import step_gain
+
+# How many more sequences than another a rank may have, and still get a prompt that it has cached.
+CACHE_AFFINITY = 4
 
 
 class WorkerBlocks:
@@ -23,20 +28,34 @@ class WorkerBlocks:
     def num_free(self) -> int:
         return sum(rank.num_free for rank in self.ranks)
 
+    @property
+    def num_cached(self) -> int:
+        return sum(rank.num_cached for rank in self.ranks)
+
     def give_back(self, blocks: list[int]) -> None:
-        for block in blocks:
-            self.ranks[block // self.ranks[0].num_blocks].give_back((block,))
+        """`blocks` are those of one sequence after another's."""
+        for index, run in groupby(blocks, lambda block: block // self.ranks[0].num_blocks):
+            self.ranks[index].give_back(list(run))
 
 
 class WorkerScheduler:
-    """A sequence stays on the rank that had the fewest when it came. All ranks step together."""
+    """A sequence stays on the rank that had the fewest when it came. All ranks step together.
+
+    Each rank has its own cache. It counts as having `CACHE_AFFINITY` fewer sequences, times the
+    share of the newcomer's blocks that it has.
+    """
 
     def __init__(self, group: WorkerGroup) -> None:
         rank = group.rank_engine
         self.blocks = WorkerBlocks(group)
         self.ranks = [
             Scheduler(
-                blocks, rank.max_batch_size, rank.max_num_tokens, rank.num_drafts, rank.scheduling
+                blocks,
+                rank.max_batch_size,
+                rank.max_num_tokens,
+                rank.num_drafts,
+                rank.scheduling,
+                rank.prefix_caching,
             )
             for blocks in self.blocks.ranks
         ]
@@ -83,12 +102,19 @@ class WorkerScheduler:
     def record(self, step: Step, tokens: list[int]) -> list[Sequence]:
         """Take a step's sampled tokens, and return the sequences that gained one."""
         advanced = step.advance(tokens)
+        for sequence in step.prefilling:
+            self.ranks[sequence.rank].publish(sequence)
         for sequence in advanced:
             if sequence.finish_reason:
                 self.ranks[sequence.rank].retire(sequence)
         return advanced
 
     def _place(self, sequence: Sequence) -> Scheduler:
-        counts = [rank.num_sequences for rank in self.ranks]
-        sequence.rank = counts.index(min(counts))
+        if len(self.ranks) > 1:
+            num_blocks = self.blocks.ranks[0].blocks_for(len(sequence.tokens))
+            costs = [
+                rank.num_sequences * num_blocks - CACHE_AFFINITY * len(rank.match(sequence))
+                for rank in self.ranks
+            ]
+            sequence.rank = costs.index(min(costs))
         return self.ranks[sequence.rank]

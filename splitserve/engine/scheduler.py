@@ -1,6 +1,7 @@
 """Continuous batching: which tokens a step computes, and who holds which blocks. Pure."""
 
 from collections import deque
+from collections.abc import Callable
 
 from splitserve.config.deployment import Scheduling
 from splitserve.engine.blocks import BlockAllocator
@@ -20,6 +21,14 @@ class Scheduler:
 
     A sequence is admitted with blocks for all its present tokens. Blocks are taken only in
     `schedule`, so those freed while a step runs cannot be reused under it.
+
+    With `prefix_caching`, a sequence is admitted with the published blocks that match its tokens
+    but the last, and computes or pulls only the rest. It publishes the whole blocks that it has:
+
+    - at the end of each step that ran a chunk of its prompt;
+    - when its pull has been confirmed;
+    - when it gives its blocks back, having finished, or being preempted or cancelled. Only then
+      are generated tokens published, so that a decode step does no work for the cache.
     """
 
     def __init__(
@@ -29,7 +38,11 @@ class Scheduler:
         max_num_tokens: int,
         num_drafts: int = 0,
         scheduling: Scheduling | None = None,
+        prefix_caching: bool = False,
     ) -> None:
+        self._prefix_caching = prefix_caching
+        # Told of a sequence whose published blocks are new to the cache from this index on.
+        self.on_published: Callable[[Sequence, int], None] | None = None
         self._scheduling = scheduling or Scheduling()
         self._tokens_fed = 1 + num_drafts  # by each decode
         self.allocator = allocator
@@ -68,6 +81,7 @@ class Scheduler:
         elif arrived:
             sequence.num_computed, sequence.is_decoding = len(sequence.tokens) - 1, True
             self.running[sequence] = None
+            self.publish(sequence)
         else:
             self._free(sequence)
             self.preempted.append(sequence)
@@ -117,6 +131,23 @@ class Scheduler:
             self._prefill(step, prefilling, budget, admits=self.num_preemptions == num_preemptions)
         return step
 
+    def match(self, sequence: Sequence) -> list[int]:
+        """The blocks that it would be spared. Its last token is always computed, for the next."""
+        if not self._prefix_caching:
+            return []
+        size = self.allocator.block_size
+        return self.allocator.match(sequence.hash_blocks((len(sequence.tokens) - 1) // size, size))
+
+    def publish(self, sequence: Sequence) -> None:
+        size = self.allocator.block_size
+        start, end = sequence.num_published, sequence.num_computed // size
+        if self._prefix_caching and start < end:
+            hashes = sequence.hash_blocks(end, size)
+            first_new = self.allocator.publish(sequence.blocks, hashes, start, end)
+            sequence.num_published = end
+            if self.on_published and first_new < end:
+                self.on_published(sequence, first_new)
+
     def retire(self, sequence: Sequence) -> None:
         """A running sequence has sampled its last token."""
         del self.running[sequence]
@@ -126,7 +157,7 @@ class Scheduler:
     def _prefill(self, step: Step, unfinished: list[Sequence], budget: int, admits: bool) -> None:
         num_before = budget
         for sequence in unfinished:
-            budget -= step.add_chunk(sequence, budget)
+            budget -= step.add_prefill(sequence, budget)
         if admits:
             budget = self._admit(step, budget)
         step.most_rank_tokens = max(step.most_rank_tokens, num_before - budget)
@@ -135,22 +166,34 @@ class Scheduler:
         """Return the budget that is left."""
         for queue in (self.preempted, self.inbound, self.waiting):
             while queue:
-                num_blocks = self.allocator.blocks_for(len(queue[0].tokens))
                 if (
-                    num_blocks > self.allocator.num_free
-                    or len(self.running) + len(self.pulling) >= self.max_batch_size
+                    len(self.running) + len(self.pulling) >= self.max_batch_size
                     or (budget == 0 and queue is not self.inbound)
+                    or not self._allocate(queue[0])
                 ):
                     return budget
                 sequence = queue.popleft()
-                sequence.blocks = self.allocator.take(num_blocks)
                 if queue is self.inbound:
                     self.pulling.add(sequence)
                     step.to_pull.append(sequence)
                 else:
                     self.running[sequence] = None
-                    budget -= step.add_chunk(sequence, budget)
+                    budget -= step.add_prefill(sequence, budget)
         return budget
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Give the sequence blocks for all its tokens, if there are enough."""
+        allocator, matched = self.allocator, self.match(sequence)
+        num_lacking = allocator.blocks_for(len(sequence.tokens)) - len(matched)
+        if num_lacking > allocator.num_free_beside(matched):
+            return False
+        allocator.hold(matched)
+        sequence.blocks = matched + allocator.take(num_lacking)
+        sequence.num_published = len(matched)
+        sequence.num_computed = len(matched) * allocator.block_size
+        if not (sequence.has_run or sequence.num_generated):
+            sequence.num_cached_tokens = sequence.num_computed
+        return True
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Give the sequence blocks for so many tokens. False if it was itself preempted instead."""
@@ -158,7 +201,7 @@ class Scheduler:
         while self.allocator.num_free < num_blocks:
             victim, _ = self.running.popitem()
             self._free(victim)
-            victim.num_computed, victim.is_decoding = 0, False
+            victim.is_decoding = False
             self.preempted.appendleft(victim)
             self.num_preemptions += 1
             if victim is sequence:
@@ -167,5 +210,6 @@ class Scheduler:
         return True
 
     def _free(self, sequence: Sequence) -> None:
+        self.publish(sequence)
         self.allocator.give_back(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks, sequence.num_computed, sequence.num_published = [], 0, 0

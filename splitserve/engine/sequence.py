@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from splitserve.engine.block_hashes import BlockHash, block_hashes, hashes_after
 from splitserve.engine.runner import Sampling
 
 FinishReason = Literal["eos", "length", "cancelled"]
@@ -25,6 +26,20 @@ class Sequence:
     rank: int = 0  # the attention-dp rank that holds it
     has_run: bool = False
     is_decoding: bool = False  # all its tokens but the last have their KV here
+    cache_salt: str | None = None  # it shares blocks only with sequences of the same salt
+    hashes: list[BlockHash] = field(default_factory=list)  # of its first blocks, as far as needed
+    num_published: int = 0  # of its first blocks, which it may share and never writes to
+    num_cached_tokens: int = 0  # of the prompt, found in the cache when it first ran
+
+    def hash_blocks(self, count: int, block_size: int) -> list[BlockHash]:
+        """The hashes of its first `count` blocks, which its tokens must fill."""
+        if len(self.hashes) < count:
+            tokens = self.tokens[len(self.hashes) * block_size : count * block_size]
+            if self.hashes:
+                self.hashes += hashes_after(self.hashes[-1], tokens, block_size)
+            else:
+                self.hashes = block_hashes(tokens, block_size, self.cache_salt)
+        return self.hashes[:count]
 
     def append(self, token: int) -> None:
         """The one place where a token is added and the end is decided."""

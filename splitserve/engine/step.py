@@ -14,6 +14,7 @@ class Step:
     # Those of `sequences` that were decoding already. Each has blocks for `gain` more tokens.
     decoding: list[Sequence] = field(default_factory=list)
     gain: int = 1
+    prefilling: list[Sequence] = field(default_factory=list)  # the rest of `sequences`
     # Sequences that have just been given blocks for KV that is to be pulled into them.
     to_pull: list[Sequence] = field(default_factory=list)
     num_new_requests: int = 0
@@ -33,6 +34,10 @@ class Step:
             sequence.has_run = True
             self.num_new_requests += 1
         return len(token_ids)
+
+    def add_prefill(self, sequence: Sequence, budget: int) -> int:
+        self.prefilling.append(sequence)
+        return self.add_chunk(sequence, budget)
 
     def work(self) -> StepWork:
         prefill_tokens, pairs, decodes, context = 0, 0.0, 0, 0

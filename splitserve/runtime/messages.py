@@ -63,6 +63,17 @@ class LeaseAnswer(msgspec.Struct, frozen=True):
 class StatusQuery(msgspec.Struct, frozen=True):
     repeat: bool = False  # answer again and again, as a heartbeat
     refusal: str | None = None  # why the router will never use this worker
+    follows_cache: bool = False  # answer with `CacheChanges` instead, for as long as the call lasts
+
+
+class CacheChanges(msgspec.Struct, frozen=True, kw_only=True):
+    """The blocks that a worker has published or evicted since its last message on this call.
+
+    A call begins with all that it holds. Hashes are joined, and none is in both fields.
+    """
+
+    stored: bytes = b""
+    removed: bytes = b""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,10 +13,12 @@ import msgspec
 
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.model_config import read_model_config
+from splitserve.engine.cache_feed import CacheFeed
 from splitserve.engine.load import load_engine
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import BadInput
+from splitserve.runtime.cache_events import CacheFollower
 from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
@@ -37,6 +39,7 @@ class Worker(ABC):
         self._vocab_size = read_model_config(Path(deployment.checkpoint)).vocab_size
         self.runner, stepper = load_engine(deployment, group)
         self.engine = Engine(stepper, group)
+        self._cache_feed = CacheFeed(self.engine.scheduler)
         self.agent = KvAgent(self.runner.kv)
         self.fingerprint = Fingerprint(
             block_size=group.engine.block_size,
@@ -108,6 +111,8 @@ class Worker(ABC):
 
     async def _heartbeat(self, body: Body, send: Send) -> None:
         query = msgspec.convert(body, StatusQuery)
+        if query.follows_cache:
+            await CacheFollower(self._cache_feed).run(send)
         send(msgspec.to_builtins(self._status()))
         if query.refusal:
             self._refusals.put_nowait(query.refusal)
@@ -135,6 +140,7 @@ class Worker(ABC):
             queued=engine.scheduler.num_queued,
             blocks_total=engine.allocator.num_blocks,
             blocks_free=engine.allocator.num_free,
+            blocks_cached=engine.allocator.num_cached,
             preemptions=engine.scheduler.num_preemptions,
             prefill_tokens=engine.prefill_tokens,
             generated_tokens=engine.generated_tokens,

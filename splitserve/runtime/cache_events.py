@@ -1,0 +1,53 @@
+"""Tell routers which blocks this worker has: ours over a call, Dynamo's by its KV events."""
+
+import asyncio
+
+import msgspec
+
+from splitserve.engine.block_hashes import BlockHash
+from splitserve.engine.cache_feed import CacheFeed
+from splitserve.engine.sequence import Sequence
+from splitserve.runtime.dynamo_adapter import Send
+from splitserve.runtime.messages import CacheChanges
+
+_PAUSE_S = 0.05  # after a message, while further changes gather
+_MOST_HASHES = 2**16  # in one message
+
+
+class CacheFollower:
+    """One router's call. It starts with all that is cached, so a new call mends any loss."""
+
+    def __init__(self, feed: CacheFeed) -> None:
+        self._feed = feed
+        self._is_stored: dict[BlockHash, bool] = {}
+        self._has_news = asyncio.Event()
+
+    def stored(self, sequence: Sequence, start: int) -> None:
+        self._is_stored |= dict.fromkeys(sequence.hashes[start : sequence.num_published], True)
+        self._has_news.set()
+
+    def removed(self, hashes: list[BlockHash]) -> None:
+        """These wait for the next store. A full pool evicts at every step, and that is not news."""
+        self._is_stored |= dict.fromkeys(hashes, False)
+
+    async def run(self, send: Send) -> None:
+        self._is_stored = dict.fromkeys(self._feed.hashes(), True)
+        self._feed.listeners.append(self)
+        try:
+            while True:
+                self._has_news.clear()
+                self._send(send)
+                await asyncio.sleep(_PAUSE_S)
+                await self._has_news.wait()
+        finally:
+            self._feed.listeners.remove(self)
+
+    def _send(self, send: Send) -> None:
+        changes, self._is_stored = list(self._is_stored.items()), {}
+        for start in range(0, len(changes) or 1, _MOST_HASHES):
+            part = changes[start : start + _MOST_HASHES]
+            message = CacheChanges(
+                stored=b"".join([each for each, is_stored in part if is_stored]),
+                removed=b"".join([each for each, is_stored in part if not is_stored]),
+            )
+            send(msgspec.to_builtins(message))
