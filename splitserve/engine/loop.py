@@ -19,6 +19,7 @@ class Delivery(NamedTuple):
     finish_reason: FinishReason | None
     # With a first token that was computed here: how long its prompt waited, and then took.
     times_ms: tuple[float, float] | None
+    num_cached: int  # with the same token: how much of the prompt was not computed
 
 
 @dataclass(eq=False, slots=True)
@@ -125,10 +126,11 @@ class Engine:
         fresh = sequence.tokens[stream.num_delivered :]
         stream.num_delivered = len(sequence.tokens)
         began, stream.first_run_at = stream.first_run_at, None
-        times_ms = None
+        times_ms, num_cached = None, 0
         if began is not None:
             times_ms = ((began - stream.added_at) * 1000, (time.monotonic() - began) * 1000)
-        stream.deliver(Delivery(fresh, sequence.finish_reason, times_ms))
+            num_cached = sequence.num_cached_tokens
+        stream.deliver(Delivery(fresh, sequence.finish_reason, times_ms, num_cached))
         if sequence.finish_reason:
             stream.finished.set()
 

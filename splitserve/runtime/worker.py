@@ -7,12 +7,10 @@ import zlib
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Awaitable
-from pathlib import Path
 
 import msgspec
 
 from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.config.model_config import read_model_config
 from splitserve.engine.cache_feed import CacheFeed
 from splitserve.engine.load import load_engine
 from splitserve.engine.loop import Engine
@@ -21,6 +19,7 @@ from splitserve.errors import BadInput
 from splitserve.runtime.cache_events import CacheFollower
 from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
+from splitserve.runtime.generation import SequenceBuilder
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.requests import Request, read_request
 from splitserve.runtime.transfer import KvAgent
@@ -36,7 +35,7 @@ class Worker(ABC):
     def __init__(self, deployment: Deployment, group: WorkerGroup) -> None:
         self.deployment = deployment
         self.group = group
-        self._vocab_size = read_model_config(Path(deployment.checkpoint)).vocab_size
+        self._sequences = SequenceBuilder(deployment, group)
         self.runner, stepper = load_engine(deployment, group)
         self.engine = Engine(stepper, group)
         self._cache_feed = CacheFeed(self.engine.scheduler)
@@ -102,10 +101,11 @@ class Worker(ABC):
 
     async def _generate(self, body: Body, send: Send) -> None:
         request = read_request(body)
-        sequence = request.to_sequence(self.deployment.max_seq_len, self._vocab_size)
         self._in_flight += 1
         try:
-            await self.generate(request, sequence, send)
+            async with self._sequences.open(request, send) as (sequence, send_tokens):
+                sequence.cache_salt = request.cache_salt
+                await self.generate(request, sequence, send_tokens)
         finally:
             self._in_flight -= 1
 
