@@ -10,8 +10,7 @@ from harness.workload.workload import Lengths, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
-_RANGE = r"\s*(\d{1,12})\s*(?:[-\u2013]\s*(\d{1,12})\s*)?"
-_RANGES = re.compile(f"{_RANGE}:{_RANGE}", re.ASCII)
+_RANGE = re.compile(r"\s*(\d{1,12})\s*(?:[-\u2013]\s*(\d{1,12})\s*)?", re.ASCII)
 _NUM_SAMPLES = 1024
 
 
@@ -28,13 +27,15 @@ class LengthRange(NamedTuple):
         return rng.permutation(np.minimum(spaced, MAX_TOKENS).astype(np.int32))
 
 
+def parse_range(text: str) -> LengthRange | None:
+    match = _RANGE.fullmatch(text)
+    return LengthRange(int(match[1]), int(match[2] or match[1])) if match else None
+
+
 def parse_ranges(text: str) -> tuple[LengthRange, LengthRange] | None:
     """The prompts' and the answers' lengths, or None for any other text."""
-    match = _RANGES.fullmatch(text)
-    if not match:
-        return None
-    prompt, answer = (LengthRange(int(match[i]), int(match[i + 1] or match[i])) for i in (1, 3))
-    return prompt, answer
+    prompt, answer = map(parse_range, text.partition(":")[::2])
+    return (prompt, answer) if prompt and answer else None
 
 
 def of_ranges(prompt: LengthRange, answer: LengthRange, spec: Spec) -> Workload:

@@ -13,19 +13,28 @@ from harness.workload.columns import parse_chosen
 from harness.workload.context import context_of
 from harness.workload.from_table import of_lengths, of_prompts
 from harness.workload.length_ranges import of_ranges, parse_ranges
+from harness.workload.made_up_chat import is_chat, made_up_chat
 from harness.workload.mlperf_sets import MLPERF_SETS, MlperfSet
+from harness.workload.shared_prefix import with_shared_prefix
 from harness.workload.table import read_table
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
-_NAMES = ("sample", *MLPERF_SETS)
+_NAMES = ("sample", "chat", *MLPERF_SETS)
 _SAMPLE_FILE = Path(__file__).with_name("sample.jsonl")
 _SAMPLE_OUTPUT_TOKENS = 64
 
 
 def load_workload(spec: Spec) -> Workload:
     """The spec's workload; else the preset's; else the sample prompts."""
+    workload = _named(spec)
+    if spec.shared_prefix:
+        return with_shared_prefix(workload, spec.shared_prefix, spec.seed)
+    return workload
+
+
+def _named(spec: Spec) -> Workload:
     preset = PRESETS.get(spec.model)
     name = spec.workload or (preset.workload if preset else "sample")
     if spec.columns and is_built_in(name):
@@ -34,13 +43,15 @@ def load_workload(spec: Spec) -> Workload:
         return _mlperf_lengths(MLPERF_SETS[name.lower()], spec)
     if ranges := parse_ranges(name):
         return of_ranges(*ranges, spec)
+    if is_chat(name):
+        return made_up_chat(name, spec)
     if name.lower() == "sample":
         return _sample(spec)
     return _from_file(Path(os.path.expanduser(name)), spec)
 
 
 def is_built_in(name: str) -> bool:
-    return name.lower() in _NAMES or parse_ranges(name) is not None
+    return name.lower() in _NAMES or is_chat(name) or parse_ranges(name) is not None
 
 
 def _from_file(path: Path, spec: Spec) -> Workload:

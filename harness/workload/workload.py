@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.workload.prefixes import Prefixes
+
 Lengths = NDArray[np.int32]
 Seconds = NDArray[np.float64]
 
@@ -27,11 +29,17 @@ class Workload:
     prompts: Sequence[Lengths] | None = None  # token ids; None if only the lengths are known
     references: Sequence[str | None] | None = None
     arrivals_s: Seconds | None = None  # a trace's own times, ascending from 0
+    prefixes: Prefixes | None = None  # None if no two requests begin alike
     official: bool = False  # MLPerf's own data for this model, with its own limit on answers
     notes: tuple[str, ...] = ()  # what was assumed or left out, for the user to read
 
     def __len__(self) -> int:
         return len(self.prompt_lens)
+
+    @property
+    def states_sharing(self) -> bool:
+        """By `hash_ids`, as conversations or by `--shared-prefix`."""
+        return self.prefixes is not None and self.prefixes.is_stated
 
     def max_tokens(self, row: int) -> int:
         """The limit that a request is sent with."""
@@ -48,6 +56,9 @@ class Workload:
             digest.update(self.output_limits.tobytes())
         if self.arrivals_s is not None:
             digest.update(np.rint(self.arrivals_s * 1e6).tobytes())
+        if (tree := self.prefixes) and tree.is_stated:  # else the prompts say it all
+            for array in (tree.parents, tree.ends, tree.last_segments):
+                digest.update(array.tobytes())
         for reference in self.references or ():
             digest.update(f"{reference or ''}\0".encode(errors="replace"))
         return digest.hexdigest()[:16]
