@@ -1,33 +1,17 @@
-"""Running llama-server on two cores: one process of two threads, or two behind nginx."""
+"""Running llama-server, and reading its greedy tokens."""
 
 import http.client
-import os
-import socket
-import subprocess
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing
 from typing import NamedTuple
 
 from benchmarks.llama_cpp import Build
+from benchmarks.peer_processes import arguments, servers, shape_in_words
 
 _SLOTS = 32  # in all
 _SLOT_TOKENS = 256
-_NGINX = """
-daemon off; master_process off; pid {folder}/pid; events {{}}
-http {{
-    access_log off;
-    client_body_temp_path {folder}; proxy_temp_path {folder};
-    fastcgi_temp_path {folder}; scgi_temp_path {folder}; uwsgi_temp_path {folder};
-    upstream servers {{ least_conn; {servers} }}
-    server {{
-        listen 127.0.0.1:{port};
-        location / {{ proxy_pass http://servers; proxy_buffering off; proxy_http_version 1.1; }}
-    }}
-}}
-"""
 
 
 class Tuning(NamedTuple):
@@ -38,15 +22,14 @@ class Tuning(NamedTuple):
     unified_kv: bool
 
     def __str__(self) -> str:
-        shape = "2 threads" if self.num_processes == 1 else "2 processes behind nginx"
         batches = f"batches of {self.batch_size}, {'one KV' if self.unified_kv else 'a KV a slot'}"
+        shape = shape_in_words(self.num_processes)
         return f"{self.kind}, flash attention {self.flash}, {batches}, {shape}"
 
 
-@contextmanager
-def serving(build: Build, tuning: Tuning) -> Iterator[str]:
+def serving(build: Build, tuning: Tuning) -> AbstractContextManager[str]:
     """Yields the URL."""
-    cores, slots = sorted(os.sched_getaffinity(0)), _SLOTS // tuning.num_processes
+    slots = _SLOTS // tuning.num_processes
     options = {
         "--model": build.model(tuning.kind),
         "--threads": 2 // tuning.num_processes,
@@ -58,48 +41,33 @@ def serving(build: Build, tuning: Tuning) -> Iterator[str]:
         "--cache-ram": 0,
         # The first free slot: it batches only neighbouring slots together.
         "--slot-prompt-similarity": 0,
-        "--host": "127.0.0.1",
     }
-    command = [build.program("llama-server"), "--log-disable"]
+    command = [build.program("llama-server"), "--log-disable", *arguments(options)]
     command.append("--kv-unified" if tuning.unified_kv else "--no-kv-unified")
-    command += [str(word) for pair in options.items() for word in pair]
-    with ExitStack() as stack:
-        ports = []
-        for index in range(tuning.num_processes):
-            pinning = ["taskset", "-c", str(cores[index])] if tuning.num_processes > 1 else []
-            ports.append(port := _free_port())
-            stack.enter_context(_running([*pinning, *command, "--port", str(port)], port))
-        if len(ports) > 1:
-            folder, port = stack.enter_context(tempfile.TemporaryDirectory()), _free_port()
-            servers = " ".join(f"server 127.0.0.1:{each};" for each in ports)
-            config = Path(folder) / "nginx.conf"
-            config.write_text(_NGINX.format(folder=folder, servers=servers, port=port))
-            stack.enter_context(_running(["nginx", "-e", "stderr", "-c", str(config)], port))
-        yield f"http://127.0.0.1:{port}"
+    return servers(command, tuning.num_processes)
 
 
-@contextmanager
-def _running(command: list[str], port: int) -> Iterator[None]:
-    with subprocess.Popen(command) as process:
-        try:
-            deadline = time.monotonic() + 60
-            while not _is_healthy(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"did not start: {' '.join(command)}")
-                time.sleep(0.1)
-            yield
-        finally:
-            process.kill()
+def greedy_tokens(
+    build: Build, kind: str, prompts: Sequence[list[int]], answers: Sequence[list[int]]
+) -> list[list[int]]:
+    """llama.cpp's choice for each token of each answer, given the prompt and the tokens before."""
+    num_slots = 8
+    options = {"--model": build.model(kind), "--threads": 1, "--parallel": num_slots}
+    options |= {"--ctx-size": num_slots * _SLOT_TOKENS, "--cache-ram": 0}
+    chosen: list[list[int]] = [[] for _ in prompts]
 
+    def feed(url: str, slot: int) -> None:
+        # A slot keeps its last prompt's KV, so each request computes one more token.
+        fields = {"id_slot": slot, "n_predict": 1, "temperature": 0, "return_tokens": True}
+        for row in range(slot, len(prompts), num_slots):
+            for count in range(len(answers[row])):
+                body = json.dumps(fields | {"prompt": prompts[row] + answers[row][:count]})
+                with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as server:
+                    server.request("POST", "/completion", body)
+                    chosen[row] += json.load(server.getresponse())["tokens"]
 
-def _is_healthy(port: int) -> bool:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-    with suppress(OSError):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    command = [build.program("llama-server"), "--log-disable", *arguments(options)]
+    with servers(command, 1) as url, ThreadPoolExecutor(num_slots) as threads:
+        list(threads.map(feed, [url] * num_slots, range(num_slots)))
+    assert list(map(len, chosen)) == list(map(len, answers))
+    return chosen

@@ -1,0 +1,59 @@
+"""Finding the peer vLLM, which `make vllm-env` installs, and the settings of every run of it."""
+
+import ctypes.util
+import os
+import subprocess
+from pathlib import Path
+
+from benchmarks.table import skip
+from splitserve.config.spec import DEFAULT_MODEL
+from splitserve.files import cache_dir
+from splitserve.hub import locate
+
+KINDS = ("bf16", "int8")  # of weights and of activations
+_FOLDER = Path(__file__).parent
+
+
+def python() -> str:
+    path = os.environ.get("SPLITSERVE_TEST_VLLM") or str(_FOLDER.parent / ".venv-vllm/bin/python")
+    if not Path(path).is_file():
+        skip(f"{path} is missing: run `make vllm-env`, or set SPLITSERVE_TEST_VLLM to its Python")
+    return path
+
+
+def model(kind: str) -> str:
+    """The int8 checkpoint is written when it is first needed."""
+    source, target = locate(DEFAULT_MODEL, with_weights=True), cache_dir() / "vllm" / kind
+    if kind == "bf16":
+        return str(source)
+    if not (target / "model.safetensors").is_file():
+        subprocess.run([python(), "-P", _FOLDER / "vllm_int8.py", source, target], check=True)
+    return str(target)
+
+
+def command(num_threads: int, *words: str) -> list[str]:
+    """vLLM's Python with these arguments, in the environment that makes it fastest."""
+    allocator = ctypes.util.find_library("tcmalloc_minimal")
+    if not allocator:
+        skip("vLLM's makers run it with tcmalloc: install libtcmalloc-minimal4")
+    variables = {
+        "LD_PRELOAD": allocator,
+        "OMP_NUM_THREADS": num_threads,
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # it keeps the cores of whoever starts it
+        # The scheduler runs the model itself, rather than spin while another process does.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
+        "VLLM_CPU_KVCACHE_SPACE": 1,
+        "VLLM_CACHE_ROOT": cache_dir() / "vllm",
+        "TORCHINDUCTOR_CACHE_DIR": cache_dir() / "vllm" / "inductor",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": 1,
+        "HF_HUB_OFFLINE": 1,
+    }
+    return [
+        "env",
+        *(f"{name}={value}" for name, value in variables.items()),
+        python(),
+        "-P",
+        *words,
+    ]
