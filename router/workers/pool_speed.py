@@ -37,10 +37,12 @@ class PoolSpeed:
         self._measured_ms = self._low_ms = self._high_ms = self._lag_ms = 0.0
         self._was_outlier = False
 
-    def step_ms(self, batch: float, held: float, chunk: float = 0, prompt: float = 1) -> float:
+    def step_ms(
+        self, batch: float, held: float, chunk: float = 0, prompt: float = 1, cached: float = 0
+    ) -> float:
         """A planned step: `batch` requests that each hold `held` tokens, and a prompt's chunk."""
-        fed = self.capacity.tokens_fed
-        return float(mean_step_ms(self.costs, self._dense_ms, fed, chunk, prompt, batch, held))
+        costs, fed = self.costs, self.capacity.tokens_fed
+        return float(mean_step_ms(costs, self._dense_ms, fed, chunk, prompt, cached, batch, held))
 
     def prompt_ms(self, prompt: int, num_queued: int, batch: float, held: float) -> TimeRange:
         """What a prompt adds to a worker's steps, with `num_queued` tokens waiting behind it.

@@ -51,13 +51,17 @@ class AdmissionState:
     overload_left_ms: float = 0.0
     # The mean request, admitted or not.
     prompt_tokens: float = 0.0
+    cached_tokens: float = 0.0  # of the prompt, which need no computing
+    common_tokens: float = 0.0  # of the prompt, which every generating worker has already
     max_tokens: float = 0.0
     answer_tokens: float = 0.0
     extra_held: float = 0.0  # tokens that it holds, beyond its prompt and half its answer
     gap_ms: float = 0.0  # since the one before
     last_prompt_tokens: float = 0.0
+    last_cached_tokens: float = 0.0
+    last_common_tokens: float = 0.0
     last_max_tokens: float = 0.0
-    # Prompt tokens given to the generating pool, averaged over half an answer's time.
+    # Uncached tokens given to the generating pool, averaged over half an answer's time.
     local_tokens_per_ms: float = 0.0
     window_ms: float = 0.0
     # The last forecasts.
@@ -85,17 +89,25 @@ def record_offer(
     now_ms: float,
     prompt_tokens: int,
     max_tokens: int,
+    hits: tuple[int, int] = (0, 0),
 ) -> None:
-    """Count an arrival. `replicas` is how much of the planned layout this router has to itself."""
+    """Count an arrival. `replicas` is how much of the planned layout this router has to itself.
+
+    `hits` are those of `routing.expected_hits`.
+    """
     passed_ms, state.now_ms = max(now_ms - state.now_ms, 0.0), now_ms
     # A request enters the means when the next comes, or its own size would tip a close verdict.
     if not state.num_offered:
         state.last_prompt_tokens, state.last_max_tokens = prompt_tokens, max_tokens
+        state.last_cached_tokens, state.last_common_tokens = hits
     weight = 1 / min(max(state.num_offered, 1.0), _MEAN_OVER)
     state.prompt_tokens += weight * (max(state.last_prompt_tokens, 1.0) - state.prompt_tokens)
+    state.cached_tokens += weight * (state.last_cached_tokens - state.cached_tokens)
+    state.common_tokens += weight * (state.last_common_tokens - state.common_tokens)
     state.max_tokens += weight * (state.last_max_tokens - state.max_tokens)
     state.gap_ms += weight * (min(passed_ms, OVERLOAD_HOLD_MS) - state.gap_ms)
     state.last_prompt_tokens, state.last_max_tokens = prompt_tokens, max_tokens
+    state.last_cached_tokens, state.last_common_tokens = hits
     state.num_offered += 1
     state.answer_tokens = max(min(state.max_tokens, limits.answer_tokens), 1.0)
     state.window_ms = state.answer_tokens * tpot_bound_ms / 2
@@ -116,16 +128,15 @@ def record_offer(
         state.overload_left_ms = OVERLOAD_HOLD_MS
 
 
-def record_local_prefill(state: Any, prompt_tokens: int) -> None:
-    state.local_tokens_per_ms += prompt_tokens / state.window_ms
+def record_local_prefill(state: Any, uncached_tokens: int) -> None:
+    state.local_tokens_per_ms += uncached_tokens / state.window_ms
 
 
 def forecast_ms(state: Any, prefill: Any, decode: Any, backlog: Backlog) -> tuple[float, float]:
     """`prefill` and `decode` are each a pool's capacity, cost terms and dense table."""
     remote_ms = math.inf
     if backlog.num_prefill_workers:
-        prompt = state.prompt_tokens
-        remote_ms = prefill_pool_ttft_ms(prefill[0], prefill[1], prefill[2], backlog, prompt)
+        remote_ms = prefill_pool_ttft_ms(prefill[0], prefill[1], prefill[2], backlog, state)
     return latencies_ms(decode[0], decode[1], decode[2], backlog, state, remote_ms)
 
 
@@ -206,6 +217,7 @@ class Admission:
         decode: PoolLoad,
         in_flight: int = 0,
         num_routers: int = 1,
+        hits: tuple[int, int] = (0, 0),
     ) -> None:
         """Raise Overloaded, or admit. `in_flight` also counts requests that no worker has yet."""
         deployment, limits, bounds = self._deployment, self._limits, self._deployment.bounds
@@ -226,6 +238,7 @@ class Admission:
                 now_ms,
                 prompt_tokens,
                 max_tokens,
+                hits,
             )
         room = (group.engine.max_batch_size + deployment.max_queued) * max(len(decode.loads), 1)
         if backlog.in_flight >= max(room, limits.concurrency * replicas if limits else 0):
@@ -238,10 +251,10 @@ class Admission:
         if verdict == REFUSE_TPOT:
             raise _too_slow("tpot", self._state.tpot_ms, bounds.tpot_ms)
 
-    def record_local_prefill(self, prompt_tokens: int, num_routers: int = 1) -> None:
+    def record_local_prefill(self, uncached_tokens: int, num_routers: int = 1) -> None:
         """A generating worker has been sent a prompt to compute. Other routers are like this."""
         if self._state.window_ms:
-            record_local_prefill(self._state, prompt_tokens * num_routers)
+            record_local_prefill(self._state, uncached_tokens * num_routers)
 
 
 def _backlog(prefill: PoolLoad, decode: PoolLoad, in_flight: int) -> Backlog:

@@ -63,11 +63,21 @@ def dense_table_ms(group: WorkerGroup) -> NDArray[np.float64]:
 
 
 def mean_step_ms(
-    terms: Any, dense_ms: Any, fed: float, prefill: float, prompt: float, batch: float, held: float
+    terms: Any,
+    dense_ms: Any,
+    fed: float,
+    prefill: float,
+    prompt: float,
+    cached: float,
+    batch: float,
+    held: float,
 ) -> float:
-    """A step of `batch` decodes that each hold `held` tokens, and `prefill` tokens of prompts."""
+    """A step of `batch` decodes that each hold `held` tokens, and `prefill` tokens of prompts.
+
+    Each prompt has `prompt` tokens to compute, after `cached` tokens that they attend to.
+    """
     dense = dense_ms[min(math.ceil(prefill + batch * fed), len(dense_ms) - 1)]
-    share, pairs = min(prefill, 1.0), prefill * prompt / 2
+    share, pairs = min(prefill, 1.0), prefill * (cached + prompt / 2)
     on_rank = usual_rank_tokens(terms, share, prefill)
     step_ms: float = step_time_ms(
         terms, dense, share, prefill, pairs, batch, batch * held, prefill / prompt, on_rank
@@ -75,13 +85,19 @@ def mean_step_ms(
     return step_ms
 
 
+def _prompt_parts(traffic: Any) -> tuple[float, float]:
+    """The mean prompt's tokens to compute, and its cached ones."""
+    return max(traffic.prompt_tokens - traffic.cached_tokens, 1.0), traffic.cached_tokens
+
+
 def prefill_pool_ttft_ms(
-    capacity: Any, terms: Any, dense_ms: Any, backlog: Backlog, prompt: float
+    capacity: Any, terms: Any, dense_ms: Any, backlog: Backlog, traffic: Any
 ) -> float:
+    prompt, cached = _prompt_parts(traffic)
     budget = capacity.max_num_tokens
     num_full, rest = divmod(backlog.prefill_queued + prompt, budget)
-    full_ms = mean_step_ms(terms, dense_ms, 1.0, budget, prompt, 0.0, 0.0)
-    last_ms = mean_step_ms(terms, dense_ms, 1.0, rest, prompt, 0.0, 0.0)
+    full_ms = mean_step_ms(terms, dense_ms, 1.0, budget, prompt, cached, 0.0, 0.0)
+    last_ms = mean_step_ms(terms, dense_ms, 1.0, rest, prompt, cached, 0.0, 0.0)
     ttft_ms: float = (num_full * full_ms + last_ms) * backlog.prefill_slowdown
     return ttft_ms
 
@@ -93,19 +109,20 @@ def latencies_ms(
 
     `traffic` has the means of an `admission.AdmissionState`.
     """
-    prompt, answer = traffic.prompt_tokens, traffic.answer_tokens
+    (prompt, cached), answer = _prompt_parts(traffic), traffic.answer_tokens
     slowdown, fed = backlog.decode_slowdown, capacity.tokens_fed
     # Requests that are still in prefill will soon be here.
     wanted = max((backlog.in_flight + 1) / backlog.num_decode_workers, 1.0)
-    held = prompt + answer / 2 + traffic.extra_held
-    places = max(min(capacity.max_batch_size, capacity.kv_tokens / held), 1.0)
+    held = traffic.prompt_tokens + answer / 2 + traffic.extra_held
+    own_tokens = max(held - traffic.common_tokens, 1.0)
+    places = max(min(capacity.max_batch_size, capacity.kv_tokens / own_tokens), 1.0)
     batch = min(wanted, places)
-    step_ms = slowdown * mean_step_ms(terms, dense_ms, fed, 0.0, prompt, batch, held)
+    step_ms = slowdown * mean_step_ms(terms, dense_ms, fed, 0.0, prompt, cached, batch, held)
 
     local_ttft_ms = math.inf
     if capacity.takes_prompts or not backlog.num_prefill_workers:
         room = max(capacity.max_num_tokens - batch * fed, 1.0)
-        full_ms = slowdown * mean_step_ms(terms, dense_ms, fed, room, prompt, batch, held)
+        full_ms = slowdown * mean_step_ms(terms, dense_ms, fed, room, prompt, cached, batch, held)
         token_ms, num_tokens = (full_ms - step_ms) / room, backlog.decode_queued + prompt
         local_ttft_ms = (1 + num_tokens / room) * step_ms + num_tokens * token_ms
         prefill_share = traffic.local_tokens_per_ms / backlog.num_decode_workers * token_ms

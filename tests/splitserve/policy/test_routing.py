@@ -1,0 +1,78 @@
+"""The routing policy, with and without cached prefixes."""
+
+import random
+
+from splitserve.policy import routing
+from splitserve.policy.routing import Pace, Pools, Workers, route_handoff, route_prompt
+
+PACE = Pace(
+    step_ms=20.0,
+    token_ms=0.1,
+    context_token_ms=1e-4,
+    max_num_tokens=2048.0,
+    transfer_token_ms=0.01,
+)
+SPLIT = Pools(PACE, PACE, is_hybrid=False, ttft_ms=2000.0, tpot_ms=100.0)
+HYBRID = SPLIT._replace(is_hybrid=True)
+
+
+def workers(num_prefill, cached, queued=None, held=None):
+    idle = [0] * len(cached)
+    held = held or idle
+    return Workers(num_prefill, queued or idle, held, [tokens // 2000 for tokens in held], cached)
+
+
+def test_with_no_hit_load_alone_decides():
+    draw = random.Random(0)
+    for turn in range(2000):
+        first, size = draw.randrange(3), draw.randrange(3, 7)
+        queued = [draw.choice([0, draw.randrange(20_000)]) for _ in range(size)]
+        held = [0] * first + [draw.choice([0, draw.randrange(400_000)]) for _ in range(first, size)]
+        seen, prompt = workers(first, [0] * size, queued, held), draw.randrange(1, 8000)
+        local = first + routing.choose_decode(held[first:], queued[first:], turn)
+        assert route_handoff(SPLIT, seen, turn) == local
+        if not first:
+            assert route_prompt(SPLIT, seen, prompt, turn) == local
+            continue
+        remote = routing.choose_prefill(queued[:first], turn)
+        assert route_prompt(SPLIT, seen, prompt, turn) == remote
+        load = (queued[remote], queued[local], held[local], seen.in_flight[local])
+        is_local = routing.prefills_locally(prompt, *load, PACE, PACE, 2000.0, 100.0)
+        assert route_prompt(HYBRID, seen, prompt, turn) == (local if is_local else remote)
+
+
+def test_a_prompt_waits_for_the_prefill_worker_that_has_it_but_not_past_the_bound():
+    assert route_prompt(SPLIT, workers(2, [0, 4000, 0], queued=[0, 6000, 0]), 4100, 0) == 1
+    assert route_prompt(SPLIT, workers(2, [0, 4000, 0], queued=[0, 19_000, 0]), 4100, 0) == 0
+
+
+def test_a_prompt_that_is_late_anywhere_goes_where_it_is_soonest():
+    assert route_prompt(SPLIT, workers(2, [0, 30_000, 0], queued=[0, 25_000, 0]), 31_000, 0) == 1
+
+
+def test_a_small_hit_does_not_outweigh_a_queue():
+    assert route_prompt(SPLIT, workers(2, [0, 32, 0], queued=[0, 3000, 0]), 4100, 0) == 0
+    assert route_prompt(SPLIT, workers(0, [0, 32], queued=[0, 3000]), 4100, 0) == 0
+
+
+def test_a_turn_follows_its_conversation_until_that_worker_is_too_slow():
+    assert route_prompt(SPLIT, workers(0, [0, 20_000], held=[0, 60_000]), 20_100, 0) == 1
+    assert route_prompt(SPLIT, workers(0, [0, 20_000], held=[0, 1_500_000]), 20_100, 0) == 0
+
+
+def test_a_hybrid_sends_a_short_turn_to_the_worker_that_holds_its_conversation():
+    held = [0, 200_000, 210_000]
+    assert route_prompt(HYBRID, workers(1, [3000, 0, 3400], held=held), 3450, 0) == 2
+    assert route_prompt(HYBRID, workers(1, [0, 0, 0], held=held), 3450, 0) == 0
+    assert route_prompt(SPLIT, workers(1, [3000, 0, 3400], held=held), 3450, 0) == 0
+
+
+def test_a_hand_off_prefers_the_worker_with_fewer_blocks_to_pull():
+    assert route_handoff(SPLIT, workers(1, [0, 0, 4000], held=[0, 50_000, 52_000]), 0) == 2
+    assert route_handoff(SPLIT, workers(1, [0, 0, 4000], held=[0, 50_000, 500_000]), 0) == 1
+
+
+def test_admission_expects_only_the_hits_of_workers_that_compute_prompts():
+    assert routing.expected_hits(SPLIT, workers(2, [0, 100, 300, 50])) == (100, 50)
+    assert routing.expected_hits(HYBRID, workers(2, [0, 100, 300, 50])) == (300, 50)
+    assert routing.expected_hits(SPLIT, workers(0, [0, 100])) == (100, 0)
