@@ -16,6 +16,7 @@ from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
+from splitserve.config.stock_settings import read_stock_settings
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.hub import locate
@@ -65,6 +66,7 @@ def resolve(
         reasoning_parser=spec.reasoning_parser,
         router=spec.router,
         stock_mode=spec.stock_mode,
+        stock_settings=read_stock_settings(spec),
         network=Network(**{name: getattr(spec, name) for name in Network.__struct_fields__}),
         max_queued=spec.max_queued or 1024,
         deadlines=_PATIENT if benchmark else Deadlines(vacancy_s=vacancy_s),

@@ -23,6 +23,7 @@ LAYOUT_KEYS = ("layouts", "oversubscribe", "backend")
 BACKEND_KEYS = (
     "router",
     "stock_mode",
+    "stock_settings",
     "max_queued",
     "worker_python",
     "engine",
@@ -57,7 +58,7 @@ PLAN_KEYS = MODEL_KEYS + MACHINE_KEYS + WORKLOAD_KEYS + BOUND_KEYS + LAYOUT_KEYS
 DEPLOYMENT_KEYS = PLAN_KEYS + BACKEND_KEYS
 
 # A key that holds a list has a flag in the singular, which is repeated.
-_SINGULAR = {"layouts": "layout", "columns": "column"}
+_SINGULAR = {"layouts": "layout", "columns": "column", "stock_settings": "stock_setting"}
 _PREFIX = "spec_key_"
 
 

@@ -159,6 +159,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_parser: str | None = None
     router: RouterKind = "splitserve"
     stock_mode: StockMode = "round-robin"
+    stock_settings: dict[str, Any] = {}  # of Dynamo's `KvRouterConfig`
     network: Network = Network()
     max_queued: int = 1024
     deadlines: Deadlines = Deadlines()

@@ -15,7 +15,7 @@ Weights = Literal["nvfp4", "mxfp4", "fp8", "bf16", "int8"]
 KvDtype = Literal["fp8", "bf16"]
 Scenario = Literal["server", "interactive", "offline"]
 RouterKind = Literal["splitserve", "dynamo"]
-StockMode = Literal["round-robin", "least-loaded"]
+StockMode = Literal["round-robin", "least-loaded", "load-aware", "kv", "kv-conditional"]
 Link = Literal["pcie", "nvlink", "network"]
 RequestPlane = Literal["tcp", "nats"]
 
@@ -87,6 +87,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     backend: Annotated[BackendName | None, _doc("embedded on a CPU and trtllm on GPUs")] = None
     router: Annotated[RouterKind, _doc("our router, or Dynamo's stock routing")] = "splitserve"
     stock_mode: Annotated[StockMode, _doc("how Dynamo's stock routing chooses")] = "round-robin"
+    stock_settings: Annotated[
+        tuple[str, ...], _doc("a setting of the stock KV router: prefill_load_scale=2")
+    ] = ()
     max_queued: Annotated[
         Count | None, _doc("requests that may wait for each decode worker before a 429")
     ] = None

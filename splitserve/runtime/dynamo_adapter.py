@@ -16,6 +16,7 @@ from dynamo.llm import exceptions
 from splitserve.config.deployment import Deployment, Network
 from splitserve.config.layout import Role
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.runtime.stock_router import start_frontend_routing
 
 T = TypeVar("T")
 Body = dict[str, Any]
@@ -114,6 +115,9 @@ class Endpoint:
         config.context_length = deployment.max_seq_len
         config.tool_call_parser = tool_call_parser
         if role is not None:  # our router refuses by itself, with a better message
+            engine = deployment.group(role).engine  # the stock router's thresholds are shares of it
+            config.total_kv_blocks, config.max_num_seqs = engine.num_blocks, engine.max_batch_size
+            config.max_num_batched_tokens = engine.max_num_tokens
             budget = {"reject_prompt_overflow": True, "reject_total_overflow": True}
             config.set_engine_specific(
                 "token_budget", json.dumps({"combined_limit": deployment.max_seq_len, **budget})
@@ -200,19 +204,21 @@ class Runtime:
     async def client(self, path: str) -> EndpointClient:
         return EndpointClient(await self._endpoint(path).client())
 
+    def endpoint(self, path: str) -> Any:
+        """Dynamo's own object, for its classes that follow or publish KV events."""
+        return self._endpoint(path)
+
     async def serve_http(self, deployment: Deployment, port: int) -> None:
         """Run the OpenAI frontend on loopback, for ever."""
         stock = deployment.router == "dynamo"
         network = deployment.network
-        least_loaded = stock and deployment.stock_mode == "least-loaded"
-        mode = dynamo.RouterMode.LeastLoaded if least_loaded else dynamo.RouterMode.RoundRobin
         arguments = dynamo.EntrypointArgs(
             dynamo.EngineType.Dynamic,
             http_host="127.0.0.1",
             http_port=port,
             # Unscoped, the frontend would find the workers too, and go around our router.
             namespace=network.worker_namespace if stock else network.router_namespace,
-            router_config=dynamo.RouterConfig(mode),
+            router_config=start_frontend_routing(deployment),
             migration_limit=0 if deployment.benchmark else _MIGRATION_LIMIT,
         )
         engine = await dynamo.make_engine(self._runtime, arguments)

@@ -10,6 +10,7 @@ import psutil
 
 from splitserve.config.deployment import Network
 from splitserve.errors import BadInput, RunFailed
+from splitserve.runtime.event_broker import BROKER_VARIABLE, broker_url
 
 # Dynamo's own names. They stay in the environment, and are never written to a file.
 CREDENTIALS = (
@@ -39,9 +40,7 @@ def dynamo_environment(network: Network, discovery_dir: Path) -> dict[str, str]:
         "UCX_NET_DEVICES": _kv_devices(interface) if network.advertise else interface,
     }
     if not network.nats:
-        # NVIDIA's decode workers publish events, which only KV-aware routing reads. With no broker
-        # to send them to, each would listen for subscribers on every interface.
-        settings["DYN_ZMQ_BROKER_URL"] = "xsub=inproc://nobody , xpub=inproc://nobody"
+        settings[BROKER_VARIABLE] = broker_url(network, discovery_dir)
     if network.etcd:
         return settings | {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": network.etcd}
     return settings | {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(discovery_dir)}
