@@ -12,6 +12,7 @@ from deploy.backends import backend_of
 from deploy.processes import part_of
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for, plan_layout
+from harness.plan.caching import for_mlperf_run
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
@@ -40,6 +41,8 @@ def resolve(
     """`groups` are planned settings; without them, untuned ones. This machine runs `parts`."""
     backend = backend_of(spec)
     check_runnable(spec, layout, parts)
+    if benchmark and workload:
+        spec = for_mlperf_run(spec, workload)
     groups = groups or groups_for(spec, layout, workload)
     is_planned = all(group.costs for group in groups)
     if not backend.runs_model and not is_planned:

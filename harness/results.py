@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from harness.plan.caching import with_prefix_caching
 from splitserve.config.deployment import Basis, Bounds, WorkerGroup
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
@@ -40,6 +41,8 @@ class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
     # At the percentile of the bounds, which need not be the 99th.
     ttft_at_percentile_ms: float | None = None
     tpot_at_percentile_ms: float | None = None
+    # The share of the prompts' tokens that were not computed. None with prefix caching off.
+    cache_hit_rate: float | None = None
     num_queries: int = 0
     stages: Stages | None = None
 
@@ -165,7 +168,11 @@ def read_results(path: Path, device: Device | None = None) -> Results:
 
     Of a sizing, this is the plan of one replica of `device`'s fleet, or else of the cheapest.
     """
-    file = path / RESULTS_FILE if path.is_dir() else path
+    results = _read_results(path / RESULTS_FILE if path.is_dir() else path, device)
+    return msgspec.structs.replace(results, spec=with_prefix_caching(results.spec, default=False))
+
+
+def _read_results(file: Path, device: Device | None) -> Results:
     if read_json(file, _Outline).offers is None:
         return read_json(file, Results)
     offers = read_json(file, Sizing).offers

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from harness.models import bounds_of
+from harness.plan.caching import with_prefix_caching
 from harness.plan.costs.machines import Machine
 from harness.plan.explain import verdict
 from harness.plan.explain.notes import assumption_notes, run_length_notes, streaming_notes
@@ -87,7 +88,7 @@ def results_of(answer: Answer, spec: Spec, machine: Machine, workload: Workload)
         best=rows[0].layout if answer.has_best else None,
         verdict=answer.verdict,
         layouts=rows,
-        spec=structs.replace(spec, workload=spec.workload or workload.name),
+        spec=structs.replace(with_prefix_caching(spec), workload=spec.workload or workload.name),
         bounds=bounds_of(spec),
         notes=(
             *answer.advice,

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.models import acceptance_of, bounds_of, kv_dtype_of
+from harness.plan.caching import is_caching_on
 from harness.plan.costs.gpu_costs import TILE_ROWS
 from harness.plan.costs.machines import Machine
 from harness.plan.costs.steady import Shape, average_step_ms, tokens_a_step
@@ -32,6 +33,7 @@ class Sizer:
     def __init__(self, spec: Spec, machine: Machine, workload: Workload | None) -> None:
         self.spec, self.machine = spec, machine
         self.block_size = block_size_of(spec, machine)
+        self._is_caching_on = is_caching_on(spec)
         context = machine.config.max_position_embeddings
         if spec.max_seq_len and spec.max_seq_len > context:
             raise BadInput(
@@ -113,6 +115,7 @@ class Sizer:
             kv_share=shares[1],
             scheduling=backend_of(spec).scheduling,
             stream_interval=spec.stream_interval or 1,
+            prefix_caching=self._is_caching_on,
             kv_dtype=spec.kv_dtype if spec.device == "cpu" else kv_dtype_of(spec),
             num_drafts=spec.num_drafts,
             acceptance=acceptance_of(spec),
