@@ -30,13 +30,17 @@ def _download(hub_id: str, with_weights: bool) -> Path:
     mark = cache_dir() / "hub" / hub_id / ("weights" if with_weights else "config")
     if mark.is_file() and (Path(mark.read_text()) / "config.json").is_file():
         return Path(mark.read_text())
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     (enable_progress_bars if with_weights and sys.stderr.isatty() else disable_progress_bars)()
     try:
-        folder = snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"])
+        # A mirror may describe a newer commit than it holds, so the commit is that of a file.
+        commit = Path(hf_hub_download(hub_id, "config.json")).parent.name
+        folder = snapshot_download(
+            hub_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
     except Exception as error:  # the hub client raises its own errors and its HTTP library's
         raise _explained(hub_id, error) from error
     write_atomically(mark, folder)
@@ -61,6 +65,8 @@ def _explained(hub_id: str, error: BaseException) -> SplitserveError:
         return BadInput(
             f"model {hub_id!r} is gated: accept its licence on the hub and set HF_TOKEN, {instead}"
         )
+    if is_by(errors.RemoteEntryNotFoundError):
+        return BadInput(f"model {hub_id!r} is no checkpoint: the hub has no config.json for it")
     if is_by(errors.RepositoryNotFoundError) or is_by(errors.HFValidationError) or 404 in statuses:
         return BadInput(
             f"unknown model {hub_id!r}: it is no folder, and the hub has no such model "

@@ -14,7 +14,7 @@ from splitserve.errors import BadInput, RunFailed
 from splitserve.hub import locate
 from tests.deploy.deployments import deployment_of
 
-COMMIT = "a" * 40
+COMMIT, NEWER = "a" * 40, "b" * 40  # like a mirror, it describes a commit that it does not hold
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,13 +23,14 @@ class Hub(BaseHTTPRequestHandler):
         files, is_api = self.server.files, self.path.startswith("/api/")
         status, code = self.server.refusal(is_api)
         if "/tree/" in self.path:
+            status = status if COMMIT in self.path else 404
             listed = [
                 {"type": "file", "path": n, "size": len(files[n]), "oid": COMMIT} for n in files
             ]
             body = json.dumps(listed).encode()
         elif is_api:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "owner/model", "sha": NEWER, "siblings": siblings}).encode()
         else:
             body = files[self.path.rpartition("/")[2]]
         self.send_response(status)
@@ -74,6 +75,7 @@ def hub(tmp_path, monkeypatch):
     ("api", "files", "kind", "message"),
     [
         ((404, "RepoNotFound"), None, BadInput, "unknown model"),
+        ((200, ""), (404, "EntryNotFound"), BadInput, "no config.json"),
         ((200, ""), (401, "GatedRepo"), BadInput, "is gated"),
         ((200, ""), (403, ""), BadInput, "refused access"),
         ((503, ""), None, RunFailed, "the hub is down"),
@@ -81,7 +83,7 @@ def hub(tmp_path, monkeypatch):
     ],
 )
 def test_each_failure_of_the_hub_is_called_what_it_is(hub, api, files, kind, message):
-    hub.refusal = lambda is_api: api if is_api else files
+    hub.refusal = lambda is_api: api if is_api else files or api
     with pytest.raises(kind, match=message):
         locate("owner/model", with_weights=False)
 
