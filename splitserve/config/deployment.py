@@ -175,6 +175,12 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     def max_seq_len(self) -> int:
         return min(group.engine.max_seq_len for group in self.groups)
 
+    @property
+    def routes_by_cache(self) -> bool:
+        """Whether the router reads which blocks the workers have cached."""
+        can_follow = self.router == "splitserve" or self.stock_mode in ("kv", "kv-conditional")
+        return can_follow and any(group.engine.prefix_caching for group in self.groups)
+
     def shape(self, group: WorkerGroup) -> WorkerShape:
         return group.pool.shape(self.device)
 
