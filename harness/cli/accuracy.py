@@ -65,7 +65,7 @@ def _of_log(args: argparse.Namespace, spec: Spec) -> Accuracy:
         )
         result = accuracy.with_test06(Accuracy(spec=spec), test06)
     else:
-        workload = load_workload(spec)
+        workload = load_workload(spec, by_turns=False)
         accuracy.check_scorable(workload)
         reference = _reference(args.reference, workload)
         result = accuracy.judge_answers(spec, workload, answers_of(entries), reference, args.target)
@@ -88,7 +88,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
         raise BadInput(
             f"the {spec.resolved_backend} backend has no model, so its answers cannot be scored"
         )
-    workload = load_workload(spec)
+    workload = load_workload(spec, by_turns=False)
     if not args.test06:
         accuracy.check_scorable(workload)
     job = AccuracyRun(

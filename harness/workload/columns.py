@@ -25,6 +25,7 @@ class Field(StrEnum):
     MAX_COMPLETION_TOKENS = "max_completion_tokens"
     SESSION = "session"
     DELAY = "delay"
+    HASH_IDS = "hash_ids"
 
 
 def plain_name(name: str) -> str:
@@ -71,9 +72,16 @@ _NAMES = {
     Field.MAX_COMPLETION_TOKENS: _names("max_completion_tokens"),
     Field.SESSION: _names("session_id conversation_id"),
     Field.DELAY: _names("delay delay_ms"),
+    Field.HASH_IDS: _names("hash_ids block_hashes"),
 }
 TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
-OPTIONAL_FIELDS = (Field.MAX_TOKENS, Field.MAX_COMPLETION_TOKENS, Field.SESSION, Field.DELAY)
+OPTIONAL_FIELDS = (
+    Field.MAX_TOKENS,
+    Field.MAX_COMPLETION_TOKENS,
+    Field.SESSION,
+    Field.DELAY,
+    Field.HASH_IDS,
+)
 
 # From `--column`: a field's column, or "" for a field that is not to be read.
 Chosen = Mapping[Field, str]
@@ -128,7 +136,7 @@ def recognise(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
                 found[field] = free[match]
                 break
     lengths_chosen = chosen.get(Field.PROMPT_TOKENS) and not chosen.get(Field.PROMPT)
-    unused: Sequence[Field] = (Field.PROMPT_TOKENS,)
+    unused: Sequence[Field] = (Field.PROMPT_TOKENS, Field.HASH_IDS)
     if Field.PROMPT not in found or lengths_chosen:
         unused = TEXT_FIELDS
     return {field: i for field, i in found.items() if field not in unused or chosen.get(field)}

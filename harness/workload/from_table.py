@@ -1,11 +1,12 @@
 """A file's rows as a workload for one model: how long the answers are, and which requests fit."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness.models import PRESETS, weights_of
 from harness.workload.context import Context
+from harness.workload.conversations import as_turns
 from harness.workload.mlperf_sets import MLPERF_SETS
+from harness.workload.prefixes import Rows
 from harness.workload.table import Table
 from harness.workload.ties import spread_ties
 from harness.workload.workload import Lengths, Seconds, Workload
@@ -13,7 +14,6 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 DEFAULT_MAX_OUTPUT_TOKENS = 256
-Rows = NDArray[np.intp]
 # A few rows are strays if the gap that parts them from the rest is this many times the rest's span.
 _STRAY_SPANS = 2
 _MOST_STRAYS = 0.01
@@ -41,8 +41,11 @@ def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     ]
     rows = _usable_rows(table, prompt_lens, output_lens, context, notes)
     rows, arrivals_s = _in_time_order(table, rows, notes)
+    hash_ids = table.hash_ids
+    prefixes = hash_ids.prefixes(rows, prompt_lens, table.place, notes) if hash_ids else None
     return Workload(
         name=name,
+        prefixes=prefixes,
         prompt_lens=prompt_lens[rows],
         output_lens=output_lens[rows],
         max_output_tokens=int(output_lens[rows].max()),
@@ -52,9 +55,12 @@ def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     )
 
 
-def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workload:
+def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: bool) -> Workload:
+    from harness.workload.real_prefixes import real_prefixes
     from harness.workload.tokenized import tokenize
 
+    has_references = any(table.references)  # of its own: a later turn shows an answer too
+    table = as_turns(table, spec.seed) if by_turns else table
     tokens = tokenize(table, spec, context)
     notes = [*table.notes, *tokens.notes]
     preset = PRESETS.get(spec.model)
@@ -73,7 +79,7 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
         cap = int(output_lens.max())
         limits = np.full_like(limits, cap)
         # Answers that are to be scored must be left to end by themselves.
-        forced = forced or not any(table.references)
+        forced = forced or not has_references
     elif spec.ignore_eos:
         output_lens = limits
     elif data and is_mlperf:
@@ -90,7 +96,7 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     rows = _usable_rows(table, tokens.prompt_lens, room, context, notes)
     rows, arrivals_s = _in_time_order(table, rows, notes)
     is_whole = len(rows) == len(table.prompts) and table.times_s is None
-    scorable = tokens.prompts is not None and any(table.references)
+    scorable = tokens.prompts is not None and has_references
     return Workload(
         name=name,
         prompt_lens=tokens.prompt_lens[rows],
@@ -102,6 +108,7 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context) -> Workloa
         prompts=[tokens.prompts[row] for row in rows] if tokens.prompts else None,
         references=[table.references[row] for row in rows] if scorable else None,
         arrivals_s=arrivals_s,
+        prefixes=real_prefixes(table, tokens, rows, output_lens),
         official=is_mlperf and is_whole and bool((limits == usual_cap).all()) and not forced,
         notes=tuple(notes),
     )

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from harness.models import PRESETS, weights_of
-from harness.workload.columns import parse_chosen
+from harness.workload.columns import Field, parse_chosen
 from harness.workload.context import context_of
 from harness.workload.from_table import of_lengths, of_prompts
 from harness.workload.length_ranges import of_ranges, parse_ranges
@@ -26,15 +26,18 @@ _SAMPLE_FILE = Path(__file__).with_name("sample.jsonl")
 _SAMPLE_OUTPUT_TOKENS = 64
 
 
-def load_workload(spec: Spec) -> Workload:
-    """The spec's workload; else the preset's; else the sample prompts."""
-    workload = _named(spec)
+def load_workload(spec: Spec, *, by_turns: bool = True) -> Workload:
+    """The spec's workload; else the preset's; else the sample prompts.
+
+    Without `by_turns`, a file's row is one request even if it is a whole conversation.
+    """
+    workload = _named(spec, by_turns)
     if spec.shared_prefix:
         return with_shared_prefix(workload, spec.shared_prefix, spec.seed)
     return workload
 
 
-def _named(spec: Spec) -> Workload:
+def _named(spec: Spec, by_turns: bool) -> Workload:
     preset = PRESETS.get(spec.model)
     name = spec.workload or (preset.workload if preset else "sample")
     if spec.columns and is_built_in(name):
@@ -47,14 +50,14 @@ def _named(spec: Spec) -> Workload:
         return made_up_chat(name, spec)
     if name.lower() == "sample":
         return _sample(spec)
-    return _from_file(Path(os.path.expanduser(name)), spec)
+    return _from_file(Path(os.path.expanduser(name)), spec, by_turns)
 
 
 def is_built_in(name: str) -> bool:
     return name.lower() in _NAMES or is_chat(name) or parse_ranges(name) is not None
 
 
-def _from_file(path: Path, spec: Spec) -> Workload:
+def _from_file(path: Path, spec: Spec, by_turns: bool = False) -> Workload:
     if not os.path.isfile(path):
         if os.path.exists(path):
             raise BadInput(f"workload {path} is a folder or a pipe: give a file")
@@ -67,8 +70,10 @@ def _from_file(path: Path, spec: Spec) -> Workload:
     chosen, context = parse_chosen(spec.columns), context_of(spec)
     try:
         table = read_table(path, chosen)
-        build = of_prompts if table.prompts else of_lengths
-        return build(path.name, table, spec, context)
+        if not table.prompts:
+            return of_lengths(path.name, table, spec, context)
+        by_turns = by_turns and chosen.get(Field.SESSION) != ""
+        return of_prompts(path.name, table, spec, context, by_turns)
     except BadInput as error:
         raise BadInput(f"workload {path}: {error}") from error
 

@@ -23,7 +23,7 @@ class ChatShape(NamedTuple):
     document: LengthRange = LengthRange(0, 0)  # tokens that follow, each conversation's own
     user: LengthRange = LengthRange(50, 150)
     answer: LengthRange = LengthRange(100, 300)
-    turns: LengthRange = LengthRange(4, 8)
+    turns: LengthRange = LengthRange(4, 6)  # so that the last fits 4,096 tokens
     users: LengthRange = LengthRange(USUAL_USERS, USUAL_USERS)  # conversations open at once
 
 

@@ -14,9 +14,13 @@ from harness.workload.workload import Lengths, Seconds
 _BLANK = ("", "none", "null", "nan", "inf", "n/a", "<na>")
 
 
+def is_blank(cell: object) -> bool:
+    return str(cell).strip().lower() in _BLANK
+
+
 def filled(column: Column) -> tuple[NDArray[np.bool_], Column]:
     """Which cells have a value, and those cells."""
-    mask = np.array([str(cell).strip().lower() not in _BLANK for cell in column.cells])
+    mask = np.array([not is_blank(cell) for cell in column.cells])
     rows = np.flatnonzero(mask).tolist()
     cells, places = [column.cells[i] for i in rows], [column.places[i] for i in rows]
     return mask, dataclasses.replace(column, cells=cells, places=places)

@@ -7,8 +7,10 @@ import numpy as np
 
 from harness.workload.columns import Batch, Chosen, Field
 from harness.workload.formats.detect import read_batches
+from harness.workload.hash_ids import HashIdReader, HashIds
 from harness.workload.numbers import LengthReader
 from harness.workload.optional_columns import LimitReader
+from harness.workload.prefixes import Rows
 from harness.workload.prompts import Prompt, PromptReader
 from harness.workload.row_times import ArrivalReader
 from harness.workload.workload import Lengths, Seconds
@@ -29,6 +31,8 @@ class Table:
     output_lens: Lengths | None
     output_limits: Lengths | None  # 0 for a row that has none
     times_s: Seconds | None
+    hash_ids: HashIds | None
+    previous_turns: Rows | None = None  # the row that each continues, or NO_ROW
     notes: tuple[str, ...]
 
     def place(self, row: int) -> str:
@@ -38,6 +42,7 @@ class Table:
 def read_table(path: Path, chosen: Chosen) -> Table:
     prompts = PromptReader()
     limits = LimitReader()
+    hash_ids = HashIdReader()
     lengths = {Field.PROMPT_TOKENS: LengthReader(), Field.OUTPUT_TOKENS: LengthReader()}
     places = []
     notes: list[str] = []
@@ -56,7 +61,11 @@ def read_table(path: Path, chosen: Chosen) -> Table:
             if field in batch:
                 reader.add(batch[field])
         limits.add(batch, len(some.cells))
+        hash_ids.add(batch.get(Field.HASH_IDS), len(some.cells))
         arrivals.add(batch, len(some.cells))
+    times_s = arrivals.seconds(notes)
+    if Field.SESSION in first and not prompts.prompts and hash_ids.hash_ids() is None:
+        notes.append("Without 'hash_ids', a session's turns are taken to share no tokens.")
     table = Table(
         unit=some.unit,
         places=np.concatenate(places),
@@ -65,7 +74,8 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         prompt_lens=lengths[Field.PROMPT_TOKENS].lengths(),
         output_lens=lengths[Field.OUTPUT_TOKENS].lengths(),
         output_limits=limits.limits(),
-        times_s=arrivals.seconds(notes),
+        times_s=times_s,
+        hash_ids=hash_ids.hash_ids(),
         notes=tuple(notes),
     )
     _refuse_a_total(table)
