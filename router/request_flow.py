@@ -16,6 +16,7 @@ from router.retries import Retries
 from router.state import RouterState
 from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
+from router.workers.prefix_index import PromptBlocks
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Send, Unreachable
@@ -30,13 +31,14 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
     refusals = state.counters.refusals
     try:
         answer = _check(state, body, send)
-        _admit(state, answer, body.get("request_id", ""))
+        blocks = await state.prefixes.look_up(body)
+        _admit(state, answer, blocks, body.get("request_id", ""))
     except (BadInput, Overloaded) as error:
         refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
         raise
     state.in_flight += 1
     try:
-        await RequestFlow(state, answer).run()
+        await RequestFlow(state, answer, blocks).run()
     except (Unavailable, RunFailed):
         refusals["unavailable"] += 1
         raise
@@ -55,31 +57,35 @@ def _check(state: RouterState, body: Body, send: Send) -> Answer:
     return Answer(body, max_tokens, send)
 
 
-def _admit(state: RouterState, answer: Answer, request_id: str) -> None:
+def _admit(state: RouterState, answer: Answer, blocks: PromptBlocks, request_id: str) -> None:
     """An idle deployment refuses nothing, so it takes every prompt of a batch."""
     batch_id = request_id[:_UUID_LENGTH]  # Dynamo adds "-0", "-1" and so on
     if not state.in_flight:
         state.idle_arrival = batch_id
     elif batch_id != request_id and batch_id == state.idle_arrival:
         return
+    prefills, decodes = state.workers.prefill_workers(), state.workers.decode_workers()
     state.admission.check(
         time.monotonic(),
         answer.num_prompt_tokens,
         answer.max_tokens,
-        state.prefill_pool.load(state.workers.prefill_workers()),
-        state.decode_pool.load(state.workers.decode_workers()),
+        state.prefill_pool.load(prefills),
+        state.decode_pool.load(decodes),
         in_flight=state.in_flight,
         num_routers=state.shared_load.num_routers,
+        hits=state.selector.expected_hits(blocks, prefills, decodes),
     )
 
 
 class RequestFlow:
     """An admitted request's calls to workers."""
 
-    def __init__(self, state: RouterState, answer: Answer) -> None:
+    def __init__(self, state: RouterState, answer: Answer, blocks: PromptBlocks) -> None:
         self._state = state
         self._handoff = state.handoff
         self._answer = answer
+        self._blocks = blocks
+        self._num_cached = 0  # by the worker that computes the prompt, as far as the router knows
         self._is_handing_off = False  # from the prefill call until decode's first chunk
         self._failed_id: int | None = None  # of the decode worker that failed the last hand-off
 
@@ -124,7 +130,8 @@ class RequestFlow:
 
     async def _attempt(self) -> None:
         """Choose the worker that computes the prompt, in either pool."""
-        state, handoff, body = self._state, self._handoff, self._answer.remaining_request()
+        state, handoff, answer = self._state, self._handoff, self._answer
+        body = answer.remaining_request()
         decodes = await state.workers.wait_for_decode_workers()
         prefills = state.workers.prefill_workers()
         if state.has_prefill_pool and not prefills:
@@ -135,17 +142,17 @@ class RequestFlow:
                 )
             if not handoff.decode_can_prefill:
                 prefills = await state.workers.wait_for_prefill_workers()
-        if prefills and not handoff.decode_can_prefill:
-            return await self._split(state.selector.prefill(prefills), body)
         are_failing = not state.deployment.benchmark and all(w.has_just_failed for w in prefills)
-        if are_failing or not handoff.can_split(self._answer.num_left):
+        if handoff.decode_can_prefill and (are_failing or not handoff.can_split(answer.num_left)):
             prefills = []
-        worker = state.selector.for_prompt(self._answer.num_context, prefills, decodes)
+        worker, self._num_cached = state.selector.for_prompt(
+            answer.num_context, self._blocks, prefills, decodes
+        )
         if worker in prefills:
             return await self._split(worker, body)
         state.counters.local_prefills += state.has_prefill_pool
         state.admission.record_local_prefill(
-            self._answer.num_context, state.shared_load.num_routers
+            answer.num_context - self._num_cached, state.shared_load.num_routers
         )
         return await self._decode(worker, handoff.local_request(body))
 
@@ -217,7 +224,8 @@ class RequestFlow:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
-        return WorkerCall(worker, self._state.prefill_pool.speed, request, self._answer.num_context)
+        speed, queued = self._state.prefill_pool.speed, self._answer.num_context - self._num_cached
+        return WorkerCall(worker, speed, request, queued, num_cached=self._num_cached)
 
     async def _hand_off(self, body: Body, num_before: int, disaggregated_params: object) -> None:
         """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
@@ -225,7 +233,8 @@ class RequestFlow:
         request = handoff.decode_request(body, disaggregated_params)
         retries = Retries(time.monotonic() + state.deployment.deadlines.lease_s)
         while True:
-            worker = state.selector.decode(await state.workers.wait_for_decode_workers())
+            decodes = await state.workers.wait_for_decode_workers()
+            worker = state.selector.for_handoff(self._blocks, decodes)
             try:
                 return await self._decode(worker, request, len(self._answer) - num_before)
             except BadInput:
@@ -246,8 +255,8 @@ class RequestFlow:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
         answer, speed, called_at = self._answer, self._state.decode_pool.speed, time.monotonic()
         held = answer.num_context
-        queued = 0 if self._is_handing_off else held
-        async with WorkerCall(worker, speed, request, queued, held) as call:
+        queued = 0 if self._is_handing_off else held - self._num_cached
+        async with WorkerCall(worker, speed, request, queued, held, self._num_cached) as call:
             chunk, finish_reason = await call.next_chunk()
             while not (chunk.get("token_ids") or finish_reason):
                 chunk, finish_reason = await call.next_chunk()

@@ -35,6 +35,8 @@ class Router:
         metrics = runtime.serve(f"{network.router_namespace}.router.metrics", self._metrics)
         parts = [self._state.workers.run(runtime), self._serve(runtime, metrics), metrics.serving]
         parts.append(self._log_slow_transfers())
+        if not self._state.handoff.has_heartbeat:
+            parts.append(self._state.prefixes.follow_kv_events(runtime))
         if network.nats:
             parts.append(self._state.shared_load.run(network.nats, network.namespace))
         await run_together(*parts)

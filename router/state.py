@@ -3,6 +3,7 @@
 from router.counters import RouterCounters
 from router.handoff import handoff_for
 from router.workers.pool import PoolView
+from router.workers.prefix_index import PrefixIndex
 from router.workers.registry import WorkerRegistry
 from router.workers.selector import WorkerSelector
 from router.workers.shared_load import SharedLoad
@@ -17,6 +18,7 @@ class RouterState:
         self.handoff = handoff_for(deployment.backend)
         self.workers = WorkerRegistry(deployment, has_heartbeat=self.handoff.has_heartbeat)
         self.shared_load = SharedLoad(self.workers)
+        self.prefixes = PrefixIndex(deployment, self.workers)
         self.in_flight = 0
         self.idle_arrival: str | None = None  # the last HTTP request that found nothing in flight
         self.counters = RouterCounters()

@@ -29,12 +29,14 @@ class WorkerCall:
         request: Body,
         queued: int = 0,
         held: int = 0,
+        num_cached: int = 0,
     ) -> None:
         self._worker = worker
         self._speed = speed  # None without step costs, and then nothing is timed
         self._call = worker.client.call(worker.instance_id, request)
         self._deadline = asyncio.timeout(None)
         self._queued, self._held = queued, held
+        self._num_cached = num_cached  # tokens of the prompt, before those that are queued
         self._is_decoding = self._has_ended = False
 
     async def __aenter__(self) -> Self:
@@ -96,7 +98,13 @@ class WorkerCall:
         worker, now_s = self._worker, time.monotonic()
         if self._speed:
             worker.prefill_timer.finish(
-                self._speed, now_s, self._queued, worker.own, worker.load, worker.host_lag_ms
+                self._speed,
+                now_s,
+                self._queued,
+                worker.own,
+                worker.load,
+                worker.host_lag_ms,
+                self._num_cached,
             )
 
     def note_tokens(self, num_tokens: int, *, is_last: bool) -> None:
@@ -111,7 +119,7 @@ class WorkerCall:
             return
         if not self._is_decoding:
             self._is_decoding, now_s = True, time.monotonic()
-            timer.join(speed, now_s, self._held, prompt, worker.load.queued)
+            timer.join(speed, now_s, self._held, prompt, worker.load.queued, self._num_cached)
             if timer.followed is None:
                 timer.follow(self, now_s, is_mid_step=not prompt)
             return

@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+from router.workers.cached_blocks import CachedBlocks
 from router.workers.load import Load
 from router.workers.step_timers import DecodeTimer, PrefillTimer
 from splitserve.runtime.dynamo_adapter import EndpointClient
@@ -22,6 +23,7 @@ class WorkerHandle:
     is_usable: bool = False
     avoid_until: float = 0.0
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open call
+    cached: CachedBlocks = field(default_factory=CachedBlocks)
     prefill_timer: PrefillTimer = field(default_factory=PrefillTimer)
     decode_timer: DecodeTimer = field(default_factory=DecodeTimer)
 

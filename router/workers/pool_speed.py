@@ -44,20 +44,24 @@ class PoolSpeed:
         costs, fed = self.costs, self.capacity.tokens_fed
         return float(mean_step_ms(costs, self._dense_ms, fed, chunk, prompt, cached, batch, held))
 
-    def prompt_ms(self, prompt: int, num_queued: int, batch: float, held: float) -> TimeRange:
+    def prompt_ms(
+        self, prompt: int, num_queued: int, batch: float, held: float, cached: int = 0
+    ) -> TimeRange:
         """What a prompt adds to a worker's steps, with `num_queued` tokens waiting behind it.
 
+        `prompt` counts the tokens that are computed, which attend to `cached` more.
         It may have had steps to itself, or shared full ones. A long queue means the latter.
         """
         if self.scheduling.prefill_first:
             batch = 0
         decode_ms = self.step_ms(batch, held) if batch else 0.0
         room = max(self.capacity.max_num_tokens - batch * self.capacity.tokens_fed, 1)
-        shared_ms = prompt / room * (self.step_ms(batch, held, room, prompt) - decode_ms)
+        shared_ms = prompt / room * (self.step_ms(batch, held, room, prompt, cached) - decode_ms)
         if num_queued >= room:
             return TimeRange(shared_ms, shared_ms)
         num_steps = math.ceil(prompt / room)
-        alone_ms = num_steps * (self.step_ms(batch, held, prompt / num_steps, prompt) - decode_ms)
+        chunk = prompt / num_steps
+        alone_ms = num_steps * (self.step_ms(batch, held, chunk, prompt, cached) - decode_ms)
         return TimeRange(min(shared_ms, alone_ms), max(shared_ms, alone_ms))
 
     def note_prompt(self, planned: TimeRange) -> None:

@@ -14,7 +14,13 @@ from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
 from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
-from splitserve.runtime.messages import Fingerprint, Release, StatusQuery, WorkerStatus
+from splitserve.runtime.messages import (
+    CacheChanges,
+    Fingerprint,
+    Release,
+    StatusQuery,
+    WorkerStatus,
+)
 
 _TICK_S = 0.1
 _LAG_TICKS = 20  # over which lateness is averaged
@@ -79,6 +85,7 @@ class WorkerRegistry:
             lag_ms += (late_s * 1000 - lag_ms) / _LAG_TICKS
             for worker in self:
                 worker.host_lag_ms = lag_ms
+                worker.cached.age(slept_at)
                 worker.heard_at = min(worker.heard_at + late_s, time.monotonic())
 
     async def _wait_for(
@@ -123,6 +130,12 @@ class WorkerRegistry:
 
     async def _listen(self, component: str, worker: WorkerHandle) -> None:
         client = self._endpoints[component, "status"]
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_heartbeat(client, worker))
+            if any(group.engine.prefix_caching for group in self._deployment.groups):
+                tasks.create_task(_follow_cache(client, worker))
+
+    async def _follow_heartbeat(self, client: EndpointClient, worker: WorkerHandle) -> None:
         while True:
             call = client.call(worker.instance_id, msgspec.to_builtins(StatusQuery(repeat=True)))
             try:
@@ -155,6 +168,21 @@ class WorkerRegistry:
         with contextlib.suppress(Unavailable):
             call_s = self._deployment.deadlines.call_s
             await client.ask(worker.instance_id, StatusQuery(refusal=refusal), dict, call_s)
+
+
+async def _follow_cache(client: EndpointClient, worker: WorkerHandle) -> None:
+    """Each call begins with all that the worker has, so a broken one loses nothing for good."""
+    while True:
+        call = client.call(worker.instance_id, msgspec.to_builtins(StatusQuery(follows_cache=True)))
+        try:
+            while (changes := await call.next()) is not None:
+                worker.cached.apply(msgspec.convert(changes, CacheChanges))
+        except Unavailable:
+            pass
+        finally:
+            call.stop()
+        worker.cached.reported.clear()
+        await asyncio.sleep(2 * _TICK_S)
 
 
 class NoWorkers(Unavailable):

@@ -1,58 +1,82 @@
 """Apply the routing policy to the workers that are usable now."""
 
 import itertools
+from typing import NamedTuple
 
 from router.workers.handle import WorkerHandle
-from splitserve.config.deployment import Bounds, Deployment
+from router.workers.prefix_index import PromptBlocks
+from splitserve.config.deployment import Bounds, Deployment, WorkerGroup
 from splitserve.policy import routing
 
-# A hybrid must weigh the two latencies against something, even if the user set no bounds.
+# The two latencies must be weighed against something, even if the user set no bounds.
 _USUAL_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
+# With no step costs, tokens to compute are all there is to go by.
+_USUAL_TOKEN_MS = 0.1
+
+
+class Choice(NamedTuple):
+    worker: WorkerHandle
+    num_cached: int  # the prompt's tokens that it is believed to have
 
 
 class WorkerSelector:
     def __init__(self, deployment: Deployment) -> None:
+        bounds, groups = deployment.bounds or _USUAL_BOUNDS, deployment.groups
+        self._pools = routing.Pools(
+            _pace(groups[0]),
+            _pace(groups[-1]),
+            deployment.layout.is_hybrid,
+            bounds.ttft_ms,
+            bounds.tpot_ms,
+        )
         self._has_prefill = deployment.layout.prefill is not None
-        self._is_hybrid = deployment.layout.is_hybrid
-        self._bounds = deployment.bounds or _USUAL_BOUNDS
-        self._paces = [
-            routing.pace_of(group.costs, group.engine.max_num_tokens, group.pool.attention_dp)
-            for group in deployment.groups
-            if group.costs
-        ]
-        self._prefill_turns, self._decode_turns = itertools.count(), itertools.count()
+        self._prompt_turns, self._handoff_turns = itertools.count(), itertools.count()
 
-    def prefill(self, workers: list[WorkerHandle]) -> WorkerHandle:
-        queued = [worker.load.queued for worker in workers]
-        return workers[routing.choose_prefill(queued, next(self._prefill_turns))]
-
-    def decode(self, workers: list[WorkerHandle]) -> WorkerHandle:
-        loads = [worker.load for worker in workers]
-        held, queued = [load.held for load in loads], [load.queued for load in loads]
-        return workers[routing.choose_decode(held, queued, next(self._decode_turns))]
+    def expected_hits(
+        self, blocks: PromptBlocks, prefills: list[WorkerHandle], decodes: list[WorkerHandle]
+    ) -> tuple[int, int]:
+        if not (blocks.hashes and decodes):
+            return 0, 0
+        return routing.expected_hits(self._pools, _view(blocks, prefills, decodes))
 
     def for_prompt(
-        self, prompt_tokens: int, prefills: list[WorkerHandle], decodes: list[WorkerHandle]
-    ) -> WorkerHandle:
+        self,
+        prompt_tokens: int,
+        blocks: PromptBlocks,
+        prefills: list[WorkerHandle],
+        decodes: list[WorkerHandle],
+    ) -> Choice:
         """The worker that is to compute this prompt, from either pool."""
-        if not (self._has_prefill and prefills):
-            return self.decode(decodes)
-        remote = self.prefill(prefills)
-        if not self._is_hybrid:
-            return remote
-        local = self.decode(decodes)
-        load = local.load
-        if len(self._paces) < 2:  # with no step costs, the shorter queue is all there is to go by
-            return local if load.queued < remote.load.queued else remote
-        is_local = routing.prefills_locally(
-            prompt_tokens,
-            remote.load.queued,
-            load.queued,
-            load.held,
-            load.in_flight,
-            self._paces[0],
-            self._paces[1],
-            self._bounds.ttft_ms,
-            self._bounds.tpot_ms,
-        )
-        return local if is_local else remote
+        prefills = prefills if self._has_prefill else []
+        view = _view(blocks, prefills, decodes)
+        index = routing.route_prompt(self._pools, view, prompt_tokens, next(self._prompt_turns))
+        worker = (prefills + decodes)[index]
+        worker.cached.note_sent(blocks.hashes)
+        return Choice(worker, view.cached[index])
+
+    def for_handoff(self, blocks: PromptBlocks, decodes: list[WorkerHandle]) -> WorkerHandle:
+        view = _view(blocks, [], decodes)
+        worker = decodes[routing.route_handoff(self._pools, view, next(self._handoff_turns))]
+        worker.cached.note_sent(blocks.hashes)
+        return worker
+
+
+def _view(
+    blocks: PromptBlocks, prefills: list[WorkerHandle], decodes: list[WorkerHandle]
+) -> routing.Workers:
+    workers = prefills + decodes
+    loads = [worker.load for worker in workers]
+    return routing.Workers(
+        len(prefills),
+        [load.queued for load in loads],
+        [load.held for load in loads],
+        [load.in_flight for load in loads],
+        [*map(blocks.cached_tokens, workers)] if blocks.hashes else [0] * len(workers),
+    )
+
+
+def _pace(group: WorkerGroup) -> routing.Pace:
+    max_num_tokens = group.engine.max_num_tokens
+    if group.costs is None:
+        return routing.Pace(0.0, _USUAL_TOKEN_MS, 0.0, max_num_tokens, 0.0)
+    return routing.pace_of(group.costs, max_num_tokens, group.pool.attention_dp)

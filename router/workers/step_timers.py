@@ -24,10 +24,17 @@ class PrefillTimer:
         self._started_s, self._low_ms, self._high_ms, self._was_idle = now_s, 0.0, 0.0, True
 
     def finish(
-        self, speed: PoolSpeed, now_s: float, prompt: int, own: Load, total: Load, lag_ms: float
+        self,
+        speed: PoolSpeed,
+        now_s: float,
+        prompt: int,
+        own: Load,
+        total: Load,
+        lag_ms: float,
+        cached: int = 0,
     ) -> None:
         """A prompt is done. The loads, this router's and all routers', still include it."""
-        low_ms, high_ms = planned = speed.prompt_ms(prompt, total.queued - prompt, 0, 0)
+        low_ms, high_ms = planned = speed.prompt_ms(prompt, total.queued - prompt, 0, 0, cached)
         speed.note_prompt(planned)
         if total.queued - prompt < speed.capacity.max_num_tokens:  # it may have waited for work
             high_ms += _ROUND_TRIP_WAKE_UPS * lag_ms
@@ -56,11 +63,19 @@ class DecodeTimer:
     def held_per_stream(self) -> float:
         return self.context / max(self.batch, 1)
 
-    def join(self, speed: PoolSpeed, now_s: float, held: int, prompt: int, num_queued: int) -> None:
+    def join(
+        self,
+        speed: PoolSpeed,
+        now_s: float,
+        held: int,
+        prompt: int,
+        num_queued: int,
+        cached: int = 0,
+    ) -> None:
         """A stream has its first token. `prompt` is what this worker computed for it."""
         low_ms = high_ms = speed.costs.request_ms
         if prompt:
-            planned = speed.prompt_ms(prompt, num_queued, self.batch, self.held_per_stream)
+            planned = speed.prompt_ms(prompt, num_queued, self.batch, self.held_per_stream, cached)
             speed.note_prompt(planned)
             low_ms, high_ms = planned
         self._low_ms += low_ms

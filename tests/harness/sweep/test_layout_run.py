@@ -15,6 +15,8 @@ from harness.sweep import layout_run, trial_runner
 from harness.sweep.candidates import Candidate
 from harness.sweep.deadline import Deadline
 from harness.workload.load import load_workload
+from router.workers.cached_blocks import CachedBlocks
+from router.workers.prefix_index import PromptBlocks
 from router.workers.selector import WorkerSelector
 from splitserve.config.spec import PoolSpec, Spec
 from splitserve.errors import RunFailed
@@ -26,6 +28,7 @@ ROOT = Path(__file__).parents[3]
 
 class IdleWorker:
     load = SimpleNamespace(queued=0, held=0, in_flight=0)
+    cached = CachedBlocks()
 
 
 @pytest.mark.parametrize("layout", ["1P+1D", "2P+2D", "2P+6D", "3P+5D", "4P+6D"])
@@ -35,9 +38,9 @@ def test_the_warm_up_makes_a_transfer_between_every_pair_of_workers(monkeypatch,
     prefills, decodes = ([IdleWorker() for _ in range(p.count)] for p in deployment.layout.pools)
 
     def route(_, num_requests, max_tokens=2):
-        prefill = selector.for_prompt(3, prefills, decodes)
+        prefill = selector.for_prompt(3, PromptBlocks(), prefills, decodes).worker
         if max_tokens > 1:
-            pairs.add((prefill, selector.decode(decodes)))
+            pairs.add((prefill, selector.for_handoff(PromptBlocks(), decodes)))
 
     monkeypatch.setattr(trial_runner, "warm_up", route)
     trial_runner.warm_every_pair(None, deployment.layout, Deadline())

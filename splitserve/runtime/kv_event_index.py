@@ -1,0 +1,28 @@
+"""Dynamo's index of the blocks that NVIDIA's workers have, which it builds from their KV events."""
+
+from typing import Any
+
+from dynamo import _core as dynamo
+
+from splitserve.errors import Unavailable
+
+
+class KvEventIndex:
+    def __init__(self, endpoint: Any, block_size: int) -> None:
+        """Of the workers that serve one endpoint. This blocks until there is one."""
+        settings = dynamo.KvRouterConfig(router_event_threads=1)
+        self._router = dynamo.KvRouter(endpoint, block_size, settings)
+
+    async def match(self, token_ids: list[int], salt: str | None) -> dict[int, int]:
+        """By instance id, how many of the prompt's first blocks a worker's best rank has."""
+        try:
+            scores = await self._router.get_overlap_scores(
+                token_ids, include_shared=False, cache_namespace=salt
+            )
+        except Exception as error:  # the bindings raise nothing narrower
+            raise Unavailable(str(error)) from error
+        matched: dict[int, int] = {}
+        for rank in scores["workers"]:
+            worker_id = rank["worker_id"]
+            matched[worker_id] = max(matched.get(worker_id, 0), rank["device_blocks"])
+        return matched
