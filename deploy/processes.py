@@ -7,11 +7,10 @@ import msgspec
 from deploy.backends import Address, backend_of
 from deploy.backends.backend import DEPLOYMENT_FILE
 from deploy.backends.builtin import ONE_THREAD, module_arguments
-from deploy.proxy import proxy_arguments
-from splitserve.config.deployment import Deployment, Network, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.files import to_json
-from splitserve.runtime.dynamo_settings import is_loopback, own_address
+from splitserve.runtime.dynamo_settings import own_address
 
 PARTS = ("router", "prefill", "decode")  # each can run on machines of its own
 # Written files cannot ask for free ports, so their workers' ports count up from here.
@@ -87,32 +86,10 @@ def workers(deployment: Deployment, config_dir: str) -> list[Process]:
     ]
 
 
-def front(deployment: Deployment, config_dir: str, hidden_port: int | None = None) -> list[Process]:
-    """What stands between the workers and a client, from the workers outwards.
-
-    Behind a proxy the frontend listens on `hidden_port`, or else on `frontend_port`.
-    """
-    network = deployment.network
-    commands = {}
-    if deployment.router == "splitserve":
-        commands["router"] = module_arguments("router", config_dir)
-    commands["frontend"] = module_arguments("router.frontend", config_dir)
-    if has_proxy(network):
-        hidden_port = hidden_port or frontend_port(network)
-        commands["frontend"] += ["--port", str(hidden_port)]
-        commands["proxy"] = proxy_arguments(network.host, network.port, hidden_port)
+def front(deployment: Deployment, config_dir: str) -> list[Process]:
+    """What stands between the workers and a client, from the workers outwards."""
+    modules = {"router": "router"} if deployment.router == "splitserve" else {}
     return [
-        Process(name=name, arguments=arguments, defaults=ONE_THREAD)
-        for name, arguments in commands.items()
+        Process(name=name, arguments=module_arguments(module, config_dir), defaults=ONE_THREAD)
+        for name, module in (modules | {"frontend": "router.frontend"}).items()
     ]
-
-
-def has_proxy(network: Network) -> bool:
-    return not (network.no_auth or is_loopback(network.host))
-
-
-def frontend_port(network: Network) -> int:
-    """Behind the proxy, the frontend takes the next port on loopback."""
-    if not has_proxy(network):
-        return network.port
-    return network.port + 1 if network.port < 65535 else network.port - 1

@@ -7,7 +7,7 @@ from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import Service, run_child
 
 _parser = argparse.ArgumentParser()
-_parser.add_argument("--port", type=int, help="listen on this loopback port, behind a proxy")
+_parser.add_argument("--port", type=int, help="listen on this loopback port, behind deploy.proxy")
 
 
 def _make_frontend(deployment: Deployment) -> Service:

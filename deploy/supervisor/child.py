@@ -16,7 +16,7 @@ from splitserve.runtime.child import RESTARTED
 from splitserve.runtime.messages import Poll, Report
 
 _POLL_S = 1.0
-_STARTING_POLL_S = {"control": 0.05, "connect": 0.05, "health": 0.25}
+_STARTING_POLL_S = {"control": 0.05, "health": 0.25}
 _FIRST_BACK_OFF_S = 0.1
 _LONGEST_BACK_OFF_S = 30.0
 # A child that has served this long has ended its run of crashes.

@@ -6,14 +6,12 @@ import socket
 import sys
 from pathlib import Path
 
-import msgspec
-
 from deploy import processes
 from deploy.backends import backend_of
-from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key
 from deploy.supervisor.process import Launch
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.files import write_atomically
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key, needs_key
 from splitserve.runtime.child import LISTEN_FD
 from splitserve.runtime.dynamo_settings import dynamo_environment
 
@@ -37,30 +35,17 @@ class Launches:
         """The router and the frontend read this deployment whenever they next start."""
         _write_config(deployment, self._run_dir)
 
-    def front(
-        self, deployment: Deployment, port: int, listener: socket.socket
-    ) -> dict[str, Launch]:
-        """Clients come to `port`. The frontend inherits `listener`, which outlives its restarts."""
-        network = msgspec.structs.replace(deployment.network, port=port)
-        listed = processes.front(
-            msgspec.structs.replace(deployment, network=network),
-            str(self._run_dir),
-            hidden_port=listener.getsockname()[1],
-        )
+    def front(self, deployment: Deployment, listener: socket.socket) -> dict[str, Launch]:
+        """The frontend alone gets the key, and `listener`, which outlives its restarts."""
+        listed = processes.front(deployment, str(self._run_dir))
         launches = {each.name: self._launch(each, sys.executable) for each in listed}
         frontend = launches["frontend"]
+        key = {KEY_VARIABLE: api_key()} if needs_key(deployment.network) else {}
         launches["frontend"] = dataclasses.replace(
             frontend,
-            environment=frontend.environment | {LISTEN_FD: str(listener.fileno())},
+            environment=frontend.environment | key | {LISTEN_FD: str(listener.fileno())},
             descriptors=(listener.fileno(),),
         )
-        if proxy := launches.get("proxy"):
-            launches["proxy"] = dataclasses.replace(
-                proxy,
-                environment=proxy.environment | {KEY_VARIABLE: api_key()},
-                probe="connect",
-                address=(reachable(network.host), port),
-            )
         return launches
 
     def worker(

@@ -29,9 +29,8 @@ class Launch:
     environment: dict[str, str]
     cores: tuple[int, ...] = ()  # none: any
     descriptors: tuple[int, ...] = ()
-    # How to ask after it: our own control socket, Dynamo's health route, or a plain connection.
-    probe: Literal["control", "health", "connect"] = "control"
-    address: tuple[str, int] = ("", 0)
+    # How to ask after it: our own control socket, or Dynamo's health route.
+    probe: Literal["control", "health"] = "control"
 
 
 class Process:
@@ -99,9 +98,6 @@ class Process:
             return Report(ready=True) if is_well else None
         try:
             async with asyncio.timeout(timeout_s):
-                if self._launch.probe == "connect":
-                    (await asyncio.open_connection(*self._launch.address))[1].close()
-                    return Report(ready=True)
                 answer: asyncio.Future[Report] = asyncio.Future()
                 # A child that is still loading reads nothing, so polls must not pile up.
                 if self._answers and poll.deployment is None:

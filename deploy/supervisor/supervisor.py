@@ -8,8 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from deploy.backends import backend_of
-from deploy.processes import PARTS, fleet, has_proxy, part_of
-from deploy.proxy import api_key
+from deploy.processes import PARTS, fleet, part_of
 from deploy.supervisor.child import Child, ChildSettings, WorkerChild
 from deploy.supervisor.devices import Devices
 from deploy.supervisor.launches import Launches, reachable
@@ -38,7 +37,7 @@ class Supervisor:
         self._pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
         self._devices = Devices(deployment, self._pools)
         self._workers: list[WorkerChild] = []
-        self._front: dict[str, Child] = {}  # the proxy, the frontend and the router, in that order
+        self._front: dict[str, Child] = {}  # the frontend and the router, in that order
         self._listener: socket.socket | None = None
         self._is_serving = False
         self._is_resplitting = False
@@ -63,10 +62,9 @@ class Supervisor:
         """The endpoint closes first; once its requests are done, nothing else has any."""
         self._is_serving = False
         drain_s = self.deployment.deadlines.drain_s + _EXIT_S if drain else 0
-        if "proxy" in self._front:
-            await self._front["proxy"].stop(drain_s)
         if self._listener:
             self._listener.close()
+        if "frontend" in self._front:
             await self._front["frontend"].stop(drain_s)
         # On several machines, other routers and frontends may still be using the rest.
         is_shared = self.deployment.network.etcd is not None
@@ -169,16 +167,10 @@ class Supervisor:
 
     def _start_front(self) -> None:
         network = self.deployment.network
-        if has_proxy(network):
-            api_key()
-        listener = listen(network.host, network.port)
-        port = listener.getsockname()[1]
-        if has_proxy(network):
-            listener.close()  # it is the proxy's to listen on
-            listener = listen("127.0.0.1", 0)
-        launches = reversed(self._launches.front(self.deployment, port, listener).items())
+        listener = self._listener = listen(network.host, network.port)
+        launches = reversed(self._launches.front(self.deployment, listener).items())
         self._front = {name: Child(name, launch, self._settings) for name, launch in launches}
-        self._listener, host = listener, reachable(network.host)
+        host, port = reachable(network.host), listener.getsockname()[1]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def _until_ready(self, children: Sequence[Child]) -> None:

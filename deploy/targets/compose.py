@@ -10,7 +10,6 @@ from typing import Any
 
 from deploy import processes, topology
 from deploy.processes import Process
-from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
 from deploy.supervisor.launches import reachable
 from deploy.targets.containers import (
     CONFIG_DIR,
@@ -31,6 +30,7 @@ from deploy.targets.machines import uses_gpus
 from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, needs_key
 from splitserve.runtime.dynamo_settings import CREDENTIALS, dynamo_environment
 
 FILE = "compose.yaml"
@@ -40,7 +40,6 @@ _HEADING = """\
 Start it with `docker compose up --build`. Secrets come from that command's environment."""
 _MAX_OPEN_FILES = 1_048_576
 _FIRST_HEALTH_PORT = 18100  # on loopback; Dynamo takes none above 32767
-_CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], sys.argv[2]), 4)"
 
 Service = dict[str, Any]
 
@@ -102,17 +101,12 @@ class _ComposeFile:
         service, network = self._service(process), self._deployment.network
         if process.name == "router":
             return _with_dynamo_health(service, health_port)
+        if needs_key(network):
+            service["environment"][KEY_FILE_VARIABLE] = "/run/secrets/api_key"
+            service["secrets"] = [*service.get("secrets", ()), "api_key"]
         host = reachable(network.host)
-        if process.name == "frontend":
-            host = "127.0.0.1" if processes.has_proxy(network) else host
-            check = http_check(processes.frontend_port(network), "/health", host)
-            return service | _healthcheck(check)
-        del service["volumes"]
-        return service | {
-            "environment": {KEY_FILE_VARIABLE: "/run/secrets/api_key"},
-            "secrets": ["api_key"],
-            **_healthcheck(["python3", "-c", _CONNECT, host, str(network.port)]),
-        }
+        check = http_check(network.port, "/health", host, with_key=needs_key(network))
+        return service | _healthcheck(check)
 
     def _service(self, process: Process) -> Service:
         resources = resources_of(process, self._deployment, self._options.footprint)

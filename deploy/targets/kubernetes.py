@@ -98,7 +98,7 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
         }
 
     front = {process.name: process for process in processes.front(deployment, CONFIG_DIR)}
-    pod = pods.frontend(front["frontend"], front.get("proxy"))
+    pod = pods.frontend(front["frontend"])
     components = [component(front["frontend"], "frontend", deployment.replicas, pod)]
     if router := front.get("router"):
         # Only over NATS can several routers see one another's load, which admission needs.

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from deploy import processes
 from deploy.processes import Process
-from deploy.proxy import KEY_VARIABLE
 from deploy.targets.containers import (
     CONFIG_DIR,
     HUB_HOME,
@@ -22,6 +20,7 @@ from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
+from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 SERVICE_PORT = 8000
 KEY_SECRET = "splitserve-api-key"
@@ -75,32 +74,29 @@ class Pods:
         ]
         self._mount_weights(model_folder)
 
-    def frontend(self, frontend: Process, proxy: Process | None) -> dict[str, Any]:
+    def frontend(self, frontend: Process) -> dict[str, Any]:
         """The operator's own probes would restart it.
 
-        The proxy refuses them for want of a key, and `/live` is a 503 until workers have loaded.
+        They have no key, and `/live` is a 503 until workers have loaded.
         """
-        port = processes.frontend_port(self._deployment.network)
+        with_key = needs_key(self._deployment.network)
         alive, ready = (
-            {"exec": {"command": http_check(port, path)}} for path in ("/v1/models", "/health")
+            {"exec": {"command": http_check(SERVICE_PORT, path, with_key=with_key)}}
+            for path in ("/v1/models", "/health")
         )
-        containers = [self._main(frontend) | _probes(alive, ready, 600)]
-        if proxy:
+        main = self._main(frontend) | _probes(alive, ready, 600) | {"lifecycle": _BEFORE_STOP}
+        if with_key:
             key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
-            listening = {"tcpSocket": {"port": SERVICE_PORT}}
-            environment = {"env": [{"name": KEY_VARIABLE, "valueFrom": key}]}
-            containers.append(
-                self._container(proxy) | environment | _probes(listening, listening, 600)
-            )
-        return self._pod([each | {"lifecycle": _BEFORE_STOP} for each in containers])
+            main["env"].append({"name": KEY_VARIABLE, "valueFrom": key})
+        return self._pod(main)
 
     def router(self, router: Process) -> dict[str, Any]:
-        return self._pod([self._main(router) | _worker_probes()])
+        return self._pod(self._main(router) | _worker_probes())
 
     def worker(self, worker: Process, group: WorkerGroup) -> dict[str, Any]:
         deployment = self._deployment
         main = self._main(worker) | _worker_probes()
-        pod = self._pod([main])
+        pod = self._pod(main)
         if worker.image:
             # NVIDIA's workers leave discovery, wait this long, and then cut their streams.
             drain_s = f"{deployment.deadlines.drain_s:g}"
@@ -139,9 +135,9 @@ class Pods:
             self._volumes.append({"name": "weights", "hostPath": host_path})
             self._mounts.append(mount)
 
-    def _pod(self, containers: list[Container]) -> dict[str, Any]:
+    def _pod(self, main: Container) -> dict[str, Any]:
         return {
-            "containers": containers,
+            "containers": [main],
             "volumes": self._volumes,
             "restartPolicy": "Always",
             "terminationGracePeriodSeconds": grace_period_s(self._deployment),
@@ -151,20 +147,15 @@ class Pods:
         settings = process.defaults | process.environment
         if self.downloads:
             settings["HF_HOME"] = HUB_HOME
-        return self._container(process) | {
-            "name": "main",
-            "env": env_list(settings),
-            "envFrom": [{"secretRef": {"name": HUB_SECRET, "optional": True}}],
-            "volumeMounts": self._mounts,
-        }
-
-    def _container(self, process: Process) -> Container:
         needs = resources_of(process, self._deployment, self._options.footprint)
         container: Container = {
-            "name": process.name,
+            "name": "main",
             "image": process.image or self._options.image,
             "command": ["python3"],
             "args": [literal(word) for word in process.arguments],
+            "env": env_list(settings),
+            "envFrom": [{"secretRef": {"name": HUB_SECRET, "optional": True}}],
+            "volumeMounts": self._mounts,
             "resources": {
                 "requests": {"cpu": str(needs.cores), "memory": f"{needs.memory_gib}Gi"},
                 "limits": {"cpu": str(needs.max_cores), "memory": f"{needs.max_memory_gib}Gi"},

@@ -9,11 +9,11 @@ import msgspec
 
 from deploy import processes
 from deploy.backends import backend_of
-from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
 from deploy.targets.describe import title_of
 from deploy.targets.download import download_arguments
 from deploy.targets.image import EMULATED_MODEL
 from splitserve.config.deployment import Deployment
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, needs_key
 from splitserve.runtime.dynamo_settings import dynamo_environment
 
 FILE = "launch.sh"
@@ -99,7 +99,7 @@ def _settings(deployment: Deployment, num_workers: int) -> str:
         default = _quoted(given) if given else "$python"
         lines.append(f"worker_python=${{SPLITSERVE_WORKER_PYTHON:-{default}}}")
     lines.append(f"num_workers={num_workers}")
-    if processes.has_proxy(deployment.network):
+    if needs_key(deployment.network):
         required = f"${{{KEY_VARIABLE}:?set it to the key that clients must send}}"
         lines.append(f': "${{{KEY_FILE_VARIABLE}:-{required}}}"')
     lines.append(f"export -n {' '.join(_SECRETS)}  # only what checks the key is given it")
@@ -149,7 +149,7 @@ def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
         variables = [f"CUDA_VISIBLE_DEVICES={devices}"] if kind == "gpu" else []
         lines.append(_start(worker, variables, f"taskset -c {devices} " if kind == "cpu" else ""))
     for process in processes.front(deployment, "."):
-        variables = [f"{name}=${{{name}:-}}" for name in _SECRETS if process.name == "proxy"]
+        variables = [f"{name}=${{{name}:-}}" for name in _SECRETS if process.name == "frontend"]
         lines.append(_start(process, variables, ""))
     return _text(lines)
 

@@ -10,8 +10,6 @@ from typing import get_args
 from msgspec import structs
 
 from deploy.backends import backend_of
-from deploy.processes import has_proxy
-from deploy.proxy import KEY_VARIABLE
 from deploy.targets import compose, kubernetes, pods, shell
 from deploy.targets.containers import downloads
 from deploy.targets.describe import cluster_notes, one_machine_notes, title_of
@@ -27,6 +25,7 @@ from splitserve.config.deployment import Deployment
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import to_json
+from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 _KEYS = (*flags.DEPLOYMENT_KEYS, "replicas", *flags.RUN_KEYS, *flags.NETWORK_KEYS)
 _NAME = "[a-z0-9][a-z0-9._-]*"
@@ -180,8 +179,8 @@ def _next_steps(deployment: Deployment, target: Target, folder: Path, image: str
     def path(name: str = "") -> str:
         return shlex.quote(str(folder.absolute() / name))
 
-    needs_key = has_proxy(deployment.network)
-    steps = [f"export {KEY_VARIABLE}=..."] if needs_key else []
+    has_key = needs_key(deployment.network)
+    steps = [f"export {KEY_VARIABLE}=..."] if has_key else []
     if target == "shell":
         return [*steps, path(shell.FILE)]
     if downloads(deployment):
@@ -189,7 +188,7 @@ def _next_steps(deployment: Deployment, target: Target, folder: Path, image: str
     if target == "compose":
         return [*steps, f"docker compose -f {path(compose.FILE)} up --build"]
     create = "kubectl create secret generic"
-    if needs_key:
+    if has_key:
         steps.append(f'{create} {pods.KEY_SECRET} --from-literal=key="${KEY_VARIABLE}"')
     if downloads(deployment):
         steps.append(f'{create} {pods.HUB_SECRET} --from-literal=HF_TOKEN="$HF_TOKEN"')

@@ -1,7 +1,8 @@
 """The public HTTP server, in front of Dynamo's.
 
-It does what Dynamo's cannot be set to do: check and rewrite request bodies, give a 429 or 503 its
-reason, send small chunks without delay, cut off a reader that has stopped, and add our metrics.
+It does what Dynamo's cannot be set to do: check the API key, check and rewrite request bodies,
+give a 429 or 503 its reason, send small chunks without delay, cut off a reader that has stopped,
+and add our metrics.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from router.http.prompt_format import PromptFormat
 from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
 from router.http.upstream import Upstream, UpstreamPool
 from splitserve.errors import BadInput, Overloaded
+from splitserve.runtime.api_key import key_refusal
 
 IDLE_S = 75.0  # for a request's head to arrive, and again for its body
 _LINGER_S = 30.0  # for a refused client to finish sending, since closing would destroy the answer
@@ -41,12 +43,14 @@ class Gate:
         prompts: PromptFormat,
         max_body_bytes: int,
         metrics: Callable[[], Awaitable[bytes]],
+        key: str | None = None,
     ) -> None:
         self._upstreams = UpstreamPool(upstream_port)
         self._model = model
         self._prompts = prompts
         self._max_body_bytes = max_body_bytes
         self._metrics = metrics
+        self._key = key
         self._server: web.Server | None = None
         self._max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.is_open = False
@@ -88,6 +92,8 @@ class Gate:
             self.num_requests -= 1
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._key and (refusal := key_refusal(request, self._key)) is not None:
+            return refusal
         path, is_read = request.path, request.method in ("GET", "HEAD")
         if is_read and path == "/metrics":
             headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -14,10 +14,10 @@ from router.http.prompt_format import PromptFormat
 from router.http.request_body import max_body_bytes
 from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
-from splitserve.errors import BadInput, Unavailable
+from splitserve.errors import Unavailable
+from splitserve.runtime.api_key import api_key, needs_key
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
-from splitserve.runtime.dynamo_settings import is_loopback
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.ports import http_get, listen, reserve_port
 
@@ -29,6 +29,7 @@ _SCRAPE_S = 1.0
 class Frontend:
     def __init__(self, deployment: Deployment, loopback_port: int | None) -> None:
         self._deployment = deployment
+        key = api_key() if needs_key(deployment.network) and loopback_port is None else None
         self._listener = _listener(deployment, loopback_port)
         self._reserved = reserve_port()
         self._port: int = self._reserved.getsockname()[1]
@@ -36,7 +37,7 @@ class Frontend:
             Path(deployment.checkpoint), is_our_router=deployment.router != "dynamo"
         )
         limit = max_body_bytes(deployment.max_seq_len)
-        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics)
+        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics, key)
         self._server: asyncio.Server | None = None
         self._workers: list[EndpointClient] = []
         self._routers: list[EndpointClient] = []
@@ -117,6 +118,4 @@ def _listener(deployment: Deployment, loopback_port: int | None) -> socket.socke
         return socket.socket(fileno=int(os.environ[LISTEN_FD]))
     if loopback_port is not None:
         return listen("127.0.0.1", loopback_port)
-    if not (is_loopback(network.host) or network.no_auth):
-        raise BadInput(f"the frontend checks no API key, so it will not listen on {network.host}")
     return listen(network.host, network.port)

@@ -172,7 +172,7 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     pid: int  # the supervisor's
     ready: bool
     workers: tuple[WorkerStatus, ...]
-    processes: tuple[ProcessStatus, ...]  # the router, the frontend and the proxy
+    processes: tuple[ProcessStatus, ...]  # the frontends and the routers
     router: RouterStatus | None
     groups: tuple[WorkerGroup, ...] = ()  # the settings in force, as in a plan's row
     replicas: int = 1

@@ -1,6 +1,6 @@
-"""One deployment on two machines, with real etcd, NATS, NIXL over TCP and the proxy.
+"""One deployment on two machines, with real etcd, NATS, NIXL over TCP and an API key.
 
-The first machine has etcd, NATS, a router behind the proxy, and prefill. The second has decode
+The first machine has etcd, NATS, a router and a frontend, and prefill. The second has decode
 and another router. The tests run in order on one deployment, and each leaves it serving.
 """
 
@@ -17,10 +17,10 @@ from pathlib import Path
 
 import pytest
 
-from deploy.proxy import KEY_VARIABLE
 from deploy.supervisor.control import ask_supervisor
 from splitserve.engine.load import load_runner
 from splitserve.engine.runner import Chunk, Sampling
+from splitserve.runtime.api_key import KEY_VARIABLE
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.machines import start_etcd, start_nats, two_machines
 
@@ -106,10 +106,9 @@ class Deployment:
         return {entry["key"] for entry in self.first.call(ask).get("kvs", ())}
 
     def restarts(self):
-        """Of each process that Dynamo runs in."""
         statuses = [self.status(name) for name in ("first", "second", "decode")]
         processes = [each for status in statuses for each in (*status.workers, *status.processes)]
-        return [process.restarts for process in processes if process.name != "proxy"]
+        return [process.restarts for process in processes]
 
     def routers(self):
         return [self.status(name).router for name in ("first", "second")]
@@ -160,7 +159,7 @@ def test_tokens_are_exact_through_either_router_and_the_kv_crosses_the_cable(bot
 
 
 @pytest.mark.parametrize("key", [None, "a wrong key"])
-def test_the_proxy_refuses_a_wrong_key(both, key):
+def test_a_wrong_key_is_refused(both, key):
     with pytest.raises(Refused, match=r"401.*invalid_api_key"):
         both.ask(tokens, 0, 5, key=key)
 

@@ -1,4 +1,4 @@
-"""The real proxy process, in front of a server whose streams the test paces."""
+"""The proxy that released launch files start, in front of a server whose streams the test paces."""
 
 import http.client
 import json
@@ -14,8 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key, proxy_arguments
 from splitserve.errors import BadInput
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key
 
 KEY = "a key with 'quotes'"
 RIGHT = {"Authorization": f"Bearer {KEY}"}
@@ -49,8 +49,8 @@ def proxied():
         free.close()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv(KEY_VARIABLE, KEY)
-            command = [sys.executable, *proxy_arguments("127.0.0.1", port, server.server_port)]
-            assert not any(KEY in word for word in command)
+            command = [sys.executable, "-P", "-m", "deploy.proxy", "127.0.0.1"]
+            command += [str(port), str(server.server_port)]
             process = subprocess.Popen(command, env=os.environ)
         try:
             while process.poll() is None:
@@ -115,7 +115,7 @@ def test_a_stream_that_is_cut_upstream_does_not_look_complete(proxied):
 
 
 @pytest.mark.parametrize("key", ["", "  ", "clé"])
-def test_there_is_no_proxy_without_a_usable_key(monkeypatch, key):
+def test_there_is_no_endpoint_without_a_usable_key(monkeypatch, key):
     monkeypatch.setenv(KEY_VARIABLE, key)
     with pytest.raises(BadInput, match=KEY_VARIABLE):
         api_key()

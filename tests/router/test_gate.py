@@ -34,14 +34,14 @@ def checkpoint(tiny_model):
 
 
 @contextlib.asynccontextmanager
-async def gated(handler):
+async def gated(handler, key=None):
     app = web.Application(client_max_size=2 * LIMIT)
     app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
     await runner.setup()
     inner, outer = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
     await web.SockSite(runner, inner).start()
-    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None)
+    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None, key=key)
     gate.is_open = True
     server = await gate.listen(outer)
     try:
@@ -249,6 +249,29 @@ async def test_a_stream_that_would_run_out_of_files_is_a_503(monkeypatch):
         may_answer.set()
         assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
         writer.close()
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/models", "/metrics", "/health", "/"])
+async def test_every_route_wants_the_key_and_dynamo_never_sees_it(path):
+    seen = []
+
+    async def note(request):
+        seen.append(request.headers)
+        return await echo(request)
+
+    wrong = [b"", b"Bearer", b"Bearer wrong", b"Bearer a keyx", b"a key", b"Bearer a ke\xff"]
+    async with gated(note, "a key") as (_, address):
+        reader, writer = await asyncio.open_connection(*address)
+        for method, given in itertools.product((b"GET", b"POST"), wrong):
+            request = raw(b"{}", b"authorization: %s\r\n" % given if given else b"")
+            writer.write(request.replace(b"POST /v1/completions", method + b" " + path.encode()))
+            answer = await reader.readuntil(b"}}")
+            assert answer.startswith(b"HTTP/1.1 401") and b"invalid_api_key" in answer
+        assert not seen
+        writer.write(raw(b"{}", b"authorization: bearer a key\r\n"))
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
+        writer.close()
+    assert "authorization" not in seen[0]
 
 
 async def test_a_closed_gate_lists_no_model():

@@ -13,7 +13,6 @@ import pytest
 import yaml
 
 from deploy.backends import trtllm
-from deploy.proxy import KEY_FILE_VARIABLE, KEY_VARIABLE
 from deploy.targets.containers import CONFIG_DIR
 from deploy.targets.image import EMULATED_MODEL_DIR
 from harness.resolve import resolve
@@ -21,6 +20,7 @@ from splitserve.config.deployment import Network
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.runtime.ports import reserve_system_port
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import tokens, until
@@ -84,21 +84,21 @@ def test_gpus_follow_the_links_if_this_machine_has_them(tmp_path, monkeypatch, c
     assert gpus_of(services_of(deployment_of("1Ptp2+3Dtp2"), tmp_path / "out")) == expected
 
 
-def test_beyond_loopback_a_proxy_alone_gets_the_key_and_as_a_secret(tmp_path, monkeypatch):
+def test_beyond_loopback_the_frontend_alone_gets_the_key_and_as_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "the key")
     monkeypatch.setenv("HF_TOKEN", "the token")
     project = project_of(deployment_of("1P+1D", network=Network(host="0.0.0.0")), tmp_path)
     services = project["services"]
-    assert services["proxy"]["command"][-3:] == ["0.0.0.0", "8000", "8001"]
-    assert services["frontend"]["command"][-2:] == ["--port", "8001"]
     assert "the key" not in json.dumps(services) and "the token" not in json.dumps(services)
     for name, service in services.items():
-        [secret] = service["secrets"]
-        source, path = (KEY_VARIABLE, KEY_FILE_VARIABLE) if name == "proxy" else HUB_TOKEN
-        assert project["secrets"][secret["source"]]["environment"] == source
-        assert service["environment"][path] == secret["target"]
+        expected = [HUB_TOKEN] + [(KEY_VARIABLE, KEY_FILE_VARIABLE)] * (name == "frontend")
+        found = {
+            project["secrets"][secret["source"]]["environment"]: secret["target"]
+            for secret in service["secrets"]
+        }
+        assert found == {source: service["environment"][path] for source, path in expected}
     opted_out = deployment_of("1P+1D", network=Network(host="0.0.0.0", no_auth=True))
-    assert "proxy" not in services_of(opted_out, tmp_path)
+    assert KEY_VARIABLE not in json.dumps(project_of(opted_out, tmp_path))
 
 
 def test_a_rehearsal_needs_neither_gpus_nor_nvidias_image(tmp_path, tiny_model):
@@ -143,7 +143,7 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
 def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_path):
     """Each service's own command and environment, as a local process with local paths and ports."""
     port = two_free_ports()
-    # To us a name is not loopback, so this gets the proxy; the resolver reads it as 127.0.0.1.
+    # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
     spec = Spec(model="llama3.1-8b", device="h100", backend="emulated", host="127.1", port=port)
     services = services_of(resolve(spec, parse_layout("1A")), tmp_path)
     (tmp_path / "api_key").write_text("the key\n")
@@ -158,14 +158,20 @@ def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_pat
             pattern = "|".join(rf"(?<![\w-]){re.escape(old)}\b" for old in local)
             return re.sub(pattern, lambda match: str(local[match[0]]), text)
 
+        def environment(service):
+            return os.environ | {
+                name: here(value) for name, value in service["environment"].items()
+            }
+
         def start(service):
             command = [sys.executable, *map(here, service["command"][1:])]
-            added = {name: here(value) for name, value in service["environment"].items()}
-            return stack.enter_context(subprocess.Popen(command, env=os.environ | added))
+            return stack.enter_context(subprocess.Popen(command, env=environment(service)))
 
         def is_healthy(service):
             command = [sys.executable, *map(here, service["healthcheck"]["test"][2:])]
-            return not subprocess.run(command, capture_output=True).returncode
+            return not subprocess.run(
+                command, env=environment(service), capture_output=True
+            ).returncode
 
         settings = tmp_path / "deployment.json"
         model = str(local[EMULATED_MODEL_DIR])

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -11,12 +12,12 @@ import yaml
 
 from deploy.backends.trtllm import engine_config
 from deploy.targets.containers import CONFIG_DIR
-from deploy.targets.image import EMULATED_MODEL_DIR
 from harness.resolve import resolve
 from splitserve.config.deployment import Deployment, Network
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.runtime.api_key import KEY_VARIABLE
 from splitserve.runtime.dynamo_settings import dynamo_environment
 from splitserve.runtime.ports import reserve_port, reserve_system_port
 from tests.deploy.deployments import AWKWARD, deployment_of
@@ -98,12 +99,12 @@ def test_each_pool_gets_its_gpus_its_settings_and_a_command_that_dynamo_reads(tm
     assert (stored.model, stored.groups) == (AWKWARD, deployment.groups)
 
 
-def test_other_pods_reach_only_the_proxy(tmp_path):
+def test_other_pods_reach_only_the_frontend_which_has_the_key(tmp_path):
     _, components, _, policy = applied(deployment_of("3P+5D"), tmp_path)
-    frontend, proxy = components["frontend"].pod["containers"]
-    assert proxy["args"][-3:] == ["0.0.0.0", "8000", frontend["args"][-1]]
-    assert proxy["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "splitserve-api-key"
-    assert f"127.0.0.1:{frontend['args'][-1]}/" in frontend["readinessProbe"]["exec"]["command"][-1]
+    [frontend] = components["frontend"].pod["containers"]
+    [key] = [each for each in frontend["env"] if each["name"] == KEY_VARIABLE]
+    assert key["valueFrom"]["secretKeyRef"]["name"] == "splitserve-api-key"
+    assert "127.0.0.1:8000/" in frontend["readinessProbe"]["exec"]["command"][-1]
     selected = policy["spec"]["podSelector"]["matchLabels"]
     assert all(each.pod_template["metadata"]["labels"] == selected for each in components.values())
     from_anywhere = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
@@ -117,7 +118,7 @@ def test_without_auth_the_frontend_itself_listens_on_the_pods_address(tmp_path):
     [frontend] = components["frontend"].pod["containers"]
     assert frontend["image"] == IMAGE
     assert "127.0.0.1:8000/" in frontend["livenessProbe"]["exec"]["command"][-1]
-    assert "--port" not in frontend["args"]
+    assert KEY_VARIABLE not in environment_of(frontend)
     assert '"host": "0.0.0.0"' in config["data"]["deployment.json"]
 
 
@@ -127,14 +128,18 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
     _, components, _, _ = applied(resolve(spec, parse_layout("1A")), tmp_path)
     settings = tmp_path / "deployment.json"
     model = str(tmp_path / "emulated-model")
-    settings.write_text(settings.read_text().replace(EMULATED_MODEL_DIR, model))
     environment = os.environ | dynamo_environment(Network(), tmp_path / "discovery")
     environment |= {"DYN_NAMESPACE": "default-splitserve", "DYN_HEALTH_CHECK_ENABLED": "false"}
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(reserve_port()).getsockname()[1]
+        stored = json.loads(settings.read_text())
+        # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
+        stored["network"] |= {"host": "127.1", "port": port}
+        settings.write_text(json.dumps(stored | {"checkpoint": model}))
+        environment[KEY_VARIABLE] = "the key"
 
         def here(words):
-            ported = (word.replace("8001", str(port)) for word in words)
+            ported = (word.replace("8000", str(port)) for word in words)
             return [sys.executable, *(word.replace(CONFIG_DIR, str(tmp_path)) for word in ported)]
 
         def start(name, **added):
@@ -145,7 +150,7 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
 
         def passes(probe):
             return not subprocess.run(
-                here(probe["exec"]["command"][1:]), capture_output=True
+                here(probe["exec"]["command"][1:]), env=environment, capture_output=True
             ).returncode
 
         frontend = components["frontend"].main
@@ -167,7 +172,7 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
                 path = components[name].main[probe]["httpGet"]["path"]
                 with urlopen(f"http://127.0.0.1:{system_port}{path}") as answer:
                     assert answer.status == 200
-        assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3)) == 3
+        assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3, "the key")) == 3
 
 
 def test_other_settings_get_another_config_map_so_that_pods_are_replaced(tmp_path):

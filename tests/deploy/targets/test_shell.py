@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,9 +10,9 @@ import subprocess
 import psutil
 import pytest
 
-from deploy.proxy import KEY_VARIABLE
 from harness.cli.main import main
 from splitserve.config.deployment import Network
+from splitserve.runtime.api_key import KEY_VARIABLE
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
@@ -47,10 +48,10 @@ def have_ended(processes):
     return all(map(has_ended, processes))
 
 
-def test_a_rehearsal_serves_behind_the_proxy_and_drains(tmp_path, launch, monkeypatch):
+def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch):
     port, key = two_free_ports(), "a 'secret' key"
     monkeypatch.setenv("HF_TOKEN", key)
-    # To us a name is not loopback, so this gets the proxy; the resolver reads it as 127.0.0.1.
+    # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
     flags = f"--model llama2-70b --device b200 --backend emulated --host 127.1 --port {port}"
     command = ["deploy", *flags.split(), "--layout", "1p1d", "--workload", "100:20"]
     assert main([*command, "--target", "shell", "--out", str(tmp_path / "written")]) == 0
@@ -72,6 +73,25 @@ def test_a_rehearsal_serves_behind_the_proxy_and_drains(tmp_path, launch, monkey
     assert len(list(under_way)) == 30
     assert launcher.wait(60) == 0
     until(lambda: have_ended(children), 10)
+
+
+def test_a_launcher_that_gives_the_key_to_a_proxy_alone_still_has_it_checked(tmp_path, launch):
+    """Those of the first release do."""
+    port = two_free_ports()
+    flags = f"--model llama3.1-8b --device h100 --backend emulated --host 127.1 --port {port}"
+    command = ["deploy", *flags.split(), "--layout", "1A", "--workload", "100:20"]
+    assert main([*command, "--target", "shell", "--out", str(tmp_path / "out")]) == 0
+    script, url = tmp_path / "out" / "launch.sh", f"http://127.0.0.1:{port}"
+    [frontend] = re.findall("start frontend .*", script.read_text())
+    proxy = f'start proxy "$python" -P -m deploy.proxy 127.1 {port} {port + 1}'
+    script.write_text(
+        script.read_text().replace(frontend, f"{proxy}\n{frontend} --port {port + 1}")
+    )
+    launch(script.parent, **{KEY_VARIABLE: "the key"})
+    until(lambda: models(url, "the key"))
+    assert len(tokens(url, "llama3.1-8b", [7] * 50, 5, "the key")) == 5
+    with pytest.raises(Refused, match="401"):
+        tokens(url, "llama3.1-8b", [7] * 50, 5)
 
 
 def test_embedded_workers_get_a_core_each_and_end_with_a_killed_launcher(
