@@ -17,7 +17,7 @@ from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
-from splitserve.config.stock_settings import read_stock_settings
+from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.hub import locate
@@ -157,8 +157,11 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     largest = max((pool.devices_per_worker for pool in here), default=1)
     if largest > available:
         raise BadInput(f"one worker of {layout} needs {largest} devices, and there are {available}")
-    if layout.is_hybrid and spec.router == "dynamo":
-        raise BadInput(f"the hybrid layout {layout} needs our router: leave out --router dynamo")
+    if layout.is_hybrid and not routes_hybrids(spec):
+        raise BadInput(
+            f"the hybrid layout {layout} needs our router: leave out --router dynamo, "
+            "or give it --stock-mode kv-conditional"
+        )
 
 
 def _check_tokenizer(checkpoint: str, path: Path) -> None:

@@ -32,6 +32,11 @@ _KINDS: dict[str, Any] = {
 _NEED_EVENTS = ("overlap_score_credit", "router_predicted_ttl_secs")
 
 
+def routes_hybrids(spec: Spec) -> bool:
+    """Whether the router can have a generating worker compute a prompt beside prefill workers."""
+    return spec.router != "dynamo" or spec.stock_mode == "kv-conditional"
+
+
 def read_stock_settings(spec: Spec) -> dict[str, Any]:
     """The spec's assignments as checked values."""
     settings = dict(_read(assignment, spec) for assignment in spec.stock_settings)

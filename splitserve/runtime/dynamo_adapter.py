@@ -122,6 +122,8 @@ class Endpoint:
             config.set_engine_specific(
                 "token_budget", json.dumps({"combined_limit": deployment.max_seq_len, **budget})
             )
+            if role is Role.AGGREGATED and deployment.layout.prefill:
+                role = Role.DECODE  # to Dynamo, a hybrid's workers are decode workers
         kinds, generates = dynamo.WorkerType, dynamo.ModelType.Chat | dynamo.ModelType.Completions
         model_type, worker_type, needs = {
             Role.PREFILL: (dynamo.ModelType.Prefill, kinds.Prefill, [[kinds.Decode]]),

@@ -6,6 +6,7 @@ from typing import Literal
 from deploy.backends import backend_of
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import Spec
+from splitserve.config.stock_settings import routes_hybrids
 from splitserve.config.worker_shape import WorkerShape
 
 Kind = Literal["aggregated", "split", "hybrid"]
@@ -35,7 +36,7 @@ def complexity(layout: Layout) -> tuple[int, int]:
 
 def can_run(spec: Spec, layout: Layout) -> bool:
     """Whether the spec's engine and router can."""
-    needs_our_router = layout.is_hybrid and spec.router == "dynamo"
+    needs_our_router = layout.is_hybrid and not routes_hybrids(spec)
     return not needs_our_router and backend_of(spec).layout_refusal(spec, layout) is None
 
 
