@@ -5,6 +5,7 @@ import time
 from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.messages import StageTimes
 from splitserve.runtime.requests import BYPASS, token_chunk, token_view, with_tokens
+from splitserve.runtime.usage import cached_tokens_in, completion_usage
 
 # Only the router may say where a request is prefilled, and each call gets an id of its own.
 _ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve", "request_id"})
@@ -23,6 +24,8 @@ class Answer:
         self._arrived_at = self._first_at = self._last_at = time.monotonic()
         self._worker_times: dict[str, float] = {}
         self._prefilled_at = self._handed_off_at = 0.0
+        self._num_cached: int | None = None  # by the worker that computed the prompt
+        self._owes_usage = True
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -84,6 +87,7 @@ class Answer:
         if not self._tokens:
             self._prefilled_at = time.monotonic()
             self._worker_times = chunk.get("engine_data") or {}
+            self._num_cached = cached_tokens_in(chunk)
 
     def note_handoff(self) -> None:
         """Decode has the KV."""
@@ -93,7 +97,7 @@ class Answer:
     def relay(self, chunk: Body, finish_reason: str | None, skip: int = 0) -> int:
         """Send the chunk's tokens after the first `skip`, and return how many those were.
 
-        A worker's own usage is dropped, since after a move it counts wrongly.
+        Of a worker's own usage only the cached tokens are kept: after a move it counts wrongly.
         """
         token_ids = (chunk.get("token_ids") or [])[skip : skip + self.num_left]
         if token_ids:
@@ -106,6 +110,8 @@ class Answer:
         if not token_ids and finish_reason is None:
             return 0
         outgoing = token_chunk(token_ids, finish_reason)
+        if self._owes_usage:
+            self._add_usage(chunk, outgoing)
         if "log_probs" in chunk:
             for key in chunk.keys() & {"log_probs", "top_logprobs"}:
                 outgoing[key] = chunk[key] and chunk[key][skip : skip + len(token_ids)]
@@ -118,3 +124,10 @@ class Answer:
         if not self.is_abandoned:
             self._send(outgoing)
         return len(token_ids)
+
+    def _add_usage(self, chunk: Body, outgoing: Body) -> None:
+        """As early as it is known, since the frontend cuts the stream at a stop string."""
+        num_cached = cached_tokens_in(chunk) if self._num_cached is None else self._num_cached
+        if num_cached is not None:
+            num_prompt, self._owes_usage = self.num_prompt_tokens, False
+            outgoing["completion_usage"] = completion_usage(num_prompt, min(num_cached, num_prompt))

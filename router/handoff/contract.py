@@ -61,7 +61,10 @@ class Handoff:
     def fetch_request(self, decode_request: Body) -> Body:
         """Stands in for a request that decode has refused, only so that the KV is fetched."""
         stops = {"max_tokens": min(decode_request["stop_conditions"]["max_tokens"], 2)}
-        options: Body = {"sampling_options": {}, "output_options": {}, "extra_args": None}
+        # `nvext` has the salt under which decode caches the KV.
+        nvext = (decode_request.get("extra_args") or {}).get("nvext")
+        extra_args = {"nvext": nvext} if nvext else None
+        options: Body = {"sampling_options": {}, "output_options": {}, "extra_args": extra_args}
         return decode_request | options | {"stop_conditions": stops}
 
     def never_ran(self, error: Unavailable) -> bool:

@@ -150,6 +150,5 @@ def token_chunk(
         chunk["finish_reason"] = finish_reason
     if times_ms is not None:
         chunk["engine_data"] = {"queue_ms": times_ms[0], "prefill_ms": times_ms[1]}
-    if num_cached:
         chunk["cached_tokens"] = num_cached
     return chunk
