@@ -25,6 +25,7 @@ _OF_WORKERS: dict[str, tuple[_Family, str, str]] = {
     "queued": (_GAUGE, "worker_queued_requests", "Requests waiting for a place in the batch"),
     "blocks_total": (_GAUGE, "kv_blocks", "KV blocks in the pool"),
     "blocks_free": (_GAUGE, "kv_blocks_free", "KV blocks that nothing holds"),
+    "blocks_cached": (_GAUGE, "kv_blocks_cached", "Free KV blocks that keep a reusable prefix"),
     "leases": (_GAUGE, "leases", "Leases granted or claimed, and not yet released"),
     "transfers": (_GAUGE, "transfers_under_way", "KV reads that have not ended"),
     "kv_bytes_received": (_COUNTER, "transfer_bytes", "KV bytes read from prefill workers"),

@@ -55,6 +55,7 @@ class Backend(ABC):
     # The engine key for a share of the whole GPU, if it takes no share of what the weights leave.
     whole_memory_key: ClassVar[str | None] = None
     has_hybrid: ClassVar[bool] = True  # a worker that takes hand-offs can also prefill
+    caches_handoffs: ClassVar[bool] = True  # a worker that takes hand-offs can have a prefix cache
     # Prefill's token can go to the client at once. Otherwise it is always held, for decode's.
     can_send_first_token_early: ClassVar[bool] = True
 
@@ -81,9 +82,14 @@ class Backend(ABC):
         """Whether a request gets the same tokens in any layout, and in any batch."""
         return False
 
-    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
-        """Whether the user's keys turn on prefix caching, which is otherwise off."""
-        return False
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
+        """Whether the user's keys turn prefix caching on or off. None if they do not say."""
+        return None
+
+    def keys_cache_prefixes(self, spec: Spec) -> bool | None:
+        """The same of a whole spec, in which one pool that caches is enough."""
+        said = {self.reuses_prefixes(table.engine) for table in (spec, spec.prefill, spec.decode)}
+        return None if said == {None} else True in said
 
     def check_spec(self, spec: Spec) -> None:  # noqa: B027
         """Refuse, by name, each key that this engine cannot act on."""

@@ -9,6 +9,7 @@ from splitserve.config.layout import Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
+POD_KV_EVENTS_PORT = 5557
 TORCH_STORE_PORT = (
     "opens a random port on every address for torch's rendezvous store, which has no setting for "
     "its address"
@@ -45,6 +46,14 @@ def handoff_timeout_s(deployment: Deployment) -> int:
     return 600 if deployment.benchmark else 60
 
 
+def kv_events_endpoint(host: str, port: int) -> str:
+    """vLLM and SGLang listen at an endpoint that has `*` or `::`, and connect to any other.
+
+    The events hold prompts. This spelling of an IPv4 address keeps them off other interfaces.
+    """
+    return f"tcp://[::ffff:{host}]:{port}"
+
+
 def flag_words(flag: str, value: str) -> list[str]:
     return [f"{flag}={value}"] if value.startswith("-") else [flag, value]
 
@@ -59,6 +68,9 @@ class NvidiaBackend(Backend):
             raise BadInput(
                 f"--no-hold-first-token: with {self.title} every token comes from the decode worker"
             )
+        if {spec.prefix_caching, self.keys_cache_prefixes(spec)} == {True, False}:
+            flag = "--prefix-caching" if spec.prefix_caching else "--no-prefix-caching"
+            raise BadInput(f"an engine key says the opposite of {flag}: leave one of them out")
         if spec.device == "cpu":
             self._check_on_cpu(spec)
         elif any(table.kv_blocks for table in (spec, spec.prefill, spec.decode)):
@@ -97,3 +109,12 @@ class NvidiaBackend(Backend):
 
     def fixed_at_start(self, deployment: Deployment, group: WorkerGroup) -> object:
         return self.arguments(deployment, group, "", None), self.config_files(deployment, group)
+
+    def _has_cache(self, deployment: Deployment, group: WorkerGroup) -> bool:
+        takes_handoffs = deployment.layout.prefill and group.pool.role is not Role.PREFILL
+        return group.engine.prefix_caching and (self.caches_handoffs or not takes_handoffs)
+
+    def _sends_kv_events(self, deployment: Deployment, group: WorkerGroup) -> bool:
+        is_turned_off = self.reuses_prefixes(group.engine.extra) is False
+        has_cache = self._has_cache(deployment, group) and not is_turned_off
+        return has_cache and deployment.routes_by_cache

@@ -7,12 +7,14 @@ from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
 from deploy.backends.nvidia import (
+    POD_KV_EVENTS_PORT,
     TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
     endpoint,
     handoff_timeout_s,
     has_fp8_kv,
+    kv_events_endpoint,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
@@ -56,19 +58,24 @@ class Sglang(NvidiaBackend):
     scheduling = Scheduling(overlaps_steps=True, prefill_first=True)
     whole_memory_key = "mem_fraction_static"
     has_hybrid = False
+    caches_handoffs = False  # SGLang calls that experimental, and refuses it with drafts
     can_send_first_token_early = False  # every token comes from decode
 
-    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
-        return not with_user_flags({}, engine_keys, {}).get("disable_radix_cache", True)
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
+        given = with_user_flags({}, engine_keys, {}).get("disable_radix_cache")
+        return None if given is None else not given
 
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
     ) -> list[str]:
         fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
         fixed |= dict.fromkeys(_speculation(group), set_with("--speculation"))
-        if deployment.benchmark:
+        if deployment.benchmark and not any(g.engine.prefix_caching for g in deployment.groups):
             fixed["disable_radix_cache"] = NO_REUSE
         planned = _planned(deployment, group) | _listening(group, address)
+        planned["disable_radix_cache"] = not self._has_cache(deployment, group)
+        if self._sends_kv_events(deployment, group):
+            planned["kv_events_config"] = {"publisher": "zmq", "endpoint": _events(group, address)}
         settings = with_user_flags(planned, group.engine.extra, fixed)
         return ["-m", "dynamo.sglang", *command_line(settings, negates=False)]
 
@@ -86,7 +93,9 @@ class Sglang(NvidiaBackend):
         return environment
 
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
-        return _NUM_ATTENTION_DP_PORTS if group.pool.attention_dp > 1 else 0
+        """Those for the rendezvous, and then a port for each rank's KV events."""
+        num_for_events = group.pool.attention_dp * self._sends_kv_events(deployment, group)
+        return _num_rendezvous_ports(group) + num_for_events
 
     def open_ports(self, layout: Layout) -> list[str]:
         return [f"each SGLang worker {TORCH_STORE_PORT}"]
@@ -108,7 +117,6 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "page_size": engine.block_size,
         "stream_interval": engine.stream_interval,
         "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
-        "disable_radix_cache": True,
     }
     if engine.weights_share is not None and engine.kv_share is not None:
         # Of the whole GPU. Unlike vLLM's share, it leaves out the activations.
@@ -136,6 +144,17 @@ def _speculation(group: WorkerGroup) -> dict[str, Any]:
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": group.engine.num_drafts + 1,
     }
+
+
+def _num_rendezvous_ports(group: WorkerGroup) -> int:
+    return _NUM_ATTENTION_DP_PORTS if group.pool.attention_dp > 1 else 0
+
+
+def _events(group: WorkerGroup, address: Address | None) -> str:
+    """Unless the endpoint is a wildcard, Dynamo looks for it at SGLANG_HOST_IP."""
+    if address is None:
+        return f"tcp://0.0.0.0:{POD_KV_EVENTS_PORT}"
+    return kv_events_endpoint(address.host, address.first_port + _num_rendezvous_ports(group))
 
 
 def _listening(group: WorkerGroup, address: Address | None) -> dict[str, Any]:

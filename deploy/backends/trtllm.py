@@ -84,8 +84,9 @@ class Trtllm(NvidiaBackend):
                 "cannot be told to ignore: pass --kv-dtype fp8"
             )
 
-    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
-        return bool(table_of(engine_keys, "kv_cache_config").get("enable_block_reuse"))
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
+        given = table_of(engine_keys, "kv_cache_config").get("enable_block_reuse")
+        return None if given is None else bool(given)
 
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
@@ -98,7 +99,10 @@ class Trtllm(NvidiaBackend):
             "--kv-block-size": str(group.engine.block_size),
             "--extra-engine-args": f"{config_dir}/{engine_file_name(group)}",
         }
-        return ["-m", "dynamo.trtllm", *(w for each in options.items() for w in flag_words(*each))]
+        words = [word for option in options.items() for word in flag_words(*option)]
+        if self._sends_kv_events(deployment, group):
+            words.append("--publish-kv-events")
+        return ["-m", "dynamo.trtllm", *words]
 
     def defaults(self, device: Device) -> dict[str, str]:
         return super().defaults(device) | {"TRTLLM_NO_USAGE_STATS": "1"}
@@ -155,7 +159,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
             "dtype": "fp8" if has_fp8_kv(deployment, group) else "auto",
             "free_gpu_memory_fraction": engine.kv_fraction,
             "tokens_per_block": engine.block_size,
-            "enable_block_reuse": False,
+            "enable_block_reuse": engine.prefix_caching,
         },
         # Dynamo's default reserves each request's longest answer, and so runs far fewer at once.
         "scheduler_config": {
@@ -191,6 +195,6 @@ def _fixed_keys(deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
             "the longest prompt would not fit in a step; raise --max-num-tokens to "
             f"{engine.max_seq_len * group.pool.attention_dp} first"
         )
-    if deployment.benchmark:
+    if deployment.benchmark and not engine.prefix_caching:
         fixed["kv_cache_config.enable_block_reuse"] = NO_REUSE
     return fixed

@@ -7,11 +7,13 @@ from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
 from deploy.backends.nvidia import (
+    POD_KV_EVENTS_PORT,
     TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
     endpoint,
     has_fp8_kv,
+    kv_events_endpoint,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
@@ -80,8 +82,9 @@ class Vllm(NvidiaBackend):
             return f"layout {layout}: on a CPU a suffix counts a worker's cores, so write tpN"
         return None
 
-    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool:
-        return bool(with_user_flags({}, engine_keys, {}).get("enable_prefix_caching"))
+    def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
+        given = with_user_flags({}, engine_keys, {}).get("enable_prefix_caching")
+        return None if given is None else bool(given)
 
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
@@ -90,9 +93,17 @@ class Vllm(NvidiaBackend):
         if group.engine.num_drafts:
             for key in ("method", "num_speculative_tokens"):
                 fixed[f"speculative_config.{key}"] = set_with("--speculation")
-        if deployment.benchmark:
+        if deployment.benchmark and not group.engine.prefix_caching:
             fixed["enable_prefix_caching"] = NO_REUSE
-        settings = with_user_flags(_planned(deployment, group), group.engine.extra, fixed)
+        planned = _planned(deployment, group)
+        if self._sends_kv_events(deployment, group):
+            port = address.first_port + group.pool.attention_dp if address else POD_KV_EVENTS_PORT
+            planned["kv_events_config"] = {
+                "enable_kv_cache_events": True,
+                "publisher": "zmq",
+                "endpoint": kv_events_endpoint("127.0.0.1", port),
+            }
+        settings = with_user_flags(planned, group.engine.extra, fixed)
         return ["-m", "dynamo.vllm", *command_line(settings, negates=True)]
 
     def environment(
@@ -116,7 +127,8 @@ class Vllm(NvidiaBackend):
         return super().defaults(device) | {"VLLM_NO_USAGE_STATS": "1"} | on_cpu
 
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
-        return group.pool.attention_dp  # a side channel for each rank
+        """A side channel for each rank, and then a port for each rank's KV events."""
+        return group.pool.attention_dp * (1 + self._sends_kv_events(deployment, group))
 
     def open_ports(self, layout: Layout) -> list[str]:
         if all(pool.attention_dp == 1 for pool in layout.pools):
@@ -136,7 +148,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "max_model_len": engine.max_seq_len,
         "block_size": engine.block_size,
         "stream_interval": engine.stream_interval,
-        "enable_prefix_caching": False,
+        "enable_prefix_caching": engine.prefix_caching,
     }
     settings |= _on_cpu(group) if deployment.device == "cpu" else _on_gpus(deployment, group)
     if deployment.layout.prefill:

@@ -24,6 +24,7 @@ _COLUMNS = (
     "requests",
     "queued",
     "KV used",
+    "cached",
     "leases",
     "KV in",
     "restarts",
@@ -67,7 +68,7 @@ def show(status: DeploymentStatus, *, as_json: bool) -> None:
 
 def _console() -> Console:
     console = Console(markup=False, highlight=False)
-    console.width = max(console.width, 100)
+    console.width = max(console.width, 110)
     return console
 
 
@@ -100,6 +101,7 @@ def _cells(worker: WorkerStatus) -> list[str]:
         _or_dash(worker.in_flight),
         _or_dash(worker.queued),
         "-" if total is None or free is None else f"{total - free}/{total}",
+        _or_dash(worker.blocks_cached),
         _or_dash(worker.leases),
         "-" if received is None else f"{received / 1e6:,.1f} MB",
         str(worker.restarts),
@@ -112,6 +114,8 @@ def _settings_line(group: WorkerGroup) -> str:
         f"{group.pool}: batches of up to {engine.max_batch_size:,} requests "
         f"and {engine.max_num_tokens:,} tokens"
     )
+    if engine.prefix_caching:
+        line += ", prefix caching"
     if group.admission and group.admission.qps:
         line += f"; planned for {group.admission.qps:.3g} requests/s a replica (predicted)"
     return line

@@ -1,8 +1,10 @@
 """Tell routers which blocks this worker has: ours over a call, Dynamo's by its KV events."""
 
 import asyncio
+from typing import Any
 
 import msgspec
+from dynamo import _core as dynamo
 
 from splitserve.engine.block_hashes import BlockHash
 from splitserve.engine.cache_feed import CacheFeed
@@ -10,7 +12,8 @@ from splitserve.engine.sequence import Sequence
 from splitserve.runtime.dynamo_adapter import Send
 from splitserve.runtime.messages import CacheChanges
 
-_PAUSE_S = 0.05  # after a message, while further changes gather
+# After a message, while further changes gather. A router counts its own recent prompts itself.
+_PAUSE_S = 0.5
 _MOST_HASHES = 2**16  # in one message
 
 
@@ -51,3 +54,31 @@ class CacheFollower:
                 removed=b"".join([each for each, is_stored in part if not is_stored]),
             )
             send(msgspec.to_builtins(message))
+
+
+class KvEvents:
+    """For Dynamo's stock KV router, which matches by tokens and takes our hashes only as names."""
+
+    def __init__(self, endpoint: Any, block_size: int) -> None:
+        self._block_size = block_size
+        # As NVIDIA's workers do, it keeps an index from which a router recovers what it missed.
+        self._publisher = dynamo.KvEventPublisher(
+            endpoint, kv_block_size=block_size, enable_local_indexer=True
+        )
+
+    def stored(self, sequence: Sequence, start: int) -> None:
+        size, end = self._block_size, sequence.num_published
+        self._publisher.publish_stored(
+            sequence.tokens[start * size : end * size],
+            [size] * (end - start),
+            [*map(_name_of, sequence.hashes[start:end])],
+            _name_of(sequence.hashes[start - 1]) if start else None,
+            cache_salt=sequence.cache_salt,
+        )
+
+    def removed(self, hashes: list[BlockHash]) -> None:
+        self._publisher.publish_removed([*map(_name_of, hashes)])
+
+
+def _name_of(block_hash: BlockHash) -> int:
+    return int.from_bytes(block_hash[:8], signed=True)

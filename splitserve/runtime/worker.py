@@ -16,13 +16,14 @@ from splitserve.engine.load import load_engine
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import BadInput
-from splitserve.runtime.cache_events import CacheFollower
+from splitserve.runtime.cache_events import CacheFollower, KvEvents
 from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.generation import SequenceBuilder
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.requests import Request, read_request
 from splitserve.runtime.transfer import KvAgent
+from splitserve.runtime.usage import with_usage
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +72,10 @@ class Worker(ABC):
         heartbeat = runtime.serve(self.path(role.component, "status"), self._heartbeat)
         self.instance_id = heartbeat.instance_id
         handoffs = await self.start_handoffs(runtime)
-        endpoint = runtime.serve(self.path(role.component, "generate"), self._generate)
+        path, block_size = self.path(role.component, "generate"), self.group.engine.block_size
+        if self.deployment.router == "dynamo" and self.deployment.routes_by_cache:
+            self._cache_feed.listeners.append(KvEvents(runtime.endpoint(path), block_size))
+        endpoint = runtime.serve(path, self._generate)
         await endpoint.announce(self.deployment, role)
         self._endpoint = endpoint
         _log.info("%s worker %x is ready", role, self.instance_id)
@@ -101,6 +105,8 @@ class Worker(ABC):
 
     async def _generate(self, body: Body, send: Send) -> None:
         request = read_request(body)
+        if self.deployment.router == "dynamo":
+            send = with_usage(request, send)
         self._in_flight += 1
         try:
             async with self._sequences.open(request, send) as (sequence, send_tokens):
