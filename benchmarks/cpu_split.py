@@ -91,14 +91,15 @@ def main() -> None:
     case = f"{spec.workload}, TTFT {spec.ttft_ms:g} ms, TPOT {spec.tpot_ms:g} ms"
     print(case, flush=True)
     with ExitStack() as stack:
-        urls = {}
+        entrants = {}
         for name, each in plans.items():
             layout = parse_layout(each.layout)
             deployment = resolve(spec, layout, workload, groups=each.groups, benchmark=True)
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            urls[name] = stack.enter_context(launched(localize(deployment), state_dir)).url
-        starts = {name: each.qps for name, each in plans.items()}
-        measured = race.race(urls, starts, spec, workload, LEAST_QPS / 2)
+            url = stack.enter_context(launched(localize(deployment), state_dir)).url
+            entrants[name] = race.Entrant({each.layout: url}, each.qps)
+        best = race.race(entrants, spec, workload, LEAST_QPS / 2)
+    measured = {name: best[name].trial if name in best else None for name in plans}
     record("cpu_split", [row(case, "predicted", plans), row(case, "measured", measured)])
 
 

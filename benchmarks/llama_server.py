@@ -4,47 +4,42 @@ import http.client
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
-from typing import NamedTuple
+from contextlib import closing
 
 from benchmarks.llama_cpp import Build
-from benchmarks.peer_processes import arguments, servers, shape_in_words
+from benchmarks.peer_processes import Peer, Setting, arguments, servers
 
-_SLOTS = 32  # in all
 _SLOT_TOKENS = 256
 
 
-class Tuning(NamedTuple):
-    kind: str
-    flash: str
-    num_processes: int
-    batch_size: int
-    unified_kv: bool
+def peer(build: Build) -> Peer:
+    program = build.program("llama-server")
 
-    def __str__(self) -> str:
-        batches = f"batches of {self.batch_size}, {'one KV' if self.unified_kv else 'a KV a slot'}"
-        shape = shape_in_words(self.num_processes)
-        return f"{self.kind}, flash attention {self.flash}, {batches}, {shape}"
+    def command(setting: Setting) -> list[str]:
+        chosen = setting.chosen
+        slots = int(chosen["slots a core"]) * setting.num_threads
+        options = {
+            "--model": build.model(chosen["weights"]),
+            "--threads": setting.num_threads,
+            "--flash-attn": chosen["flash attention"],
+            "--parallel": slots,
+            "--ctx-size": slots * _SLOT_TOKENS,
+            "--batch-size": setting.step_tokens,
+            # MLPerf forbids reusing prompts, so saving them would be wasted work.
+            "--cache-ram": 0,
+            # The first free slot: it batches only neighbouring slots together.
+            "--slot-prompt-similarity": 0,
+        }
+        layout = "--kv-unified" if chosen["KV"] == "unified" else "--no-kv-unified"
+        return [program, "--log-disable", layout, *arguments(options)]
 
-
-def serving(build: Build, tuning: Tuning) -> AbstractContextManager[str]:
-    """Yields the URL."""
-    slots = _SLOTS // tuning.num_processes
-    options = {
-        "--model": build.model(tuning.kind),
-        "--threads": 2 // tuning.num_processes,
-        "--flash-attn": tuning.flash,
-        "--parallel": slots,
-        "--ctx-size": slots * _SLOT_TOKENS,
-        "--batch-size": tuning.batch_size,
-        # MLPerf forbids reusing prompts, so saving them would be wasted work.
-        "--cache-ram": 0,
-        # The first free slot: it batches only neighbouring slots together.
-        "--slot-prompt-similarity": 0,
+    choices = {
+        "weights": build.kinds,
+        "KV": ("unified", "by slot"),
+        "flash attention": ("on", "off"),
+        "slots a core": ("16", "8", "32"),
     }
-    command = [build.program("llama-server"), "--log-disable", *arguments(options)]
-    command.append("--kv-unified" if tuning.unified_kv else "--no-kv-unified")
-    return servers(command, tuning.num_processes)
+    return Peer("llama-server", choices, command)
 
 
 def greedy_tokens(

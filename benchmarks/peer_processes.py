@@ -1,4 +1,4 @@
-"""Starting a peer's HTTP servers on two cores: one process of two threads, or two behind nginx."""
+"""Starting a peer's HTTP servers: one process, or one on each core behind nginx."""
 
 import http.client
 import os
@@ -6,9 +6,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -28,12 +29,31 @@ http {{
 """
 
 
+class Setting(NamedTuple):
+    chosen: Mapping[str, str]  # a value for each of the peer's `choices`
+    num_processes: int
+    num_threads: int  # of each process
+    step_tokens: int
+
+    def __str__(self) -> str:
+        threads = f"{self.num_threads} thread{'s' * (self.num_threads > 1)}"
+        shape = f"{self.num_processes} behind nginx" if self.num_processes > 1 else threads
+        chosen = ", ".join(f"{name} {value}" for name, value in self.chosen.items())
+        return f"{chosen}, {self.step_tokens} tokens a step, {shape}"
+
+
+class Peer(NamedTuple):
+    name: str
+    choices: Mapping[str, Sequence[str]]  # what is tuned, starting from the first value of each
+    command: Callable[[Setting], list[str]]  # of one process, without its address
+
+    def serving(self, setting: Setting) -> AbstractContextManager[str]:
+        """Yields the URL."""
+        return servers(self.command(setting), setting.num_processes)
+
+
 def arguments(options: Mapping[str, object]) -> list[str]:
     return [str(word) for pair in options.items() for word in pair]
-
-
-def shape_in_words(num_processes: int) -> str:
-    return "2 threads" if num_processes == 1 else "2 processes behind nginx"
 
 
 @contextmanager

@@ -1,106 +1,106 @@
-"""Best valid Server tokens/s through HTTP on two cores, against a tuned llama-server.
+"""Best valid Server tokens/s through HTTP on two cores, against tuned llama-server and vLLM.
 
-Model, prompts and bounds are those of examples/demo.toml. LoadGen shares the two cores with
-whichever server it drives. llama-server is first tuned on bursts, and then takes turns with our
-`2A` in the search.
+Model, prompts and bounds are those of examples/demo.toml, and LoadGen shares the two cores with
+whichever server it drives. Our layout and settings are the plan's. docs/peers.md has the method.
 """
 
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
-from benchmarks import llama_cpp, race
-from benchmarks.engine_steps import Case, use_cores
-from benchmarks.instructions import instruction_set
-from benchmarks.llama_cpp import Build
-from benchmarks.llama_server import Tuning, serving
+from benchmarks import llama_cpp, llama_server, peer_tuning, race, vllm_server
+from benchmarks.engine_steps import MODES, Case, use_cores
 from benchmarks.machine_limits import Limits
-from benchmarks.table import Row, record
+from benchmarks.table import Row, record, skip
 from deploy.launch import launched
 from harness.models import config_of
-from harness.resolve import localize, resolve
+from harness.plan.api import plan
+from harness.resolve import localize
 from harness.spec_file import read_spec
+from harness.sweep.deployment import deployment_of
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
+from splitserve.engine.cpu.target import FEATURES
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-BURST = 48
-# How long a full step may take, in TPOT bounds. TPOT is a mean, and not every step is full.
-FULL_STEP_TPOTS = (1.0, 1.4)
-CHANGES: list[dict[str, Any]] = [
-    {"flash": "off"},
-    {"unified_kv": True},
-    {"num_processes": 1},
-]
+BURST = 64
+TARGETS = {"fast": "1.5x", "exact": "1x"}
+# Of bf16 or int8, on x86 and on Arm.
+DOT_PRODUCTS = {"+avx512bf16", "+avx512vnni", "+avxvnni", "+bf16", "+dotprod"}
 
 
-def tune(build: Build, spec: Spec, workload: Workload) -> tuple[list[Tuning], float]:
-    """Change one setting at a time, and keep each change that works off a burst faster.
+def ours(stack: ExitStack, spec: Spec, workload: Workload) -> race.Entrant:
+    """The layout that the plan ranks first, as `sweep` deploys it."""
+    row = plan(spec, workload).layouts[0]
+    deployment = deployment_of(spec, parse_layout(row.layout), workload, row.groups)
+    state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    url = stack.enter_context(launched(localize(deployment), state_dir)).url
+    engine = row.groups[-1].engine
+    setting = f"`{row.layout}`, {engine.max_num_tokens} tokens a step"
+    setting += f", {engine.stream_interval} a chunk"
+    qps = race.burst_qps(url, spec, workload, BURST)
+    print(f"{setting}: planned at {row.qps:.1f} queries/s, a burst at {qps:.1f}", flush=True)
+    return race.Entrant({setting: url}, qps)
 
-    A burst says nothing of TPOT, so two batch sizes are left for the search to decide between.
-    """
 
-    def burst_qps(tuning: Tuning) -> float:
-        with serving(build, tuning) as url:
-            return race.burst_qps(str(tuning), url, spec, workload, BURST)
+def fp32_limit(spec: Spec, prompt: int, answer: int) -> float:
+    """The tokens/s of two cores that do nothing but these requests' steps, at the roofline."""
+    limits = Limits(config_of(spec))
+    limits.measure()
+    request_s = prompt / limits.tokens_per_s(Case(True, prompt))
+    request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32))
+    return 2 * answer / request_s
 
-    best = Tuning("f16", "on", 2 if shutil.which("nginx") else 1, batch_size=64, unified_kv=False)
-    best_qps = burst_qps(best)
-    for change in [{"kind": kind} for kind in build.kinds] + CHANGES:
-        tuning = best._replace(**change)
-        if tuning != best and (qps := burst_qps(tuning)) > best_qps:
-            best, best_qps = tuning, qps
-    assert spec.tpot_ms
-    request_tokens = workload.prompt_lens.mean() + workload.max_output_tokens
-    step_tokens = spec.tpot_ms / 1000 * best_qps * request_tokens / best.num_processes
-    sizes = {max(32, 8 * round(times * step_tokens / 8)) for times in FULL_STEP_TPOTS}
-    return [best._replace(batch_size=size) for size in sorted(sizes)], best_qps
+
+def rows(best: Mapping[str, race.Best], peers: Sequence[str], limit: float) -> list[Row]:
+    trials = {name: each.trial for name, each in best.items()}
+
+    def cell(name: str) -> str:
+        return race.figure(trials.get(name)) + (f" ({best[name].setting})" if name in best else "")
+
+    found = [Row(f"{peer}, tokens/s", "", cell(peer), "", "", "", "measured") for peer in peers]
+    for mode, target in TARGETS.items():
+        trial, title = trials.get(mode), f"{mode.capitalize()} mode, tokens/s"
+        if mode == "exact":
+            share = f"{trial.tokens_per_s / limit:.0%}" if trial else ""
+            found.append(Row(title, cell(mode), "", f"{limit:.0f}", share, "75%", "measured"))
+        else:
+            found.append(Row(title, cell(mode), "", "", "", "", "measured"))
+        for peer in peers:
+            ratio = race.ratio(trial, trials.get(peer))
+            found.append(Row(f"... against {peer}", "", "", "", ratio, target, "measured"))
+    return found
 
 
 def main() -> None:
     build = llama_cpp.chosen_build(__doc__)
-    build.program("llama-server")
+    if not shutil.which("nginx"):
+        skip("the peers' processes are balanced by nginx, which is not installed")
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    spec = structs.replace(read_spec(SPEC), port=0, precision=0.05)
+    spec = structs.replace(read_spec(SPEC), layouts=(), precision=0.05, prefix_caching=False)
     workload = load_workload(spec)
-    tunings, peer_qps = tune(build, spec, workload)
-
-    deployment = localize(resolve(spec, parse_layout("2A"), workload, benchmark=True))
-    with ExitStack() as stack:
-        state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        running = stack.enter_context(launched(deployment, state_dir))
-        urls = {str(tuning): stack.enter_context(serving(build, tuning)) for tuning in tunings}
-        bursts = dict.fromkeys(urls, peer_qps)
-        urls["2A"] = running.url
-        bursts["2A"] = race.burst_qps("2A", running.url, spec, workload, BURST)
-        best = race.race(urls, bursts, spec, workload)
-        running.check()
-    ours = best.pop("2A")
-    tuning, peer = max(best.items(), key=lambda pair: pair[1].tokens_per_s if pair[1] else 0)
-
-    limits = Limits(config_of(spec))
-    limits.measure()
     prompt, answer = round(workload.prompt_lens.mean()), workload.max_output_tokens
-    request_s = prompt / limits.tokens_per_s(Case(True, prompt))
-    request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32))
-    vectors = instruction_set()
-    row = Row(
-        f"Best valid Server tokens/s, two cores, {prompt}:{answer}",
-        f"{race.figure(ours)} (`2A`, {vectors})",
-        f"{race.figure(peer)} (llama-server {vectors}, {tuning})",
-        f"{2 * answer / request_s:.0f}",
-        race.ratio(ours, peer),
-        "1.3x",
-        "measured",
-    )
-    record(build.section("server_peer"), [row])
+    peers = [llama_server.peer(build)]
+    if build.name == "native":  # vLLM cannot be held to AVX2
+        peers.append(vllm_server.peer(stream_interval=answer))
+    section = "server_peer"
+    if DOT_PRODUCTS.isdisjoint(FEATURES.split(",")):
+        print("No bf16 or int8 dot products here: the rows of a CPU that has them are kept.")
+        section += " --avx2"
+
+    with ExitStack() as stack:
+        entrants = {peer.name: peer_tuning.entrant(stack, peer, spec, workload) for peer in peers}
+        for mode in TARGETS:
+            entrants[mode] = ours(stack, structs.replace(spec, **MODES[mode]), workload)
+        best = race.race(entrants, spec, workload)
+    record(section, rows(best, [peer.name for peer in peers], fp32_limit(spec, prompt, answer)))
 
 
 if __name__ == "__main__":

@@ -37,14 +37,16 @@ def command(num_threads: int, *words: str) -> list[str]:
     if not allocator:
         skip("vLLM's makers run it with tcmalloc: install libtcmalloc-minimal4")
     variables = {
-        "LD_PRELOAD": allocator,
+        "LD_PRELOAD": f"{allocator}:{Path(python()).parent.parent / 'lib' / 'libiomp5.so'}",
+        # What vLLM gives Intel's OpenMP when it binds the threads itself.
+        "KMP_BLOCKTIME": 5,
+        "KMP_TPAUSE": 0,
         "OMP_NUM_THREADS": num_threads,
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # it keeps the cores of whoever starts it
         # The scheduler runs the model itself, rather than spin while another process does.
         "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
         "VLLM_CPU_KVCACHE_SPACE": 1,
         "VLLM_CACHE_ROOT": cache_dir() / "vllm",
-        "TORCHINDUCTOR_CACHE_DIR": cache_dir() / "vllm" / "inductor",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": 1,

@@ -1,0 +1,86 @@
+"""Choosing a peer's settings for the served race: first on one core, and then on two."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import msgspec
+import psutil
+
+from benchmarks import race
+from benchmarks.peer_processes import Peer, Setting
+from benchmarks.processes import cpu_s
+from harness.workload.workload import Workload
+from splitserve.config.spec import Spec
+from splitserve.engine.cpu.target import CPU_NAME, FEATURES
+from splitserve.files import cache_dir, write_json
+
+_STEP_TOKENS = 128  # of a core, in bursts
+_BURST = 24  # queries for a core
+_ROUNDS = 3
+# How long a full step may take, in TPOT bounds. TPOT is a mean, and not every step is full.
+_FULL_STEP_TPOTS = (0.95, 1.3)
+
+
+def best_choices(peer: Peer, spec: Spec, workload: Workload) -> Mapping[str, str]:
+    """Try each choice's values in turn, and keep the one that takes the least CPU for a burst.
+
+    Each value is a new server, so the answer is kept for the next run on this kind of CPU.
+    """
+    key = hashlib.sha256(msgspec.json.encode([CPU_NAME, FEATURES, peer.choices])).hexdigest()
+    path = cache_dir() / "peers" / f"{peer.name}-{key[:12]}.json"
+    if path.is_file():
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, str])
+    best = {name: values[0] for name, values in peer.choices.items()}
+    for name, values in peer.choices.items():
+        settings = [Setting(best | {name: value}, 1, 1, _STEP_TOKENS) for value in values]
+        with ExitStack() as stack:
+            urls = _started(stack, peer, settings)
+            rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
+        costs_ms = dict(zip(values, map(min, *rounds), strict=True))
+        said = ", ".join(f"{value} {ms:.0f}" for value, ms in costs_ms.items())
+        print(f"{peer.name}, {name}: {said} ms of CPU a query", flush=True)
+        best[name] = min(values, key=costs_ms.__getitem__)
+    write_json(path, best)
+    return best
+
+
+def entrant(stack: ExitStack, peer: Peer, spec: Spec, workload: Workload) -> race.Entrant:
+    """Two processes or two threads, whichever works off a burst faster, at two token budgets.
+
+    A burst says nothing of TPOT, so the race decides between the budgets.
+    """
+    chosen = best_choices(peer, spec, workload)
+    shapes = [Setting(chosen, 2, 1, _STEP_TOKENS), Setting(chosen, 1, 2, 2 * _STEP_TOKENS)]
+    with ExitStack() as trying:
+        urls = _started(trying, peer, shapes)
+        rounds = [
+            [race.burst_qps(url, spec, workload, 2 * _BURST) for url in urls] for _ in range(2)
+        ]
+    rates = list(map(max, *rounds))
+    for shape, qps in zip(shapes, rates, strict=True):
+        print(f"{peer.name}, {shape}: a burst at {qps:.1f} queries/s", flush=True)
+    qps, shape = max(rates), shapes[rates.index(max(rates))]
+    assert spec.tpot_ms
+    query_tokens = workload.prompt_lens.mean() + workload.max_output_tokens - 1
+    tokens = spec.tpot_ms / 1000 * qps * query_tokens / shape.num_processes
+    sizes = sorted({max(32, 8 * round(times * tokens / 8)) for times in _FULL_STEP_TPOTS})
+    settings = [shape._replace(step_tokens=size) for size in sizes]
+    urls = _started(stack, peer, settings)
+    return race.Entrant(dict(zip(map(str, settings), urls, strict=True)), qps)
+
+
+def _started(stack: ExitStack, peer: Peer, settings: Sequence[Setting]) -> list[str]:
+    """Their URLs. They start side by side, since vLLM takes most of a minute."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(stack.enter_context, map(peer.serving, settings)))
+
+
+def _query_ms(url: str, spec: Spec, workload: Workload) -> float:
+    def servers_s() -> float:
+        return float(sum(cpu_s(child.pid) for child in psutil.Process().children(recursive=True)))
+
+    before_s = servers_s()
+    race.burst_qps(url, spec, workload, _BURST)
+    return (servers_s() - before_s) * 1000 / _BURST
