@@ -14,6 +14,7 @@ WINDOWS_1252 = "cp1252"
 _NARROW = ["utf_8", WINDOWS_1252]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _MOST_MESS = 0.7  # the library's default is meant for prose, and turns down code and tables
+_PART_BYTES = 2**20
 _FENCE = "```"
 # Western text has its accents one or two at a time. Other legacy encodings have long runs.
 _NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}")
@@ -50,15 +51,31 @@ class TextFile:
 
 
 def text_file(path: Path) -> TextFile:
-    """The caller has checked the file's size."""
-    with open_bytes(path) as file:
-        content = file.read()
-    allowed = _NARROW + _WIDE if b"\0" in content else _NARROW
+    """The encoding is that of a part, so reading the rest may raise UnicodeDecodeError."""
+    part = _telling_part(path)
+    allowed = _NARROW + _WIDE if b"\0" in part else _NARROW
     matches = from_bytes(
-        content, cp_isolation=allowed, threshold=_MOST_MESS, preemptive_behaviour=False
+        part, cp_isolation=allowed, threshold=_MOST_MESS, preemptive_behaviour=False
     )
     found = [match.encoding for match in matches]
     if not found:
-        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
-        raise BadInput(f"line {line}: it is not in UTF-8: save the file as UTF-8")
+        raise undecodable(TextFile(path, "utf-8"))
     return TextFile(path, "utf-8-sig" if "utf_8" in found else found[0])
+
+
+def undecodable(source: TextFile) -> BadInput:
+    with io.TextIOWrapper(open_bytes(source.path), source.encoding, errors="replace") as text:
+        line = next((number for number, each in enumerate(text, 1) if "\ufffd" in each), 1)
+    return BadInput(f"line {line}: it is not in UTF-8: save the file as UTF-8")
+
+
+def _telling_part(path: Path) -> bytes:
+    """The first part that is not plain ASCII, or else the last."""
+    part = b""
+    with open_bytes(path) as file:
+        while part.isascii() and b"\0" not in part and (following := file.read(_PART_BYTES)):
+            part = following
+        pieces = [part]
+        while not pieces[-1][-2:].isascii():  # it may end inside a character
+            pieces.append(file.read(4096))
+    return b"".join(pieces)

@@ -15,6 +15,7 @@ from harness.mlperf.accuracy_log import answers_of, read_accuracy_log, verify_te
 from harness.mlperf.external import connect_external
 from harness.mlperf.progress import to_stderr
 from harness.mlperf.records import locked_folder
+from harness.plan.caching import for_mlperf_run
 from harness.results import RESULTS_FILE, read_results
 from harness.sweep.accuracy_run import AccuracyRun
 from harness.sweep.deployment import Groups
@@ -89,6 +90,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
             f"the {spec.resolved_backend} backend has no model, so its answers cannot be scored"
         )
     workload = load_workload(spec, by_turns=False)
+    spec = for_mlperf_run(spec, workload)
     if not args.test06:
         accuracy.check_scorable(workload)
     job = AccuracyRun(

@@ -153,6 +153,8 @@ def _print_result(result: Performance, folder: Path) -> None:
         lines.append(_rates(result.tokens_per_s, result.qps))
         lines += _latency("TTFT", result.ttft_mean_ms, result.ttft_p99_ms)
         lines += _latency("TPOT", result.tpot_mean_ms, result.tpot_p99_ms)
+    if result.cache_hit_rate:
+        lines.append(f"  {result.cache_hit_rate:.1%} of the prompts' tokens were cached")
     print("\n".join(lines), end="\n\n")
     header, *rows = trial_table(result.trials)
     table = Table(*(Column(title, justify="right") for title in header), box=None, pad_edge=False)

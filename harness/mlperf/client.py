@@ -1,8 +1,6 @@
 """Sends queries as they are issued, times their answers, and ends a run that cannot be valid."""
 
 import asyncio
-import os
-import random
 import time
 from array import array
 from collections import Counter, deque
@@ -10,7 +8,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from harness.mlperf.api_key import api_key, without_key
-from harness.mlperf.job import ClientStats, Job, LatencyStats, Progress, RunEnd, StoredBody
+from harness.mlperf.job import Bodies, ClientStats, Job, LatencyStats, Progress, RunEnd
+from harness.mlperf.requests import ComposedRequests, StoredRequests
 from harness.mlperf.stream import Answer, RequestFailed, complete
 
 _TICK_S = 0.05
@@ -31,6 +30,11 @@ class LoadClient:
         self._job = job
         self._on_first_token = on_first_token
         self._on_done = on_done
+        self._requests = (
+            StoredRequests(job.bodies)
+            if isinstance(job.bodies, Bodies)
+            else ComposedRequests(job.bodies, job.spec)
+        )
         self._head = job.target.head(api_key())
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[ClientStats] = self._loop.create_future()
@@ -106,10 +110,12 @@ class LoadClient:
             self._counts["late first"] += bool(bounds and ttft_ms > bounds.ttft_ms)
 
         job, bounds = self._job, self._job.bounds
-        stored, was_refused = job.bodies.samples[sample], False
+        request, was_refused = self._requests.next(sample), False
+        if request.answer_ids is not None:
+            answer.keeps_content, answer.token_ids = True, request.answer_ids
         while answer.finish_reason is None:
             try:
-                await complete(job.target, self._head, self._body(stored), answer, on_first_token)
+                await complete(job.target, self._head, request.body, answer, on_first_token)
             except RequestFailed as error:
                 if not error.is_backpressure:
                     ending: RunEnd = "refused" if error.is_refusal else "failed"
@@ -125,17 +131,8 @@ class LoadClient:
         del self._open[query]
         if answer.finish_reason is not None:
             self._on_done(query, answer)
-            self._record(issued_s, answer, stored.forced_tokens)
+            self._record(issued_s, answer, request.forced_tokens)
         return self._send_held()
-
-    def _body(self, stored: StoredBody) -> bytes:
-        bodies, at = self._job.bodies, stored.prompt_at
-        body = os.pread(bodies.fd, stored.size, stored.offset)
-        if not stored.num_fresh_tokens:
-            return body
-        # Unseeded on purpose: a later run must not find these prompts in the server's cache.
-        fresh = random.choices(bodies.fresh_tokens, k=stored.num_fresh_tokens)
-        return b"".join((body[:at], *fresh, body[at:]))
 
     def _record(self, issued_s: float, answer: Answer, forced_tokens: int | None) -> None:
         first_s, last_s = answer.first_token_s, answer.last_token_s
@@ -150,7 +147,10 @@ class LoadClient:
         counts["done"] += 1
         counts["tokens"] += num_tokens
         counts["wrong length"] += forced_tokens not in (None, num_tokens)
-        counts["cached"] += answer.num_cached_tokens > 0
+        counts["cached"] += bool(answer.num_cached_tokens)
+        counts["cache reported"] += answer.num_cached_tokens is not None
+        counts["cached tokens"] += answer.num_cached_tokens or 0
+        counts["prompt tokens"] += answer.num_prompt_tokens
         counts["uncounted"] += not answer.num_ids and answer.num_usage_tokens is None
         tpot_ms = (last_s - first_s) * 1000 / max(num_tokens - 1, 1)
         if num_tokens < 2:
@@ -206,6 +206,7 @@ class LoadClient:
         lag = _latency_stats(self._lags_ms, 99)
         open_s = self._open_s + sum(now_s - issued_s for issued_s, _ in self._open.values())
         halfway_s = (self._start_s + self._last_issued_s) / 2
+        has_hit_rate = counts["cache reported"] and counts["prompt tokens"]
         return ClientStats(
             ending=ending,
             failure=failure,
@@ -229,6 +230,9 @@ class LoadClient:
             num_one_token=counts["one token"],
             num_wrong_length=counts["wrong length"],
             num_cached=counts["cached"],
+            cache_hit_rate=counts["cached tokens"] / counts["prompt tokens"]
+            if has_hit_rate
+            else None,
             num_uncounted=counts["uncounted"],
             cpu_share=(time.process_time() - self._start_cpu_s) / max(elapsed_s, 1.0),
             lag_p99_ms=lag.p99_ms if lag else 0.0,

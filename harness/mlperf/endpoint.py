@@ -1,11 +1,9 @@
 """How an OpenAI-compatible endpoint wants to be asked, which short requests find out."""
 
 import asyncio
-import math
-import random
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from msgspec import structs
@@ -14,6 +12,9 @@ from harness.mlperf.api_key import api_key, without_key
 from harness.mlperf.listing import ROUTE_PATHS, Listing
 from harness.mlperf.stream import Answer, RequestFailed, Target, complete
 from splitserve.errors import BadInput, RunFailed
+
+if TYPE_CHECKING:
+    from harness.workload.tokenizer import Tokenizer
 
 _PROBE_TIMEOUT_S = 120
 _NO_SUCH_ROUTE = (404, 405)
@@ -37,12 +38,25 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     # Without ids, a special token is seen only if its text is sent.
     shows_special_tokens: bool = False
     caches_prefixes: bool = False
+    # What each pass of real prompts has of its own: a `cache_salt`, or a few first tokens.
+    keeps_runs_apart: Literal["salt", "tag"] | None = None
 
     @property
     def is_chat(self) -> bool:
         return self.target.path.endswith(ROUTE_PATHS["chat"])
 
-    def body(self, prompt: list[int] | str, max_tokens: int, ignore_eos: bool) -> bytes:
+    def prompt_of(self, ids: list[int], tokenizer: "Tokenizer | None") -> list[int] | str:
+        """There is a tokenizer unless it takes ids. The chat route adds special tokens itself."""
+        return tokenizer.decode(ids, skip_special_tokens=self.is_chat) if tokenizer else ids
+
+    def body(
+        self,
+        prompt: list[int] | str,
+        max_tokens: int,
+        ignore_eos: bool,
+        *,
+        cache_salt: str | None = None,
+    ) -> bytes:
         fields: dict[str, Any] = {"model": self.model}
         if self.is_chat:
             fields["messages"] = [{"role": "user", "content": prompt}]
@@ -56,6 +70,8 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
             fields["min_tokens"] = 1
         if self.shows_special_tokens:
             fields["skip_special_tokens"] = False
+        if cache_salt:
+            fields["cache_salt"] = cache_salt
         return msgspec.json.encode(fields | self.extra_fields)
 
     def prompt_offset(self, body: bytes) -> int:
@@ -72,7 +88,7 @@ def negotiate(listing: Listing, model: str, *, as_text: bool = False) -> Endpoin
     for target in listing.targets:
         for form in _forms(Endpoint(target=target, model=model, extra_fields=always), as_text):
             try:
-                answer = asyncio.run(_ask(form))
+                answer = asyncio.run(ask(form))
             except RequestFailed as error:
                 if not error.is_refusal:
                     raise RunFailed(without_key(f"a first request failed: {error}")) from error
@@ -101,51 +117,25 @@ def _with_options(endpoint: Endpoint) -> Endpoint:
     for option in ("takes_min_tokens", *(() if endpoint.gives_ids else ("shows_special_tokens",))):
         with_it = structs.replace(endpoint, **{option: True})
         try:
-            asyncio.run(_ask(with_it))
+            asyncio.run(ask(with_it))
         except RequestFailed:
             continue
         endpoint = with_it
     return endpoint
 
 
-def has_prefix_cache(endpoint: Endpoint, prompt_tokens: int) -> bool:
-    """Whether a repeated prompt is said to be cached, or is answered far sooner than a new one."""
-
-    async def first_token_s(prompt: list[int] | str) -> float:
-        sent_s = monotonic()
-        answer = await _ask(endpoint, prompt)
-        assert answer.first_token_s
-        return -math.inf if answer.num_cached_tokens else answer.first_token_s - sent_s
-
-    async def is_always_sooner() -> bool:
-        for _ in range(3):
-            digits = random.choices(range(10), k=prompt_tokens)
-            ids, text = [100 + digit for digit in digits], " ".join(map(str, digits[::2]))
-            prompt = ids if endpoint.takes_ids else text
-            new_s, repeated_s = await first_token_s(prompt), await first_token_s(prompt)
-            if repeated_s != -math.inf and new_s < 2 * repeated_s + 0.005:
-                return False
-        return True
-
-    try:
-        return asyncio.run(is_always_sooner())
-    except RequestFailed as error:
-        kind = BadInput if error.is_refusal else RunFailed
-        raise kind(without_key(f"a prompt of {prompt_tokens} tokens failed: {error}")) from error
-
-
 def warm_up(endpoint: Endpoint, num_requests: int, *, max_tokens: int = 2) -> None:
     """Send short requests at once, so that connections are made before anything is timed."""
 
-    async def ask() -> None:
+    async def ask_one() -> None:
         try:
-            await _ask(endpoint, max_tokens=max_tokens)
+            await ask(endpoint, max_tokens=max_tokens)
         except RequestFailed as error:
             if error.status != 429:  # the server is up, and admits only so many at once
                 raise
 
     async def ask_all() -> None:
-        await asyncio.gather(*(ask() for _ in range(num_requests)))
+        await asyncio.gather(*(ask_one() for _ in range(num_requests)))
 
     try:
         asyncio.run(ask_all())
@@ -153,13 +143,16 @@ def warm_up(endpoint: Endpoint, num_requests: int, *, max_tokens: int = 2) -> No
         raise RunFailed(without_key(f"a warm-up request failed: {error}")) from error
 
 
-async def _ask(
-    endpoint: Endpoint, prompt: list[int] | str | None = None, max_tokens: int = 2
+async def ask(
+    endpoint: Endpoint,
+    prompt: list[int] | str | None = None,
+    max_tokens: int = 2,
+    cache_salt: str | None = None,
 ) -> Answer:
     prompt = prompt or ([100, 101, 102] if endpoint.takes_ids else "One, two,")
     answer = Answer(monotonic(), keeps_content=False)
     head = endpoint.target.head(api_key())
-    body = endpoint.body(prompt, max_tokens, ignore_eos=False)
+    body = endpoint.body(prompt, max_tokens, ignore_eos=False, cache_salt=cache_salt)
     try:
         async with asyncio.timeout(_PROBE_TIMEOUT_S):
             await complete(endpoint.target, head, body, answer, lambda: None, linger_s=0)

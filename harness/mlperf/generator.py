@@ -50,7 +50,7 @@ async def _run(job: Job) -> None:
     if job.closed_loop:
         answered: asyncio.Queue[int] = asyncio.Queue()
         client = LoadClient(job, lambda *_: None, lambda query, _: answered.put_nowait(query))
-        issuing = _run_closed_loop(job.closed_loop, len(job.bodies.samples), answered, client)
+        issuing = _run_closed_loop(job.closed_loop, job.num_samples, answered, client)
     elif job.replay_s is not None:
         client = LoadClient(job, lambda *_: None, lambda *_: None)
         issuing = _replay(job.replay_s, client)
@@ -127,7 +127,7 @@ def _run_loadgen(job: Job, client: LoadClient, loop: asyncio.AbstractEventLoop) 
     logs = loadgen.LogSettings()
     logs.enable_trace = False
     logs.log_mode_async_poll_interval_ms = 100
-    count = len(job.bodies.samples)
+    count = job.num_samples
     system = loadgen.ConstructSUT(issue, flush)
     library = loadgen.ConstructQSL(count, count, lambda _: None, lambda _: None)
     loadgen.StartTestWithLogSettings(system, library, settings, logs, AUDIT_CONF)

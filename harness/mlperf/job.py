@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.stream import Target
 from splitserve.config.deployment import Bounds
 from splitserve.config.spec import Spec
@@ -29,12 +30,21 @@ class StoredBody(msgspec.Struct, frozen=True, array_like=True):
     prompt_at: int = 0  # where in the body they go
 
 
-class Bodies(msgspec.Struct, frozen=True):
+class Bodies(msgspec.Struct, frozen=True, tag=True):
     """Every request of a run, encoded beforehand in an open file."""
 
     fd: int
     samples: list[StoredBody]
     fresh_tokens: list[bytes]  # to draw from, each as it is written in a body
+
+
+class Composition(msgspec.Struct, frozen=True, tag=True):
+    """What requests are made of as they are sent: the workload, pickled in an open file."""
+
+    fd: int
+    rows: list[int]  # of each sample
+    endpoint: Endpoint
+    vocab_size: int
 
 
 class ClosedLoop(msgspec.Struct, frozen=True):
@@ -52,7 +62,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     loadgen_model: str
     loadgen_scenario: str
     schedule_seed: int
-    bodies: Bodies
+    num_samples: int
+    bodies: Bodies | Composition
     # With either of these, the queries are issued without LoadGen.
     replay_s: list[float] | None  # when to issue each sample
     closed_loop: ClosedLoop | None
@@ -108,6 +119,7 @@ class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     num_one_token: int  # answers that have no TPOT
     num_wrong_length: int  # answers that did not have the length they were forced to
     num_cached: int  # prompts that the server says it did not compute in full
+    cache_hit_rate: float | None  # the share of prompt tokens; None if `usage` does not say
     num_uncounted: int  # answers that came with neither token ids nor usage
     cpu_share: float
     lag_p99_ms: float  # how long work waited for the load generator's own event loop

@@ -1,16 +1,15 @@
 """What a reader should know about a run besides its verdict. Pure."""
 
+from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import ClientStats
 from harness.mlperf.logs import Summary
+from harness.mlperf.requests import NUM_TAG_TOKENS
+from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds
 
 REPLAYED = (
     "Unofficial: LoadGen's arrivals are always Poisson, so the trace was replayed without it, "
     "and judged by its rules."
-)
-PREFIX_CACHE = (
-    "The server has a prefix cache, which MLPerf forbids: a prompt that it has seen before is "
-    "answered sooner than a new one would be."
 )
 
 _SATURATED_CPU_SHARE = 0.85
@@ -18,6 +17,38 @@ _SATURATED_LAG_SHARE = 0.1  # of the TTFT bound
 _SMALLEST_LAG_MS = 20.0
 _KEPT_UP_SHARE = 0.75
 _LONG_TAIL_MS, _LONG_TAIL_SHARE = 20.0, 0.01  # the share is of the whole answer's time
+
+
+def on_prompts(endpoint: Endpoint, workload: Workload) -> list[str]:
+    """What a prefix cache could find in these requests, where that is not what they share."""
+    notes = []
+    if workload.prompts is not None:
+        notes.append(_on_repeats(endpoint))
+    if workload.repeats_answers and not (endpoint.takes_ids and endpoint.gives_ids):
+        notes.append(
+            "This route does not take and give token ids, so a later turn cannot repeat the "
+            "server's own answer: it can find only the earlier prompt in a prefix cache."
+        )
+    return notes
+
+
+def _on_repeats(endpoint: Endpoint) -> str:
+    if endpoint.keeps_runs_apart == "tag":
+        return (
+            "The server has a prefix cache that `cache_salt` does not divide, so each pass over "
+            f"the prompts begins with {NUM_TAG_TOKENS} random tokens of its own, which may change "
+            "the answers."
+        )
+    if endpoint.caches_prefixes:
+        return (
+            "The server has a prefix cache, so each pass over the prompts has its own `cache_salt`."
+        )
+    unless = ", unless it heeds the `cache_salt` of each pass" if endpoint.keeps_runs_apart else ""
+    return (
+        "The workload's own prompts are sent again in every run, so a prefix cache would flatter "
+        f"these figures{unless}. A probe found none; made-up ones, as of --workload 200:50, "
+        "never repeat."
+    )
 
 
 def on_saturation(stats: ClientStats, bounds: Bounds | None) -> list[str]:
@@ -55,14 +86,14 @@ def on_late_ends(stats: ClientStats) -> list[str]:
     ]
 
 
-def on_answers(stats: ClientStats) -> list[str]:
+def on_answers(stats: ClientStats, *, expects_hits: bool) -> list[str]:
     counted = {
         "had fewer than two tokens: they have no TPOT, and LoadGen logs an error for each and "
         "leaves it out of tokens/s.": stats.num_one_token,
         "did not have the length asked for: does the endpoint honour ignore_eos?": (
             stats.num_wrong_length
         ),
-        "used a cached prompt, which MLPerf forbids.": stats.num_cached,
+        "used a cached prompt, which MLPerf forbids.": 0 if expects_hits else stats.num_cached,
         "came with neither token ids nor usage, so a chunk was counted as one token.": (
             stats.num_uncounted
         ),

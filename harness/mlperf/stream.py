@@ -64,7 +64,8 @@ class Answer(msgspec.Struct, gc=False):
     num_ids: int = 0
     num_chunks: int = 0
     num_usage_tokens: int | None = None
-    num_cached_tokens: int = 0
+    num_prompt_tokens: int = 0  # 0 if `usage` does not say
+    num_cached_tokens: int | None = None
     finish_reason: str | None = None
 
     @property
@@ -149,6 +150,7 @@ class _PromptDetails(msgspec.Struct, gc=False):
 
 
 class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
@@ -235,8 +237,9 @@ class _Reader(asyncio.Protocol):
         answer.heard_s = monotonic()
         if chunk.usage:
             answer.num_usage_tokens = chunk.usage.completion_tokens
+            answer.num_prompt_tokens = chunk.usage.prompt_tokens or 0
             if details := chunk.usage.prompt_tokens_details:
-                answer.num_cached_tokens = details.cached_tokens or 0
+                answer.num_cached_tokens = details.cached_tokens
         choice = chunk.choices[0] if chunk.choices else _Choice()
         if choice.finish_reason in _BROKEN_FINISHES:
             return self._end(RequestFailed(f"the answer finished with {choice.finish_reason!r}"))

@@ -9,7 +9,6 @@ from pathlib import Path
 from time import monotonic
 
 import msgspec
-import numpy as np
 
 from harness.mlperf import rules
 from harness.mlperf.bodies import write_bodies
@@ -30,6 +29,7 @@ from harness.mlperf.user_conf import loadgen_model, loadgen_scenario, user_conf
 from harness.mlperf.verdict import Trial, judge, load_in_words
 from harness.models import bounds_of, checkpoint_of
 from harness.workload.arrivals import arrival_times
+from harness.workload.order import query_rows
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
@@ -137,7 +137,8 @@ def generate_load(
             loadgen_model=loadgen_model(spec),
             loadgen_scenario=loadgen_scenario(spec),
             schedule_seed=rules.SCHEDULE_SEED + spec.seed,
-            bodies=write_bodies(endpoint, spec, workload, rows, file),
+            num_samples=len(rows),
+            bodies=write_bodies(endpoint, spec, workload, rows, file, is_timed=is_timed),
             replay_s=arrival_times(workload, qps, num_queries).tolist() if replays else None,
             closed_loop=closed_loop,
             bounds=bounds,
@@ -171,9 +172,7 @@ def _library_rows(spec: Spec, workload: Workload, num_queries: int) -> range | l
         return range(len(workload))
     if rules.is_replayed(spec, workload):
         return [query % len(workload) for query in range(num_queries)]
-    # A file may be sorted, so a run shorter than the file takes a fair draw and not its head.
-    shuffled = np.random.RandomState(spec.seed).permutation(len(workload))
-    rows: list[int] = np.resize(shuffled, num_queries).tolist()
+    rows: list[int] = query_rows(workload, spec.seed, num_queries).tolist()
     return rows
 
 

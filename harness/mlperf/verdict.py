@@ -9,6 +9,7 @@ from harness.mlperf import notes, rules
 from harness.mlperf.job import ClientStats, LatencyStats
 from harness.mlperf.logs import Latencies, Summary
 from harness.models import PRESETS, bounds_of
+from harness.plan.caching import with_prefix_caching
 from harness.results import LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds
@@ -69,9 +70,8 @@ def load_in_words(qps: float, concurrency: int | None) -> str:
 
 
 def caches_prefixes(spec: Spec) -> bool:
-    """Whether the spec's engine keys turn on prefix caching, in any pool."""
-    tables = (spec, spec.prefill, spec.decode)
-    return any(backend_of(spec).reuses_prefixes(table.engine) for table in tables)
+    """Whether the spec or its engine keys turn on prefix caching."""
+    return bool(with_prefix_caching(spec, default=False).prefix_caching)
 
 
 def departures(spec: Spec, workload: Workload, *, prefix_caching: bool = False) -> list[str]:
@@ -118,8 +118,10 @@ def judge(
         span_s = _span_s(stats, is_closed_loop=bool(spec.concurrency))
         tokens_per_s, completed_qps = stats.num_tokens / span_s, stats.num_done / span_s
     saturation = notes.on_saturation(stats, None if is_offline else bounds)
-    irregular = [*notes.on_answers(stats), *late_ends]
-    irregular += [notes.PREFIX_CACHE] if prefix_caching else []
+    expects_hits = prefix_caching or (workload.states_sharing and spec.prefix_caching is None)
+    irregular = [*notes.on_answers(stats, expects_hits=expects_hits), *late_ends]
+    prefix_caching = prefix_caching or stats.num_cached > 0
+    is_uncached = spec.prefix_caching is False and not prefix_caching
     replayed = [notes.REPLAYED] if rules.is_replayed(spec, workload) else []
     ttft_share = ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0
     tpot_share = tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0
@@ -139,8 +141,9 @@ def judge(
         outcome=outcome,
         reason=reason,
         notes=(*saturation, *irregular, *notes.on_backlog(summary), *replayed),
-        official=not (departures(spec, workload) or irregular or replayed),
-        prefix_caching=prefix_caching or stats.num_cached > 0,
+        official=not (departures(spec, workload) or prefix_caching or irregular or replayed),
+        prefix_caching=prefix_caching,
+        cache_hit_rate=None if is_uncached else stats.cache_hit_rate,
         saturated=bool(saturation),
         generator_cpu_share=stats.cpu_share,
         peak_streams=stats.peak_open,

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from msgspec import structs
 
-from harness.mlperf.endpoint import Endpoint, has_prefix_cache
+from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import USER_CONF
 from harness.mlperf.logs import DETAIL_FILE, SUMMARY_FILE
+from harness.mlperf.notes import on_prompts
+from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say
 from harness.mlperf.records import Performance, TrialFolders, locked_folder
 from harness.mlperf.rules import ignores_bounds
@@ -26,10 +28,9 @@ from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
 
-_MOST_PROBE_TOKENS = 1024
-_REPEATS_NOTE = (
-    "The workload's own prompts are sent again in every run, so a prefix cache would flatter "
-    "these figures. A probe found none; lengths such as --workload 200:50 never repeat."
+_NO_HIT_RATE_NOTE = (
+    "The server's `usage` reports no cached tokens, so its hit rate is not known. vLLM reports "
+    "them with --enable-prompt-tokens-details."
 )
 _CHAT_NOTE = (
     "On the chat route each prompt is sent as the text of one user message, and the server's "
@@ -60,11 +61,8 @@ def bench(
     is_search = not (loads.rates or loads.concurrencies)
     with locked_folder(folder):
         notes = [_CHAT_NOTE] if endpoint.is_chat else []
-        if workload.prompts is not None:
-            if has_prefix_cache(endpoint, min(int(workload.prompt_lens.max()), _MOST_PROBE_TOKENS)):
-                endpoint = structs.replace(endpoint, caches_prefixes=True)
-            else:
-                notes.append(_REPEATS_NOTE)
+        endpoint = with_runs_kept_apart(endpoint, workload)
+        notes += on_prompts(endpoint, workload)
         search = RateSearch(
             spec=spec,
             workload=workload,
@@ -84,6 +82,8 @@ def bench(
             raise BadInput(f"the run did not end within the budget of {budget}")
         if found.best and not found.best.valid:
             notes.append(DEFAULT_BOUNDS_MISSED)
+        if workload.states_sharing and shown.has_figures and shown.cache_hit_rate is None:
+            notes.append(_NO_HIT_RATE_NOTE)
         notes += unofficial_note(as_closed_loop, workload, prefix_caching=shown.prefix_caching)
         if found.stop_reason is not StopReason.CONVERGED:
             notes.append(

@@ -11,6 +11,7 @@ from msgspec import structs
 from harness.mlperf import rules
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
+from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say, progress_printer, to_stderr
 from harness.mlperf.records import TrialFolders
 from harness.mlperf.trial import TrialOptions, connect, num_queries_of, run_trial
@@ -177,7 +178,7 @@ def search_url(
         spec=spec,
         workload=workload,
         folders=TrialFolders(folder),
-        run_trial=trials_against(connect(url, spec), workload),
+        run_trial=trials_against(with_runs_kept_apart(connect(url, spec), workload), workload),
         options=TrialOptions(stops_early=True),
         deadline=Deadline(),
         say=say,

@@ -14,6 +14,7 @@ from harness.mlperf.records import locked_folder
 from harness.mlperf.rules import check_closed_loop, run_rules
 from harness.models import bounds_of
 from harness.plan.api import device_count, plan
+from harness.plan.caching import for_mlperf_run
 from harness.report import write_report
 from harness.resolve import localize
 from harness.results import Results, write_results
@@ -51,6 +52,7 @@ def sweep(spec: Spec, folder: Path, say: Say = to_stderr, *, fresh: bool = False
             "give one replica's share as --concurrency"
         )
     workload = load_workload(spec)
+    spec = for_mlperf_run(spec, workload)
     with locked_folder(folder):
         if moved_to := store.open_sweep(folder, spec, workload, fresh=fresh):
             say(f"The earlier trials are now in {moved_to}.")

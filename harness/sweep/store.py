@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from harness.mlperf.records import TRIAL_FILE
+from harness.plan.caching import with_prefix_caching
 from harness.results import LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
@@ -95,7 +96,8 @@ def _changes(earlier: _Identity, spec: Spec, workload: Workload) -> list[str]:
 
 
 def _settled(spec: Spec) -> dict[str, object]:
-    return msgspec.structs.asdict(spec) | {"backend": spec.resolved_backend}
+    decided = with_prefix_caching(spec, default=False)  # a stored spec may be older than the key
+    return msgspec.structs.asdict(decided) | {"backend": spec.resolved_backend}
 
 
 def _shown(value: object) -> str:

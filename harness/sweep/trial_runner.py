@@ -12,6 +12,8 @@ from msgspec import structs
 from deploy.launch import Running, launched
 from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
+from harness.mlperf.notes import on_prompts
+from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say
 from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
@@ -78,6 +80,9 @@ class TrialRunner:
             options, on_progress=on_progress, max_streams=streams_to_fill(self._deployment)
         )
         trial = run_trial(endpoint, spec, self._workload, qps, folder, watched)
+        if endpoint.keeps_runs_apart == "tag":  # a salt changes no prompt, and needs no word
+            notes = (*trial.notes, *on_prompts(endpoint, self._workload))
+            trial = structs.replace(trial, notes=notes)
         try:
             if trial.outcome in ("failed", "overloaded"):
                 time.sleep(_NOTICE_S)
@@ -114,6 +119,9 @@ class TrialRunner:
         endpoint = connect(running.url, spec)
         warm_up(endpoint, 2 * sum(pool.count for pool in deployment.layout.pools))
         warm_every_pair(endpoint, deployment.layout, self._deadline)
+        if any(group.engine.prefix_caching for group in deployment.groups):
+            caching = structs.replace(endpoint, caches_prefixes=True)
+            endpoint = with_runs_kept_apart(caching, self._workload)
         self.startup_s = monotonic() - start_s
         self._settles(running, endpoint)
         return running, endpoint

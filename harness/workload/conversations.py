@@ -97,7 +97,7 @@ def _interleaved(table: Table, to_add: list[list[int]], rng: np.random.Generator
     for rows in kept:
         _add_turns(table, rows, to_add, turns)
         ends.append(len(turns))
-    order = interleave(np.diff(ends, prepend=0), USUAL_USERS, rng)
+    order = interleave(np.diff(ends, prepend=0).astype(np.int32), USUAL_USERS, rng)
     notes.append(
         f"{len(kept):,} conversations are sent as {len(turns):,} turns, mixed as if "
         f"{min(len(kept), USUAL_USERS):,} users talked at once; --column session= sends each row "

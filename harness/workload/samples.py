@@ -18,6 +18,11 @@ class Sample(msgspec.Struct, frozen=True):
     reference: str | None = None
 
 
+def plain_ids(vocab_size: int) -> tuple[int, int]:
+    """The range to draw from. Tokenizers keep their special tokens at either end."""
+    return vocab_size // 32, vocab_size - vocab_size // 16
+
+
 def samples_of(workload: Workload, spec: Spec, vocab_size: int) -> Sequence[Sample]:
     """Samples are made when they are asked for, so a long trace costs nothing."""
     for number, prompt in enumerate(workload.prompts or (), 1):
@@ -33,8 +38,7 @@ class _Samples(Sequence[Sample]):
     def __init__(self, workload: Workload, seed: int, vocab_size: int) -> None:
         self._workload = workload
         self._seed = seed
-        # Tokenizers keep their special tokens at either end of the vocabulary.
-        self._plain_ids = (vocab_size // 32, vocab_size - vocab_size // 16)
+        self._plain_ids = plain_ids(vocab_size)
 
     def __len__(self) -> int:
         return len(self._workload)

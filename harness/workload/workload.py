@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.workload.prefixes import Prefixes
+from harness.workload.prefixes import NO_SEGMENT, Prefixes
 
 Lengths = NDArray[np.int32]
 Seconds = NDArray[np.float64]
@@ -40,6 +40,14 @@ class Workload:
     def states_sharing(self) -> bool:
         """By `hash_ids`, as conversations or by `--shared-prefix`."""
         return self.prefixes is not None and self.prefixes.is_stated
+
+    @property
+    def repeats_answers(self) -> bool:
+        """Whether some prompt holds the answer to an earlier one."""
+        if self.prefixes is None:
+            return False
+        lasts = self.prefixes.last_segments
+        return bool(((lasts != NO_SEGMENT) & (self.prefixes.ends[lasts] > self.prompt_lens)).any())
 
     def max_tokens(self, row: int) -> int:
         """The limit that a request is sent with."""

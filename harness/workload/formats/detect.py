@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.text_file import WINDOWS_1252, TextFile, is_gzipped, open_bytes, text_file
+from harness.text_file import WINDOWS_1252, TextFile, is_gzipped, open_bytes, text_file, undecodable
 from harness.workload.columns import TEXT_FIELDS, Batch, Chosen, recognise
 from harness.workload.formats.delimited import find_header, read_delimited
 from harness.workload.formats.json_files import read_json_file
@@ -69,9 +69,15 @@ def _reader(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
         from harness.workload.formats.pandas_pickle import read_pickle
 
         return read_pickle(path, chosen)
-    source = text_file(path)
-    batches = _text_reader(source, suffix, chosen)
-    return _legible(batches, source, notes) if source.encoding == WINDOWS_1252 else batches
+    return _decoded(text_file(path), suffix, chosen, notes)
+
+
+def _decoded(source: TextFile, suffix: str, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
+    try:
+        batches = _text_reader(source, suffix, chosen)
+        yield from _legible(batches, source, notes) if source.encoding == WINDOWS_1252 else batches
+    except UnicodeDecodeError as error:
+        raise undecodable(source) from error
 
 
 def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batch]:

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from aiohttp import web
 
+BLOCK_TOKENS = 10
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "stream", "stream_options"}
 
 
@@ -30,6 +31,9 @@ class Mock:
     limit_field: str = "max_tokens"
     most_open: int | None = None  # beyond which it answers 429
     cached_prefill_s: float | None = None  # of a prompt seen before; the usage does not say so
+    heeds_salt: bool = False
+    reports_hits: bool = False  # of a cache of every prompt and answer
+    held: list[tuple] = field(default_factory=list)  # by that cache, each after its salt
     starts_with_special: bool = False  # a token that has no text unless that is asked for
     usage_delay_s: float = 0.0
     seen: set[tuple] = field(default_factory=set)
@@ -52,6 +56,16 @@ def first_block(body):
     """What a prefix cache knows a prompt by: eight tokens, which have up to five letters each."""
     prompt = prompt_of(body)
     return prompt[:40] if isinstance(prompt, str) else tuple(prompt[:8])
+
+
+def num_equal(first, second):
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _num_cached(mock, salted):
+    longest = max((num_equal(salted, each) - 1 for each in mock.held), default=0)
+    return max(longest, 0) // BLOCK_TOKENS * BLOCK_TOKENS
 
 
 def _refusal(mock, body):
@@ -89,7 +103,9 @@ async def _stream(mock, request, body, fault, prefill_slot):
     if "messages" in body:
         await send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
     prompt = prompt_of(body)
-    block = first_block(body)
+    salt = body.get("cache_salt") if mock.heeds_salt else None
+    block = salt, first_block(body)
+    num_cached = _num_cached(mock, (salt, *prompt)) if mock.reports_hits else 0
     is_cached = mock.cached_prefill_s is not None and block in mock.seen
     mock.seen.add(block)
     async with prefill_slot if mock.serial else nullcontext():
@@ -98,6 +114,8 @@ async def _stream(mock, request, body, fault, prefill_slot):
     ids = mock.answer or answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
     ids = ids[:count]
     count = len(ids)
+    if mock.reports_hits:
+        mock.held.append((salt, *prompt, *ids))
     starts = [0, *range(1, count, mock.tokens_a_chunk), count]
     for start, end in pairwise(starts):
         if start and mock.token_s:
@@ -113,8 +131,9 @@ async def _stream(mock, request, body, fault, prefill_slot):
             await response.write(b": still here\n\n")
             await asyncio.sleep(0.1)
     if mock.dialect != "bare":
-        cached = {"cached_tokens": 8 if fault == "cached" else 0}
+        cached = {"cached_tokens": 8 if fault == "cached" else num_cached}
         usage = {"completion_tokens": count, "prompt_tokens_details": cached}
+        usage["prompt_tokens"] = len(prompt)
         await asyncio.sleep(mock.usage_delay_s if count > 2 else 0)
         await send({"choices": [], "usage": usage})
     await response.write(b"data: [DONE]\n\n")

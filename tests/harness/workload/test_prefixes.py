@@ -12,6 +12,7 @@ from harness.workload.prefixes import prefix_tree
 from harness.workload.tokenizer import Tokenizer
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from tests.harness.mlperf.mock_server import num_equal
 
 
 def lines(records):
@@ -28,11 +29,6 @@ def chains(prefixes, num_rows, num_passes=1):
 
 def common(first, second):
     return max((end for segment, end in first.items() if segment in second), default=0)
-
-
-def num_equal(first, second):
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def seen_before(workload, num_passes=1):
