@@ -47,12 +47,12 @@ async def test_the_first_token_comes_once_around_block_boundaries(split, same, l
 
 async def assert_decodes_from_transferred_bytes(split, expected):
     prompt, [before] = prompt_of(40), split.workers("decode")
-    assert (await split.complete(prompt, 12)).ids == expected
+    assert (await split.complete(prompt, 12, cache_salt="sound")).ids == expected
     [after] = split.workers("decode")
     assert after.kv_bytes_received - before.kv_bytes_received == 3 * after.fingerprint.block_bytes
     assert after.prefill_tokens == before.prefill_tokens
     with split.fault("corrupt"):
-        spoiled = (await split.complete(prompt, 12)).ids
+        spoiled = (await split.complete(prompt, 12, cache_salt="spoiled")).ids
     assert spoiled[0] == expected[0] and spoiled != expected
 
 

@@ -77,7 +77,7 @@ def test_a_worker_refuses_a_token_outside_the_vocabulary(hasty, caller):
 async def test_a_lease_that_expired_is_recomputed(hasty, caller, same, point):
     prefill, decode = hasty.workers()
     with hasty.fault(f"hold-{point}"):
-        task, _ = hasty.begin(PROMPT, 10)
+        task, _ = hasty.begin(PROMPT, 10, cache_salt=point)  # so that decode has none of it
         await hasty.held_at(point)
         os.kill(decode.pid, signal.SIGSTOP)
         try:
