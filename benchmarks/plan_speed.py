@@ -4,6 +4,7 @@ The simulator's peer is the engine's own scheduler on a virtual clock, with the 
 is timed as a command, from start to exit. A cold one has no compiled code and no cache.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -17,11 +18,12 @@ from benchmarks.reference import REFERENCE, planned
 from benchmarks.table import Row, record, skip
 from harness.models import bounds_of
 from harness.plan.search.runs import Runs
-from harness.plan.simulator.run import Queries, simulate
+from harness.plan.simulator.run import simulate
 from harness.workload.load import load_workload
 from tests.harness.plan.simulator.real_cluster import RealCluster
 
 _PEER_QUERIES = 1000
+_TRACE_ROWS = 100_000
 _REFERENCE = "--model llama2-70b --device rtx-pro-6000 --devices 8"
 _SMALL = "--model llama3.1-8b --device h200 --devices 8"
 _DEEPSEEK = "--model DEEPSEEK --workload 820-1024:820-1024"
@@ -36,6 +38,8 @@ COMMANDS = (  # with their targets
     ("plan --model llama3.1-8b --device b200 --devices 8", "15 s"),
     (f"plan {_SMALL} --workload 1000:8000", "15 s"),
     (f"plan {_SMALL} --workload 1:128000", "15 s"),
+    (f"plan {_SMALL} --workload chat", "60 s"),
+    (f"plan {_SMALL} --workload TRACE --ttft-ms 10000 --tpot-ms 50", "60 s"),
     ("plan --model llama2-70b --device gb200 --devices 72", "60 s"),
     (f"plan {_RACK} --layout 2Pdep4+1Ddep32 --concurrency 2048", "5 s"),
     (f"plan {_RACK} --devices 72 --tpot-ms 30", "60 s, 2 GB"),
@@ -50,7 +54,7 @@ def simulator_row(layout):
     queries = Runs(REFERENCE, workload).run(result.groups, result.qps).queries
     times_s = [_seconds(lambda: simulate(result.groups, bounds, queries)) for _ in range(9)]
     ours = len(queries.arrivals_ms) / np.median(times_s)
-    first = Queries(*(column[:_PEER_QUERIES] for column in vars(queries).values()))
+    first = queries.first(_PEER_QUERIES)
     peer = _PEER_QUERIES / _seconds(RealCluster(result.groups, bounds, first).run)
     return Row(
         f"Simulator, {layout} at its best rate, requests/s on one core",
@@ -64,7 +68,7 @@ def simulator_row(layout):
 
 
 def command_row(cache, words, target, state="warm"):
-    paths = {"DEEPSEEK": _deepseek(), "OUT": cache / "out"}
+    paths = {"DEEPSEEK": _deepseek(), "OUT": cache / "out", "TRACE": cache / "trace.jsonl"}
     env = os.environ | {"NUMBA_CACHE_DIR": str(cache), "XDG_CACHE_HOME": str(cache)}
     program = Path(sys.executable).with_name("splitserve")
     command = [program, *(paths.get(word, word) for word in words.split())]
@@ -74,13 +78,33 @@ def command_row(cache, words, target, state="warm"):
     took_s, child.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
     if child.returncode:
         raise SystemExit(f"splitserve {words} failed")
+    cpu_s = usage.ru_utime + usage.ru_stime
     return Row(
         f"`{words.replace('DEEPSEEK', 'DeepSeek-R1')}`, {state}",
-        f"{took_s:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
+        f"{took_s:.1f} s ({cpu_s:.1f} s of CPU), {usage.ru_maxrss * 1024 / 1e9:.2f} GB",
         *("", "", ""),
         target,
         "measured",
     )
+
+
+def write_trace(path):
+    """Made-up conversations in Mooncake's format, with about its lengths and repeats."""
+    rng, rows, num_ids = np.random.default_rng(0), [], 1
+    while len(rows) < _TRACE_ROWS:
+        time_s, ids = rng.uniform(0, _TRACE_ROWS / 3.4), [0]  # all have one system prompt
+        length = 512 + int(rng.lognormal(8.7, 1.1))
+        for _ in range(rng.geometric(0.55)):
+            length, answer = min(length, 120_000), min(1 + int(rng.exponential(340)), 2000)
+            count = -(-length // 512) - len(ids)
+            ids, num_ids = [*ids, *range(num_ids, num_ids + count)], num_ids + count
+            rows.append((round(1000 * time_s), length, answer, ids))
+            time_s, ids = time_s + rng.lognormal(4.5, 1), ids[: length // 512]
+            length += answer + int(rng.lognormal(5, 1.5))
+    keys = ("timestamp", "input_length", "output_length", "hash_ids")
+    with path.open("w") as file:
+        for row in sorted(rows[:_TRACE_ROWS]):
+            print(json.dumps(dict(zip(keys, row, strict=True))), file=file)
 
 
 def _deepseek():
@@ -99,6 +123,7 @@ def main():
         skip("SPLITSERVE_TEST_DATA does not name the folder that has DeepSeek's config")
     # The plans come first, because a child's peak memory starts from its parent's.
     with tempfile.TemporaryDirectory() as cache:
+        write_trace(Path(cache) / "trace.jsonl")
         plans = [command_row(Path(cache), COMMANDS[0][0], "45 s, 1 GB", "cold")]
         plans += [command_row(Path(cache), *case) for case in COMMANDS]
     record("plan_speed", [*map(simulator_row, ("8A", "3P+5D")), *plans])

@@ -4,6 +4,7 @@ from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.workload.workload import Workload
+from splitserve.config.layout import Role
 from splitserve.config.spec import Spec
 
 
@@ -15,9 +16,8 @@ def with_prefix_caching(spec: Spec, *, default: bool = True) -> Spec:
     """
     if spec.prefix_caching is not None:
         return spec
-    tables = (spec, spec.prefill, spec.decode)
-    is_asked_for = any(backend_of(spec).reuses_prefixes(table.engine) for table in tables)
-    return structs.replace(spec, prefix_caching=default or is_asked_for)
+    by_keys = backend_of(spec).keys_cache_prefixes(spec)
+    return structs.replace(spec, prefix_caching=default if by_keys is None else by_keys)
 
 
 def for_mlperf_run(spec: Spec, workload: Workload) -> Spec:
@@ -27,3 +27,8 @@ def for_mlperf_run(spec: Spec, workload: Workload) -> Spec:
 
 def is_caching_on(spec: Spec) -> bool:
     return bool(with_prefix_caching(spec).prefix_caching)
+
+
+def has_cache(spec: Spec, role: Role) -> bool:
+    """Some engines' decode workers can have none."""
+    return is_caching_on(spec) and (role is not Role.DECODE or backend_of(spec).caches_handoffs)

@@ -26,7 +26,7 @@ def row_at_best_rate(search: LayoutSearch, layout: Layout) -> LayoutResult:
     lighter = []
     if is_tuned and rate.qps and not runs.is_offline:
         lighter = [runs.run(rate.groups, load * rate.qps, short=True) for load in _CURVE_LOADS]
-    row = _row(runs, search.sizer.machine, layout, point, limited_by(runs, rate, point))
+    row = _row(runs, search.sizer.machine, layout, rate.run, point, limited_by(runs, rate, point))
     points = (*map(runs.point, lighter), point)
     return structs.replace(row, groups=_deployed(search, layout), points=points, tuned=is_tuned)
 
@@ -45,7 +45,7 @@ def row_at_rate(search: LayoutSearch, layout: Layout, qps: float) -> LayoutResul
         words += ", but not at the low end of the range"
     elif fast.valid and not run.valid:
         words += "; within its bounds at the high end of the range"
-    row = _row(runs, machine, layout, point, words)
+    row = _row(runs, machine, layout, run, point, words)
     return structs.replace(row, groups=_deployed(search, layout), points=(point,), tuned=is_tuned)
 
 
@@ -63,14 +63,14 @@ def closed_loop_row(search: ClosedLoopSearch, layout: Layout, with_curve: bool) 
         point if count == search.concurrency else runs.point(runs.run_closed(run.groups, count))
         for count in sorted(counts)
     )
-    row = _row(runs, machine, layout, point, closed_loop_state(runs, run, point))
+    row = _row(runs, machine, layout, run, point, closed_loop_state(runs, run, point))
     return structs.replace(
         row, groups=with_admission(runs, run), points=points, tuned=layout not in search.untuned
     )
 
 
 def _row(
-    runs: Runs, machine: Machine, layout: Layout, point: LoadPoint, words: str
+    runs: Runs, machine: Machine, layout: Layout, run: Run, point: LoadPoint, words: str
 ) -> LayoutResult:
     row = LayoutResult(
         **structs.asdict(point), layout=str(layout), basis="predicted", limited_by=words
@@ -82,7 +82,8 @@ def _row(
         row,
         tokens_per_s_per_device=per_device,
         cost_per_million_tokens=price * 1e6 / (3600 * per_device) if price else None,
-        share_of_limit=per_device / (machine.limit_qps(runs.shape) * (runs.shape.decodes + 1)),
+        share_of_limit=per_device
+        / (machine.limit_qps(runs.shape_in(run)) * (runs.shape.decodes + 1)),
     )
 
 

@@ -21,13 +21,18 @@ _LOCAL_SHARES = np.linspace(0, 0.95, 20)
 
 @dataclass(frozen=True)
 class Shape:
-    """The work of the average request, in the terms of `StepWork`."""
+    """The work of the average request, in the terms of `StepWork`.
+
+    With a prefix cache, `prompt`, `pairs` and `long_prompt` are of the tokens that are computed.
+    """
 
     prompt: float
     pairs: float
     decodes: float
     context: float
     long_prompt: float  # at the 99th percentile
+    cached: float = 0.0  # the rest of the prompt
+    common: float = 0.0  # tokens whose KV it shares with other requests, where memory is full
 
     @classmethod
     def of(cls, prompt_lens: Lengths, output_lens: Lengths) -> "Shape":
@@ -43,7 +48,11 @@ class Shape:
     @property
     def held(self) -> float:
         """The tokens in the KV of the average decoding request."""
-        return self.context / self.decodes if self.decodes else self.prompt
+        return self.context / self.decodes if self.decodes else self.whole_prompt
+
+    @property
+    def whole_prompt(self) -> float:
+        return self.prompt + self.cached
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,8 @@ def steady_state(
     generates = float(role is not Role.PREFILL)
     gain = tokens_a_step(engine.num_drafts, engine.acceptance)
     decodes = generates * shape.decodes / gain
-    held = generates * (shape.context + shape.decodes * engine.block_size / 2) / gain
+    own_context = max(shape.context - shape.decodes * shape.common, shape.decodes**2 / 2)
+    held = generates * (own_context + shape.decodes * engine.block_size / 2) / gain
     needs = (
         (prefills * shape.prompt + decodes * (1 + engine.num_drafts), engine.max_num_tokens),
         (decodes + 1, min(engine.max_batch_size, engine.max_num_tokens)),

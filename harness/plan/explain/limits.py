@@ -1,7 +1,7 @@
 """What keeps a layout from going faster, in plain words."""
 
 from harness.plan.costs.steady import steady_state
-from harness.plan.search.hybrids import NO_PROMPTS, local_share
+from harness.plan.search.hybrids import NO_PROMPTS, local_share, local_work_share
 from harness.plan.search.rate import Bound, Rate, broken_bound
 from harness.plan.search.runs import Run, Runs
 from harness.results import LoadPoint
@@ -48,15 +48,15 @@ def _cause(runs: Runs, run: Run, broken: Bound | None) -> str:
     if len(run.groups) == 1:
         return _generating(runs, run, broken, has_prompts=True)
     prefill, last = run.groups
-    local = local_share(run)
-    prefill_qps = prefill.pool.count * steady_state(prefill, runs.shape).qps
-    load = min(1.0, run.qps * (1 - local) / prefill_qps)
+    local, shape = local_share(run), runs.shape_in(run)
+    prefill_qps = prefill.pool.count * steady_state(prefill, shape).qps
+    load = min(1.0, run.qps * (1 - local_work_share(run)) / prefill_qps)
     if local >= NO_PROMPTS:
         shares = f"prefill is {load:.0%} busy, and the other workers take {local:.0%} of prompts"
         return f"{shares}; {_generating(runs, run, broken, has_prompts=True)}"
     spare = 1.0
     if runs.shape.decodes:
-        most_qps = last.pool.count * steady_state(last, runs.shape, runs.most_step_ms, 0.0).qps
+        most_qps = last.pool.count * steady_state(last, shape, runs.most_step_ms, 0.0).qps
         spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
     as_split = "; it acts as a split" * (last.pool.role is Role.AGGREGATED)
     # A full decode pool breaks TTFT too, once its waiting hand-offs fill the prefill pool's KV.

@@ -60,10 +60,11 @@ def _idle_latencies(sizer: Sizer, layout: Layout) -> Bounds:
     """Of one long request alone, whatever the settings."""
     shape, first, last = sizer.shape, layout.pools[0], layout.decode
     prefill, decode = (sizer.machine.costs(layout, pool, shape) for pool in (first, last))
-    engine = sizer.groups(layout)[-1].engine
+    groups = sizer.groups(layout)
+    engine, long_prompt = groups[-1].engine, sizer.shape_on(*groups).long_prompt
     step_ms = decode.step_ms(StepWork(num_decodes=1, num_context_tokens=int(shape.held)))
     return Bounds(
-        idle_prefill_ms(prefill, shape.long_prompt, sizer.machine.most_num_tokens),
+        idle_prefill_ms(prefill, long_prompt, sizer.machine.most_num_tokens),
         step_ms / tokens_a_step(engine.num_drafts, engine.acceptance) * bool(shape.decodes),
     )
 
@@ -96,8 +97,11 @@ def _loosened(
 
 def _passing_bounds(run: Run, percentile: float) -> Bounds:
     """The tightest that leave no more queries late than LoadGen allows."""
-    ttft_ms, outputs = run.outcome.ttft_ms, run.queries.output_lens
-    tpot_ms = (run.outcome.latency_ms - ttft_ms) / np.maximum(outputs - 1, 1)
+    ttft_ms, latency_ms, outputs = (
+        column[run.queries.judged]
+        for column in (run.outcome.ttft_ms, run.outcome.latency_ms, run.queries.output_lens)
+    )
+    tpot_ms = (latency_ms - ttft_ms) / np.maximum(outputs - 1, 1)
     allowed = (rules.max_late(run.full_length, percentile) or 0) * len(outputs) // run.full_length
     return Bounds(float(np.sort(ttft_ms)[-1 - allowed]), float(np.sort(tpot_ms)[-1 - allowed]))
 

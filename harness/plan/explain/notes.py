@@ -3,7 +3,6 @@
 from harness.models import acceptance_of
 from harness.plan.costs.calibration import calibration_notes
 from harness.plan.costs.machines import Machine
-from harness.plan.costs.steady import steady_qps
 from harness.plan.search.rate import Rate
 from harness.plan.search.runs import Runs
 from harness.plan.search.streaming import MOST_CHUNKS_PER_S
@@ -68,7 +67,7 @@ def run_length_notes(runs: Runs, layout: Layout, best: Rate) -> list[str]:
             f"Runs were cut to {len(best.run.queries.arrivals_ms):,} queries, "
             f"of the {best.run.full_length:,} that the rules demand."
         )
-    sustained = steady_qps(best.groups, runs.shape)
+    sustained = runs.sustained_qps(best.groups, best.run)
     if best.qps > _UNSUSTAINED * sustained:
         notes.append(
             f"The run ends before its queue has grown: {layout} can keep up only about "

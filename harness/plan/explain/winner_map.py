@@ -71,8 +71,13 @@ def _scaled(workload: Workload, factor: float, context: int) -> Workload:
     room = np.maximum(context - workload.output_lens, 1)
     prompt_lens = np.clip(np.rint(workload.prompt_lens * factor), 1, room).astype(np.int32)
     longest = int((prompt_lens + workload.output_lens).max())
+    tree = workload.prefixes and dataclasses.replace(
+        workload.prefixes,
+        ends=np.rint(workload.prefixes.ends * factor).astype(np.int32),
+        lasting_len=round(workload.prefixes.lasting_len * factor),
+    )
     return dataclasses.replace(
-        workload, prompt_lens=prompt_lens, prompts=None, longest_request=longest
+        workload, prompt_lens=prompt_lens, prompts=None, prefixes=tree, longest_request=longest
     )
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from harness.plan.search.rate import Rate
 from harness.plan.search.runs import DELIVERY_MS, Groups, Run, Runs, offline_in_flight
 from harness.plan.simulator.latencies import is_on_time
-from harness.plan.simulator.run import Queries, simulate
+from harness.plan.simulator.run import simulate
 from splitserve.config.deployment import AdmissionLimits, Bounds
 from splitserve.policy.admission import FAST_DRAIN, SLOW_DRAIN, default_limits
 
@@ -157,7 +157,7 @@ def _forecasts_ms(bounds: Bounds, run: Run, limits: AdmissionLimits) -> NDArray[
     if limits.slow_burst == default_limits(bounds).slow_burst:  # no part is busier than the rest
         life_s = float(run.outcome.latency_ms.mean()) / 1000
         count = max(_MOST_OBSERVED, int(_OVERLOAD_LIVES * life_s * run.qps))
-        queries = Queries(*(column[:count] for column in vars(queries).values()))
+        queries = queries.first(count)
     admits_all = structs.replace(limits, concurrency=len(queries.arrivals_ms))
     return simulate(run.groups, bounds, queries, admission=admits_all).forecasts_ms
 

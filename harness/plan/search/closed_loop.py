@@ -49,7 +49,7 @@ class ClosedLoopSearch:
 
     def try_best(self, layouts: Sequence[Layout]) -> None:
         self._progress.stage = f"estimating {len(layouts):,} layouts"
-        estimator = Estimator(self.runs.shape, None)
+        estimator = Estimator(self.runs.reuse, None)
         promising = most_promising(
             layouts,
             lambda layout: estimator.closed_loop_qps(self.sizer.groups(layout), self.concurrency),

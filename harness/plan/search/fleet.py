@@ -14,7 +14,6 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from harness.plan.costs.steady import steady_qps
 from harness.plan.progress import Progress
 from harness.plan.search.candidates import can_run, complexity
 from harness.plan.search.error_range import at_edge
@@ -91,14 +90,15 @@ class FleetSearch:
         self._search, self._qps, self._progress = search, qps, progress
         runs = search.runs
         self._slow = search.sizer.machine.edges[1]
-        self._estimator = Estimator(runs.shape, None if runs.is_offline else runs.bounds)
+        self._estimator = Estimator(runs.reuse, None if runs.is_offline else runs.bounds)
 
     def low_qps(self, layout: Layout) -> float:
         """A run can end before its queue has grown, but a fleet must keep up for good."""
         search = self._search
         if layout not in search.finalists:
             search.finish(layout)
-        sustained = steady_qps(at_edge(search.rates[layout].groups, self._slow), search.runs.shape)
+        run = search.rates[layout].run
+        sustained = search.runs.sustained_qps(at_edge(run.groups, self._slow), run)
         return min(search.ranges[layout].low_qps, sustained)
 
     def replicated(self, layout: Layout) -> Replicated | None:
@@ -152,7 +152,10 @@ class FleetSearch:
         fits = sizes <= most_devices
         prefill_counts, counts, sizes = prefill_counts[fits], counts[fits], sizes[fits]
         groups = at_edge(self._search.sizer.groups(smallest), self._slow)
-        estimates = self._estimator.qps_by_count(groups, prefill_counts, counts)
+        # Caches are guessed at for one machine's worth. Simulations correct that too.
+        num_copies = max(min(_ONE_MACHINE, most_devices) / smallest.num_devices, 1)
+        shape = self._search.runs.reuse.shape(groups, num_copies)
+        estimates = self._estimator.qps_by_count(groups, shape, prefill_counts, counts)
         is_modest = (estimates <= _MOST_REPLICA_QPS) | (sizes <= _ONE_MACHINE) | (counts == 1)
         kept = is_modest & (estimates > 0)
         return _Family(smallest, prefill_counts[kept], counts[kept], sizes[kept], estimates[kept])
@@ -177,7 +180,7 @@ class FleetSearch:
         groups = at_edge(sizer.groups(layout), self._slow)
         rate = best_rate(runs, groups, precision=_SCREEN_PRECISION, short=True)
         rate = Tuner(runs, sizer).with_best_hold(rate, _SCREEN_PRECISION)
-        return min(rate.qps, steady_qps(groups, runs.shape))
+        return min(rate.qps, runs.sustained_qps(groups, rate.run))
 
 
 def smallest_layouts(search: LayoutSearch, most_devices: int) -> Iterator[Layout]:

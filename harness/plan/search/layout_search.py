@@ -115,7 +115,7 @@ class LayoutSearch:
 
     def _promising(self, layouts: Sequence[Layout], most_work: float) -> list[Layout]:
         self._progress.stage = f"estimating {len(layouts):,} layouts"
-        estimator = Estimator(self.runs.shape, None if self.runs.is_offline else self.runs.bounds)
+        estimator = Estimator(self.runs.reuse, None if self.runs.is_offline else self.runs.bounds)
         groups = {layout: self.sizer.groups(layout) for layout in layouts}
         estimates = {layout: estimator.qps(groups[layout]) for layout in layouts}
         return most_promising(

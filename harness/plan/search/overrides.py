@@ -4,7 +4,7 @@ from typing import Any
 
 from deploy.backends import backend_of
 from harness.models import acceptance_of
-from harness.plan.caching import is_caching_on
+from harness.plan.caching import has_cache
 from harness.plan.search.streaming import with_stream_interval
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
@@ -71,7 +71,7 @@ def unplanned_groups(
             kv_fraction=spec.kv_fraction or _UNPLANNED_KV_FRACTION,
             scheduling=backend_of(spec).scheduling,
             stream_interval=spec.stream_interval or 1,
-            prefix_caching=is_caching_on(spec),
+            prefix_caching=has_cache(spec, pool.role),
             kv_dtype=spec.kv_dtype,
             num_drafts=spec.num_drafts,
             acceptance=acceptance_of(spec),

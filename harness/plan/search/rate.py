@@ -44,7 +44,7 @@ def best_rate(
     runs: Runs, groups: Groups, *, precision: float, short: bool, start: float | Run | None = None
 ) -> Rate:
     """Step away from `start` in growing strides until the verdict changes, then bisect."""
-    sustained = steady_qps(groups, runs.shape)
+    sustained = steady_qps(groups, runs.reuse.shape(groups))
     if runs.is_offline:
         return Rate(runs.run(groups, sustained, short=short), None)
     lowest = min(light_qps(groups, runs.shape), sustained / 2)

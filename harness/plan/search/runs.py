@@ -8,11 +8,15 @@ from msgspec import structs
 
 from harness.mlperf import rules
 from harness.models import bounds_of
+from harness.plan.caching import is_caching_on
+from harness.plan.costs.reuse import Reuse
 from harness.plan.costs.steady import Shape, steady_qps, steady_state
 from harness.plan.simulator.latencies import with_latencies
-from harness.plan.simulator.run import Outcome, Queries, simulate
+from harness.plan.simulator.queries import Queries
+from harness.plan.simulator.run import Outcome, simulate
 from harness.plan.simulator.traces import busiest_queries, trace_queries
 from harness.results import LoadPoint
+from harness.workload.order import query_rows
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.spec import Spec
@@ -50,6 +54,13 @@ class Run:
     def is_cut(self) -> bool:
         return len(self.queries.arrivals_ms) < self.full_length
 
+    @property
+    def cache_hit_rate(self) -> float | None:
+        judged, cached_lens = self.queries.judged, self.outcome.cached_lens
+        if cached_lens is None:
+            return 0.0 if self.groups[0].engine.prefix_caching else None
+        return float(cached_lens[judged].sum() / self.queries.prompt_lens[judged].sum())
+
 
 def offline_in_flight(groups: Groups) -> int:
     """Enough open requests to keep every batch full, and few enough that routing stays dynamic."""
@@ -79,7 +90,8 @@ class Runs:
     def __init__(self, spec: Spec, workload: Workload, *, whole_trace: bool = True) -> None:
         """Without `whole_trace` a run replays only as much of a trace as a live trial would."""
         self.spec, self.workload, self.bounds = spec, workload, bounds_of(spec)
-        self.shape = Shape.of(workload.prompt_lens, workload.output_lens)
+        self.reuse = Reuse(workload, spec.seed)
+        self.shape = self.reuse.whole  # with no cache
         self.is_offline = spec.scenario == "offline"
         self.most_step_ms = math.inf if self.is_offline else self.bounds.tpot_ms
         self._is_trace = workload.arrivals_s is not None and not self.is_offline
@@ -89,7 +101,18 @@ class Runs:
         self._replayed: dict[int, Queries] = {}
 
     def estimate_qps(self, groups: Groups) -> float:
-        return steady_qps(groups, self.shape, self.most_step_ms)
+        return steady_qps(groups, self.reuse.shape(groups), self.most_step_ms)
+
+    def shape_in(self, run: Run) -> Shape:
+        """With the hits of a run that did not stop early."""
+        shape, judged = self.reuse.shape(run.groups), run.queries.judged
+        if (cached_lens := run.outcome.cached_lens) is None:
+            return shape
+        return self.reuse.with_hits(shape, run.queries.prompt_lens[judged], cached_lens[judged])
+
+    def sustained_qps(self, groups: Groups, like: Run) -> float:
+        """What these workers could keep up for good, with no bounds, and the hits of `like`."""
+        return steady_qps(groups, self.shape_in(like))
 
     def run(
         self,
@@ -116,7 +139,7 @@ class Runs:
             achieved = _offline_qps(outcome, max(count, full_length))
             return Run(groups, achieved, True, queries, outcome, full_length)
         allowed = rules.max_late(full_length, self.bounds.percentile)
-        max_late = (allowed or 0) * count // full_length
+        max_late = (allowed or 0) * len(queries.prompt_lens[queries.judged]) // full_length
         outcome = simulate(
             groups,
             self.bounds,
@@ -148,10 +171,11 @@ class Runs:
 
     def most_qps(self, groups: Groups, like: Run) -> float:
         """The highest rate to believe, since a run can end before its queue has grown."""
-        return (_CUT_OVERLOAD if like.is_cut else _MOST_OVERLOAD) * steady_qps(groups, self.shape)
+        return (_CUT_OVERLOAD if like.is_cut else _MOST_OVERLOAD) * self.sustained_qps(groups, like)
 
     def short_length(self, groups: Groups, qps: float) -> int:
-        step_ms = min(steady_state(groups[-1], self.shape).step_ms, self.most_step_ms)
+        steady = steady_state(groups[-1], self.reuse.shape(groups))
+        step_ms = min(steady.step_ms, self.most_step_ms)
         life_s = (self.shape.decodes + 1) * step_ms / 1000
         lives = _SHORT_LIVES * (4 if self.is_offline else 1)  # there the tail must weigh little
         trace_rows = min(len(self.workload), _SHORT_TRACE_ROWS) if self._is_trace else 0
@@ -177,8 +201,7 @@ class Runs:
             return tokens_per_s
         # Over capacity, the last queries may be served before a backlog that others are in, and
         # a longer run would only have a longer backlog.
-        most_qps = steady_qps(run.groups, self.shape)
-        if run.qps > most_qps:
+        if run.qps > self.sustained_qps(run.groups, run):
             return min(tokens_per_s, 1000 * float(outputs.sum()) / run.outcome.ended_ms)
         return tokens_per_s
 
@@ -189,6 +212,7 @@ class Runs:
             qps=run.qps,
             tokens_per_s=self.tokens_per_s(run),
             concurrency=run.concurrency,
+            cache_hit_rate=run.cache_hit_rate,
             num_queries=len(run.queries.output_lens),
         )
         if self.is_offline and not run.concurrency:
@@ -217,26 +241,22 @@ class Runs:
         if not self._is_trace:
             return self._independent_queries(math.inf if self.is_offline else qps, count)
         if (queries := self._replayed.get(count)) is None:
-            is_part = self._is_whole_trace and count < len(self.workload)
-            queries = (busiest_queries if is_part else trace_queries)(self.workload, count)
+            if self._is_whole_trace and count < len(self.workload):
+                queries = busiest_queries(self.workload, count, caches=is_caching_on(self.spec))
+            else:
+                queries = trace_queries(self.workload, count)
             if count in (_SHORT_TRACE_ROWS, _MOST_TRACE_ROWS, len(self.workload)):
                 self._replayed[count] = queries
-        return Queries(queries.arrivals_ms / qps, queries.prompt_lens, queries.output_lens)
+        return queries.faster(qps)
 
     def _independent_queries(self, qps: float, count: int) -> Queries:
         drawn = self._drawn
         if count > len(drawn.arrivals_ms):
             drawn = self._drawn = self._draw(max(count, min(count * 3 // 2, MOST_QUERIES)))
-        return Queries(
-            drawn.arrivals_ms[:count] / qps, drawn.prompt_lens[:count], drawn.output_lens[:count]
-        )
+        return drawn.first(count).faster(qps)
 
     def _draw(self, count: int) -> Queries:
         """Queries at one a second. A longer draw begins with the shorter one."""
         workload, seed = self.workload, self.spec.seed
-        rows = np.random.RandomState(seed).permutation(len(workload))
-        return Queries(
-            1000 * rules.poisson_arrivals_s(seed, 1.0, count),
-            np.resize(workload.prompt_lens[rows].astype(np.int32), count),
-            np.resize(workload.output_lens[rows].astype(np.int32), count),
-        )
+        arrivals_ms = 1000 * rules.poisson_arrivals_s(seed, 1.0, count)
+        return Queries.of(workload, query_rows(workload, seed, count), arrivals_ms)

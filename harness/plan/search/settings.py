@@ -8,9 +8,10 @@ from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.models import acceptance_of, bounds_of, kv_dtype_of
-from harness.plan.caching import is_caching_on
+from harness.plan.caching import has_cache
 from harness.plan.costs.gpu_costs import TILE_ROWS
 from harness.plan.costs.machines import Machine
+from harness.plan.costs.reuse import Reuse
 from harness.plan.costs.steady import Shape, average_step_ms, tokens_a_step
 from harness.plan.search.kv_pool import BatchLimits, DoesNotFit, KvPool, block_size_of, kv_pool
 from harness.plan.search.overrides import USUAL_SEQ_LEN, hold_choices, overrides_for
@@ -26,6 +27,8 @@ from splitserve.policy.step_costs import StepCosts
 _USUAL_REQUEST = (512, 256)  # assumed when there is no workload
 _CLOSED_LOOP_BUDGET = 8192  # of a rank: the engines' own default on large GPUs
 
+_Worker = tuple[Role, WorkerShape, StepCosts]
+
 
 class Sizer:
     """Settings for one spec and workload. The user's own always win."""
@@ -33,7 +36,6 @@ class Sizer:
     def __init__(self, spec: Spec, machine: Machine, workload: Workload | None) -> None:
         self.spec, self.machine = spec, machine
         self.block_size = block_size_of(spec, machine)
-        self._is_caching_on = is_caching_on(spec)
         context = machine.config.max_position_embeddings
         if spec.max_seq_len and spec.max_seq_len > context:
             raise BadInput(
@@ -42,24 +44,33 @@ class Sizer:
             )
         self._needed = max(spec.max_seq_len or 2, workload.longest_request if workload else 2)
         self._wanted = max(self._needed, 0 if spec.max_seq_len else min(context, USUAL_SEQ_LEN))
-        if workload:
-            self.shape = Shape.of(workload.prompt_lens, workload.output_lens)
+        self._reuse = workload and Reuse(workload, spec.seed)
+        if self._reuse:
+            self.shape = self._reuse.whole  # step costs and memory do not depend on hits
         else:
             prompt, output = (np.array([min(n, self._wanted // 2)]) for n in _USUAL_REQUEST)
             self.shape = Shape.of(prompt, output)
-        self._first_guesses: dict[tuple[Role, WorkerShape, StepCosts], WorkerGroup] = {}
+        self._options: dict[_Worker, list[WorkerGroup]] = {}
+        self._first_guesses: dict[tuple[_Worker, Shape], WorkerGroup] = {}
 
     def groups(self, layout: Layout) -> tuple[WorkerGroup, ...]:
         groups = []
         for pool in layout.pools:
             costs = self.machine.costs(layout, pool, self.shape)
             key = (pool.role, pool.shape(self.spec.device), without_transfer(costs))
-            if key not in self._first_guesses:
-                self._first_guesses[key] = self._first_guess(pool, costs)
+            if key not in self._options:
+                self._options[key] = self._with_each_budget(pool, costs)
+            shape = self.shape_on(structs.replace(self._options[key][0], pool=pool))
+            if (key, shape) not in self._first_guesses:
+                self._first_guesses[key, shape] = self._first_guess(self._options[key], shape)
             holds = pool is layout.decode and bool(layout.prefill) and hold_choices(self.spec)[0]
-            guess = self._first_guesses[key]
+            guess = self._first_guesses[key, shape]
             groups.append(structs.replace(guess, pool=pool, costs=costs, holds_first_token=holds))
         return tuple(groups)
+
+    def shape_on(self, *groups: WorkerGroup) -> Shape:
+        """With the hits that their caches would have."""
+        return self._reuse.shape(groups) if self._reuse else self.shape
 
     @cached_property
     def fitting_shapes(self) -> list[WorkerShape]:
@@ -88,9 +99,10 @@ class Sizer:
         ranks = pool.attention_dp
         return max(budget // (1 + self.spec.num_drafts) // ranks, 1) * ranks
 
-    def fitting_batch(self, group: WorkerGroup) -> int:
+    def fitting_batch(self, group: WorkerGroup, shape: Shape) -> int:
         """As many requests as the KV holds on average: more would only be preempted."""
-        held = self.shape.prompt if group.pool.role is Role.PREFILL else self.shape.held
+        held = shape.whole_prompt if group.pool.role is Role.PREFILL else shape.held
+        held = max(held - shape.common, 1)
         ranks = group.pool.attention_dp
         fitting = int(group.engine.num_blocks / ranks / (held / self.block_size + 0.5))
         return min(self.machine.most_batch_size, max(8, fitting - fitting % 8)) * ranks
@@ -115,7 +127,7 @@ class Sizer:
             kv_share=shares[1],
             scheduling=backend_of(spec).scheduling,
             stream_interval=spec.stream_interval or 1,
-            prefix_caching=self._is_caching_on,
+            prefix_caching=has_cache(spec, pool.role),
             kv_dtype=spec.kv_dtype if spec.device == "cpu" else kv_dtype_of(spec),
             num_drafts=spec.num_drafts,
             acceptance=acceptance_of(spec),
@@ -136,7 +148,7 @@ class Sizer:
         in_effect = BatchLimits(limits.max_num_tokens, min(limits))
         return kv_pool(self.spec, self.machine, pool, in_effect, self.shape, self._needed)
 
-    def _first_guess(self, pool: Pool, costs: StepCosts) -> WorkerGroup:
+    def _with_each_budget(self, pool: Pool, costs: StepCosts) -> list[WorkerGroup]:
         options: list[WorkerGroup] = []
         for budget in self.budgets(pool):
             try:
@@ -146,31 +158,36 @@ class Sizer:
                     raise
                 break
             options.append(WorkerGroup(pool=pool, engine=engine, costs=costs))
+        return options
+
+    def _first_guess(self, options: list[WorkerGroup], shape: Shape) -> WorkerGroup:
         if self.spec.concurrency:
-            best = next(filter(self._takes_whole_prompts, options), options[-1])
-            batch = self.fitting_batch(best)
+            roomy = (each for each in options if self._takes_whole_prompts(each, shape))
+            best = next(roomy, options[-1])
+            batch = self.fitting_batch(best, shape)
         else:
             bounds = None if self.spec.scenario == "offline" else bounds_of(self.spec)
-            best = best_budget(options, self.shape, bounds)
-            batch = self._cheapest_batch(best, costs)
+            best = best_budget(options, shape, bounds)
+            batch = self._cheapest_batch(best, shape)
         return self.with_limits(best, BatchLimits(best.engine.max_num_tokens, batch))
 
-    def _takes_whole_prompts(self, group: WorkerGroup) -> bool:
+    def _takes_whole_prompts(self, group: WorkerGroup, shape: Shape) -> bool:
         """Whether a step holds a long prompt beside a full batch, as closed loops are run."""
         role, ranks = group.pool.role, group.pool.attention_dp
-        fed = self.fitting_batch(group) / ranks * (1 + self.spec.num_drafts)
+        fed = self.fitting_batch(group, shape) / ranks * (1 + self.spec.num_drafts)
         needed = fed * (role is not Role.PREFILL)
         if role is not Role.DECODE:
-            needed = max(needed + self.shape.long_prompt, _CLOSED_LOOP_BUDGET)
+            needed = max(needed + shape.long_prompt, _CLOSED_LOOP_BUDGET)
         return group.engine.max_num_tokens >= needed * ranks
 
-    def _cheapest_batch(self, group: WorkerGroup, costs: StepCosts) -> int:
+    def _cheapest_batch(self, group: WorkerGroup, shape: Shape) -> int:
         """A full decode batch that is just past a tile pays for the whole of the next."""
-        batch, tile = self.fitting_batch(group), TILE_ROWS * group.pool.attention_dp
-        if group.pool.role is not Role.DECODE or batch <= tile or not self.shape.decodes:
+        assert group.costs is not None
+        batch, tile = self.fitting_batch(group, shape), TILE_ROWS * group.pool.attention_dp
+        if group.pool.role is not Role.DECODE or batch <= tile or not shape.decodes:
             return batch
         gain = tokens_a_step(group.engine.num_drafts, group.engine.acceptance)
         sizes = np.array([batch, batch - batch % tile])
-        generations = sizes * gain / self.shape.decodes
-        step_ms = average_step_ms(costs, self.shape, 0 * sizes, generations, gain)
+        generations = sizes * gain / shape.decodes
+        step_ms = average_step_ms(group.costs, shape, 0 * sizes, generations, gain)
         return int(sizes[(sizes / step_ms).argmax()])

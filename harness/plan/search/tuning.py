@@ -24,6 +24,7 @@ _MOST_ROUNDS = 3
 _BUDGET_MOVES = (-1, 1, -2, 2, -3, 3, -5, 5)  # along the ladder; tiles make the curve jagged
 _PREFILL_BUDGET_MOVES = (-2, 2, -5, 5)
 _BATCH_FACTORS = (0.9, 1.15, 0.75)
+_SHARED_BATCH_FACTORS = (0.5, 1.6)  # how much KV a batch shares was only guessed
 _PRESSED_SHARE = 0.02  # of the time, with a request kept waiting by memory or by the batch size
 
 
@@ -106,7 +107,7 @@ class Tuner:
         if batch >= self._sizer.batch_within(
             group.pool, budget
         ):  # only the budget was holding it down
-            batch = self._sizer.fitting_batch(group)
+            batch = self._sizer.fitting_batch(group, self._sizer.shape_on(group))
         place = bisect_left(ladder, budget)
         for move in _PREFILL_BUDGET_MOVES if group.pool.role is Role.PREFILL else _BUDGET_MOVES:
             yield BatchLimits(ladder[min(max(place + move, 0), len(ladder) - 1)], batch)
@@ -118,7 +119,8 @@ class Tuner:
         if group.pool.role is Role.PREFILL or pressed_ms <= _PRESSED_SHARE * pool["busy_ms"].sum():
             return
         budget, batch = limits_of(group)
-        for factor in _BATCH_FACTORS:
+        is_shared = best.run.outcome.cached_lens is not None
+        for factor in _BATCH_FACTORS + _SHARED_BATCH_FACTORS * is_shared:
             size = max(1, round(batch * factor))
             size -= size % 8 if size > 64 else 0
             yield BatchLimits(budget, min(size, self._sizer.most_batch_size(group.pool)))

@@ -22,7 +22,7 @@ def short_run_work(runs: Runs, groups: Groups, qps: float) -> float:
     count = runs.short_length(groups, qps)
     if not demanded.whole_passes and runs.workload.arrivals_s is None:
         count = min(count, max(demanded.min_queries, int(qps * demanded.min_duration_s)))
-    batch = steady_state(groups[-1], runs.shape, runs.most_step_ms).batch
+    batch = steady_state(groups[-1], runs.reuse.shape(groups), runs.most_step_ms).batch
     return _work(count, runs.shape.decodes / max(batch, 1))
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.extending import register_jitable
 
+from splitserve.engine import ranks
 from splitserve.policy import admission, forecast, routing, speculation, step_costs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +38,7 @@ def entry_point(function: F) -> F:
 
 def sources_digest() -> str:
     """Of every file whose code is compiled in. numba itself watches only the entry point's."""
-    paths = [Path(str(module.__file__)) for module in _POLICY]
+    paths = [Path(str(module.__file__)) for module in (*_POLICY, ranks)]
     paths += sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 

@@ -5,7 +5,8 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from harness.mlperf.rules import percentile_of
-from harness.plan.simulator.run import Outcome, Queries
+from harness.plan.simulator.queries import Queries
+from harness.plan.simulator.run import Outcome
 from harness.results import LoadPoint, Stages
 from splitserve.config.deployment import Bounds
 
@@ -14,9 +15,12 @@ def with_latencies(
     point: LoadPoint, queries: Queries, outcome: Outcome, percentile: float
 ) -> LoadPoint:
     """For a run that refused nothing, and did not stop early."""
-    outputs, ttft_ms = queries.output_lens, outcome.ttft_ms
+    outputs, ttft_ms, latency_ms = (
+        column[queries.judged]
+        for column in (queries.output_lens, outcome.ttft_ms, outcome.latency_ms)
+    )
     queue_ms, prefill_ms, handoff_ms = (
-        float(outcome.workers[total].sum()) / len(outputs)
+        float(outcome.workers[total].sum()) / len(queries)
         for total in ("queue_ms", "prefill_ms", "handoff_ms")
     )
     point = structs.replace(
@@ -32,7 +36,7 @@ def with_latencies(
             decode_ms=float(outcome.latency_ms.mean()) - prefill_ms - handoff_ms,
         ),
     )
-    tpot_ms = (outcome.latency_ms - ttft_ms)[outputs > 1] / (outputs[outputs > 1] - 1)
+    tpot_ms = (latency_ms - ttft_ms)[outputs > 1] / (outputs[outputs > 1] - 1)
     if not len(tpot_ms):
         return point
     return structs.replace(

@@ -31,6 +31,8 @@ def pop(queue: Record, requests: Array) -> int:
 
 @compiled
 def start_running(rank: Record, requests: Array, slot: int) -> None:
+    requests[slot].serial = rank.num_started
+    rank.num_started += 1
     requests[slot].older = rank.newest
     requests[slot].newer = NONE
     if rank.newest != NONE:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from harness.plan.simulator import prefix_tree
 from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import push
-from harness.plan.simulator.state import INBOUND, NONE, UNNOTICED, WAITING, Array, Record, World
+from harness.plan.simulator.state import INBOUND, NONE, UNNOTICED, WAITING, Cache, Record, World
+from splitserve.engine.ranks import CACHE_AFFINITY
 from splitserve.policy import admission, routing
 from splitserve.policy.forecast import Backlog
 
@@ -25,7 +27,8 @@ def arrive(world: World, now_ms: float) -> None:
     query = run.next_query
     run.next_query += 1
     run.last_sent_ms = now_ms
-    if run.has_admission and not _admits(world, query, now_ms):
+    workers = _workers_for(world, query)
+    if run.has_admission and not _admits(world, workers, query, now_ms):
         world.ttft_ms[query] = world.latency_ms[query] = np.inf
         return
     if run.num_free_slots:
@@ -46,38 +49,43 @@ def arrive(world: World, now_ms: float) -> None:
     ingress_ms = terms.ingress_base_ms + prompt * terms.ingress_token_ms
     request.sent_ms = world.arrivals_ms[query] - ingress_ms
     request.first_token_ms = np.inf
-    request.computed = request.has_run = 0
+    request.has_run = 0
     request.joined_clock = NONE
-    index = _route(world, prompt, query)
+    index = routing.route_prompt(world.pools, workers, prompt, query)
     worker = world.workers[index]
-    world.queued[index] += prompt
+    request.num_queued_tokens = prompt - world.cached[index]
+    world.queued[index] += request.num_queued_tokens
     if not worker.only_prefills:
         world.held[index] += prompt
-        worker.in_flight += 1
+        world.in_flight[index] += 1
         worker.num_local += 1
         if run.has_admission:
-            admission.record_local_prefill(world.admission[0], prompt)
-    push(world.queues[_place(worker, world.ranks), WAITING], world.requests, slot)
-    wake(world, index)
+            admission.record_local_prefill(world.admission[0], request.num_queued_tokens)
+    _send(world, index, WAITING, slot)
 
 
 @inlined
 def hand_off(world: World, source_rank: int, slot: int) -> None:
     """The prefill rank keeps the request's blocks until they have been pulled."""
     run, request = world.run[0], world.requests[slot]
-    first = run.num_prefill
-    turn: Record = np.int64(request.query)  # or numba would compile the choice for 32 bits too
-    index = first + routing.choose_decode(world.held[first:], world.queued[first:], turn)
-    worker = world.workers[index]
-    request.source = source_rank
+    query: Record = np.int64(request.query)  # or numba would compile the choice for 32 bits too
+    index = routing.route_handoff(world.pools, _workers_for(world, query), query)
+    request.source, request.leased = source_rank, request.held
     if run.holds_first_token:
         request.first_token_ms = np.inf
     request.final_length += run.resamples_first_token  # prefill's token is not one of the answer's
     world.held[index] += request.length
-    worker.in_flight += 1
-    kind = UNNOTICED if run.overlaps_steps else INBOUND
-    push(world.queues[_place(worker, world.ranks), kind], world.requests, slot)
-    wake(world, index)
+    world.in_flight[index] += 1
+    _send(world, index, UNNOTICED if run.overlaps_steps else INBOUND, slot)
+
+
+@inlined
+def stop_expecting(world: World, index: int, request: Record) -> None:
+    """The worker has published the request's prompt, so its cache speaks for itself."""
+    if request.expected != NONE:
+        cache, pool = world.cache, world.cache.pools[len(world.ranks) + index]
+        prefix_tree.give_back(cache, pool, request.expected, cache.nodes[request.expected].end)
+        prefix_tree.evict(cache, pool, 0)
 
 
 @inlined
@@ -87,8 +95,9 @@ def finish(world: World, slot: int, now_ms: float) -> None:
     world.ttft_ms[query] = ttft_ms
     after_ms = now_ms - request.first_token_ms + run.delivery_ms * (world.output_lens[query] > 1)
     world.latency_ms[query] = ttft_ms + after_ms
-    run.num_late_ttft += ttft_ms > run.ttft_bound_ms
-    run.num_late_tpot += after_ms > run.tpot_bound_ms * (world.output_lens[query] - 1)
+    if not (len(world.is_warmup) and world.is_warmup[query]):
+        run.num_late_ttft += ttft_ms > run.ttft_bound_ms
+        run.num_late_tpot += after_ms > run.tpot_bound_ms * (world.output_lens[query] - 1)
     run.ended_ms = now_ms
     world.free_slots[run.num_free_slots] = slot
     run.num_free_slots += 1
@@ -97,43 +106,50 @@ def finish(world: World, slot: int, now_ms: float) -> None:
         run.num_sent += 1
 
 
-@compiled
-def _place(worker: Record, ranks: Array) -> int:
-    """The worker's rank with the fewest requests takes one more."""
-    best: int = worker.first_rank
-    for index in range(best + 1, worker.end_rank):
-        if ranks[index].num_requests < ranks[best].num_requests:
-            best = index
-    ranks[best].num_requests += 1
-    return best
+@inlined
+def _workers_for(world: World, query: int) -> routing.Workers:
+    run = world.run[0]
+    if run.caches:
+        prefix_tree.tokens_by_worker(world.cache, query, world.prompt_lens[query], world.cached)
+    return routing.Workers(run.num_prefill, world.queued, world.held, world.in_flight, world.cached)
 
 
 @inlined
-def _route(world: World, prompt: int, turn: int) -> int:
-    run = world.run[0]
-    first: int = run.num_prefill
-    remote = routing.choose_prefill(world.queued[:first], turn) if first else NONE
-    if first and not run.is_hybrid:
-        return remote
-    local = first + routing.choose_decode(world.held[first:], world.queued[first:], turn)
-    if not first:
-        return local
-    is_local = routing.prefills_locally(
-        prompt,
-        world.queued[remote],
-        world.queued[local],
-        world.held[local],
-        world.workers[local].in_flight,
-        world.remote,
-        world.local,
-        run.ttft_bound_ms,
-        run.tpot_bound_ms,
-    )
-    return local if is_local else remote
+def _send(world: World, index: int, kind: int, slot: int) -> None:
+    """Until the worker has the prompt, the router takes it to have what others may share of it."""
+    request, cache = world.requests[slot], world.cache
+    request.expected = NONE
+    if world.run[0].caches:
+        pool = cache.pools[len(world.ranks) + index]
+        count = min(request.prompt, cache.segments[request.query].start) // pool.block_size
+        if pool.caches and 0 < count <= pool.free_blocks:
+            pool.free_blocks -= count
+            request.expected = prefix_tree.publish(cache, pool, request.query, pool.root, count)
+    best = world.workers[index].first_rank
+    if world.workers[index].end_rank > best + 1:
+        best = _best_rank(cache, world.workers[index], request)
+    world.ranks[best].num_requests += 1
+    push(world.queues[best, kind], world.requests, slot)
+    wake(world, index)
 
 
 @compiled
-def _admits(world: World, query: int, now_ms: float) -> bool:
+def _best_rank(cache: Cache, worker: Record, request: Record) -> int:
+    """As `WorkerScheduler._place`."""
+    best, least = NONE, 0
+    for index in range(worker.first_rank, worker.end_rank):
+        rank, cost = cache.pools[index], cache.pools[index].num_requests
+        if rank.caches:
+            limit = (request.length - 1) // rank.block_size
+            num_found, _ = prefix_tree.match(cache, rank, request.query, limit)
+            cost = cost * (limit + 1) - CACHE_AFFINITY * num_found
+        if best == NONE or cost < least:
+            best, least = index, cost
+    return best
+
+
+@compiled
+def _admits(world: World, workers: routing.Workers, query: int, now_ms: float) -> bool:
     run, state, limits = world.run[0], world.admission[0], world.limits[0]
     first, num_workers, last = run.num_prefill, len(world.workers), len(world.terms) - 1
     prefill_queued, decode_queued, held, generating = world.queued[0], world.queued[first], 0, 0
@@ -142,7 +158,7 @@ def _admits(world: World, query: int, now_ms: float) -> bool:
     for index in range(first, num_workers):
         decode_queued = min(decode_queued, world.queued[index])
         held += world.held[index]
-        generating += world.workers[index].in_flight
+        generating += world.in_flight[index]
     backlog = Backlog(
         first,
         num_workers - first,
@@ -154,7 +170,8 @@ def _admits(world: World, query: int, now_ms: float) -> bool:
         1.0,
     )
     prompt, output = world.prompt_lens[query], world.output_lens[query]
-    admission.record_offer(state, limits, run.tpot_bound_ms, 1.0, backlog, now_ms, prompt, output)
+    hits, bound_ms = routing.expected_hits(world.pools, workers), run.tpot_bound_ms
+    admission.record_offer(state, limits, bound_ms, 1.0, backlog, now_ms, prompt, output, hits)
     prefill = (world.capacities[0], world.terms[0], world.dense_ms[0])
     decode = (world.capacities[last], world.terms[last], world.dense_ms[last])
     verdict = admission.decide(state, limits, 1.0, prefill, decode, backlog)

@@ -8,21 +8,18 @@ from numpy.typing import NDArray
 
 from harness.plan.simulator import state
 from harness.plan.simulator.events import run_events
-from harness.plan.simulator.state import NONE, World
+from harness.plan.simulator.queries import Queries
+from harness.plan.simulator.state import NONE, Cache, World
 from splitserve.config.deployment import AdmissionLimits, Bounds, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.policy.forecast import capacity_of
-from splitserve.policy.routing import pace_of
+from splitserve.policy.routing import Pools, pace_of
 from splitserve.policy.step_costs import StepCosts
 
 Groups = tuple[WorkerGroup, ...]
 
-
-@dataclass(frozen=True)
-class Queries:
-    arrivals_ms: NDArray[np.float64]
-    prompt_lens: NDArray[np.int32]
-    output_lens: NDArray[np.int32]
+# Of the prompts on their way to one worker, the router remembers several seconds' work.
+_MOST_EXPECTED_BLOCKS = 2**14
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,8 @@ class Outcome:
     # One for each query, from its scheduled arrival. A refused query's are infinite.
     ttft_ms: NDArray[np.float64]
     latency_ms: NDArray[np.float64]
+    # Tokens of each prompt that were found in a cache. None where none could be.
+    cached_lens: NDArray[np.int32] | None
     forecasts_ms: NDArray[np.float64]  # admission's TTFT and TPOT for each query, if it ran
     workers: NDArray[np.void]  # each worker's totals, as in `state.WORKER`
     ranks: NDArray[np.void]
@@ -72,12 +71,16 @@ def simulate(
         runs["is_closed_loop"], runs["mean_ingress_ms"] = True, ingress_ms
         arrivals_ms = np.where(np.arange(num_queries) < concurrency, ingress_ms, np.inf)
     workers, ranks = _workers_and_ranks(groups)
+    cache = _cache(workers, ranks, queries)
+    ranks = cache.pools[: len(ranks)]
+    runs["caches"] = caches = ranks["caches"].any()
     num_workers, num_ranks = len(workers), len(ranks)
     num_timers = 1 << (2 * num_ranks - 1).bit_length()
     capacities = [capacity_of(group) for group in groups]
     # A recomputed request's last token takes one of the budget, and is priced with its drafts.
     most_fed = max(each.max_num_tokens + num_ranks * each.tokens_fed for each in capacities)
     paces = [pace_of(_costs(g), g.engine.max_num_tokens, g.pool.attention_dp) for g in groups]
+    is_hybrid = len(groups) > 1 and groups[-1].pool.role is Role.AGGREGATED
     world = World(
         run=runs,
         arrivals_ms=arrivals_ms,
@@ -85,6 +88,8 @@ def simulate(
         output_lens=queries.output_lens,
         ttft_ms=np.empty(num_queries),
         latency_ms=np.empty(num_queries),
+        cached_lens=np.zeros(num_queries if caches else 0, np.int32),
+        is_warmup=np.zeros(0, np.bool_) if queries.is_warmup is None else queries.is_warmup,
         forecasts_ms=np.empty((num_queries if admission else 0, 2)),
         # Only as many of these are touched as are ever in flight.
         requests=np.empty(num_queries, state.REQUEST),
@@ -92,6 +97,8 @@ def simulate(
         workers=workers,
         queued=np.zeros(num_workers, np.int64),
         held=np.zeros(num_workers, np.int64),
+        in_flight=np.zeros(num_workers, np.int64),
+        cached=np.zeros(num_workers, np.int64),
         woken=np.zeros(num_workers, np.int64),
         ranks=ranks,
         queues=np.full((num_ranks, state.NUM_QUEUES), NONE, state.QUEUE),
@@ -104,8 +111,8 @@ def simulate(
         soonest=_tournament(num_timers),
         limits=_records(state.LIMITS, [admission]) if admission else np.zeros(1, state.LIMITS),
         admission=np.zeros(1, state.ADMISSION_STATE),
-        remote=paces[0],
-        local=paces[-1],
+        pools=Pools(paces[0], paces[-1], is_hybrid, float(bounds.ttft_ms), float(bounds.tpot_ms)),
+        cache=cache,
     )
     run_events(world)
     for total in ("queue_ms", "num_preemptions"):
@@ -114,6 +121,7 @@ def simulate(
     return Outcome(
         ttft_ms=world.ttft_ms,
         latency_ms=world.latency_ms,
+        cached_lens=world.cached_lens if caches else None,
         forecasts_ms=world.forecasts_ms,
         workers=workers,
         ranks=ranks,
@@ -138,7 +146,6 @@ def _records(dtype: np.dtype[np.void], sources: list[Any]) -> NDArray[np.void]:
 def _run_record(groups: Groups, bounds: Bounds) -> NDArray[np.void]:
     runs, last = np.zeros(1, state.RUN), groups[-1]
     runs["num_prefill"] = groups[0].pool.count if len(groups) > 1 else 0
-    runs["is_hybrid"] = len(groups) > 1 and last.pool.role is Role.AGGREGATED
     runs["overlaps_steps"] = last.engine.scheduling.overlaps_steps
     runs["resamples_first_token"] = last.engine.scheduling.resamples_first_token
     runs["holds_first_token"] = capacity_of(last).holds_first_token
@@ -167,7 +174,25 @@ def _workers_and_ranks(groups: Groups) -> tuple[NDArray[np.void], NDArray[np.voi
         pool["prefill_first"] = engine.scheduling.prefill_first
         pool["block_size"] = engine.block_size
         pool["free_blocks"] = engine.num_blocks
+        pool["caches"] = engine.prefix_caching
     return workers, ranks
+
+
+def _cache(workers: NDArray[np.void], ranks: NDArray[np.void], queries: Queries) -> Cache:
+    """Empty, with a copy of the ranks. Queries that share nothing are served as if it were off."""
+    segments = np.zeros(0, state.SEGMENT) if queries.segments is None else queries.segments
+    pools = np.zeros(len(ranks) + len(workers), state.RANK)
+    pools[: len(ranks)], pools[len(ranks) :] = ranks, ranks[workers["first_rank"]]
+    pools["free_blocks"][len(ranks) :] = _MOST_EXPECTED_BLOCKS
+    pools["caches"] *= len(segments) > 0
+    pools["root"] = np.arange(len(pools))
+    # A node has at least one block. Only as many are touched as are ever in use.
+    nodes = np.empty(len(pools) + (pools["free_blocks"] * pools["caches"]).sum(), state.NODE)
+    roots = nodes[: len(pools)]
+    roots["segment"], roots["end"] = NONE, 0
+    roots["older"] = roots["newer"] = pools["root"]
+    store = np.array([(len(pools), NONE)], state.NODE_STORE)
+    return Cache(pools, nodes, store, segments, heads=np.full(len(segments), NONE, np.int32))
 
 
 def _tournament(num_timers: int) -> NDArray[np.int64]:

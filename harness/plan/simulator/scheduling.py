@@ -4,6 +4,7 @@ Decoding requests are never visited one by one. `growers[phase]` counts those th
 at that phase, and `buckets[clock % NUM_BUCKETS]` lists those that end at that clock.
 """
 
+from harness.plan.simulator import prefix_tree
 from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import pop, push, push_front, start_running, stop_running
 from harness.plan.simulator.state import (
@@ -15,7 +16,9 @@ from harness.plan.simulator.state import (
     SAMPLING,
     WAITING,
     Array,
+    Cache,
     Record,
+    World,
 )
 
 # What kept a request waiting. Of several ranks' answers, the largest is reported.
@@ -26,6 +29,30 @@ NOTHING, BUDGET, BATCH, KV = range(4)
 def blocks_for(rank: Record, num_tokens: int) -> int:
     count: int = (num_tokens + rank.block_size - 1) // rank.block_size
     return count
+
+
+@inlined
+def publish(cache: Cache, rank: Record, request: Record, num_computed: int) -> None:
+    if rank.caches:
+        count = num_computed // rank.block_size
+        request.held = prefix_tree.publish(cache, rank, request.query, request.held, count)
+
+
+@inlined
+def give_back(cache: Cache, rank: Record, held: int, num_covered: int) -> None:
+    """Free the blocks of so many tokens, whose published ones end with the node `held`."""
+    if rank.caches:
+        prefix_tree.give_back(cache, rank, held, blocks_for(rank, num_covered))
+    else:
+        rank.free_blocks += blocks_for(rank, num_covered)
+
+
+@inlined
+def take_blocks(cache: Cache, rank: Record, count: int) -> None:
+    """Empty ones first."""
+    rank.free_blocks -= count
+    if rank.num_cached > rank.free_blocks:
+        prefix_tree.evict(cache, rank, rank.free_blocks)
 
 
 @compiled
@@ -57,11 +84,17 @@ def join_pulled(rank: Record, requests: Array, growers: Array, buckets: Array, s
 
 @inlined
 def next_ended(rank: Record, requests: Array, buckets: Array) -> int:
-    """A request whose last token the clock has just passed, or NONE."""
-    slot: int = buckets[(rank.clock - 1) % NUM_BUCKETS]
-    while slot != NONE and requests[slot].end_clock != rank.clock - 1:
+    """A request whose last token the clock has just passed, or NONE.
+
+    With a cache it is the oldest, since blocks are evicted in the order of their release.
+    """
+    slot, oldest = buckets[(rank.clock - 1) % NUM_BUCKETS], NONE
+    while slot != NONE and (oldest == NONE or rank.caches):
+        has_ended = requests[slot].end_clock == rank.clock - 1
+        if has_ended and (oldest == NONE or requests[slot].serial < requests[oldest].serial):
+            oldest = slot
         slot = requests[slot].next
-    return slot
+    return oldest
 
 
 @compiled
@@ -81,16 +114,9 @@ def stop_decoding(rank: Record, requests: Array, growers: Array, buckets: Array,
 
 
 @inlined
-def schedule(
-    rank: Record,
-    requests: Array,
-    queues: Array,
-    growers: Array,
-    buckets: Array,
-    gain: int,
-    now_ms: float,
-) -> int:
-    """Fill the rank's part of the next step, and return what kept a request out of it."""
+def schedule(world: World, index: int, gain: int, now_ms: float) -> int:
+    """Fill a rank's part of the next step, and return what kept a request out of it."""
+    rank = world.ranks[index]
     rank.num_chunk_tokens = rank.num_extra_decodes = rank.num_extra_context = 0
     rank.num_new_requests = rank.gain = 0
     rank.num_prefill_pairs = 0.0
@@ -98,18 +124,16 @@ def schedule(
     for turn in range(2):
         if turn == rank.prefill_first:
             if rank.num_decoding and not rank.num_chunk_tokens:
-                limit = max(limit, _grow(rank, requests, queues, growers, buckets, gain))
+                limit = max(limit, _grow(world, index, gain))
         else:
-            limit = max(limit, _prefill(rank, requests, queues, limit == NOTHING, now_ms))
+            limit = max(limit, _prefill(world, index, limit == NOTHING, now_ms))
     return limit
 
 
 @inlined
-def _grow(
-    rank: Record, requests: Array, queues: Array, growers: Array, buckets: Array, gain: int
-) -> int:
+def _grow(world: World, index: int, gain: int) -> int:
     """Give every decode the blocks for `gain` more tokens. Return KV if that took a preemption."""
-    limit = NOTHING
+    rank, growers, limit = world.ranks[index], world.growers[index], NOTHING
     while True:
         num_blocks, phase = -rank.num_pregrown, rank.phase
         for _ in range(gain):
@@ -117,9 +141,10 @@ def _grow(
             phase = 0 if phase + 1 == rank.block_size else phase + 1
         if num_blocks <= rank.free_blocks:
             break
-        _preempt_newest(rank, requests, queues, growers, buckets)
+        queues, buckets = world.queues[index], world.buckets[index]
+        _preempt_newest(world.cache, rank, world.requests, queues, growers, buckets)
         limit = KV
-    rank.free_blocks -= num_blocks
+    take_blocks(world.cache, rank, num_blocks)
     rank.num_pregrown = 0
     rank.num_new_requests += rank.num_joined
     rank.gain = gain if rank.num_decoding else 0
@@ -127,7 +152,9 @@ def _grow(
 
 
 @inlined
-def _prefill(rank: Record, requests: Array, queues: Array, admits: bool, now_ms: float) -> int:
+def _prefill(world: World, index: int, admits: bool, now_ms: float) -> int:
+    rank, queues = world.ranks[index], world.queues[index]
+    requests, cache = world.requests, world.cache
     budget = rank.max_num_tokens - (rank.num_decoding * rank.tokens_fed if rank.gain else 0)
     if rank.unfinished != NONE:
         _take_chunk(rank, requests, queues, rank.unfinished, budget, now_ms)
@@ -135,15 +162,24 @@ def _prefill(rank: Record, requests: Array, queues: Array, admits: bool, now_ms:
         return KV
     for kind in range(PREEMPTED, WAITING + 1):
         while queues[kind].head != NONE:
-            num_blocks = blocks_for(rank, requests[queues[kind].head].length)
-            if num_blocks > rank.free_blocks:
+            request, num_found, num_cached = requests[queues[kind].head], 0, 0
+            if rank.caches:
+                limit = (request.length - 1) // rank.block_size
+                num_found, num_cached = prefix_tree.match(cache, rank, request.query, limit)
+            num_lacking = blocks_for(rank, request.length) - num_found
+            if num_lacking > rank.free_blocks - num_cached:
                 return KV
             if rank.num_admitted >= rank.max_batch_size:
                 return BATCH
             if rank.num_chunk_tokens == budget and kind != INBOUND:
                 return BUDGET
             slot = pop(queues[kind], requests)
-            rank.free_blocks -= num_blocks
+            request.held, request.computed = rank.root, num_found * rank.block_size
+            if num_found:
+                request.held = prefix_tree.hold(cache, rank, request.query, rank.root, num_found)
+                if kind == WAITING:
+                    world.cached_lens[request.query] = request.computed
+            take_blocks(cache, rank, num_lacking)
             rank.num_admitted += 1
             if kind == INBOUND:
                 push(queues[PULLING], requests, slot)
@@ -179,8 +215,9 @@ def _take_chunk(
 
 @compiled
 def _preempt_newest(
-    rank: Record, requests: Array, queues: Array, growers: Array, buckets: Array
+    cache: Cache, rank: Record, requests: Array, queues: Array, growers: Array, buckets: Array
 ) -> None:
+    prefix_tree.evict(cache, rank, 0)  # older decodes have taken every free block by now
     slot = rank.newest
     request = requests[slot]
     if slot == rank.unfinished:
@@ -188,6 +225,7 @@ def _preempt_newest(
         num_covered = request.length
     else:
         stop_decoding(rank, requests, growers, buckets, slot)
+        publish(cache, rank, request, request.length - 1)
         num_covered = request.length - 1
         if request.joined_clock == rank.clock:  # it came with a block for its first token
             num_covered = request.length
@@ -196,7 +234,6 @@ def _preempt_newest(
             request.has_run = 0
             request.joined_clock = NONE
     stop_running(rank, requests, slot)
-    rank.free_blocks += blocks_for(rank, num_covered)
+    give_back(cache, rank, request.held, num_covered)
     rank.num_preemptions += 1
-    request.computed = 0
     push_front(queues[PREEMPTED], requests, slot)

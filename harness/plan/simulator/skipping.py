@@ -6,6 +6,7 @@ Without this, the time to simulate long answers would grow with their length.
 import numpy as np
 
 from harness.plan.simulator.compiling import compiled
+from harness.plan.simulator.scheduling import take_blocks
 from harness.plan.simulator.state import NONE, World
 from splitserve.policy.step_costs import step_time_ms
 
@@ -34,7 +35,7 @@ def skip_quiet_steps(world: World, index: int, now_ms: float, step_ms: float) ->
     # A step's time is linear in its context, so these times are an arithmetic series.
     total_ms = (count + 1) * (step_ms + _later_step_ms(world, index, count)) / 2
     rank.clock += count
-    rank.free_blocks -= count // size * rank.num_decoding
+    take_blocks(world.cache, rank, count // size * rank.num_decoding)
     rank.num_context_tokens += count * rank.num_decoding
     world.held[index] += count * rank.num_decoding
     return count + 1, total_ms

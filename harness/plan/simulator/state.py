@@ -32,7 +32,9 @@ def _floats(names: Iterable[str]) -> np.dtype[np.void]:
 # `offset` plus its rank's clock, and it is found again by `end_clock`.
 REQUEST = _record(
     ints="query prompt final_length length computed offset phase end_clock joined_clock has_run "
-    "source older newer next",
+    "source older newer next serial num_queued_tokens "
+    # The nodes at which its published blocks end: here, on `source`, and in the router's belief.
+    "held leased expected",
     floats="sent_ms prefilled_ms first_token_ms",
     int_type=np.int32,
 )
@@ -47,21 +49,23 @@ RANK = _record(
     "num_requests num_admitted num_decoding num_context_tokens newest unfinished "
     # Hand-offs that have yet to decode, and those of them that came with their next block.
     "num_joined num_pregrown "
+    # The prefix cache. Cached blocks count as free. `num_started` gives each request its `serial`.
+    "caches root num_cached num_started "
     # The prefill chunks of the step being run.
     "num_chunk_tokens num_new_requests num_extra_decodes num_extra_context num_preemptions",
     floats="num_prefill_pairs queue_ms",
 )
 
 WORKER = _record(
-    ints="pool only_prefills first_rank end_rank in_flight is_stepping is_woken num_quiet_steps "
-    "num_steps num_preemptions num_local num_counted_steps num_counted_decodes",
+    ints="pool only_prefills first_rank end_rank is_stepping is_woken num_quiet_steps "
+    "num_steps num_preemptions num_local num_prefill_tokens num_counted_steps num_counted_decodes",
     # Totals for the report. The last three are time in which a limit kept a request waiting.
     floats="tokens_per_step busy_ms queue_ms prefill_ms handoff_ms "
     "kv_full_ms batch_full_ms budget_full_ms",
 )
 
 RUN = _record(
-    ints="num_prefill is_hybrid overlaps_steps holds_first_token resamples_first_token "
+    ints="num_prefill caches overlaps_steps holds_first_token resamples_first_token "
     "has_admission max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
     "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot",
@@ -69,14 +73,33 @@ RUN = _record(
 )
 
 # A rank's queues. The first three are in the order in which they are admitted.
-PREEMPTED, INBOUND, WAITING, UNNOTICED, PULLING, PULLED, SAMPLING = range(7)
-NUM_QUEUES = 7
+PREEMPTED, INBOUND, WAITING, UNNOTICED, PULLING, PULLED, SAMPLING, SAMPLED = range(8)
+NUM_QUEUES = 8
 QUEUE = _record(ints="head tail", floats="")
+
+# Tokens that some queries have in common, from `start` to where the segment below it starts.
+SEGMENT = _record(ints="parent start", floats="", int_type=np.int32)
+NODE = _record(
+    ints="root segment parent start end num_holders older newer next", floats="", int_type=np.int32
+)
+NODE_STORE = _record(ints="num_used deleted", floats="")
 
 COST_TERMS = _floats(TERMS)
 CAPACITY = _floats(Capacity._fields)
 LIMITS = _floats(AdmissionLimits.__struct_fields__)
 ADMISSION_STATE = _floats(field.name for field in dataclasses.fields(AdmissionState))
+
+
+class Cache(NamedTuple):
+    """Every pool's `prefix_tree`. The root of pool `p` is node `p`."""
+
+    # `RANK`s: the ranks, and then for each worker the prompts that the router expects it to get.
+    pools: Array
+    nodes: Array
+    store: Array  # of one record
+    # One for each segment.
+    segments: Array
+    heads: Array
 
 
 class World(NamedTuple):
@@ -91,6 +114,8 @@ class World(NamedTuple):
     output_lens: Array
     ttft_ms: Array
     latency_ms: Array
+    cached_lens: Array  # with a cache
+    is_warmup: Array  # if any is
     forecasts_ms: Array  # [query, TTFT or TPOT], with admission
     requests: Array
     free_slots: Array
@@ -98,6 +123,8 @@ class World(NamedTuple):
     workers: Array
     queued: Array
     held: Array
+    in_flight: Array
+    cached: Array  # of the request being routed
     woken: Array
     # One for each rank.
     ranks: Array
@@ -113,5 +140,5 @@ class World(NamedTuple):
     soonest: Array
     limits: Array
     admission: Array
-    remote: routing.Pace
-    local: routing.Pace
+    pools: routing.Pools
+    cache: Cache

@@ -4,15 +4,16 @@ import numpy as np
 
 from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import pop, push, set_timer, stop_running
-from harness.plan.simulator.router import finish, hand_off, wake
+from harness.plan.simulator.router import finish, hand_off, stop_expecting, wake
 from harness.plan.simulator.scheduling import (
     BATCH,
     BUDGET,
     KV,
     NOTHING,
-    blocks_for,
+    give_back,
     join_pulled,
     next_ended,
+    publish,
     schedule,
     start_decoding,
     stop_decoding,
@@ -23,9 +24,11 @@ from harness.plan.simulator.state import (
     NONE,
     PULLED,
     PULLING,
+    SAMPLED,
     SAMPLING,
     UNNOTICED,
     Array,
+    Cache,
     Record,
     World,
 )
@@ -73,6 +76,7 @@ def start_step(world: World, index: int, now_ms: float) -> None:
             worker.num_quiet_steps = 0
             num_steps, step_ms = skip_quiet_steps(world, index, now_ms, step_ms)
         worker.num_steps += num_steps
+        worker.num_prefill_tokens += num_prefill
         if world.run[0].next_query < len(world.arrivals_ms):
             worker.num_counted_steps += num_steps
             worker.num_counted_decodes += num_steps * num_decodes
@@ -95,9 +99,12 @@ def _schedule_ranks(world: World, worker: Record, now_ms: float) -> int:
             rank, queues = world.ranks[index], world.queues[index]
             growers, buckets = world.growers[index], world.buckets[index]
             while queues[PULLED].head != NONE:
-                join_pulled(rank, requests, growers, buckets, pop(queues[PULLED], requests))
+                slot = pop(queues[PULLED], requests)
+                join_pulled(rank, requests, growers, buckets, slot)
+                publish(world.cache, rank, requests[slot], requests[slot].prompt)
+                stop_expecting(world, rank.worker, requests[slot])
             num_preemptions = rank.num_preemptions
-            limit = max(limit, schedule(rank, requests, queues, growers, buckets, gain, now_ms))
+            limit = max(limit, schedule(world, index, gain, now_ms))
             has_work |= rank.gain + rank.num_chunk_tokens > 0
             has_changed |= rank.num_preemptions > num_preemptions
             while queues[UNNOTICED].head != NONE:
@@ -111,49 +118,74 @@ def _schedule_ranks(world: World, worker: Record, now_ms: float) -> int:
 
 @inlined
 def end_step(world: World, index: int, now_ms: float) -> None:
-    """Record the step's tokens: first the decodes', and then those that prefill chunks sampled."""
+    """Record the step's tokens: the decodes', those that prefill chunks sampled, then drafts."""
     worker, requests = world.workers[index], world.requests
     for rank_index in range(worker.first_rank, worker.end_rank):
-        rank = world.ranks[rank_index]
-        growers, buckets = world.growers[rank_index], world.buckets[rank_index]
+        rank, queues = world.ranks[rank_index], world.queues[rank_index]
         if rank.gain and rank.num_joined:
             if world.run[0].resamples_first_token:
                 _answer_joined(rank, requests, now_ms)
             rank.num_joined = 0
-        for num_gained in range(1, rank.gain + 1):
-            rank.num_context_tokens += rank.num_decoding
-            world.held[index] += rank.num_decoding
-            rank.clock += 1
-            rank.phase = 0 if rank.phase + 1 == rank.block_size else rank.phase + 1
-            while True:
-                slot = next_ended(rank, requests, buckets)
-                if slot == NONE:
-                    break
-                stop_decoding(rank, requests, growers, buckets, slot)
-                # It has blocks for the step's drafts past its answer's end, too.
-                num_covered = requests[slot].length - 1 + rank.gain - num_gained
-                _retire(world, index, rank, slot, num_covered, now_ms)
-        sampling = world.queues[rank_index, SAMPLING]
-        while sampling.head != NONE:
-            slot = pop(sampling, requests)
-            request = requests[slot]
-            request.first_token_ms = min(request.first_token_ms, now_ms)
-            if request.length == request.prompt:
-                request.prefilled_ms = now_ms
-                worker.prefill_ms += now_ms - request.sent_ms
-                world.queued[index] -= request.prompt
-            request.length += 1
-            world.held[index] += not worker.only_prefills
-            if request.length == request.final_length:
-                _retire(world, index, rank, slot, request.length - 1, now_ms)
-            elif worker.only_prefills:
-                stop_running(rank, requests, slot)
-                rank.num_requests -= 1
-                hand_off(world, rank_index, slot)
-            else:
-                start_decoding(rank, requests, growers, buckets, slot)
+        if rank.caches and rank.num_chunk_tokens:
+            _publish_chunks(world.cache, rank, requests, queues[SAMPLING].head)
+        for turn in range(max(rank.gain, 1)):
+            if rank.gain:
+                _end_decodes(world, index, rank_index, rank.gain - 1 - turn, now_ms)
+            while queues[SAMPLING].head != NONE:
+                _end_prefill(world, index, rank_index, pop(queues[SAMPLING], requests), now_ms)
+        while queues[SAMPLED].head != NONE:
+            growers, buckets = world.growers[rank_index], world.buckets[rank_index]
+            start_decoding(rank, requests, growers, buckets, pop(queues[SAMPLED], requests))
     worker.is_stepping = False
     wake(world, index)
+
+
+@compiled
+def _publish_chunks(cache: Cache, rank: Record, requests: Array, slot: int) -> None:
+    """Of the prompts that the step finished, from `slot` on, and of the one that it did not."""
+    while slot != NONE:
+        publish(cache, rank, requests[slot], requests[slot].computed)
+        slot = requests[slot].next
+    if rank.unfinished != NONE:
+        publish(cache, rank, requests[rank.unfinished], requests[rank.unfinished].computed)
+
+
+@inlined
+def _end_decodes(world: World, index: int, rank_index: int, num_left: int, now_ms: float) -> None:
+    """Each decode gains a token. The step has `num_left` more for those that go on."""
+    rank, requests, buckets = world.ranks[rank_index], world.requests, world.buckets[rank_index]
+    rank.num_context_tokens += rank.num_decoding
+    world.held[index] += rank.num_decoding
+    rank.clock += 1
+    rank.phase = 0 if rank.phase + 1 == rank.block_size else rank.phase + 1
+    while True:
+        slot = next_ended(rank, requests, buckets)
+        if slot == NONE:
+            break
+        stop_decoding(rank, requests, world.growers[rank_index], buckets, slot)
+        # It has blocks for the step's drafts past its answer's end, too.
+        _retire(world, index, rank, slot, requests[slot].length - 1 + num_left, now_ms)
+
+
+@inlined
+def _end_prefill(world: World, index: int, rank_index: int, slot: int, now_ms: float) -> None:
+    worker, rank, request = world.workers[index], world.ranks[rank_index], world.requests[slot]
+    request.first_token_ms = min(request.first_token_ms, now_ms)
+    if request.length == request.prompt:
+        request.prefilled_ms = now_ms
+        worker.prefill_ms += now_ms - request.sent_ms
+        world.queued[index] -= request.num_queued_tokens
+        stop_expecting(world, index, request)
+    request.length += 1
+    world.held[index] += not worker.only_prefills
+    if request.length == request.final_length:
+        _retire(world, index, rank, slot, request.length - 1, now_ms)
+    elif worker.only_prefills:
+        stop_running(rank, world.requests, slot)
+        rank.num_requests -= 1
+        hand_off(world, rank_index, slot)
+    else:
+        push(world.queues[rank_index, SAMPLED], world.requests, slot)
 
 
 @compiled
@@ -175,10 +207,11 @@ def _retire(
     worker, request = world.workers[index], world.requests[slot]
     stop_running(rank, world.requests, slot)
     rank.num_requests -= 1
-    rank.free_blocks += blocks_for(rank, num_covered)
+    publish(world.cache, rank, request, request.length - 1)
+    give_back(world.cache, rank, request.held, num_covered)
     worker.num_quiet_steps = 0
     if not worker.only_prefills:
-        worker.in_flight -= 1
+        world.in_flight[index] -= 1
         world.held[index] -= request.length
     finish(world, slot, now_ms)
 
@@ -188,7 +221,8 @@ def _start_pull(world: World, rank_index: int, now_ms: float) -> None:
     """A rank pulls one hand-off at a time."""
     slot, end_ms = world.queues[rank_index, PULLING].head, np.inf
     if slot != NONE:
-        terms, num_tokens = world.terms[len(world.terms) - 1], world.requests[slot].prompt
+        terms, request = world.terms[len(world.terms) - 1], world.requests[slot]
+        num_tokens = request.prompt - request.computed
         end_ms = now_ms + (terms.transfer_base_ms + num_tokens * terms.transfer_token_ms)
     set_timer(world.times, world.soonest, 2 * rank_index + 1, end_ms)
 
@@ -203,6 +237,6 @@ def end_pull(world: World, rank_index: int, now_ms: float) -> None:
     if not world.run[0].resamples_first_token:
         request.first_token_ms = min(request.first_token_ms, now_ms)
     _start_pull(world, rank_index, now_ms)
-    source.free_blocks += blocks_for(source, request.prompt)
+    give_back(world.cache, source, request.leased, request.prompt)
     wake(world, source.worker)
     wake(world, index)

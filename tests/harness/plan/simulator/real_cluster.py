@@ -2,8 +2,10 @@
 
 import math
 from collections import deque
+from itertools import takewhile
 
 from splitserve.config.layout import Role
+from splitserve.engine.block_hashes import block_hashes
 from splitserve.engine.ranks import WorkerScheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import Overloaded
@@ -20,10 +22,27 @@ class Worker:
         self.pulls, self.pull_ends = [deque() for _ in range(num_ranks)], [math.inf] * num_ranks
         self.pulled = []
         self.queries = {}  # sequence -> query number
+        self.engine = group.engine
+        # Of the sequences whose prompts it has yet to compute or pull.
+        self.num_queued_tokens, self.expected = {}, {}
+
+    def cached(self, prompt):
+        """As a router with an index that is never stale would have it."""
+        if not self.engine.prefix_caching:
+            return 0
+        known = set().union(*self.expected.values())
+        known.update(*(rank.published for rank in self.scheduler.blocks.ranks))
+        hashes = block_hashes(prompt[:-1], self.engine.block_size)
+        return self.engine.block_size * len(list(takewhile(known.__contains__, hashes)))
+
+    def expect(self, sequence, prompt, query):
+        self.queries[sequence] = query
+        if self.engine.prefix_caching:
+            self.expected[sequence] = block_hashes(prompt, self.engine.block_size)
 
     @property
     def queued(self):
-        return sum(len(s.tokens) for s in self.queries if not s.num_generated)
+        return sum(self.num_queued_tokens.values())
 
     @property
     def held(self):
@@ -36,13 +55,16 @@ class Worker:
     def start_pull(self, rank, now):
         self.pull_ends[rank] = math.inf
         if self.pulls[rank]:
-            self.pull_ends[rank] = now + self.costs.transfer_ms(len(self.pulls[rank][0].tokens) - 1)
+            sequence = self.pulls[rank][0]
+            num_lacking = len(sequence.tokens) - 1 - sequence.num_computed
+            self.pull_ends[rank] = now + self.costs.transfer_ms(num_lacking)
 
     def wake(self, now):
         if self.step:
             return
         for sequence in self.pulled:
             self.scheduler.end_pull(sequence, arrived=True)
+            self.expected.pop(sequence, None)
         self.pulled.clear()
         step = self.scheduler.schedule()
         for sequence in step.to_pull:
@@ -55,11 +77,17 @@ class Worker:
 
 
 class RealCluster:
-    def __init__(self, groups, bounds, queries, concurrency=None, admission=None):
+    def __init__(self, groups, bounds, queries, concurrency=None, admission=None, texts=None):
+        """`texts` has each query's tokens: its prompt's, and then those that are generated."""
+        lens = queries.prompt_lens + queries.output_lens + 1
+        self.texts = texts or [[query] * length for query, length in enumerate(lens)]
         self.workers = [Worker(group) for group in groups for _ in range(group.pool.count)]
         self.prefill = [worker for worker in self.workers if worker.role is Role.PREFILL]
         self.decode = self.workers[len(self.prefill) :]
-        self.bounds, self.queries, self.admission = bounds, queries, admission
+        self.queries, self.admission, self.cached_lens = queries, admission, {}
+        first, last = self.workers[0], self.workers[-1]
+        is_hybrid = bool(self.prefill) and last.role is Role.AGGREGATED
+        self.pools = routing.Pools(first.pace, last.pace, is_hybrid, bounds.ttft_ms, bounds.tpot_ms)
         self.resamples = groups[-1].engine.scheduling.resamples_first_token
         self.holds = groups[-1].holds_first_token or self.resamples
         self.sent_ms, self.first_token_ms, self.end_ms, self.leases = {}, {}, {}, {}
@@ -89,52 +117,44 @@ class RealCluster:
             for worker in self.workers:
                 worker.wake(now)
 
-    def _choose_decode(self, turn):
-        held, queued = [w.held for w in self.decode], [w.queued for w in self.decode]
-        return self.decode[routing.choose_decode(held, queued, turn)]
+    def _view(self, prompt):
+        loads = [(w.queued, w.held, w.in_flight, w.cached(prompt)) for w in self.workers]
+        return routing.Workers(len(self.prefill), *zip(*loads, strict=True))
 
     def _arrive(self, query, now):
         prompt, output = int(self.queries.prompt_lens[query]), int(self.queries.output_lens[query])
-        self.sent_ms[query] = now
+        self.sent_ms[query], tokens = now, self.texts[query][:prompt]
+        view = self._view(tokens)
         if self.admission:
             try:
                 pools = PoolLoad(self.prefill), PoolLoad(self.decode)
-                self.admission.check(now / 1000, prompt, output, *pools)
+                hits = routing.expected_hits(self.pools, view)
+                self.admission.check(now / 1000, prompt, output, *pools, hits=hits)
             except Overloaded:
                 self.first_token_ms[query] = self.end_ms[query] = math.inf
                 return
-        worker = self._choose_decode(query)
-        if self.prefill:
-            remote = self.prefill[routing.choose_prefill([w.queued for w in self.prefill], query)]
-            if worker.role is Role.DECODE or not routing.prefills_locally(
-                prompt,
-                remote.queued,
-                worker.queued,
-                worker.held,
-                worker.in_flight,
-                remote.pace,
-                worker.pace,
-                self.bounds.ttft_ms,
-                self.bounds.tpot_ms,
-            ):
-                worker = remote
+        index = routing.route_prompt(self.pools, view, prompt, query)
+        worker = self.workers[index]
         if worker.role is Role.PREFILL:
-            sequence = Sequence([0] * prompt, 1, keeps_blocks=output > 1)
+            sequence = Sequence(tokens, 1, keeps_blocks=output > 1)
         else:
-            sequence = Sequence([0] * prompt, output)
+            sequence = Sequence(tokens, output)
             if self.admission:
-                self.admission.record_local_prefill(prompt)
-        worker.queries[sequence] = query
+                self.admission.record_local_prefill(prompt - view.cached[index])
+        worker.num_queued_tokens[sequence] = prompt - view.cached[index]
+        worker.expect(sequence, tokens, query)
         worker.scheduler.add(sequence)
 
     def _end_step(self, worker, now):
         step, worker.step, worker.step_ends = worker.step, None, math.inf
-        advanced = worker.scheduler.record(step, [0 for chunk in step.chunks if chunk.sampling])
+        advanced = self._record(worker, step)
         for _ in range(step.gain - 1):
-            draft = step.next_draft()
-            worker.scheduler.record(draft, [0] * len(draft.chunks))
+            self._record(worker, step.next_draft())
         for sequence in advanced:
             query = worker.queries[sequence]
+            self.cached_lens.setdefault(query, sequence.num_cached_tokens)
+            if worker.num_queued_tokens.pop(sequence, None):
+                worker.expected.pop(sequence, None)
             if sequence.finish_reason:
                 del worker.queries[sequence]
             if not (sequence.keeps_blocks and self.holds):
@@ -146,13 +166,19 @@ class RealCluster:
                 if self.unsent:
                     self.arrivals.append((self.unsent.popleft(), now))
 
+    def _record(self, worker, step):
+        pairs = zip(step.sequences, step.chunks, strict=True)
+        tokens = [self.texts[worker.queries[s]][len(s.tokens)] for s, c in pairs if c.sampling]
+        return worker.scheduler.record(step, tokens)
+
     def _hand_off(self, source, sequence, query):
         num_tokens = int(self.queries.output_lens[query]) + self.resamples
-        handed = Sequence(sequence.tokens[:-1], num_tokens)
-        handed.append(0)
+        *prompt, first_token = sequence.tokens
+        handed = Sequence(list(prompt), num_tokens)
+        handed.append(first_token)
         self.leases[handed] = source, sequence.blocks
-        target = self._choose_decode(query)
-        target.queries[handed] = query
+        target = self.workers[routing.route_handoff(self.pools, self._view(prompt), query)]
+        target.expect(handed, prompt, query)
         target.scheduler.add_inbound(handed)
 
     def _end_pull(self, worker, rank, now):

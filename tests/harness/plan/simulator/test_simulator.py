@@ -4,63 +4,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from harness.plan.simulator.run import Queries, simulate
+from harness.plan.simulator.queries import Queries
+from harness.plan.simulator.run import simulate
 from splitserve.config.deployment import (
-    AdmissionLimits,
-    Bounds,
     EngineSettings,
     Scheduling,
     WorkerGroup,
 )
 from splitserve.config.layout import parse_layout
-from splitserve.policy.admission import Admission
 from splitserve.policy.step_costs import StepCosts
-from tests.deploy.deployments import deployment_of
-from tests.harness.plan.simulator.real_cluster import RealCluster
-
-# Every term differs, so that a step with any other content takes another time.
-COSTS = StepCosts(
-    token_counts=(1, 8, 32),
-    dense_ms=(3.1, 4.3, 11.7),
-    pair_ms=0.0113,
-    context_token_ms=0.0171,
-    request_ms=0.37,
-    prefill_step_ms=0.71,
-    prefill_token_ms=0.053,
-    decode_ms=0.097,
-    transfer_base_ms=1.3,
-    transfer_token_ms=0.29,
+from tests.harness.plan.simulator.comparison import (
+    BOUNDS,
+    COSTS,
+    LAYOUTS,
+    LIMITS,
+    cluster,
+    simulate_both,
 )
-BOUNDS = Bounds(ttft_ms=150, tpot_ms=20)
-LAYOUTS = ["1A", "3A", "1P+1D", "2P+1D", "2P+3D", "1P+1A", "2P+2A"]
-LAYOUTS += ["1Adep4", "2Adep2", "1Pdep2+1Ddep3", "2P+2Adep2"]
-
-
-def cluster(layout, rng, longest):
-    groups, num_drafts = [], int(rng.choice([0, 0, 1, 3]))
-    scheduling = Scheduling(
-        **{key: bool(rng.random() < 0.35) for key in Scheduling.__struct_fields__}
-    )
-    for pool in parse_layout(layout).pools:
-        block_size, num_ranks = int(rng.choice([1, 2, 4, 16])), pool.attention_dp
-        engine = EngineSettings(
-            max_batch_size=num_ranks * int(rng.choice([1, 3, 8, 64])),
-            max_num_tokens=num_ranks * int(rng.choice([1, 5, 16, 100])),
-            max_seq_len=longest,
-            block_size=block_size,
-            num_blocks=num_ranks * int(-(-longest // block_size) * rng.choice([1, 1.5, 2, 4, 50])),
-            num_drafts=num_drafts,
-            acceptance=0.7,
-            scheduling=scheduling,
-        )
-        costs = structs.replace(COSTS, num_drafts=num_drafts, draft_step_ms=0.19 * num_drafts)
-        if num_ranks > 1:
-            costs = structs.replace(
-                costs, uneven_token_ms=0.041, usual_prompt=15, rank_share=1 / num_ranks
-            )
-        holds = bool(rng.random() < 0.3)
-        groups.append(WorkerGroup(pool=pool, engine=engine, costs=costs, holds_first_token=holds))
-    return tuple(groups)
 
 
 def compare(layout, seed, max_output=30, count=40, concurrency=None, limits=None, gaps_ms=None):
@@ -71,26 +31,7 @@ def compare(layout, seed, max_output=30, count=40, concurrency=None, limits=None
         rng.integers(1, max_output, count, dtype=np.int32),
     )
     groups = cluster(layout, rng, int((queries.prompt_lens + queries.output_lens).max()))
-    admission = None
-    if limits:
-        groups = (*groups[:-1], structs.replace(groups[-1], admission=limits))
-        admission = Admission(structs.replace(deployment_of("1A", bounds=BOUNDS), groups=groups))
-    real = RealCluster(groups, BOUNDS, queries, concurrency, admission)
-    real.run()
-    outcome = simulate(groups, BOUNDS, queries, concurrency=concurrency, admission=limits)
-
-    for simulated, times in (
-        (outcome.ttft_ms, real.first_token_ms),
-        (outcome.latency_ms, real.end_ms),
-    ):
-        expected = [times[query] - real.sent_ms[query] for query in range(count)]
-        assert simulated == pytest.approx(expected, rel=1e-9)
-    schedulers = [worker.scheduler for worker in real.workers]
-    assert list(outcome.workers["num_steps"]) == [each.num_steps for each in schedulers]
-    assert list(outcome.workers["num_preemptions"]) == [each.num_preemptions for each in schedulers]
-    ranks = [rank for each in schedulers for rank in each.blocks.ranks]
-    assert list(outcome.ranks["free_blocks"]) == [rank.num_blocks for rank in ranks]
-    return outcome
+    return simulate_both(groups, queries, concurrency, limits)
 
 
 @settings(max_examples=200)
@@ -108,17 +49,7 @@ def test_the_comparison_reaches_preempted_hand_offs_and_both_hybrid_routes():
 
 @pytest.mark.parametrize("layout", ["2A", "1P+2D", "1P+1A", "1Pdep2+1Ddep3"])
 def test_the_simulator_refuses_the_very_requests_that_the_router_does(layout):
-    limits = AdmissionLimits(
-        qps=20,
-        slow_burst=12,
-        fast_burst=5,
-        ttft_limit_ms=90,
-        tpot_limit_ms=9,
-        ttft_ceiling_ms=200,
-        tpot_ceiling_ms=30,
-        answer_tokens=12,
-    )
-    refused = [np.isinf(compare(layout, seed, limits=limits).ttft_ms).sum() for seed in range(8)]
+    refused = [np.isinf(compare(layout, seed, limits=LIMITS).ttft_ms).sum() for seed in range(8)]
     assert any(5 < count < 35 for count in refused)
 
 
