@@ -83,6 +83,14 @@ class MapCell(msgspec.Struct, frozen=True, kw_only=True):
     too_close_to_call: bool = False
 
 
+class WithoutCache(msgspec.Struct, frozen=True, kw_only=True):
+    """The predicted winner with prefix caching off, from short runs."""
+
+    best: str | None
+    tokens_per_s: float
+    changes_best: bool  # by more than the planner's error, with the cache or without it
+
+
 class Published(msgspec.Struct, frozen=True, kw_only=True):
     """The best MLPerf result for the same model, scenario, device and device count."""
 
@@ -104,6 +112,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     winner_map: tuple[MapCell, ...] = ()
     # If the predicted winner changes inside the range: the layouts of the sweep that settles it.
     contenders: tuple[str, ...] = ()
+    without_cache: WithoutCache | None = None  # of a plan of several layouts whose best has hits
 
 
 class Fleet(msgspec.Struct, frozen=True, kw_only=True):

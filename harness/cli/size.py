@@ -12,7 +12,7 @@ from splitserve.errors import BadInput
 from splitserve.files import to_json
 
 if TYPE_CHECKING:
-    from harness.results import Sizing
+    from harness.results import Offer, Sizing
 
 _MOST_SPARES = 1000
 _KEYS = [key for key in (*PLAN_KEYS, *RUN_KEYS) if key not in ("device", "oversubscribe")]
@@ -80,6 +80,11 @@ def _prices(offers: list[str]) -> dict[Device, float]:
     return prices
 
 
+def _hit_rate(offer: "Offer") -> str:
+    rate = offer.plan and offer.plan.layouts[0].cache_hit_rate
+    return f"{rate:.0%}" if rate else ""
+
+
 def _print_sizing(sizing: "Sizing", model: str) -> None:
     from harness.cli.tables import number, print_page
 
@@ -91,6 +96,7 @@ def _print_sizing(sizing: "Sizing", model: str) -> None:
         "replicas": [str(each.replicas or "") for each in offers],
         "GPUs": [str(each.devices or "") for each in offers],
         "queries/s": [number(each.qps) for each in offers],
+        "cached": [_hit_rate(each) for each in offers],
         "an hour": [
             f"{each.price_per_hour:,.2f}" if each.price_per_hour else "" for each in offers
         ],

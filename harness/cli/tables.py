@@ -132,6 +132,7 @@ def _cells(results: Results) -> dict[str, Cell]:
         "TPOT p50": lambda row: number(row.tpot_median_ms),
     }
     is_closed = results.spec.concurrency is not None
+    has_hits = any(row.cache_hit_rate for row in results.layouts)
     return {
         "valid": lambda row: "yes" if row.valid else "no",
         "tokens/s": lambda row: number(row.tokens_per_s or None),
@@ -143,10 +144,15 @@ def _cells(results: Results) -> dict[str, Cell]:
         f"TTFT {tail}": lambda row: number(row.ttft_at_percentile_ms or row.ttft_p99_ms),
         f"TPOT {tail}": lambda row: number(row.tpot_at_percentile_ms or row.tpot_p99_ms),
         "TPOT mean": lambda row: "" if is_closed else number(row.tpot_mean_ms),
-        "of limit": lambda row: f"{row.share_of_limit:.0%}" if row.share_of_limit else "",
+        "cached": lambda row: _share(row.cache_hit_rate) if has_hits else "",
+        "of limit": lambda row: _share(row.share_of_limit),
         "per Mtok": lambda row: number(row.cost_per_million_tokens),
         "batch/tokens": _settings,
     }
+
+
+def _share(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 def _marked_name(row: LayoutResult) -> str:
@@ -172,6 +178,7 @@ def _keys(shown: Sequence[LayoutResult]) -> list[str]:
     meanings: dict[str, Callable[[LayoutResult], object]] = {
         "Latencies are in ms.": lambda row: row.ttft_p99_ms,
         "The range is the planner's error.": lambda row: _range(row.predicted or row),
+        "Cached is the share of prompt tokens not computed.": lambda row: row.cache_hit_rate,
         "~ is too close to call against the best.": lambda row: row.too_close_to_call,
         "? is not tuned: name it with --layout to tune it.": lambda row: row.tuned is False,
         "h holds the first token until decode has the KV.": _holds,

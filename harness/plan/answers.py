@@ -9,6 +9,7 @@ from harness.models import bounds_of
 from harness.plan.caching import with_prefix_caching
 from harness.plan.costs.machines import Machine
 from harness.plan.explain import verdict
+from harness.plan.explain.cache_effect import cache_sentences
 from harness.plan.explain.notes import assumption_notes, run_length_notes, streaming_notes
 from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.parallel import in_parallel
@@ -17,7 +18,7 @@ from harness.plan.search.candidates import by_kind
 from harness.plan.search.closed_loop import ClosedLoopSearch
 from harness.plan.search.layout_search import LayoutSearch
 from harness.plan.search.streaming import with_stream_interval
-from harness.results import LayoutResult, MapCell, Results
+from harness.results import LayoutResult, MapCell, Results, WithoutCache
 from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
@@ -34,6 +35,7 @@ class Answer:
     advice: list[str] = field(default_factory=list)  # goes before the other notes
     notes: list[str] = field(default_factory=list)
     winner_map: tuple[MapCell, ...] = ()
+    without_cache: WithoutCache | None = None
 
 
 def best_rate_answer(search: LayoutSearch, layouts: Sequence[Layout] = ()) -> Answer:
@@ -83,10 +85,11 @@ def results_of(answer: Answer, spec: Spec, machine: Machine, workload: Workload)
         structs.replace(row, groups=with_stream_interval(spec, row.groups, row.tokens_per_s))
         for row in answer.rows
     )
+    on_cache = cache_sentences(rows[0], answer.without_cache) if answer.has_best else []
     return Results(
         basis="predicted",
         best=rows[0].layout if answer.has_best else None,
-        verdict=answer.verdict,
+        verdict=" ".join((answer.verdict, *on_cache)),
         layouts=rows,
         spec=structs.replace(with_prefix_caching(spec), workload=spec.workload or workload.name),
         bounds=bounds_of(spec),
@@ -99,4 +102,5 @@ def results_of(answer: Answer, spec: Spec, machine: Machine, workload: Workload)
         published=verdict.published_for(spec, workload, spec.devices),
         winner_map=answer.winner_map,
         contenders=answer.contenders,
+        without_cache=answer.without_cache,
     )

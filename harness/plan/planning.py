@@ -13,6 +13,7 @@ from harness.plan.answers import (
 )
 from harness.plan.checks import check_load, check_settings, named_layouts
 from harness.plan.costs.machines import machine_for
+from harness.plan.explain.cache_effect import has_hits, without_cache
 from harness.plan.explain.nearest_bounds import nearest_bounds
 from harness.plan.explain.nearest_fit import roomier_machines, smallest_worker_words
 from harness.plan.explain.notes import search_notes
@@ -69,6 +70,8 @@ def make_plan(
             headline = answer.rows if qps is None else best_rate_answer(search).rows
             answer.winner_map = winner_map(search, headline, named, num_devices, progress)
 
+    if answer.has_best and has_hits(answer.rows[0]) and len(layouts) > 1 and qps is None:
+        answer.without_cache = without_cache(runs, machine, layouts, answer.rows, progress)
     if misfits:
         answer.advice += roomier_machines(spec, workload, num_devices)
     answer.notes[:0] = search_notes(answer.rows, len(layouts))

@@ -78,6 +78,11 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
         caption += f" ({rival.result.basis})" if rival.result.basis != result.basis else ""
         caption += ": too close to call" if rival.result.too_close_to_call else ""
         tiles.append(Tile(change(result.tokens_per_s, rival.result.tokens_per_s), caption))
+    if result.cache_hit_rate:
+        tiles.append(Tile(f"{result.cache_hit_rate:.0%}", "of prompt tokens found in a cache"))
+    if (other := results.without_cache) and other.best and other.changes_best:
+        caption = f"would be best without the cache, with {number(other.tokens_per_s)} tokens/s"
+        tiles.append(Tile(other.best, caption))
     if results.published:
         published = results.published.tokens_per_s
         caption = f"against the published {number(published)} tokens/s"

@@ -95,7 +95,7 @@ class LayoutSearch:
     def finish(self, layout: Layout) -> None:
         """Tune a layout, and find its rate and range in runs of the full length."""
         runs, machine = self.runs, self.sizer.machine
-        final = tuned = self._tune(layout)
+        final = tuned = self.tune(layout)
         self._progress.stage = f"simulating {layout} at full length"
         if tuned.qps:
             final = best_rate(
@@ -134,7 +134,7 @@ class LayoutSearch:
             *(each for each in others[-1:] if with_rival and self._rivals(each, leader)),
         ]
         for layout in tried:
-            self.rates[layout] = self._tune(layout)
+            self.rates[layout] = self.tune(layout)
         leader = max(tried, key=self.score)
         tuner = Tuner(self.runs, self.sizer)
         while untried := [each for each in neighbours(leader, kind) if each not in tried]:
@@ -150,7 +150,7 @@ class LayoutSearch:
         is_small = leader.num_devices <= SMALL_MACHINE
         return is_small and self.score(layout) > max(_RIVAL_SHARE * self.score(leader), 0)
 
-    def _tune(self, layout: Layout) -> Rate:
+    def tune(self, layout: Layout) -> Rate:
         if layout not in self._tuned:
             rate = self.screen(layout)
             self._progress.stage = f"tuning {layout}"
