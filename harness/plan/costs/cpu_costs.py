@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import platform
 import re
@@ -18,7 +19,7 @@ import psutil
 from msgspec import structs
 
 from harness.plan.costs import cpu_profile
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import Shape, average_step_ms
 from splitserve import engine
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import KvDtype, Weights
@@ -51,6 +52,8 @@ class _Overhead(NamedTuple):
 _OWN, _SHARED = _Overhead(1.5, 3.5, 0.1), _Overhead(4.0, 6.0, 0.7)
 _STEP_MS = 0.4
 _TRANSFER_BASE_MS = 4.0  # claiming the lease and releasing it
+_MOST_STREAMING_SHARE = 0.02  # of the workers' time
+_LONGEST_INTERVAL = 8
 
 
 def profile_of(folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int) -> Profile:
@@ -98,6 +101,14 @@ def cpu_costs(
     num_streamed = min(shape.decodes / shape.prompt, token_ms / (token_ms + costs.decode_ms))
     stream_ms = num_streamed * shared * _SHARED.chunk_ms / interval
     return structs.replace(costs, prefill_token_ms=kernels.prefill_token_ms + stream_ms)
+
+
+def cheap_stream_interval(kernels: StepCosts, shape: Shape) -> int:
+    """The fewest tokens in a chunk for which relaying it costs little beside computing them."""
+    many = np.array([1e6])
+    token_ms = average_step_ms(kernels, shape, many, many)[0] / many[0] / (shape.decodes + 1)
+    needed = (_OWN.chunk_ms + _SHARED.chunk_ms) / (_MOST_STREAMING_SHARE * token_ms)
+    return min(math.ceil(needed), _LONGEST_INTERVAL)
 
 
 def _profile_workers(

@@ -9,7 +9,13 @@ from msgspec import structs
 
 from harness.models import PRESETS, checkpoint_of, weights_of
 from harness.plan.costs.calibration import Correction
-from harness.plan.costs.cpu_costs import BUSY_SHARE, Profile, cpu_costs, profile_of
+from harness.plan.costs.cpu_costs import (
+    BUSY_SHARE,
+    Profile,
+    cheap_stream_interval,
+    cpu_costs,
+    profile_of,
+)
 from harness.plan.costs.engines import ENGINES
 from harness.plan.costs.steady import Shape, average_step_ms
 from splitserve.config.layout import Layout, Pool
@@ -54,7 +60,7 @@ class CpuMachine:
         if pool.ep > 1 or pool.attention_dp > 1:
             raise BadInput(f"layout {layout}: {pool.suffix} is for GPUs; on a CPU use tp")
         kernels = self._engine_costs(min(pool.tp, self._num_cores))
-        interval = self._spec.stream_interval or 1
+        interval = self.stream_interval(shape)
         costs = cpu_costs(kernels, layout, pool, shape, interval, self._num_cores)
         costs = self.correction.for_layout(layout).apply(costs)
         # Oversubscribed workers take turns, and so do a worker's threads with one that polls.
@@ -62,6 +68,14 @@ class CpuMachine:
         if layout.prefill and ENGINES[self._spec.resolved_backend].polls_for_transfers:
             crowding *= (pool.tp + 1) / pool.tp
         return Correction.of(crowding).apply(costs) if crowding > 1 else costs
+
+    def stream_interval(self, shape: Shape) -> int:
+        """Token by token, unless a workload is to be served with no core left for the frontend."""
+        spec = self._spec
+        has_spare_core = spec.replicas * (spec.devices or self._num_cores) < self._num_cores
+        if spec.stream_interval or not spec.workload or has_spare_core:
+            return spec.stream_interval or 1
+        return cheap_stream_interval(self._engine_costs(1), shape)
 
     def limit_qps(self, shape: Shape) -> float:
         """Every token at the best rate that the kernels were profiled at."""

@@ -110,6 +110,9 @@ class GpuMachine:
         memory = self.gpu.memory_gb * 1e9
         return self.model.weight_bytes(worker) / memory, kv_bytes / worker.attention_dp / memory
 
+    def stream_interval(self, shape: Shape) -> int:
+        return self._spec.stream_interval or 1
+
     def limit_qps(self, shape: Shape) -> float:
         """A kept draft saves a read of the KV, though none of the arithmetic."""
         gain = tokens_a_step(self._spec.num_drafts, acceptance_of(self._spec))

@@ -47,6 +47,9 @@ class Machine(Protocol):
     ) -> tuple[float, float] | None:
         """The shares of a GPU's whole memory that the weights and a worker's KV tokens take."""
 
+    def stream_interval(self, shape: Shape) -> int:
+        """The tokens in a streamed chunk that `costs` assumes. The user's own wins."""
+
     def limit_qps(self, shape: Shape) -> float:
         """What no schedule could exceed on one device."""
 

@@ -34,15 +34,15 @@ def streaming_notes(spec: Spec, best: LayoutResult) -> list[str]:
     interval = best.groups[-1].engine.stream_interval if best.groups else 1
     if spec.stream_interval or interval == 1:
         return []
+    how = f"After the first token, {best.layout} streams {interval} tokens a chunk."
+    if spec.device == "cpu":
+        return [f"{how} Relaying each token (--stream-interval 1) would slow the workers' cores."]
     chunks_per_s = best.tokens_per_s * spec.replicas / interval
     if chunks_per_s > MOST_CHUNKS_PER_S:
         why = f"That is still {chunks_per_s:,.0f} chunks/s, so run several routers."
     else:
         why = f"One router then relays at most {MOST_CHUNKS_PER_S:,} chunks/s."
-    return [
-        f"After the first token, {best.layout} streams {interval} tokens a chunk. {why} "
-        "--stream-interval 1 streams token by token, and needs more routers."
-    ]
+    return [f"{how} {why} --stream-interval 1 streams token by token, and needs more routers."]
 
 
 def search_notes(rows: list[LayoutResult], num_layouts: int) -> list[str]:

@@ -126,7 +126,7 @@ class Sizer:
             weights_share=shares[0],
             kv_share=shares[1],
             scheduling=backend_of(spec).scheduling,
-            stream_interval=spec.stream_interval or 1,
+            stream_interval=self.machine.stream_interval(self.shape),
             prefix_caching=has_cache(spec, pool.role),
             kv_dtype=spec.kv_dtype if spec.device == "cpu" else kv_dtype_of(spec),
             num_drafts=spec.num_drafts,
