@@ -32,6 +32,7 @@ def trial_table(trials: Sequence[Trial]) -> list[list[str]]:
         "queries/s": lambda each: each.qps,
         "goodput": lambda each: each.goodput_qps,
         "refused": lambda each: each.num_refused or None,
+        "% cached": lambda each: 100 * each.cache_hit_rate if each.cache_hit_rate else None,
         "tokens/s": lambda each: each.tokens_per_s if each.has_figures else None,
     }
     titled = [*columns.items()] + [

@@ -38,7 +38,7 @@ _TRIAL = (
         for metric in ("ttft", "tpot", "latency")
         for statistic in ("mean", "median", "p90", "p99")
     ),
-    "reason",
+    *("reason", "cache_hit_rate"),
 )
 # Where commas are decimal marks, a spreadsheet starts a new cell at a semicolon, quoted or not.
 _FORMULA = re.compile(r"(^|;)(?=[ \"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
