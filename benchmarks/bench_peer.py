@@ -73,7 +73,7 @@ def peer_command(url: str, result: Path) -> list[str]:
 
 
 def main() -> None:
-    setting = Setting({"weights": "bf16", "block size": "128"}, 1, 1, 2048)
+    setting = Setting({"weights": "bf16"}, 1, 1, 2048)
     with (
         vllm_server.peer(stream_interval=1).serving(setting) as url,
         tempfile.TemporaryDirectory() as name,

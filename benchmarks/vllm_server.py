@@ -17,7 +17,6 @@ def peer(stream_interval: int) -> Peer:
             "--max-num-seqs": 64,
             "--max-num-batched-tokens": 2048,
             "--max-num-scheduled-tokens": setting.step_tokens,
-            "--block-size": setting.chosen["block size"],
             "--stream-interval": stream_interval,
         }
         model = vllm_peer.model(setting.chosen["weights"])
@@ -25,4 +24,4 @@ def peer(stream_interval: int) -> Peer:
         words += ["--disable-log-stats", "--disable-uvicorn-access-log", *arguments(options)]
         return vllm_peer.command(setting.num_threads, *words)
 
-    return Peer("vLLM", {"weights": vllm_peer.KINDS, "block size": ("128", "32")}, command)
+    return Peer("vLLM", {"weights": vllm_peer.KINDS}, command)
