@@ -68,7 +68,7 @@ def peer_command(url: str, result: Path) -> list[str]:
         "--num-warmups": 8,
         "--result-filename": result,
     }
-    words = ["-u", "-m", "vllm.entrypoints.cli.main", "bench", "serve", *arguments(options)]
+    words = ["vllm.entrypoints.cli.main", "bench", "serve", *arguments(options)]
     return vllm_peer.command(1, *words, "--ignore-eos", "--save-result", "--disable-tqdm")
 
 

@@ -32,7 +32,7 @@ def model(kind: str) -> str:
 
 
 def command(num_threads: int, *words: str) -> list[str]:
-    """vLLM's Python with these arguments, in the environment that makes it fastest."""
+    """Run a module or script and its arguments, in the environment that makes vLLM fastest."""
     allocator = ctypes.util.find_library("tcmalloc_minimal")
     if not allocator:
         skip("vLLM's makers run it with tcmalloc: install libtcmalloc-minimal4")
@@ -51,11 +51,13 @@ def command(num_threads: int, *words: str) -> list[str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": 1,
         "HF_HUB_OFFLINE": 1,
+        "PYTHONUNBUFFERED": 1,
     }
     return [
         "env",
         *(f"{name}={value}" for name, value in variables.items()),
         python(),
         "-P",
+        str(_FOLDER / "vllm_launcher.py"),
         *words,
     ]

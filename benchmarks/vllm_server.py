@@ -20,7 +20,7 @@ def peer(stream_interval: int) -> Peer:
             "--stream-interval": stream_interval,
         }
         model = vllm_peer.model(setting.chosen["weights"])
-        words = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--no-enable-prefix-caching"]
+        words = ["vllm.entrypoints.cli.main", "serve", model, "--no-enable-prefix-caching"]
         words += ["--disable-log-stats", "--disable-uvicorn-access-log", *arguments(options)]
         return vllm_peer.command(setting.num_threads, *words)
 
