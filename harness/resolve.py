@@ -21,6 +21,7 @@ from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.hub import locate
+from splitserve.parsers import check_parsers
 
 if TYPE_CHECKING:
     from harness.workload.workload import Workload
@@ -140,6 +141,7 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     """Refuse what the engine cannot do, and a layout that the devices cannot hold."""
     backend = backend_of(spec)
     backend.check_spec(spec)
+    check_parsers(spec)
     backend.check_layout(spec, layout)
     if not backend.serves_unplanned_models:
         backend.check_model(spec, config_of(spec))

@@ -2,9 +2,17 @@
 
 import time
 
+from splitserve.errors import CannotMove
 from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.messages import StageTimes
-from splitserve.runtime.requests import BYPASS, token_chunk, token_view, with_tokens
+from splitserve.runtime.requests import (
+    BYPASS,
+    is_set,
+    public_name,
+    token_chunk,
+    token_view,
+    with_tokens,
+)
 from splitserve.runtime.usage import cached_tokens_in, completion_usage
 
 # Only the router may say where a request is prefilled, and each call gets an id of its own.
@@ -18,6 +26,7 @@ class Answer:
         self.max_tokens = max_tokens
         self._send = send
         self._tokens: list[int] = []
+        self._num_answered_before: int = body.get("num_answered", 0)  # through a router that died
         self.num_prompt_tokens = len(token_view(body["token_ids"]))
         self.is_finished = False
         self.is_abandoned = False  # by the client
@@ -37,12 +46,6 @@ class Answer:
     @property
     def num_context(self) -> int:
         return self.num_prompt_tokens + len(self._tokens)
-
-    @property
-    def can_move(self) -> bool:
-        """Another worker would start a grammar afresh, in the middle of the answer."""
-        is_guided = (self._body.get("sampling_options") or {}).get("guided_decoding")
-        return not (is_guided and self._tokens)
 
     @property
     def last_token(self) -> int:
@@ -72,6 +75,16 @@ class Answer:
             decode_ms=max(self._last_at - decoding_from, 0) * 1000,
         )
 
+    def check_movable(self, unmovable_options: tuple[str, ...], cause: object) -> None:
+        if not (self._tokens or self._num_answered_before):
+            return
+        options = self._body.get("sampling_options") or {}
+        if names := [name for name in unmovable_options if is_set(name, options.get(name))]:
+            raise CannotMove(
+                f"{cause}, and another worker could not go on exactly with "
+                f"{public_name(names[0])}: send the request again"
+            )
+
     def remaining_request(self) -> Body:
         """The request for the rest of the answer: what has been sent joins the prompt."""
         stops = (self._body.get("stop_conditions") or {}) | {"max_tokens": self.num_left}
@@ -80,6 +93,7 @@ class Answer:
         return self._body | {
             "token_ids": with_tokens(self._body["token_ids"], self._tokens),
             "stop_conditions": stops,
+            "num_answered": self._num_answered_before + len(self._tokens),
         }
 
     def note_prefill(self, chunk: Body) -> None:
@@ -115,6 +129,8 @@ class Answer:
         if "log_probs" in chunk:
             for key in chunk.keys() & {"log_probs", "top_logprobs"}:
                 outgoing[key] = chunk[key] and chunk[key][skip : skip + len(token_ids)]
+            if not self._body["output_options"]["logprobs"]:  # TensorRT-LLM gives one all the same
+                outgoing["top_logprobs"] = [[] for _ in token_ids]
         if finish_reason is not None:
             self.is_finished = True
             if (reason := chunk.get("stop_reason")) is not None:

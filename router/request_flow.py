@@ -106,17 +106,15 @@ class RequestFlow:
 
     async def _attempt_until_finished(self) -> None:
         answer, state, retries = self._answer, self._state, None
+        answer.check_movable(self._handoff.unmovable_options, "its router failed")
         while not (answer.is_finished or answer.is_abandoned):
             num_before = len(answer)
             try:
                 await self._attempt()
             except Unavailable as error:
-                if (
-                    isinstance(error, NoWorkers)
-                    or state.deployment.benchmark
-                    or not answer.can_move
-                ):
+                if isinstance(error, NoWorkers) or state.deployment.benchmark:
                     raise
+                answer.check_movable(self._handoff.unmovable_options, error)
                 if retries is None or len(answer) > num_before + 1:
                     retries = Retries(time.monotonic() + state.deployment.deadlines.vacancy_s)
                 pause_s = retries.pause_s(

@@ -3,15 +3,14 @@
 import asyncio
 import functools
 import logging
-from pathlib import Path
 
 import msgspec
 
+from router.choices import serve_choices
 from router.metrics import RouterMetrics
 from router.other_routers import check_other_routers
-from router.request_flow import serve_request
 from router.state import RouterState
-from router.tool_calls import chat_template, tool_call_parser
+from router.thoughts import ThoughtCloser
 from router.workers.pool_speed import PoolSpeed
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
@@ -66,9 +65,9 @@ class Router:
             await check_other_routers(routers, metrics.instance_id, deployment)
         self._is_open = True
         path = f"{deployment.network.router_namespace}.router.generate"
-        endpoint = runtime.serve(path, functools.partial(serve_request, self._state))
-        parser = tool_call_parser(chat_template(Path(deployment.checkpoint)))
-        await endpoint.announce(deployment, None, parser)
+        serve = functools.partial(serve_choices, self._state, ThoughtCloser(deployment))
+        endpoint = runtime.serve(path, serve)
+        await endpoint.announce(deployment, None)
         self._endpoint = endpoint
         _log.info("routing for %s", deployment.layout)
         await run_together(endpoint.serving, watch_registration(endpoint, lambda: self._draining))

@@ -30,3 +30,12 @@ class Overloaded(SplitserveError):
 
 class Unavailable(SplitserveError):
     """A worker is gone, frozen or failing; another may do better (HTTP 503 if none is left)."""
+
+
+class CannotMove(Unavailable):
+    """A worker failed, and no other could go on with its answer exactly (HTTP 503)."""
+
+    PREFIX = "not moved: "  # as for `Overloaded`
+
+    def __init__(self, message: str) -> None:
+        super().__init__(self.PREFIX + message)

@@ -43,6 +43,7 @@ _FIXED = {
     "max_num_tokens": set_with("--max-num-tokens"),
     "max_seq_len": set_with("--max-seq-len"),
     "stream_interval": set_with("--stream-interval"),
+    "guided_decoding_backend": "response_format and tool_choice are sent in XGrammar's formats",
     "kv_cache_config.free_gpu_memory_fraction": set_with("--kv-fraction"),
     "kv_cache_config.tokens_per_block": set_with("--block-size"),
 }
@@ -154,6 +155,7 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "disable_overlap_scheduler": prefills,
         "stream_interval": engine.stream_interval,
         "enable_iter_perf_stats": False,  # a cost in every step, which Dynamo's operator turns on
+        "guided_decoding_backend": "xgrammar",
         "cuda_graph_config": None if prefills else graphs,  # these graphs are of decode steps
         "kv_cache_config": {
             "dtype": "fp8" if has_fp8_kv(deployment, group) else "auto",

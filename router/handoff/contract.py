@@ -11,21 +11,18 @@ from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Unreachable
 from splitserve.runtime.messages import Release
-from splitserve.runtime.requests import BYPASS, SAMPLING_OPTIONS
-
-# Where every token comes from decode, these need nothing from the hand-off.
-DECODE_ONLY_OPTIONS = ("logprobs", "guided_decoding")
+from splitserve.runtime.requests import ALL_OPTIONS, BYPASS
 
 
 class Handoff:
     # The request options that the engine obeys. Any other is refused.
-    options: ClassVar[tuple[str, ...]] = (
-        *SAMPLING_OPTIONS,
+    options: ClassVar[tuple[str, ...]] = ALL_OPTIONS
+    # Options that the engine applies to an answer's own tokens. A worker that got half an answer
+    # as its prompt would apply them wrongly, so such an answer cannot move.
+    unmovable_options: ClassVar[tuple[str, ...]] = (
+        "guided_decoding",
         "presence_penalty",
         "frequency_penalty",
-        "repetition_penalty",
-        "min_p",
-        "min_tokens",
     )
     # Workers send their status twice a second, and time each request's stages.
     has_heartbeat: ClassVar[bool] = False
@@ -53,7 +50,10 @@ class Handoff:
         return body | {"annotations": [*body["annotations"], BYPASS]}
 
     def prefill_request(self, body: Body, prefill_id: int) -> Body:
-        return body | {"stop_conditions": body["stop_conditions"] | {"max_tokens": 1}}
+        stops = body["stop_conditions"] | {"max_tokens": 1}
+        if stops.get("min_tokens"):
+            stops["min_tokens"] = 1
+        return body | {"stop_conditions": stops}
 
     def decode_request(self, body: Body, disaggregated_params: object) -> Body:
         return body | {"prefill_result": {"disaggregated_params": disaggregated_params}}

@@ -5,11 +5,11 @@ import uuid
 from router.handoff.contract import Handoff
 from splitserve.runtime.dynamo_adapter import Body
 from splitserve.runtime.messages import Release
-from splitserve.runtime.requests import SAMPLING_OPTIONS
+from splitserve.runtime.requests import OPTIONS_WITHOUT_LOGITS
 
 
 class LeasedHandoff(Handoff):
-    options = SAMPLING_OPTIONS
+    unmovable_options = ()  # `num_answered` tells the next worker where the answer begins
     has_heartbeat = True
     is_deterministic = True
     needs_decode_call = False
@@ -22,3 +22,7 @@ class LeasedHandoff(Handoff):
     def release(self, prefill_request: Body, failed_decode_id: int | None) -> Release | None:
         lease_id = prefill_request["splitserve"]["lease_id"]
         return Release(lease_id, failed_decode_id) if lease_id else None
+
+
+class EmulatedHandoff(LeasedHandoff):
+    options = OPTIONS_WITHOUT_LOGITS

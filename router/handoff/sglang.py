@@ -9,13 +9,13 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 
-from router.handoff.contract import DECODE_ONLY_OPTIONS, Handoff
+from router.handoff.contract import Handoff
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body
 
 
 class SglangHandoff(Handoff):
-    options = (*Handoff.options, *DECODE_ONLY_OPTIONS)
+    unmovable_options = (*Handoff.unmovable_options, "repetition_penalty")
     keeps_first_token = False
     is_concurrent = True
     needs_decode_call = False

@@ -4,12 +4,11 @@ Prefill's token is another sample, drawn with end-of-sequence forbidden (`Prefil
 Dynamo's `vllm/handlers.py`). Sending it to the client would splice two answers.
 """
 
-from router.handoff.contract import DECODE_ONLY_OPTIONS, Handoff
+from router.handoff.contract import Handoff
 from splitserve.config.worker_shape import WorkerShape
 
 
 class VllmHandoff(Handoff):
-    options = (*Handoff.options, *DECODE_ONLY_OPTIONS)
     keeps_first_token = False
 
     def instances_per_worker(self, shape: WorkerShape) -> int:

@@ -7,16 +7,18 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from router.tool_calls import chat_template, tool_call_parser
 from splitserve.config.model_config import UnsupportedModel, read_model_config
 from splitserve.errors import BadInput
+from splitserve.parsers import Parsers, chat_template, shows_tools
 
 
 class PromptFormat:
-    def __init__(self, folder: Path, *, is_our_router: bool = True) -> None:
+    def __init__(self, folder: Path, parsers: Parsers | None = None) -> None:
+        """`parsers` are our router's, and None with Dynamo's own routing."""
         self._template = chat_template(folder)
-        # It is our router that tells Dynamo's frontend which parser to use.
-        self.has_tool_calls = is_our_router and tool_call_parser(self._template) is not None
+        self.is_our_router = parsers is not None
+        self.parsers = parsers or Parsers()
+        self.shows_tools = shows_tools(self._template)
         self._tokenizer: Tokenizer | None = None  # kept only if it adds special tokens to text
         self._vocab_size: int | None = None
         if (folder / "tokenizer.json").is_file():

@@ -8,7 +8,10 @@ from typing import Any
 
 import msgspec
 
+from router.gate_note import NO_LIMIT, NO_NOTE, PREFIX, GateNote
+from router.http.chat_messages import Json, dicts_in, rewrite_message
 from router.http.prompt_format import PromptFormat
+from router.http.tools import GUIDED_FIELDS, rewrite_tools, schema_of
 from splitserve.errors import BadInput
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -29,10 +32,17 @@ _DROPPED: dict[str, tuple[object, ...]] = {
     "guided_whitespace_pattern": (),
 }
 _NVEXT = ("extra_fields", "annotations", "ignore_eos", "token_data", "cache_salt")
-# These only label a request, as `user` does, and Dynamo refuses them on one route or both.
-_LABELS = ("safety_identifier", "prompt_cache_key")
-
-Json = dict[str, Any]
+# Fields that Dynamo refuses, with the values at which they change no answer. None listed: any.
+_NO_EFFECT: dict[str, tuple[object, ...]] = {
+    "safety_identifier": (),
+    "prompt_cache_key": (),
+    "prompt_cache_retention": ("in_memory",),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "verbosity": ("medium",),
+    "stop": ([], ""),
+    "functions": ([],),
+}
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 def max_body_bytes(max_seq_len: int) -> int:
@@ -52,26 +62,68 @@ def read_json(body: bytes) -> Json:
 async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
     """The body for Dynamo. Values of the wrong type are left for it to name."""
     _refuse_dropped(path, request)
-    if request.get("tools") and request.get("tool_choice") != "none" and not prompts.has_tool_calls:
-        raise BadInput(
-            "tools is not supported here: it needs our router, and a chat template with "
-            "Hermes's format of tool calls"
-        )
-    for label in _LABELS:
-        request.pop(label, None)
-    if request.get("stop") == []:
-        del request["stop"]
+    _respell(request)
+    structural_tag = None
     if path == CHAT:
         _refuse_unused_by_template(request, prompts)
-        for message in _dicts(request.get("messages")):
-            _rewrite_message(message, prompts)
+        if request.get("logprobs"):
+            request.setdefault("top_logprobs", 0)  # Dynamo's default is 1
+        for message in dicts_in(request.get("messages")):
+            rewrite_message(message, prompts)
+        structural_tag = rewrite_tools(request, prompts)
     elif path == COMPLETIONS:
         if "max_completion_tokens" in request:
             request["max_tokens"] = request.pop("max_completion_tokens")
+        if schema := schema_of(request.get("response_format")):
+            request["guided_json"] = schema
+        if schema or request.get("response_format") == {"type": "text"}:
+            del request["response_format"]
         prompts.check_token_ids(request.get("prompt"))
         if request.pop("add_special_tokens", True) and "prompt" in request:
             request["prompt"] = await prompts.with_special_tokens(request["prompt"])
+    elif request.get("tools") and not (prompts.shows_tools and prompts.parsers.tool_call):
+        raise BadInput(f"with this model, tools is supported only on {CHAT}")
+    if prompts.is_our_router:
+        _add_note(path, request, structural_tag)
     return msgspec.json.encode(request)
+
+
+def _respell(request: Json) -> None:
+    """Dynamo refuses these, though they ask for nothing or for something that it has."""
+    for name in request.keys() & _NO_EFFECT:
+        if not _NO_EFFECT[name] or request[name] in _NO_EFFECT[name]:
+            del request[name]
+    has_choices = isinstance(request.get("n"), int) and request["n"] > 1
+    if has_choices and request.get("temperature") == 0:
+        request |= {"temperature": 1, "top_k": 1}
+    if request.get("top_p") == 0:
+        request |= {"top_p": 1, "top_k": 1}
+    if isinstance(request.get("guided_json"), str):
+        try:
+            request["guided_json"] = msgspec.json.decode(request["guided_json"])
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise BadInput(f"guided_json is not JSON: {error}") from None
+    match request.get("response_format"):
+        case {"type": "json_schema", "json_schema": dict(named)} if not named.get("schema"):
+            named["schema"] = {"type": "object"}
+
+
+def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
+    max_tokens = None
+    if structural_tag or any(request.get(name) for name in _PENALTIES):
+        name = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
+        if isinstance(given := request.setdefault(name, NO_LIMIT), int):
+            max_tokens = given
+    note = GateNote(max_tokens, structural_tag, path == CHAT and _is_guided(request))
+    if note != NO_NOTE and isinstance(nvext := request.setdefault("nvext", {}), dict):
+        nvext["annotations"] = [*(nvext.get("annotations") or ()), note.annotation()]
+
+
+def _is_guided(request: Json) -> bool:
+    """Whether a grammar holds from the answer's first token on."""
+    is_forced = request.get("tool_choice", "auto") not in ("auto", "none")
+    has_format = schema_of(request.get("response_format")) is not None
+    return is_forced or has_format or not request.keys().isdisjoint(GUIDED_FIELDS)
 
 
 def _refuse_dropped(path: str, request: Json) -> None:
@@ -80,6 +132,13 @@ def _refuse_dropped(path: str, request: Json) -> None:
             raise BadInput(f"{name} is not supported")
     if "web_search_options" in request:
         raise BadInput("web_search_options is not supported")
+    if request.get("functions") or "function_call" in request:
+        raise BadInput("functions and function_call are not supported: use tools and tool_choice")
+    match request.get("stream_options"):
+        case {"include_obfuscation": True}:
+            raise BadInput("stream_options.include_obfuscation is not supported")
+    if request.get("guided_choice") == []:
+        raise BadInput("guided_choice is empty")
     if request.get("top_logprobs") and not request.get("logprobs"):
         raise BadInput("top_logprobs needs logprobs to be true")
     nvext = request["nvext"] if isinstance(request.get("nvext"), dict) else {}
@@ -87,8 +146,12 @@ def _refuse_dropped(path: str, request: Json) -> None:
         is_obeyed = name in _NVEXT or (name == "use_raw_prompt" and path == COMPLETIONS)
         if not is_obeyed and value is not None and value is not False:
             raise BadInput(f"nvext.{name} is not supported; nvext takes {', '.join(_NVEXT)}")
-    if request.get("stop") and (request.get("ignore_eos") or nvext.get("ignore_eos")):
-        raise BadInput("stop is not supported together with ignore_eos")
+    annotations = nvext.get("annotations") or []
+    if not isinstance(annotations, list) or any(str(a).startswith(PREFIX) for a in annotations):
+        raise BadInput(f"nvext.annotations must be a list, of which none begins with {PREFIX}")
+    for name in ("stop", "stop_token_ids"):
+        if request.get(name) and (request.get("ignore_eos") or nvext.get("ignore_eos")):
+            raise BadInput(f"{name} is not supported together with ignore_eos")
 
 
 def _refuse_unused_by_template(request: Json, prompts: PromptFormat) -> None:
@@ -100,19 +163,3 @@ def _refuse_unused_by_template(request: Json, prompts: PromptFormat) -> None:
     for name in request.keys() & {"reasoning_effort", "thinking"}:
         if not (prompts.template_mentions(name) or prompts.template_mentions("thinking")):
             raise BadInput(f"{name} is not used by this model's chat template")
-
-
-def _rewrite_message(message: Json, prompts: PromptFormat) -> None:
-    if message.get("role") == "developer" and not prompts.template_mentions("developer"):
-        message["role"] = "system"
-    if message.get("content") is None:
-        message["content"] = message.get("refusal") or ""
-    for part in _dicts(message["content"]):
-        if part.get("type") == "refusal":
-            part.update(type="text", text=part.pop("refusal", ""))
-        elif part.get("type") != "text":
-            raise BadInput(f"content of type {str(part.get('type'))[:40]!r} is not supported")
-
-
-def _dicts(value: object) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

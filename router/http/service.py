@@ -15,6 +15,7 @@ from router.http.request_body import max_body_bytes
 from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
+from splitserve.parsers import parsers_of
 from splitserve.runtime.api_key import api_key, needs_key
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
@@ -33,9 +34,8 @@ class Frontend:
         self._listener = _listener(deployment, loopback_port)
         self._reserved = reserve_port()
         self._port: int = self._reserved.getsockname()[1]
-        prompts = PromptFormat(
-            Path(deployment.checkpoint), is_our_router=deployment.router != "dynamo"
-        )
+        parsers = None if deployment.router == "dynamo" else parsers_of(deployment)
+        prompts = PromptFormat(Path(deployment.checkpoint), parsers)
         limit = max_body_bytes(deployment.max_seq_len)
         self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics, key)
         self._server: asyncio.Server | None = None

@@ -23,13 +23,13 @@ def _choose(logits: NDArray[np.float32], sampling: Sampling, position: int) -> i
         return best
     tokens = None  # the candidates in order of id, when they are not the whole vocabulary
     if sampling.top_k is not None and 0 < sampling.top_k < len(logits):
-        tokens = _largest(logits, sampling.top_k)
+        tokens = largest(logits, sampling.top_k)
         logits = logits[tokens]
     with np.errstate(over="ignore"):
         weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
     if sampling.top_p < 1:
         mass = np.sort(weights)[::-1].cumsum()
-        nucleus = _largest(logits, int(mass.searchsorted(sampling.top_p * mass[-1])) + 1)
+        nucleus = largest(logits, int(mass.searchsorted(sampling.top_p * mass[-1])) + 1)
         tokens = nucleus if tokens is None else tokens[nucleus]
         weights = weights[nucleus]
     if sampling.min_p:
@@ -39,7 +39,7 @@ def _choose(logits: NDArray[np.float32], sampling: Sampling, position: int) -> i
     return chosen if tokens is None else int(tokens[chosen])
 
 
-def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+def largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest, in order. Ties go to the lower index, as in greedy."""
     least = np.partition(logits, -count)[-count]
     kept = logits > least

@@ -16,6 +16,7 @@ from dynamo.llm import exceptions
 from splitserve.config.deployment import Deployment, Network
 from splitserve.config.layout import Role
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.parsers import parsers_of
 from splitserve.runtime.stock_router import start_frontend_routing
 
 T = TypeVar("T")
@@ -107,14 +108,14 @@ class Endpoint:
     async def client(self) -> EndpointClient:
         return EndpointClient(await self._endpoint.client())
 
-    async def announce(
-        self, deployment: Deployment, role: Role | None, tool_call_parser: str | None = None
-    ) -> None:
+    async def announce(self, deployment: Deployment, role: Role | None) -> None:
         """Offer the model: as a worker of this role, or with None as our router."""
         config = dynamo.ModelRuntimeConfig()
         config.context_length = deployment.max_seq_len
-        config.tool_call_parser = tool_call_parser
-        if role is not None:  # our router refuses by itself, with a better message
+        if role is None:
+            parsers = parsers_of(deployment)
+            config.tool_call_parser, config.reasoning_parser = parsers.tool_call, parsers.reasoning
+        else:  # our router refuses by itself, with a better message
             engine = deployment.group(role).engine  # the stock router's thresholds are shares of it
             config.total_kv_blocks, config.max_num_seqs = engine.num_blocks, engine.max_batch_size
             config.max_num_batched_tokens = engine.max_num_tokens

@@ -7,12 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from splitserve.engine.runner import Sampling
-from splitserve.engine.sequence import Sequence
 from splitserve.errors import BadInput
 
 BYPASS = "x-bypass-remote-prefill"
-# Options that we lack, with the value at which each changes nothing.
+# The value at which an option changes nothing.
 _NEUTRAL = {
     "n": 1,
     "best_of": 1,
@@ -23,10 +21,19 @@ _NEUTRAL = {
     "min_p": 0,
     "use_beam_search": False,
 }
-SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")  # every engine has these
+OPTIONS_WITHOUT_LOGITS = ("temperature", "top_k", "top_p", "seed", "min_tokens")
+ALL_OPTIONS = (
+    *OPTIONS_WITHOUT_LOGITS,
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "min_p",
+    "logprobs",
+    "guided_decoding",
+)
 _FRONTENDS_OWN = "include_stop_str_in_output"
 _PUBLIC_NAMES = {
-    "guided_decoding": "guided decoding (response_format, tool_choice, guided_*)",
+    "guided_decoding": "guided decoding (response_format, a forced tool_choice, strict, guided_*)",
     "prompt_logprobs": "echo or prompt_logprobs",
 }
 
@@ -51,6 +58,8 @@ class Request(msgspec.Struct, frozen=True):
     stop_conditions: StopConditions = StopConditions()
     sampling_options: dict[str, Any] = {}
     output_options: dict[str, Any] = {}
+    eos_token_ids: list[int] = []
+    num_answered: int = 0  # of the last `token_ids`: an answer that was begun elsewhere
     extra_args: dict[str, Any] | None = None
     prefill_result: dict[str, Any] | None = None
     prompt_embeds: Any = None
@@ -63,6 +72,12 @@ class Request(msgspec.Struct, frozen=True):
         """Requests share cached prefixes only with those of the same salt."""
         nvext = (self.extra_args or {}).get("nvext") or {}
         return (self.routing or {}).get("cache_salt") or nvext.get("cache_salt") or None
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Under `ignore_eos` the frontend has already left the end-of-sequence ids out."""
+        stops = self.stop_conditions
+        return frozenset((stops.stop_token_ids or []) + (stops.stop_token_ids_hidden or []))
 
     def max_tokens(self, max_seq_len: int) -> int:
         """How long the answer may be. Refuses a request that the engines could not hold."""
@@ -85,37 +100,29 @@ class Request(msgspec.Struct, frozen=True):
         given |= {name: self.output_options.get(name) for name in ("logprobs", "prompt_logprobs")}
         given |= {"prompt_embeds": self.prompt_embeds, "images and audio": self.multi_modal_data}
         given["thinking_token_budget"] = self.stop_conditions.max_thinking_tokens
-        if not self.stop_conditions.ignore_eos:
-            given["min_tokens"] = self.stop_conditions.min_tokens or None
+        if given.get("guided_decoding") and self.stop_conditions.ignore_eos:
+            raise BadInput("ignore_eos is not supported with guided decoding, whose answers end")
         for name, value in given.items():
-            if name not in (*supported, _FRONTENDS_OWN) and value not in (None, _NEUTRAL.get(name)):
+            if is_set(name, value) and name not in supported and name != _FRONTENDS_OWN:
                 raise BadInput(
-                    f"{_PUBLIC_NAMES.get(name, name)} is not supported; "
-                    f"the sampling options are {', '.join(supported)}"
+                    f"{public_name(name)} is not supported; "
+                    f"this engine's options are {', '.join(supported)}"
                 )
 
     def check_vocabulary(self, vocab_size: int) -> None:
         ids = np.asarray(token_view(self.token_ids))
         if ids.min() < 0 or ids.max() >= vocab_size:
             raise BadInput(f"the prompt has a token id outside the vocabulary of {vocab_size}")
+        if max(self.stop_ids.difference(self.eos_token_ids), default=0) >= vocab_size:
+            raise BadInput(f"stop_token_ids has an id outside the vocabulary of {vocab_size}")
 
-    def to_sequence(self, max_seq_len: int, vocab_size: int) -> Sequence:
-        self.check_options(SAMPLING_OPTIONS)
-        max_tokens = self.max_tokens(max_seq_len)
-        self.check_vocabulary(vocab_size)
-        options = {
-            name: value for name, value in self.sampling_options.items() if value is not None
-        }
-        sampling = Sampling(
-            temperature=options.get("temperature", 1.0),
-            top_k=options["top_k"] if options.get("top_k", 0) > 0 else None,
-            top_p=options.get("top_p", 1.0),
-            seed=options["seed"] % 2**64 if "seed" in options else fresh_seed(),
-        )
-        # Under `ignore_eos` the frontend has already left the end-of-sequence ids out.
-        stops = self.stop_conditions
-        stop_ids = frozenset((stops.stop_token_ids or []) + (stops.stop_token_ids_hidden or []))
-        return Sequence(list(token_view(self.token_ids)), max_tokens, sampling, stop_ids)
+
+def is_set(name: str, value: object) -> bool:
+    return value is not None and value != _NEUTRAL.get(name)
+
+
+def public_name(option: str) -> str:
+    return _PUBLIC_NAMES.get(option, option)
 
 
 def token_view(token_ids: list[int] | bytes) -> "list[int] | memoryview[int]":

@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 from itertools import islice
 from urllib.parse import urlsplit
 
+import openai
 import psutil
 import pytest
 
@@ -57,6 +58,21 @@ def test_no_token_is_lost_or_repeated_and_no_kv_is_left(running, kv_folder, coun
     assert after.local_prefills - before.local_prefills == (count == 1)
     assert after.migrations == before.migrations
     assert not list(kv_folder.iterdir())
+
+
+def test_options_reach_both_workers_and_logprobs_come_back_once(running, kv_folder):
+    schema = {"type": "object"}
+    options = {"presence_penalty": 0.5, "frequency_penalty": 1, "repetition_penalty": 1.5}
+    options |= {"min_p": 0.25, "min_tokens": 4}
+    asked = {"model": MODEL, "prompt": PROMPT, "max_tokens": 5, "logprobs": 1, "n": 2}
+    with openai.OpenAI(base_url=f"{running.url}/v1", api_key="unused") as client:
+        answer = client.completions.create(**asked, extra_body=options | {"guided_json": schema})
+    expected = pytest.approx([-token / 1000 for token in answer_to(PROMPT, 5)])
+    assert [choice.logprobs.token_logprobs for choice in answer.choices] == [expected] * 2
+    for kind, least in (("context_only", 1), ("generation_only", 4)):
+        seen = json.loads((kv_folder.parent / f"options-{kind}").read_text())
+        assert {name: seen[name] for name in options} == options | {"min_tokens": least}
+        assert seen["guided_decoding"]["json"] == schema
 
 
 def test_a_request_cancelled_in_prefill_still_has_its_kv_taken(running, kv_folder):

@@ -2,7 +2,7 @@
 
 The engine keeps to TensorRT-LLM's hand-off as Dynamo's handlers use it: a prefill keeps its "KV",
 here a file in the folder `kv_folder`, until a decode takes it; decode repeats the first token;
-and each output holds every token so far.
+and each output holds every token so far. `options-*` beside that folder has the last parameters.
 """
 
 import asyncio
@@ -52,6 +52,10 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    min_p: float | None = None
+    min_tokens: int | None = None
+    logprobs: int | None = None
+    guided_decoding: dict | None = None
 
 
 class LLM:
@@ -65,13 +69,20 @@ class LLM:
         if (self._kv_folder.parent / f"hang-{os.getpid()}").exists():
             return _Hung()
         assert self._hands_off or params.request_type == "context_and_generation"
-        return _Generation(list(inputs), sampling_params.max_tokens, params, self._kv_folder)
+        assert self.args.guided_decoding_backend or not sampling_params.guided_decoding
+        seen = json.dumps(dataclasses.asdict(sampling_params), default=str)
+        (self._kv_folder.parent / f"options-{params.request_type}").write_text(seen)
+        return _Generation(list(inputs), sampling_params, params, self._kv_folder)
 
     async def get_stats_async(self, timeout):
         yield {"numActiveRequests": len(list(self._kv_folder.iterdir()))}
 
     def shutdown(self):
         pass
+
+
+def _logprobs_of(token):
+    return {token: SimpleNamespace(logprob=-token / 1000, rank=1, decoded_token=f" w{token}")}
 
 
 class _Hung:
@@ -83,8 +94,9 @@ class _Hung:
 
 
 class _Generation:
-    def __init__(self, prompt, max_tokens, params, kv_folder):
-        self._prompt, self._max_tokens, self._params = prompt, max_tokens, params
+    def __init__(self, prompt, sampling, params, kv_folder):
+        self._prompt, self._max_tokens, self._params = prompt, sampling.max_tokens, params
+        self._has_logprobs = bool(sampling.logprobs)
         self._kv = kv_folder / str(params.disagg_request_id)
         self._is_aborted = False
 
@@ -108,7 +120,7 @@ class _Generation:
                 token_ids=tokens[:count],
                 finish_reason=reason,
                 stop_reason=None,
-                logprobs=None,
+                logprobs=self._has_logprobs and [*map(_logprobs_of, tokens[:count])],
                 disaggregated_params=params,
             )
             yield SimpleNamespace(outputs=[output], finished=bool(reason), cached_tokens=0)
@@ -122,6 +134,7 @@ _DEFINED = {
     "LogitsProcessor": object,
     "DisaggregatedParams": DisaggregatedParams,
     "SamplingParams": SamplingParams,
+    "GuidedDecodingParams": dict,
     "RequestError": type("RequestError", (RuntimeError,), {}),
     "BuildConfig": SimpleNamespace(model_fields=MagicMock()),
     "device_count": lambda: 1,

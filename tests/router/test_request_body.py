@@ -33,7 +33,11 @@ async def rewritten(path, prompts, **fields):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [TOOL]}, "tools"),
+        ({"tools": [TOOL]}, "--tool-call-parser"),
+        ({"functions": [TOOL["function"]]}, "functions"),
+        ({"stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
+        ({"nvext": {"annotations": ["splitserve:{}"]}}, "annotations"),
         ({"prediction": {"type": "content", "content": "x"}}, "prediction"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
@@ -77,3 +81,15 @@ async def test_text_gets_its_tokenizers_bos_once_and_nothing_else_does(with_bos,
 async def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
     with pytest.raises(BadInput, match="outside the vocabulary of 320"):
         await rewritten(COMPLETIONS, with_bos[0], prompt=prompt)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"tools": [], "stop": "", "verbosity": "medium", "prompt_cache_key": "k"}, {}),
+        ({"logprobs": True}, {"logprobs": True, "top_logprobs": 0}),
+        ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
+    ],
+)
+async def test_other_spellings_become_dynamos(with_bos, fields, expected):
+    assert await rewritten(CHAT, with_bos[0], **fields) == expected

@@ -7,7 +7,7 @@ import pytest
 
 from router.request_flow import serve_request
 from splitserve.config.deployment import Deadlines
-from splitserve.errors import BadInput, Overloaded, Unavailable
+from splitserve.errors import BadInput, CannotMove, Overloaded, Unavailable
 from splitserve.runtime.dynamo_adapter import Unreachable
 from splitserve.runtime.requests import BYPASS
 from tests.router.fake_workers import FakeDeployment
@@ -161,6 +161,19 @@ async def test_a_client_cannot_say_where_its_prompt_is_computed():
     assert request["annotations"] == [] and "bootstrap_info" not in request
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sampling_options": {"guided_decoding": {"regex": "a"}}},
+        {"sampling_options": {"presence_penalty": 1}},
+        {"output_options": {"logprobs": 0}},
+    ],
+)
+async def test_an_emulation_refuses_what_needs_a_models_logits(fields):
+    with pytest.raises(BadInput, match="is not supported; this engine's options are temperature"):
+        await FakeDeployment("emulated", "1A", [], [decode]).ask(3, **fields)
+
+
 async def test_min_tokens_above_max_tokens_is_refused_before_any_prefill():
     served = FakeDeployment("vllm", "1P+1D", [vllm_prefill], [decode])
     with pytest.raises(BadInput, match="min_tokens is 50"):
@@ -181,8 +194,13 @@ async def test_a_vllm_worker_on_two_machines_has_one_workers_queue():
         await asyncio.wait_for(asking[-1], 10)
 
 
-async def test_a_guided_answer_fails_rather_than_start_its_grammar_again():
+@pytest.mark.parametrize(
+    ("option", "value"), [("guided_decoding", {"regex": "a+"}), ("presence_penalty", 1)]
+)
+async def test_an_answer_that_vllm_could_not_resume_fails_with_the_cause(option, value):
     served = FakeDeployment("vllm", "2A", [], [failing(Unavailable("x"), 3), decode])
-    with pytest.raises(Unavailable):
-        await served.ask(8, sampling_options={"guided_decoding": {"regex": "a+"}})
+    with pytest.raises(CannotMove, match=f"its router failed.*{option[:6]}"):
+        await served.ask(8, sampling_options={option: value}, num_answered=1)
+    with pytest.raises(CannotMove, match=f"worker .* failed.*{option[:6]}"):
+        await served.ask(8, sampling_options={option: value})
     assert served.tokens == [13, 14, 15] and not served.decodes[1].requests

@@ -21,6 +21,8 @@ class Completion:
     ids: list = field(default_factory=list)
     text: str = ""
     finish_reasons: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)  # the sampled token's, then its alternatives
+    other_texts: dict = field(default_factory=dict)  # of the choices after the first, by index
     usage: tuple | None = None
     stages: dict | None = field(default=None, compare=False)
     began: float = field(default_factory=time.monotonic, compare=False, repr=False)
@@ -44,6 +46,8 @@ async def complete(url, model, prompt, max_tokens, *, into=None, session=None, *
         "stream_options": {"include_usage": True},
         "nvext": {"extra_fields": ["completion_token_ids", "engine_data"]},
     } | options
+    if options.get("n", 1) > 1:  # Dynamo gives these for one choice only
+        body["nvext"] = options.get("nvext")
     completion = Completion() if into is None else into
     request = (session or aiohttp).request
     async with request("POST", f"{url}/v1/completions", json=body, timeout=_PATIENCE) as got:
@@ -67,7 +71,12 @@ def _take(event, completion):
     completion.times += [time.monotonic()] * len(ids)
     completion.stages = extra.get("engine_data") or completion.stages
     for choice in event["choices"]:
+        if index := choice["index"]:
+            completion.other_texts[index] = completion.other_texts.get(index, "") + choice["text"]
+            continue
         completion.text += choice["text"]
+        if found := choice.get("logprobs"):
+            completion.logprobs += zip(found["token_logprobs"], found["top_logprobs"], strict=True)
         if choice.get("finish_reason"):
             completion.finish_reasons.append(choice["finish_reason"])
     if usage := event.get("usage"):

@@ -15,14 +15,12 @@ from tests.serving.cluster import until
 
 SECRET = "xylophone-marmalade"
 UNSUPPORTED = [
-    ({"n": 2, "temperature": 1, "nvext": {}}, "n is not supported"),
     ({"best_of": 2}, "best_of"),
-    ({"presence_penalty": 0.5}, "presence_penalty"),
-    ({"frequency_penalty": 0.5}, "frequency_penalty"),
-    ({"repetition_penalty": 1.2}, "repetition_penalty"),
-    ({"min_p": 0.1}, "min_p"),
-    ({"min_tokens": 2, "ignore_eos": False}, "min_tokens"),
-    ({"logprobs": 2}, "logprobs"),
+    ({"echo": True}, "echo"),
+    ({"guided_regex": "a+"}, "ignore_eos"),
+    ({"guided_grammar": 'root ::= "a"', "ignore_eos": False}, "guided_grammar"),
+    ({"stop_token_ids": [7]}, "stop_token_ids is not supported together with ignore_eos"),
+    ({"stop_token_ids": [999], "ignore_eos": False}, "stop_token_ids has an id outside"),
     ({"logit_bias": {"5": 10}}, "logit_bias"),
     ({"suffix": "end"}, "suffix"),
     ({"stop": ["x"], "ignore_eos": True}, "ignore_eos"),

@@ -74,6 +74,6 @@ def check_openai_client(client):
     stream = client.completions.create(stream=True, **asked)
     assert "".join(c.choices[0].text for c in stream if c.choices) == plain.choices[0].text
 
-    for refused in ({"frequency_penalty": 0.5}, {"prompt": [5] * 9000}):
+    for refused in ({"logit_bias": {"5": 1}}, {"prompt": [5] * 9000}):
         with pytest.raises(openai.BadRequestError):
             client.completions.create(**asked | refused)

@@ -19,6 +19,7 @@ from splitserve.config.deployment import Network
 from tests.deploy.deployments import deployment_of
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
 from tests.deploy.trtllm_python import answer_to
+from tests.serving.application import NAMED, TOOLS, user
 from tests.serving.client import Refused, prompt_of
 from tests.serving.cluster import Cluster, until
 
@@ -27,6 +28,7 @@ pytestmark = needs_ai_dynamo
 PROMPT = prompt_of(50)
 NUM_RANKS = 4
 TOOLS_TEMPLATE = "{% if tools %}{{ tools | tojson }} Call one in <tool_call>.{% endif %}"
+THINKING_TEMPLATE = "{% if enable_thinking %}<think>\n{% endif %}"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def served(tmp_path_factory, tiny_model, rooms):
     folder = tmp_path_factory.mktemp("sglang")
     checkpoint = shutil.copytree(tiny_model, folder / "model")
     settings = json.loads((checkpoint / "tokenizer_config.json").read_text())
-    settings["chat_template"] = TOOLS_TEMPLATE + settings["chat_template"]
+    settings["chat_template"] = TOOLS_TEMPLATE + settings["chat_template"] + THINKING_TEMPLATE
     (checkpoint / "tokenizer_config.json").write_text(json.dumps(settings))
     with pytest.MonkeyPatch.context() as patch:
         install_nvidia_smi(folder, patch)
@@ -124,6 +126,28 @@ def test_a_tool_is_called_and_its_result_taken_streamed_and_not(chat, rooms, tin
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "14:20"}
     asked["messages"] += [message.model_dump(), result]
     assert chat(**asked | {"max_tokens": 3}).choices[0].message.content
+
+
+def test_reasoning_comes_apart_and_a_grammar_begins_after_it(chat, rooms, tiny_model):
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    asked = {"messages": [user("When?")], "reasoning_effort": "low", "max_tokens": 99}
+    try:
+        (rooms / "say").write_text(json.dumps(tokenizer.encode("Hm.</think>Soon.").ids))
+        message = chat(**asked).choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hm.", "Soon.")
+        (rooms / "say").write_text(json.dumps(tokenizer.encode('{"pier": 2}').ids))
+        choices = chat(**asked, tools=TOOLS, tool_choice=NAMED, n=2).choices
+    finally:
+        (rooms / "say").unlink()
+    arguments = [json.loads(each.message.tool_calls[0].function.arguments) for each in choices]
+    assert arguments == [{"pier": 2}] * 2
+
+
+def test_penalties_reach_decode(chat, rooms):
+    options = {"presence_penalty": 0.5, "frequency_penalty": 1, "repetition_penalty": 1.5}
+    chat(messages=[user("Hi")], max_tokens=3, extra_body=options | {"min_p": 0.25, "min_tokens": 2})
+    seen = json.loads((rooms / "options-decode").read_text())
+    assert seen.items() >= (options | {"min_p": 0.25, "min_new_tokens": 2}).items()
 
 
 @pytest.mark.parametrize("phase", ["prefilling", "decoding"])

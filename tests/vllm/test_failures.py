@@ -48,7 +48,7 @@ async def test_prefill_is_killed_in_mid_stream_and_in_mid_prompt(split, expected
     assert [await streaming, await waiting] == [first_answer, second_answer]
     assert_recovers(split, killed)
     before = split.counters("decode")
-    assert await split.complete(first, 60) == first_answer
+    assert await split.complete(first, 60, cache_salt="not cached yet") == first_answer
     assert (split.counters("decode") - before)["external_kv_transfer"] == len(first)
 
 

@@ -24,6 +24,7 @@ def cases(engine):
         "split": ("2P+3Dtp2", {}, {}),
         "experts": ("1Ptep4+1Ddep4", {"num_drafts": 3, "max_num_tokens": 4096}, {}),
         "mxfp4": ("1Atep2", {"kv_dtype": "bf16"}, {"weights": "mxfp4", "benchmark": True}),
+        "cached": ("1P+1Ddep2", {"prefix_caching": True}, {}),
         "further": ("1A", {"extra": FURTHER[engine]}, {}),
         "pods": ("1Ptep16+1Ddep32", {"max_num_tokens": 8192}, {"device": "gb200"}),
     }
@@ -72,7 +73,7 @@ def assert_has(parsed, **expected):
 def test_every_command_is_taken_in_its_role_and_an_unknown_flag_is_not(engine, request):
     parsed = dict(request.getfixturevalue(engine))
     assert parsed.pop("unknown") is None
-    assert len(parsed) == 9
+    assert len(parsed) == 11
     for name, settings in parsed.items():
         role = name.split()[1]
         component = "prefill" if role == "prefill" else "backend"
@@ -139,6 +140,16 @@ def test_sglang_spreads_experts_and_takes_the_whole_workers_limits(sglang):
     assert_has(sglang["experts decode"], enable_dp_attention=True, dp_size=4, **both)
     assert_has(sglang["experts decode"], max_running_requests=768, chunked_prefill_size=4096)
     assert_has(sglang["pods decode"], tp_size=32, dp_size=32, dist_init_addr=None, host="0.0.0.0")
+
+
+def test_each_engine_caches_prefixes_and_publishes_their_events(vllm, sglang):
+    for role in ("prefill", "decode"):
+        assert_has(vllm[f"cached {role}"], enable_prefix_caching=True)
+        events = vllm[f"cached {role}"]["kv_events_config"]
+        assert_has(events, enable_kv_cache_events=True, publisher="zmq")
+    assert_has(sglang["cached prefill"], disable_radix_cache=False)
+    assert json.loads(sglang["cached prefill"]["kv_events_config"])["publisher"] == "zmq"
+    assert_has(sglang["cached decode"], disable_radix_cache=True, kv_events_config=None)
 
 
 def test_further_keys_reach_each_engine(vllm, sglang):

@@ -25,7 +25,7 @@ def test_it_answers_the_openai_client(split):
 
 async def test_the_kv_comes_over_nixl_and_is_not_recomputed(split, tokenizer):
     before = {role: split.counters(role) for role in ("prefill", "decode")}
-    await split.complete(prose(tokenizer, 4 * BLOCK), 4)
+    await split.complete(prose(tokenizer, 4 * BLOCK), 4, cache_salt="not cached yet")
     split.assert_nothing_is_held()
     prefill, decode = (split.counters(role) - before[role] for role in before)
     assert (prefill["local_compute"], prefill["generation_tokens_total"]) == (4 * BLOCK, 1)

@@ -30,6 +30,7 @@ TRTLLM_KEYS = {
     "enable_attention_dp": bool,
     "enable_chunked_prefill": bool,
     "enable_iter_perf_stats": bool,
+    "guided_decoding_backend": {"xgrammar"},
     "kv_cache_config.dtype": {"auto", "fp8"},
     "kv_cache_config.enable_block_reuse": bool,
     "kv_cache_config.free_gpu_memory_fraction": float,

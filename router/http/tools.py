@@ -1,0 +1,140 @@
+"""A chat request's tools: how the model is shown them, and what holds its calls to their schemas.
+
+Dynamo renders tools through the chat template, parses calls, and turns a forced `tool_choice` into
+a schema. It would drop the tools of a template that has none, and `strict` under `auto`.
+"""
+
+import json
+
+from router.http.chat_messages import Json, dicts_in, text_of
+from router.http.prompt_format import PromptFormat
+from splitserve.errors import BadInput
+from splitserve.parsers import HERMES
+
+GUIDED_FIELDS = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_INSTRUCTION = (
+    "You can call these functions:\n{functions}\n\nTo call one, write\n"
+    f'{_OPEN}\n{{{{"name": <its name>, "arguments": <a JSON object>}}}}\n{_CLOSE}\n\n'
+)
+
+
+def rewrite_tools(request: Json, prompts: PromptFormat) -> Json | None:
+    """Returns the structural tag that the answer must follow, if it needs one."""
+    if request.get("tools") == []:
+        del request["tools"]
+    _narrow_to_allowed(request)
+    functions = [tool.get("function") for tool in dicts_in(request.get("tools"))]
+    choice, parser = request.get("tool_choice", "auto"), prompts.parsers.tool_call
+    offered = dicts_in(functions) if choice != "none" else []
+    if offered and choice == "auto":
+        if parser is None:
+            raise BadInput(
+                "tools with tool_choice auto needs a parser for this model's calls: serve it with "
+                "our router and --tool-call-parser"
+            )
+        if not prompts.shows_tools and parser != HERMES:
+            raise BadInput(f"this model's chat template shows no tools in the format of {parser}")
+    if not prompts.shows_tools and isinstance(request.get("messages"), list):
+        request["messages"] = _in_plain_text(request["messages"], offered)
+    return _structural_tag(request, offered, parser) if offered and choice == "auto" else None
+
+
+def _narrow_to_allowed(request: Json) -> None:
+    """Dynamo lacks the choice `allowed_tools`, which comes to the same as offering fewer."""
+    match request.get("tool_choice"):
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
+            tools, names = dicts_in(request.get("tools")), [*map(_name_of, allowed)]
+            if not names or any(name not in map(_name_of, tools) for name in names):
+                raise BadInput("tool_choice.allowed_tools must name some of tools, and no others")
+            request["tools"] = [tool for tool in tools if _name_of(tool) in names]
+            request["tool_choice"] = mode
+
+
+def _name_of(tool: object) -> object:
+    match tool:
+        case {"function": {"name": name}}:
+            return name
+    return None
+
+
+def _in_plain_text(messages: list[Json], functions: list[Json]) -> list[Json]:
+    """Tools, calls and results in Hermes's format, for a template that knows only `content`."""
+    if len(dicts_in(messages)) < len(messages):  # for Dynamo to refuse
+        return messages
+    written: list[Json] = []
+    follows_result = False
+    for message in messages:
+        is_result = message.get("role") == "tool"
+        if is_result:
+            result = f"<tool_response>\n{text_of(message)}\n</tool_response>"
+            if follows_result:  # some templates insist that the roles take turns
+                result = f"{written.pop()['content']}\n{result}"
+            message = {"role": "user", "content": result}
+        elif calls := message.pop("tool_calls", None):
+            lines = [text_of(message), *map(_call_text, calls if isinstance(calls, list) else [0])]
+            message["content"] = "\n".join(filter(None, lines))
+        written.append(message)
+        follows_result = is_result
+    if functions and written:
+        listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
+        if written[0].get("role") not in ("system", "developer", "user"):
+            written.insert(0, {"role": "system", "content": ""})
+        written[0]["content"] = _INSTRUCTION.format(functions=listed) + text_of(written[0])
+    return written
+
+
+def _call_text(call: object) -> str:
+    match call:
+        case {"function": {"name": str(name), "arguments": str(arguments)}}:
+            return f"{_call_begin(name)}{arguments}}}\n{_CLOSE}"
+    raise BadInput("each of a message's tool_calls needs a function's name and arguments, as text")
+
+
+def _call_begin(name: object) -> str:
+    return f'{_OPEN}\n{{"name": {json.dumps(name)}, "arguments": '
+
+
+def _structural_tag(request: Json, functions: list[Json], parser: str | None) -> Json | None:
+    """Text with calls in it. With `response_format`: calls, or else an answer in that format."""
+    for name in request.keys() & GUIDED_FIELDS:
+        raise BadInput(f"{name} would keep the model from calling tools: use response_format")
+    schema = schema_of(request.get("response_format"))
+    if schema is None and not any(each.get("strict") for each in functions):
+        return None
+    if parser != HERMES:
+        raise BadInput(
+            f"with the tool-call parser {parser}, tool_choice auto goes with neither "
+            "response_format nor a strict tool: force a tool, or choose none"
+        )
+    tags = [
+        {
+            "type": "tag",
+            "begin": _call_begin(each.get("name")),
+            "content": _json_of((each.get("strict") and each.get("parameters")) or None),
+            "end": f"}}\n{_CLOSE}",
+        }
+        for each in functions
+    ]
+    form = {
+        "type": "triggered_tags",
+        "triggers": [_OPEN],
+        "tags": tags,
+        "at_least_one": schema is not None,
+    }
+    if schema is not None:
+        form = {"type": "or", "elements": [_json_of(schema), form]}
+    return {"type": "structural_tag", "format": form}
+
+
+def schema_of(response_format: object) -> Json | None:
+    match response_format:
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    return None
+
+
+def _json_of(schema: object) -> Json:
+    return {"type": "json_schema", "json_schema": schema or {"type": "object"}}

@@ -1,0 +1,91 @@
+"""Which of Dynamo's parsers find a model's tool calls and reasoning, by its chat template."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+
+from splitserve.config.deployment import Deployment
+from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
+
+HERMES = "hermes"
+_OFF = "none"
+
+# A parser, and the marks that a template in its format holds. The first to match is chosen.
+_TOOL_CALL_MARKS = (
+    ("harmony", "<|channel|>"),  # gpt-oss
+    ("deepseek_v3", "<\uff5ctool\u2581calls\u2581begin\uff5c>", "```json"),
+    ("deepseek_v3_1", "<\uff5ctool\u2581calls\u2581begin\uff5c>"),
+    ("kimi_k2", "<|tool_calls_section_begin|>"),
+    ("minimax_m2", "<minimax:tool_call>"),
+    ("glm47", "<tool_call>", "<arg_key>"),
+    ("qwen3_coder", "<tool_call>", "<function="),
+    (HERMES, "<tool_call>"),  # Qwen2.5, Qwen3
+    ("mistral", "[TOOL_CALLS]"),
+    ("nemotron_deci", "<TOOLCALL>"),
+    ("pythonic", "<|python_start|>"),  # Llama 4
+    ("llama3_json", "<|python_tag|>"),
+)
+_REASONING_MARKS = (
+    ("gpt_oss", "<|channel|>"),
+    ("mistral", "[THINK]"),
+    ("qwen3", "</think>"),  # it also reads a thought that the template has opened, as R1's does
+    ("qwen3", "<think>"),
+)
+# Models that have no template, and that Dynamo formats itself. Both parsers go by this name.
+_BY_MODEL_TYPE = {"deepseek_v32": "deepseek_v3_2", "deepseek_v4": "deepseek_v4"}
+
+
+class Parsers(msgspec.Struct, frozen=True):
+    tool_call: str | None = None
+    reasoning: str | None = None
+
+
+def parsers_of(deployment: Deployment) -> Parsers:
+    """What our router tells Dynamo's frontend to use."""
+    usual = parsers_for(Path(deployment.checkpoint))
+    tool_call = deployment.tool_call_parser or usual.tool_call
+    reasoning = deployment.reasoning_parser or usual.reasoning
+    return Parsers(*(None if name == _OFF else name for name in (tool_call, reasoning)))
+
+
+def parsers_for(folder: Path) -> Parsers:
+    """A template that has no tools gets them from `router/http/tools.py`, in Hermes's format."""
+    if not (template := chat_template(folder)):
+        config = json.loads((folder / "config.json").read_bytes())
+        name = _BY_MODEL_TYPE.get(config.get("model_type"))
+        return Parsers(name, name)
+    tool_call = _first_match(_TOOL_CALL_MARKS, template) if shows_tools(template) else HERMES
+    return Parsers(tool_call, _first_match(_REASONING_MARKS, template))
+
+
+def check_parsers(spec: Spec) -> None:
+    for kind, name in (("tool-call", spec.tool_call_parser), ("reasoning", spec.reasoning_parser)):
+        if name in (None, _OFF):
+            continue
+        if spec.router == "dynamo":
+            raise BadInput(f"--{kind}-parser needs our router: leave out --router dynamo")
+        from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
+
+        known = get_reasoning_parser_names() if kind == "reasoning" else get_tool_parser_names()
+        if name not in known:
+            raise BadInput(f"--{kind}-parser {name}: choose {_OFF}, {', '.join(sorted(known))}")
+
+
+def chat_template(folder: Path) -> str:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
+    if (path := folder / "tokenizer_config.json").is_file():
+        return str(json.loads(path.read_bytes()).get("chat_template") or "")
+    return ""
+
+
+def shows_tools(template: str) -> bool:
+    """Whether its code, and not only its text, names the variable. Dynamo's own formats do."""
+    return not template or bool(re.search(r"\{[{%][^}]*\btools\b", template))
+
+
+def _first_match(table: tuple[tuple[str, ...], ...], template: str) -> str | None:
+    return next((name for name, *marks in table if all(mark in template for mark in marks)), None)
