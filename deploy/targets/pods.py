@@ -84,7 +84,8 @@ class Pods:
             {"exec": {"command": http_check(SERVICE_PORT, path, with_key=with_key)}}
             for path in ("/v1/models", "/health")
         )
-        main = self._main(frontend) | _probes(alive, ready, 600) | {"lifecycle": _BEFORE_STOP}
+        main = self._main(frontend) | _probes(alive, ready, 600)
+        main["lifecycle"] = _BEFORE_STOP
         if with_key:
             key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
             main["env"].append({"name": KEY_VARIABLE, "valueFrom": key})

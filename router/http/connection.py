@@ -9,7 +9,10 @@ import msgspec
 from aiohttp import HttpVersion11, web
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+MAX_UNSENT_BYTES = 4 * 2**20
 _FIRST_CHECK_S, _LAST_CHECK_S = 0.002, 1.0
+# Of the event loop. aiohttp takes three to reach a request that it has already read.
+_TURNS_TO_NEXT_REQUEST = 10
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +28,25 @@ def error_response(status: int, message: str) -> web.Response:
 class ClientConnection(web.RequestHandler):
     request: web.BaseRequest | None = None  # the one being answered
     is_streaming = False  # its answer has begun
+    _num_idle_checks = 0  # since its last request
+
+    def begin(self, request: web.BaseRequest) -> None:
+        self.request, self._num_idle_checks = request, 0
+
+    def end(self) -> None:
+        self.request, self.is_streaming = None, False
+
+    def write_part(self, data: bytes) -> None:
+        """More of a prepared stream. aiohttp's own `write` would wake a task for each part."""
+        transport = self.transport
+        if not (data and transport and self.request) or transport.is_closing():
+            return
+        if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            transport.abort()
+        elif self.request.version == HttpVersion11:
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        else:
+            transport.write(data)
 
     def abort(self) -> None:
         if self.transport:
@@ -47,13 +69,10 @@ class ClientConnection(web.RequestHandler):
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Before an answer, a hang-up and a half-close look alike. During one, it is a hang-up."""
-        if self.is_streaming or self._is_idle():
+        if self.is_streaming:
             return False
         self._check(_FIRST_CHECK_S, has_probed=False)
         return True
-
-    def _is_idle(self) -> bool:
-        return self._waiter is not None and not self._waiter.done()  # aiohttp awaits a request
 
     def _check(self, delay_s: float, has_probed: bool) -> None:
         """A client that has gone answers an interim response with a reset."""
@@ -63,10 +82,14 @@ class ClientConnection(web.RequestHandler):
         if request and not (has_probed or self.is_streaming) and request.version == HttpVersion11:
             transport.write(CONTINUE)
             has_probed = True
-        if transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        if request is None and not transport.get_write_buffer_size():
+            self._num_idle_checks += 1
+            if self._num_idle_checks > _TURNS_TO_NEXT_REQUEST:
+                transport.close()
+            else:
+                asyncio.get_running_loop().call_soon(self._check, delay_s, has_probed)
+        elif transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             transport.abort()
-        elif self._is_idle():
-            transport.close()
         else:
             next_s = min(2 * delay_s, _LAST_CHECK_S)
             asyncio.get_running_loop().call_later(delay_s, self._check, next_s, has_probed)

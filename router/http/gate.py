@@ -1,7 +1,7 @@
 """The public HTTP server, in front of Dynamo's.
 
 It does what Dynamo's cannot be set to do: check the API key, check and rewrite request bodies,
-give a 429 or 503 its reason, send small chunks without delay, cut off a reader that has stopped,
+give a 429 or 503 its reason, cut off a reader that has stopped,
 and add our metrics.
 """
 
@@ -22,7 +22,7 @@ from router.http.hold_off import HoldOff
 from router.http.prompt_format import PromptFormat
 from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
 from router.http.upstream import Upstream, UpstreamPool
-from splitserve.errors import BadInput, Overloaded
+from splitserve.errors import BadInput, CannotMove, Overloaded
 from splitserve.runtime.api_key import key_refusal
 
 IDLE_S = 75.0  # for a request's head to arrive, and again for its body
@@ -33,6 +33,7 @@ _FILES_A_STREAM, _SPARE_FILES = 4, 256
 _GENERATING = (CHAT, COMPLETIONS, "/v1/responses")
 # No others are passed on, since Dynamo lets a header choose the worker or the request's id.
 _FORWARDED_HEADERS = (b"x-request-id", b"traceparent", b"tracestate")
+_NOT_MOVED = b'"message":"' + CannotMove.PREFIX.encode()
 
 
 class Gate:
@@ -81,14 +82,14 @@ class Gate:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(ClientConnection, request.protocol)
-        connection.request = request
+        connection.begin(request)
         self.num_requests += 1
         try:
             return await self._route(request)
         except BadInput as error:
             return error_response(400, str(error))
         finally:
-            connection.request, connection.is_streaming = None, False
+            connection.end()
             self.num_requests -= 1
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -148,7 +149,7 @@ class Gate:
         upstream = None
         try:
             upstream = await self._upstreams.take()
-            await upstream.send(_head(request, len(body)) + body, connection.abort)
+            await upstream.send(_head(request, len(body)) + body)
             if upstream.status == 200:
                 response = await self._relay(request, upstream)
                 if body:
@@ -166,6 +167,8 @@ class Gate:
         if message.startswith(Overloaded.PREFIX):
             self.hold_off.begin(time.monotonic(), asked_at, num_bytes, message)
             return error_response(429, message)
+        if message.startswith(CannotMove.PREFIX):
+            return error_response(503, message)
         # With no router in discovery, Dynamo turns the route off or forgets the model.
         if upstream.status == 503 or (upstream.status == 404 and body and (is_ours or not answer)):
             return error_response(503, "no router or worker can serve now; the logs say why")
@@ -175,14 +178,15 @@ class Gate:
         if not upstream.headers.get("content-type", "").startswith("text/event-stream"):
             return web.Response(body=await upstream.read_all(), headers=upstream.headers)
         response = web.StreamResponse(headers=upstream.headers)
-        cast(ClientConnection, request.protocol).is_streaming = True
+        connection = cast(ClientConnection, request.protocol)
+        connection.is_streaming = True
+        if request.version != HttpVersion11:  # without chunks, only closing can end it
+            response.force_close()
         await response.prepare(request)
-        while True:
-            data = await upstream.read()
-            if upstream.is_complete:
-                await response.write_eof(data)
-                return response
-            await response.write(data)
+        connection.write_part(_with_true_status(upstream.take()))
+        last = await upstream.read_all(lambda data: connection.write_part(_with_true_status(data)))
+        await response.write_eof(_with_true_status(last))
+        return response
 
 
 def _head(request: web.BaseRequest, num_bytes: int) -> bytes:
@@ -195,6 +199,15 @@ def _head(request: web.BaseRequest, num_bytes: int) -> bytes:
     ]
     lines.append(b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % num_bytes)
     return b"\r\n".join(lines)
+
+
+def _with_true_status(events: bytes) -> bytes:
+    """Inside a stream too, an error keeps its message only by posing as a 400."""
+    if _NOT_MOVED not in events:
+        return events
+    return events.replace(
+        b'"invalid_request_error","code":400', b'"service_unavailable","code":503'
+    )
 
 
 def _message_in(answer: bytes) -> str:

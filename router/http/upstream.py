@@ -1,14 +1,11 @@
 """Connections to Dynamo's HTTP server on loopback. Each carries one request at a time."""
 
 import asyncio
-import contextlib
-import socket
 from collections.abc import Callable
 from typing import cast
 
 import httptools
 
-MAX_UNSENT_BYTES = 4 * 2**20
 _MAX_IDLE = 256
 _RELAYED_HEADERS = (b"content-type", b"cache-control", b"allow", b"x-request-id")
 
@@ -23,33 +20,31 @@ class Upstream(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread = bytearray()
         self._waiter: asyncio.Future[None] | None = None
-        self._on_overflow: Callable[[], None] | None = None
+        self._write: Callable[[bytes], None] | None = None
 
-    async def send(self, request: bytes, on_overflow: Callable[[], None]) -> None:
-        """Returns with the answer's head. `on_overflow` is called if its body is left unread."""
+    async def send(self, request: bytes) -> None:
+        """Returns with the answer's head."""
         self.status, self.headers, self.is_complete = 0, {}, False
-        self._on_overflow = on_overflow
         self._transport.write(request)
         while not self.status:
             await self._wait()
 
-    async def read(self) -> bytes:
-        """What has come of the body. `is_complete` says whether that is the last."""
-        while not (self._unread or self.is_complete):
-            await self._wait()
+    def take(self) -> bytes:
+        """What has come of the body."""
         data = bytes(self._unread)
         self._unread.clear()
         return data
 
-    async def read_all(self) -> bytes:
-        self._on_overflow = None
+    async def read_all(self, write: Callable[[bytes], None] | None = None) -> bytes:
+        """The rest of the body. `write` is handed it as it comes, all but its last part."""
+        self._write = write
         while not self.is_complete:
             await self._wait()
-        return await self.read()
+        return self.take()
 
     def finish(self) -> bool:
         """Whether another request may follow. If not, closing cancels this one."""
-        self._on_overflow = None
+        self._write = None
         if self.is_complete and not (self._unread or self.is_closed):
             return True
         self._transport.abort()
@@ -67,7 +62,6 @@ class Upstream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._socket = transport.get_extra_info("socket")
 
     def connection_lost(self, error: Exception | None) -> None:
         self.is_closed, self._parser = True, None  # the parser refers back to us
@@ -76,13 +70,10 @@ class Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         assert self._parser
         self._parser.feed_data(data)
-        self._wake()
-        if len(self._unread) > MAX_UNSENT_BYTES and self._on_overflow:
-            self._on_overflow()
-        elif not self.is_complete:
-            # Dynamo's server holds a small write back until its last has been acknowledged.
-            with contextlib.suppress(OSError):
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        if self.is_complete or not self._write:
+            self._wake()
+        elif self._unread:
+            self._write(self.take())
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in _RELAYED_HEADERS:

@@ -15,11 +15,11 @@ import pytest
 import uvloop
 from aiohttp import web
 
+from router.http.connection import MAX_UNSENT_BYTES
 from router.http.gate import Gate
 from router.http.hold_off import HOLD_OFF_S, HoldOff
 from router.http.prompt_format import PromptFormat
-from router.http.upstream import MAX_UNSENT_BYTES
-from splitserve.errors import Overloaded
+from splitserve.errors import CannotMove, Overloaded
 from splitserve.runtime.ports import listen
 from tests.serving.cluster import until
 
@@ -168,6 +168,39 @@ async def test_a_cut_stream_does_not_look_whole():
         with pytest.raises(aiohttp.ClientError):
             async with post(address) as got:
                 await got.read()
+
+
+@pytest.mark.parametrize("version", [aiohttp.HttpVersion10, aiohttp.HttpVersion11])
+async def test_each_part_of_a_stream_arrives_before_the_next_is_written(version):
+    parts, may_go_on = [b"data: %d\n\n" % 10**n for n in range(30)], asyncio.Semaphore(0)
+
+    async def paced(request):
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        for part in parts:
+            await may_go_on.acquire()
+            await response.write(part)
+        return response
+
+    async with gated(paced) as (_, address), aiohttp.ClientSession(version=version) as session:
+        for _ in range(2):
+            async with session.post(
+                f"http://127.0.0.1:{address[1]}/v1/completions", json={}
+            ) as got:
+                for part in parts:
+                    may_go_on.release()
+                    assert await asyncio.wait_for(got.content.readexactly(len(part)), 10) == part
+                assert await asyncio.wait_for(got.content.read(), 10) == b""
+
+
+async def test_an_answer_that_cannot_move_is_a_503_that_says_why():
+    message = str(CannotMove("its grammar has begun"))
+
+    async def refuse(request):
+        return web.json_response({"message": message}, status=400)
+
+    async with gated(refuse) as (_, address), post(address) as got:
+        assert (got.status, (await got.json())["message"]) == (503, message)
 
 
 async def test_an_offer_of_http2_is_ignored():
