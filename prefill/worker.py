@@ -14,6 +14,7 @@ from splitserve.engine.loop import Delivery
 from splitserve.engine.sequence import Sequence
 from splitserve.runtime.dynamo_adapter import Body, Runtime, Send
 from splitserve.runtime.messages import Claim, KvLease, LeaseAnswer, Release, Renewal, WorkerStatus
+from splitserve.runtime.multiplex import MultiplexedEndpoint
 from splitserve.runtime.requests import Request, token_chunk
 from splitserve.runtime.worker import Worker, prompt_checksum
 
@@ -42,8 +43,8 @@ class PrefillWorker(Worker):
             self.engine.remove(stream)
 
     async def start_handoffs(self, runtime: Runtime) -> list[Awaitable[object]]:
-        renew = runtime.serve(self.path("prefill", "renew"), self._renew)
-        release = runtime.serve(self.path("prefill", "release"), self._release)
+        renew = MultiplexedEndpoint(runtime, self.path("prefill", "renew"), self._renew)
+        release = MultiplexedEndpoint(runtime, self.path("prefill", "release"), self._release)
         return [renew.serving, release.serving, self._sweep()]
 
     def with_handoff_counters(self, status: WorkerStatus) -> WorkerStatus:

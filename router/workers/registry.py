@@ -21,6 +21,7 @@ from splitserve.runtime.messages import (
     StatusQuery,
     WorkerStatus,
 )
+from splitserve.runtime.multiplex import client_of_our_workers
 
 _TICK_S = 0.1
 _LAG_TICKS = 20  # over which lateness is averaged
@@ -73,7 +74,9 @@ class WorkerRegistry:
         namespace = self._deployment.network.worker_namespace
         paths = [(name, endpoint) for name in _COMPONENTS for endpoint in ("generate", "status")]
         for path in (*paths, ("prefill", "release")):
-            self._endpoints[path] = await runtime.client(".".join((namespace, *path)))
+            is_ours = self._has_heartbeat and path[1] != "status"
+            connect = client_of_our_workers if is_ours else Runtime.client
+            self._endpoints[path] = await connect(runtime, ".".join((namespace, *path)))
         lag_ms = 0.0
         while True:
             for component in _COMPONENTS:

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from dynamo import _core as dynamo
@@ -15,7 +15,7 @@ from dynamo.llm import exceptions
 
 from splitserve.config.deployment import Deployment, Network
 from splitserve.config.layout import Role
-from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.errors import BadInput, CannotMove, Overloaded, RunFailed, Unavailable
 from splitserve.parsers import parsers_of
 from splitserve.runtime.stock_router import start_frontend_routing
 
@@ -38,16 +38,23 @@ class _HttpError(msgspec.Struct):
     message: str
 
 
-class Call:
-    """A stream of chunks from one instance. `stop` tells that instance to stop."""
+class Call(Protocol):
+    """A stream of chunks from one instance."""
 
+    async def next(self) -> Body | None:
+        """The next chunk, or None at the end. The first use sends the request."""
+
+    def stop(self) -> None:
+        """Tell the instance to stop."""
+
+
+class _DynamoCall:
     def __init__(self, client: Any, instance_id: int, body: Body) -> None:
         self._opening = (client, instance_id, body)
         self._context = dynamo.Context()
         self._stream: Any = None
 
     async def next(self) -> Body | None:
-        """The next chunk, or None at the end. The first use sends the request."""
         try:
             if self._stream is None:
                 client, instance_id, body = self._opening
@@ -75,7 +82,7 @@ class EndpointClient:
         return list(self._client.instance_ids())
 
     def call(self, instance_id: int, body: Body) -> Call:
-        return Call(self._client, instance_id, body)
+        return _DynamoCall(self._client, instance_id, body)
 
     async def ask(self, instance_id: int, message: object, kind: type[T], timeout_s: float) -> T:
         """One message out, and one answer back."""
@@ -172,7 +179,7 @@ class Endpoint:
             await asyncio.wait([task])
             if not task.cancelled():
                 task.result()
-        except (BadInput, Overloaded) as error:
+        except (BadInput, Overloaded, CannotMove) as error:
             raise exceptions.InvalidArgument(str(error)) from None
         except (Unavailable, RunFailed) as error:
             _log.warning("request failed: %s", error)

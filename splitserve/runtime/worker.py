@@ -21,6 +21,7 @@ from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_regist
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.generation import SequenceBuilder
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
+from splitserve.runtime.multiplex import MultiplexedEndpoint
 from splitserve.runtime.requests import Request, read_request
 from splitserve.runtime.transfer import KvAgent
 from splitserve.runtime.usage import with_usage
@@ -75,7 +76,7 @@ class Worker(ABC):
         path, block_size = self.path(role.component, "generate"), self.group.engine.block_size
         if self.deployment.router == "dynamo" and self.deployment.routes_by_cache:
             self._cache_feed.listeners.append(KvEvents(runtime.endpoint(path), block_size))
-        endpoint = runtime.serve(path, self._generate)
+        endpoint = MultiplexedEndpoint(runtime, path, self._generate)
         await endpoint.announce(self.deployment, role)
         self._endpoint = endpoint
         _log.info("%s worker %x is ready", role, self.instance_id)
