@@ -9,6 +9,8 @@ from deploy.backends.backend import DEPLOYMENT_FILE
 from deploy.backends.builtin import ONE_THREAD, module_arguments
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
 from splitserve.files import to_json
 from splitserve.runtime.dynamo_settings import own_address
 
@@ -87,9 +89,30 @@ def workers(deployment: Deployment, config_dir: str) -> list[Process]:
 
 
 def front(deployment: Deployment, config_dir: str) -> list[Process]:
-    """What stands between the workers and a client, from the workers outwards."""
+    """What stands between the workers and a client, from the workers outwards. One of each kind."""
     modules = {"router": "router"} if deployment.router == "splitserve" else {}
     return [
         Process(name=name, arguments=module_arguments(module, config_dir), defaults=ONE_THREAD)
         for name, module in (modules | {"frontend": "router.frontend"}).items()
     ]
+
+
+def copies(deployment: Deployment, process: Process) -> list[Process]:
+    """As many of a process of `front` as one machine runs."""
+    network = deployment.network
+    count = network.routers if process.name == "router" else network.frontends
+    names = [f"{process.name}-{index}" for index in range(count)] if count > 1 else [process.name]
+    return [msgspec.structs.replace(process, name=name) for name in names]
+
+
+def check_front(spec: Spec) -> None:
+    if spec.router == "dynamo" and (spec.routers > 1 or spec.frontends > 1):
+        raise BadInput(
+            "--frontends and --routers need our router: under --router dynamo, each frontend "
+            "would route by its own requests alone"
+        )
+    if spec.routers > 1 and not spec.nats:
+        raise BadInput(
+            f"--routers {spec.routers} needs --nats, over which they share the workers' load: "
+            "start `nats-server -a 127.0.0.1`, and give --nats nats://127.0.0.1:4222"
+        )

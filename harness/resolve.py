@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from deploy.backends import backend_of
-from deploy.processes import part_of
+from deploy.processes import check_front, part_of
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for, plan_layout
 from harness.plan.caching import for_mlperf_run
@@ -143,6 +143,7 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     backend.check_spec(spec)
     check_parsers(spec)
     backend.check_layout(spec, layout)
+    check_front(spec)
     if not backend.serves_unplanned_models:
         backend.check_model(spec, config_of(spec))
     here = [pool for pool in layout.pools if parts is None or part_of(pool) in parts]

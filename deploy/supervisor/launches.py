@@ -35,18 +35,24 @@ class Launches:
         """The router and the frontend read this deployment whenever they next start."""
         _write_config(deployment, self._run_dir)
 
-    def front(self, deployment: Deployment, listener: socket.socket) -> dict[str, Launch]:
-        """The frontend alone gets the key, and `listener`, which outlives its restarts."""
-        listed = processes.front(deployment, str(self._run_dir))
-        launches = {each.name: self._launch(each, sys.executable) for each in listed}
-        frontend = launches["frontend"]
-        key = {KEY_VARIABLE: api_key()} if needs_key(deployment.network) else {}
-        launches["frontend"] = dataclasses.replace(
-            frontend,
-            environment=frontend.environment | key | {LISTEN_FD: str(listener.fileno())},
-            descriptors=(listener.fileno(),),
-        )
-        return launches
+    def front(self, deployment: Deployment, listener: socket.socket) -> list[dict[str, Launch]]:
+        """The routers and the frontends, by name.
+
+        Frontends alone get the key, and `listener`, which outlives their restarts.
+        """
+        kinds: dict[str, dict[str, Launch]] = {"router": {}, "frontend": {}}
+        for process in processes.front(deployment, str(self._run_dir)):
+            launch = self._launch(process, sys.executable)
+            if process.name == "frontend":
+                key = {KEY_VARIABLE: api_key()} if needs_key(deployment.network) else {}
+                launch = dataclasses.replace(
+                    launch,
+                    environment=launch.environment | key | {LISTEN_FD: str(listener.fileno())},
+                    descriptors=(listener.fileno(),),
+                )
+            for each in processes.copies(deployment, process):
+                kinds[process.name][each.name] = launch
+        return list(kinds.values())
 
     def worker(
         self,

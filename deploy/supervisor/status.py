@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
@@ -15,8 +16,11 @@ from splitserve.runtime.messages import (
     ProcessStatus,
     Report,
     RouterStatus,
+    StageTotals,
     WorkerStatus,
 )
+
+_SUMMED = ("in_flight", "completed", "migrations", "local_prefills")
 
 
 async def status_of(
@@ -47,12 +51,26 @@ async def status_of(
 
 
 def _router(reports: Sequence[Report]) -> RouterStatus | None:
-    """The router's own status, with the refusals that the frontend made in its name."""
-    router = next((report.router for report in reports if report.router), None)
-    held_off = sum(report.held_off for report in reports)
-    if router and held_off:
-        return msgspec.structs.replace(router, refusals=router.refusals | {"held_off": held_off})
-    return router
+    """The routers' counts together, with the refusals that frontends made in their name."""
+    routers = [report.router for report in reports if report.router]
+    if not routers:
+        return None
+    refusals = Counter(held_off=sum(report.held_off for report in reports))
+    for router in routers:
+        refusals.update(router.refusals)
+    stages = [msgspec.structs.astuple(router.stages) for router in routers if router.stages]
+    totals = dict(
+        zip(StageTotals.__struct_fields__, map(sum, zip(*stages, strict=True)), strict=False)
+    )
+    return msgspec.structs.replace(
+        routers[0],
+        **{name: sum(getattr(router, name) for router in routers) for name in _SUMMED},
+        prefill_workers=min(router.prefill_workers for router in routers),
+        decode_workers=min(router.decode_workers for router in routers),
+        refusals=dict(+refusals),
+        stages=msgspec.convert(totals, StageTotals) if stages else None,
+        warnings=tuple(dict.fromkeys(line for router in routers for line in router.warnings)),
+    )
 
 
 async def _ask(child: Child) -> Report | None:

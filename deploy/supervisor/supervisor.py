@@ -37,14 +37,19 @@ class Supervisor:
         self._pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
         self._devices = Devices(deployment, self._pools)
         self._workers: list[WorkerChild] = []
-        self._front: dict[str, Child] = {}  # the frontend and the router, in that order
+        self._frontends: list[Child] = []
+        self._routers: list[Child] = []
         self._listener: socket.socket | None = None
         self._is_serving = False
         self._is_resplitting = False
 
     @property
     def _children(self) -> list[Child]:
-        return [*self._workers, *self._front.values()]
+        return [*self._workers, *self._front]
+
+    @property
+    def _front(self) -> list[Child]:
+        return [*self._frontends, *self._routers]
 
     async def start(self) -> None:
         """Return once everything serves. `stop` must follow, whatever happens."""
@@ -64,12 +69,11 @@ class Supervisor:
         drain_s = self.deployment.deadlines.drain_s + _EXIT_S if drain else 0
         if self._listener:
             self._listener.close()
-        if "frontend" in self._front:
-            await self._front["frontend"].stop(drain_s)
+        await asyncio.gather(*(child.stop(drain_s) for child in self._frontends))
         # On several machines, other routers and frontends may still be using the rest.
         is_shared = self.deployment.network.etcd is not None
-        if is_shared and "router" in self._front:
-            await self._front["router"].stop(drain_s)
+        if is_shared:
+            await asyncio.gather(*(child.stop(drain_s) for child in self._routers))
         await asyncio.gather(*(child.stop(drain_s if is_shared else 0) for child in self._children))
 
     def check(self) -> None:
@@ -78,8 +82,7 @@ class Supervisor:
                 raise child.failure
 
     async def status(self) -> DeploymentStatus:
-        front = list(self._front.values())
-        return await status_of(self.deployment, self.url, list(self._workers), front)
+        return await status_of(self.deployment, self.url, list(self._workers), self._front)
 
     async def resplit(self, target: Deployment) -> None:
         """If a new worker cannot start, the old layout is restored."""
@@ -123,13 +126,12 @@ class Supervisor:
             else:
                 await self._add_worker(target, target.group(move.role))
         await self._adopt(target)
-        await self._until_ready(list(self._front.values()))
+        await self._until_ready(self._front)
 
     async def _adopt(self, deployment: Deployment) -> None:
         self.deployment = deployment
         self._launches.adopt(deployment)
-        if router := self._front.get("router"):
-            await router.ask(Poll(deployment))
+        await asyncio.gather(*(router.ask(Poll(deployment)) for router in self._routers))
 
     async def _add_worker(self, deployment: Deployment, group: WorkerGroup) -> None:
         devices = self._devices.take(group.pool, (child.devices for child in self._workers))
@@ -168,8 +170,10 @@ class Supervisor:
     def _start_front(self) -> None:
         network = self.deployment.network
         listener = self._listener = listen(network.host, network.port)
-        launches = reversed(self._launches.front(self.deployment, listener).items())
-        self._front = {name: Child(name, launch, self._settings) for name, launch in launches}
+        self._routers, self._frontends = (
+            [Child(name, launch, self._settings) for name, launch in launches.items()]
+            for launches in self._launches.front(self.deployment, listener)
+        )
         host, port = reachable(network.host), listener.getsockname()[1]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

@@ -66,9 +66,11 @@ class _ComposeFile:
             services[worker.name] = self._worker(worker, gpus, _FIRST_HEALTH_PORT + index)
         behind = [worker.name for worker in workers]
         for process in processes.front(deployment, CONFIG_DIR):
-            service = self._front(process, _FIRST_HEALTH_PORT + len(workers))
-            services[process.name] = service | {"depends_on": behind}
-            behind = [process.name]
+            names = [each.name for each in processes.copies(deployment, process)]
+            for index, name in enumerate(names, len(workers)):
+                service = self._front(process, _FIRST_HEALTH_PORT + index)
+                services[name] = service | {"depends_on": [*behind]}
+            behind = names
         sources = {"hub_token": "HF_TOKEN", "api_key": KEY_VARIABLE}
         used = {name for service in services.values() for name in service.get("secrets", ())}
         secrets = {name: {"environment": sources[name]} for name in sorted(used)}

@@ -83,7 +83,8 @@ def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str
 
 
 def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[str, Any]:
-    name = deployment.network.namespace
+    network = deployment.network
+    name = network.namespace
 
     def component(process: Process, kind: str, count: int, pod: dict[str, Any]) -> dict[str, Any]:
         shared_gib = resources_of(process, deployment, options.footprint).shared_memory_gib
@@ -98,11 +99,12 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
         }
 
     front = {process.name: process for process in processes.front(deployment, CONFIG_DIR)}
+    num_frontends = max(network.frontends, deployment.replicas)
     pod = pods.frontend(front["frontend"])
-    components = [component(front["frontend"], "frontend", deployment.replicas, pod)]
+    components = [component(front["frontend"], "frontend", num_frontends, pod)]
     if router := front.get("router"):
         # Only over NATS can several routers see one another's load, which admission needs.
-        count = deployment.replicas if deployment.network.nats else 1
+        count = max(network.routers, deployment.replicas) if network.nats else 1
         components.append(component(router, "worker", count, pods.router(router)))
     workers = processes.pools(deployment, CONFIG_DIR)
     for worker, group in zip(workers, deployment.groups, strict=True):

@@ -150,7 +150,7 @@ def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
         lines.append(_start(worker, variables, f"taskset -c {devices} " if kind == "cpu" else ""))
     for process in processes.front(deployment, "."):
         variables = [f"{name}=${{{name}:-}}" for name in _SECRETS if process.name == "frontend"]
-        lines.append(_start(process, variables, ""))
+        lines += [_start(each, variables, "") for each in processes.copies(deployment, process)]
     return _text(lines)
 
 

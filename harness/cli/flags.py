@@ -48,6 +48,8 @@ NETWORK_KEYS = (
     "host",
     "port",
     "no_auth",
+    "frontends",
+    "routers",
     "etcd",
     "nats",
     "request_plane",

@@ -20,7 +20,7 @@ from splitserve.runtime.api_key import api_key, needs_key
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
-from splitserve.runtime.ports import http_get, listen, reserve_port
+from splitserve.runtime.ports import http_get, listen, reserve_port, send_without_delay
 
 T = TypeVar("T")
 
@@ -65,6 +65,9 @@ class Frontend:
         for component in ("prefill", "backend"):
             path = f"{network.worker_namespace}.{component}.status"
             self._workers.append(await runtime.client(path))
+        while await http_get(self._port, "/v1/models", _SCRAPE_S) is None:
+            await asyncio.sleep(0.02)
+        send_without_delay(self._port)
         if is_restart():  # clients that wait in the backlog are better served late than refused
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_listed(), self._deployment.deadlines.silence_s)
@@ -118,4 +121,4 @@ def _listener(deployment: Deployment, loopback_port: int | None) -> socket.socke
         return socket.socket(fileno=int(os.environ[LISTEN_FD]))
     if loopback_port is not None:
         return listen("127.0.0.1", loopback_port)
-    return listen(network.host, network.port)
+    return listen(network.host, network.port, is_shared=network.frontends > 1)

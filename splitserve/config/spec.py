@@ -22,6 +22,7 @@ RequestPlane = Literal["tcp", "nats"]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Fraction = Annotated[float, Meta(gt=0, lt=1)]
+FrontCount = Annotated[int, Meta(ge=1, le=64)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -137,8 +138,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     host: Annotated[str, _doc("address of the endpoint")] = "127.0.0.1"
     port: Annotated[Port, _doc("port of the endpoint; 0 takes a free one")] = 8000
     no_auth: Annotated[bool, _doc("listen beyond loopback without an API key")] = False
+    frontends: Annotated[FrontCount, _doc("frontend processes that share the endpoint's port")] = 1
+    routers: Annotated[FrontCount, _doc("router processes; several need NATS")] = 1
     etcd: Annotated[str | None, _doc("etcd's URL, for several machines")] = None
-    nats: Annotated[str | None, _doc("NATS's URL, for several machines")] = None
+    nats: Annotated[str | None, _doc("NATS's URL, for several routers or machines")] = None
     request_plane: Annotated[RequestPlane, _doc("what carries requests to workers")] = "tcp"
     advertise: Annotated[str | None, _doc("this machine's address, as the others see it")] = None
     namespace: Annotated[

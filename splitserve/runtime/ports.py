@@ -5,13 +5,16 @@ import errno
 import random
 import socket
 
+import psutil
+
 from splitserve.errors import BadInput, RunFailed
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
+    """The kernel spreads a shared port's connections over the processes that listen on it."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return socket.create_server((host, port), family=family, backlog=4096, reuse_port=is_shared)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise BadInput(
@@ -41,6 +44,17 @@ def reserve_system_port() -> socket.socket:
         return placeholder
     placeholder.close()
     raise RunFailed("no loopback port from 20000 to 32767 is free for a worker's health checks")
+
+
+def send_without_delay(port: int) -> None:
+    """Set TCP_NODELAY on a port of this process, and so on the connections that it accepts next.
+
+    Dynamo's HTTP server has no setting for it, and would hold a chunk back for up to 40 ms.
+    """
+    for each in psutil.Process().net_connections("tcp4"):
+        if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,):
+            with socket.fromfd(each.fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 async def http_get(port: int, path: str, timeout_s: float) -> bytes | None:

@@ -140,6 +140,14 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
     assert set(services["router"]["depends_on"]) == workers
 
 
+def test_each_frontend_and_router_is_a_service(tmp_path):
+    network = Network(nats="nats://127.0.0.1:4222", frontends=2, routers=2)
+    services = services_of(deployment_of("1A", network=network), tmp_path)
+    routers = {"router-0", "router-1"}
+    assert [set(services[f"frontend-{n}"]["depends_on"]) for n in (0, 1)] == [routers] * 2
+    assert len({services[name]["environment"]["DYN_SYSTEM_PORT"] for name in routers}) == 2
+
+
 def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_path):
     """Each service's own command and environment, as a local process with local paths and ports."""
     port = two_free_ports()

@@ -274,6 +274,12 @@ def test_replicas_multiply_the_pods_and_replace_none(tmp_path, nats, routers):
     assert all(one[name].pod_template == three[name].pod_template for name in one)
 
 
+def test_frontends_and_routers_can_outnumber_the_replicas(tmp_path):
+    network = Network(nats="nats://nats:4222", frontends=4, routers=3)
+    components = applied(deployment_of("1A", replicas=2, network=network), tmp_path)[1]
+    assert (components["frontend"].replicas, components["router"].replicas) == (4, 3)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("device", "layout", "machines", "gpus", "in_rack"),

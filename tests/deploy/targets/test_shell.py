@@ -53,7 +53,16 @@ def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch)
     monkeypatch.setenv("HF_TOKEN", key)
     # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
     flags = f"--model llama2-70b --device b200 --backend emulated --host 127.1 --port {port}"
-    command = ["deploy", *flags.split(), "--layout", "1p1d", "--workload", "100:20"]
+    command = [
+        "deploy",
+        *flags.split(),
+        "--frontends",
+        "2",
+        "--layout",
+        "1p1d",
+        "--workload",
+        "100:20",
+    ]
     assert main([*command, "--target", "shell", "--out", str(tmp_path / "written")]) == 0
     folder = (tmp_path / "written").rename(tmp_path / AWKWARD)
     assert not any(key.encode() in path.read_bytes() for path in folder.rglob("*.*"))
@@ -61,7 +70,7 @@ def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch)
     assert KEY_VARIABLE in (tmp_path / "output").read_text()
 
     launcher, url = launch(folder, **{KEY_VARIABLE: key}), f"http://127.0.0.1:{port}"
-    assert until(lambda: models(url, key)) == ["llama2-70b"]
+    until(lambda: all(models(url, key) == ["llama2-70b"] for _ in range(30)))  # by both frontends
     children = launcher.children(recursive=True)
     pids = {child.pid for child in children}
     listening = [each for each in psutil.net_connections() if each.pid in pids and not each.raddr]

@@ -1,0 +1,93 @@
+"""The endpoint with several frontends and routers, and with none of the latter."""
+
+import asyncio
+import os
+import signal
+import socket
+from pathlib import Path
+
+import aiohttp
+import psutil
+import pytest
+
+from splitserve.errors import BadInput
+from splitserve.runtime.multiplex import SWITCH
+from splitserve.runtime.ports import listen, send_without_delay
+from tests.serving.client import Refused, prompt_of
+from tests.serving.cluster import cluster, nats_server, needs_nats, until
+
+EMULATED = {"backend": "emulated", "device": "h100", "devices": 2}
+MODEL = "llama3.1-8b"
+
+
+def processes(served, kind):
+    return [each for each in served.status().processes if each.name.startswith(kind)]
+
+
+@needs_nats
+async def test_each_of_two_frontends_and_two_routers_serves_and_status_counts_them_all():
+    with (
+        nats_server() as nats,
+        cluster(MODEL, "1P+1D", frontends=2, routers=2, nats=nats, **EMULATED) as served,
+    ):
+        await served.whole()
+        frontends = processes(served, "frontend")
+        assert [each.name for each in frontends] == ["frontend-0", "frontend-1"]
+        for stopped in frontends:  # the other must take every connection
+            os.kill(stopped.pid, signal.SIGSTOP)
+            try:
+                await asyncio.gather(*(served.complete(prompt_of(9, n), 4) for n in range(6)))
+            finally:
+                os.kill(stopped.pid, signal.SIGCONT)
+        await until(lambda: served.status().router.num_routers == 2)
+        router = served.status().router
+        assert (router.completed, router.stages.num_requests) == (12, 12)
+        async with aiohttp.request("GET", f"{served.url}/metrics") as got:
+            lines = (await got.text()).splitlines()
+        completed = [float(x.split()[-1]) for x in lines if x.startswith("splitserve_completed")]
+        assert len(completed) == 2 and min(completed) > 0
+        await served.resplit("2A")
+        await served.clean()
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({"routers": 2}, "needs --nats"), ({"frontends": 2, "router": "dynamo"}, "our router")],
+)
+def test_several_that_could_not_share_the_load_are_refused(keys, cause):
+    with pytest.raises(BadInput, match=cause), cluster(MODEL, "1A", **EMULATED, **keys):
+        pass
+
+
+async def test_while_the_router_is_out_of_discovery_clients_are_told_to_retry(monkeypatch):
+    """With the workers called through Dynamo, as on several machines."""
+    monkeypatch.setenv(SWITCH, "0")
+    with cluster(MODEL, "1P+1D", **EMULATED) as served:
+        with pytest.raises(Refused, match=r"400.*999999.*outside the vocabulary"):
+            await served.complete([5, 999_999], 4)
+        assert len((await served.complete(prompt_of(9), 4)).ids) == 4
+        [router] = processes(served, "router")
+        discovery = Path(psutil.Process(router.pid).environ()["DYN_FILE_KV"])
+        entries = list(discovery.rglob("*router*"))
+        assert entries
+        for entry in entries:
+            entry.unlink(missing_ok=True)
+        body, seen = {"model": MODEL, "prompt": [5], "max_tokens": 1}, []
+        async with asyncio.timeout(60):
+            while 503 not in seen or seen[-1] != 200:
+                async with aiohttp.request(
+                    "POST", f"{served.url}/v1/completions", json=body
+                ) as got:
+                    seen.append(got.status)
+                    assert got.status == 200 or (got.status, got.headers["retry-after"]) == (
+                        503,
+                        "1",
+                    )
+                await asyncio.sleep(0.05)
+
+
+def test_a_port_can_be_made_to_send_without_delay():
+    with listen("127.0.0.1", 0) as listener:
+        send_without_delay(listener.getsockname()[1])
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
