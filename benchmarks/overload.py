@@ -38,6 +38,7 @@ EMULATED = {
 }
 CPU = {"model": DEFAULT_MODEL, "ignore_eos": True, "min_duration_s": 25, "precision": 0.08}
 REAL = {"SmolLM2": ("2A", "64:16", CPU | {"ttft_ms": 2000, "tpot_ms": 200})}
+SCENARIOS = {"emulated": EMULATED, "real": REAL}
 CALM_S, STORM_S, SETTLED_S = 15, 27, 7
 
 
@@ -121,5 +122,6 @@ def overload(name, layout, lengths, keys):
 if __name__ == "__main__":
     gc.disable()  # a collection in the client would count as the server's delay
     sys.setswitchinterval(0.001)  # the supervisor's thread shares this process with the clients
-    scenarios = (EMULATED | REAL).items()
-    record("overload", [row for name, each in scenarios for row in overload(name, *each)])
+    for kind in sys.argv[1:] or SCENARIOS:
+        rows = [row for name, each in SCENARIOS[kind].items() for row in overload(name, *each)]
+        record(f"overload {kind}", rows)

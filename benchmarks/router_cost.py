@@ -1,15 +1,24 @@
-"""CPU and delay of our frontend and router, against Dynamo's stock routing on the same workers.
+"""CPU and delay of our frontend, gate and router, against stock Dynamo on the same workers.
 
 The emulated reference machine gets OpenOrca's lengths at the published 109 requests/s, or at the
-layout's planned rate if that is less. After 30 s, 20 s are measured. The stock figure leaves out
-our gate's thread. Added TTFT is the client's, less the time that the worker reports for queueing
-and prefill; it includes the client's own delays, on the same two cores.
+layout's planned rate if that is less. After 25 s, 15 s are measured. A stock router's client goes
+straight to Dynamo's own port. Added TTFT is the client's, less the time that the prompt queued and
+ran in its worker; it includes the client's own delays, on the same cores.
 """
 
+import asyncio
 import gc
+import itertools
+import os
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
+import aiohttp
 import numpy as np
+import psutil
 import uvloop
 
 from benchmarks.processes import cpu_s, thread_cpu_s
@@ -17,58 +26,115 @@ from benchmarks.reference import REFERENCE, emulated, planned
 from benchmarks.table import Row, record
 from benchmarks.traffic import Traffic
 from harness.workload.load import load_workload
+from splitserve.runtime.multiplex import SWITCH
+from tests.serving.cluster import until
 
-REFERENCE_QPS, WARM_S, MEASURED_S = 109, 30, 20
+REFERENCE_QPS, WARM_S, MEASURED_S = 109, 25, 15
+FIRST_ID, VOCAB_SIZE = 3, 32000
+
+
+class Cost(NamedTuple):
+    shares: np.ndarray  # of a core: Dynamo's frontend, our gate and our router
+    added_ms: np.ndarray  # median and p99
+    machine_share: float  # of all cores, with the workers and the client
 
 
 def requests_of(workload):
+    """A prompt's first token tells its place in the run."""
     rng = np.random.default_rng(0)
-    while True:
+    for first in itertools.cycle(range(FIRST_ID, VOCAB_SIZE)):
         row = rng.integers(len(workload))
-        prompt = rng.integers(3, 32000, workload.prompt_lens[row]).tolist()
-        yield prompt, int(workload.output_lens[row])
+        prompt = rng.integers(FIRST_ID, VOCAB_SIZE, workload.prompt_lens[row] - 1).tolist()
+        yield [first, *prompt], int(workload.output_lens[row])
 
 
-async def cost(result, router, workload, qps):
-    with emulated(result, router=router) as served:
-        pids = [process.pid for process in served.status().processes]
+async def dynamos_own_url(served, pid):
+    """The frontend's other HTTP port, behind the gate."""
+    for each in psutil.Process(pid).net_connections("tcp4"):
+        url = f"http://127.0.0.1:{each.laddr.port}"
+        if each.status == psutil.CONN_LISTEN and url != served.url:
+            try:
+                async with asyncio.timeout(1), aiohttp.request("GET", f"{url}/v1/models"):
+                    return url
+            except (aiohttp.ClientError, TimeoutError):
+                continue
+    raise AssertionError("Dynamo's frontend has no HTTP port")
 
-        def used_s():
-            """By Dynamo's frontend, our gate and our router."""
-            gate_s = thread_cpu_s(pids[0])[pids[0]]
-            return np.array([cpu_s(pids[0]) - gate_s, gate_s, sum(map(cpu_s, pids[1:]))])
 
-        traffic = Traffic(served, requests_of(workload))
-        warming = await traffic.offer(qps, WARM_S)
-        before, began = used_s(), time.monotonic()
-        measured = await traffic.offer(qps, MEASURED_S)
-        shares = (used_s() - before) / (time.monotonic() - began)
-        # Our router tells the times with the last token, so the requests must run to their end.
-        await (traffic.finish() if router == "splitserve" else traffic.abandon())
-    assert not [each.error for each in warming + measured if each.error]
-    timed = [(each.ttft_ms, each.completion.stages) for each in measured if each.completion.stages]
-    added = [ttft_ms - stages["queue_ms"] - stages["prefill_ms"] for ttft_ms, stages in timed]
-    return shares, np.percentile(added, 99) if added else None
+async def measure(served, workload, qps, times_file):
+    frontend, *routers = (process.pid for process in served.status().processes)
+    if not routers:
+        served.url = await dynamos_own_url(served, frontend)
+
+    def used_s():
+        gate_s = thread_cpu_s(frontend)[frontend]
+        return np.array([cpu_s(frontend) - gate_s, gate_s, sum(map(cpu_s, routers))])
+
+    traffic = Traffic(served, requests_of(workload))
+    warming = await traffic.offer(qps, WARM_S)
+    before, began, _ = used_s(), time.monotonic(), psutil.cpu_percent()
+    measured = await traffic.offer(qps, MEASURED_S)
+    shares, machine = (used_s() - before) / (time.monotonic() - began), psutil.cpu_percent() / 100
+    await traffic.offer(qps, 1)  # so that the last are timed under load too
+    await until(lambda: all(each.completion.times or each.error for each in measured))
+    errors = [each.error for each in warming + measured if each.error]
+    await traffic.abandon()
+    assert not errors, errors[:3]
+    worker_ms = dict(np.loadtxt(times_file))
+    numbered = enumerate(measured, FIRST_ID + len(warming))
+    added_ms = [each.ttft_ms - worker_ms[first] for first, each in numbered]
+    return Cost(shares, np.percentile(added_ms, [50, 99]), machine)
+
+
+def cost(result, workload, qps, *, multiplexed=True, **keys):
+    with tempfile.NamedTemporaryFile() as times:
+        settings = {
+            "PYTHONPATH": str(Path(__file__).with_name("worker_times")),
+            "WORKER_TIMES": times.name,
+            SWITCH: str(int(multiplexed)),
+        }
+        with mock.patch.dict(os.environ, settings), emulated(result, **keys) as served:
+            found = uvloop.run(measure(served, workload, qps, times.name))
+    print(result.layout, keys, multiplexed, found, flush=True)
+    gc.collect()
+    return found
 
 
 def compare(layout, workload):
     result = planned(layout, workload)
     qps = min(REFERENCE_QPS, result.qps)
-    ours, stock = (uvloop.run(cost(result, r, workload, qps)) for r in ("splitserve", "dynamo"))
-    gc.collect()
-    measure = f"CPU of frontend and router, {layout} at {qps:.0f} requests/s"
-    cells = (
-        "{:.0%} of a core: frontend {:.0%}, gate {:.0%}, router {:.0%}".format(
-            ours[0].sum(), *ours[0]
-        ),
-        f"stock router, {stock[0][0]:.0%}",
-        "200%",
-        f"{ours[0].sum() / stock[0][0]:.2f}x",
+    ours = cost(result, workload, qps)
+    aware, turns = (
+        cost(result, workload, qps, router="dynamo", stock_mode=mode)
+        for mode in ("load-aware", "round-robin")
     )
-    peer = "" if stock[1] is None else f"stock router, {stock[1]:.0f} ms"
+    plain = cost(result, workload, qps, multiplexed=False)
+
+    def cpu_row(measure, found, target):
+        parts = "{:.0%} of a core: frontend {:.0%}, gate {:.0%}, router {:.0%}"
+        return Row(
+            measure,
+            parts.format(found.shares.sum(), *found.shares),
+            f"load-aware {aware.shares.sum():.0%}, round-robin {turns.shares.sum():.0%}",
+            f"the machine was {found.machine_share:.0%} busy",
+            f"{found.shares.sum() / aware.shares.sum():.2f}x",
+            target,
+            "emulated",
+        )
+
+    held = ", first token held" if result.groups[-1].holds_first_token else ""
     return [
-        Row(measure, *cells, "at most 2x", "emulated"),
-        Row("... added p99 TTFT", f"{ours[1]:.0f} ms", peer, "", "", "under 75 ms", "emulated"),
+        cpu_row(f"CPU, {layout} at {qps:.0f} requests/s", ours, "at most 1.5x"),
+        Row(
+            f"... added p99 TTFT{held}",
+            "{1:.0f} ms (median {0:.0f})".format(*ours.added_ms),
+            f"load-aware {aware.added_ms[1]:.0f} ms, round-robin {turns.added_ms[1]:.0f}",
+            "",
+            f"{ours.added_ms[1] / aware.added_ms[1]:.2f}x",
+            "under 50 ms, or at most 1.5x",
+            "emulated",
+        ),
+        cpu_row("... CPU, calling workers through Dynamo", plain, ""),
     ]
 
 
