@@ -1,7 +1,7 @@
 """CPU and delay of our frontend, gate and router, against stock Dynamo on the same workers.
 
 The emulated reference machine gets OpenOrca's lengths at the published 109 requests/s, or at the
-layout's planned rate if that is less. After 25 s, 15 s are measured. A stock router's client goes
+layout's planned rate if that is less. After 20 s, 15 s are measured. A stock router's client goes
 straight to Dynamo's own port. Added TTFT is the client's, less the time that the prompt queued and
 ran in its worker; it includes the client's own delays, on the same cores.
 """
@@ -29,7 +29,7 @@ from harness.workload.load import load_workload
 from splitserve.runtime.multiplex import SWITCH
 from tests.serving.cluster import until
 
-REFERENCE_QPS, WARM_S, MEASURED_S = 109, 25, 15
+REFERENCE_QPS, WARM_S, MEASURED_S = 109, 20, 15
 FIRST_ID, VOCAB_SIZE = 3, 32000
 
 
