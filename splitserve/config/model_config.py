@@ -46,6 +46,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: Count
     max_position_embeddings: Count = 2048
     tie_word_embeddings: bool = False
+    bos_token_id: int | tuple[int, ...] | None = None
     rms_norm_eps: float = 1e-6
     hidden_act: str = "silu"
     attention_bias: bool = False

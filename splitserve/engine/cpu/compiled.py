@@ -82,6 +82,8 @@ def _compile() -> bytes:
     # numba's own settings would change the code, but not the name that it is cached under.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
     environment |= {"NUMBA_CPU_NAME": CPU_NAME, "NUMBA_CPU_FEATURES": FEATURES}
+    # numba would optimize a kernel again within each of its callers. The child does it once.
+    environment["NUMBA_OPT"] = "0"
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     command = [sys.executable, "-P", "-m", f"{__package__}.kernels"]
     child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)

@@ -4,7 +4,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from splitserve.engine.cpu.target import ATTENTION_ROWS
+from splitserve.engine.cpu.target import ATTENTION_ROWS, padded
 
 ENTRY_POINT = "splitserve_forward"
 WHOLE_SHARE = 1024
@@ -30,6 +30,27 @@ def column_bytes(stored: int, depth: int) -> int:
     return depth * WEIGHT_BYTES[stored] + scale_bytes
 
 
+TILE_ROWS, TILE_ROW_BYTES = 16, 64  # of one of AMX's registers
+TILE_BYTES = TILE_ROWS * TILE_ROW_BYTES
+TILE_PANEL_COLUMNS = 32
+BLOCK_TILE_ROWS = 2 * TILE_ROWS
+STEP_BYTES = 2 * TILE_BYTES  # of either operand of a product, that are multiplied at once
+SCALES_BYTES = 4 * TILE_PANEL_COLUMNS
+
+
+def tile_scratch_rows(head_size: int) -> int:
+    """A row of totals; a tile's queries, results, scores and weights; then keys and values."""
+    return 1 + 4 * TILE_ROWS + padded(head_size)
+
+
+class Ending(IntEnum):
+    """What a product in tiles does with its results."""
+
+    STORE = 0
+    ADD = 1
+    SWIGLU = 2  # half of each panel gates the other half
+
+
 class Kind(IntEnum):
     ADD_AND_NORM = 0
     MULTIPLY = 1
@@ -39,6 +60,9 @@ class Kind(IntEnum):
     ADD_BIAS = 5
     NORM_HEADS = 6
     QUANTIZE = 7
+    TO_TERMS = 8
+    MULTIPLY_TILES = 9
+    ATTEND_TILES = 10
 
 
 class Op(NamedTuple):
@@ -59,6 +83,8 @@ class Op(NamedTuple):
     fetch_from: int = 0
     fetch_to: int = 0
     window: int = 0  # the keys that a token attends to; 0 is all
+    num_terms: int = 0  # that add up to an activation in tiles
+    ending: int = 0
 
 
 class Model(NamedTuple):
@@ -77,6 +103,7 @@ class Model(NamedTuple):
     layer_bytes: int  # of a block
     residual: int
     num_threads: int
+    row_scales: int  # of the activations in tiles, a vector for each row; 0 if no op uses tiles
 
 
 class Span(NamedTuple):
@@ -86,6 +113,7 @@ class Span(NamedTuple):
     num_rows: int
     position: int
     table: int  # where the sequence's block table starts in `Batch.tables`
+    starts_with_bos: int  # the sequence does; known only where its position 0 is in the pass
 
 
 class Batch(NamedTuple):
@@ -99,7 +127,8 @@ class Batch(NamedTuple):
     tables: int
     num_fetched_blocks: int  # the first of `tables`, which the products prefetch
     rotations: int  # [rows, head size]: the cosines, then the sines
-    scratch: int  # [threads, SCRATCH_ROWS, scratch_stride]
+    scratch: int  # [threads, scratch_rows, scratch_stride]
+    scratch_rows: int
     scratch_stride: int
 
 

@@ -12,21 +12,20 @@ from splitserve.engine.architecture import EMBEDDING
 from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.compiled import load_kernels
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.program import MAX_ROWS, Program, weight_bytes
+from splitserve.engine.cpu.program import MAX_ROWS, Program, all_matrices, weight_bytes
 from splitserve.engine.cpu.records import (
     COUNTERS_PER_OP,
-    SCRATCH_ROWS,
     Batch,
     Model,
     Span,
     to_bytes,
 )
-from splitserve.engine.cpu.target import padded
+from splitserve.engine.cpu.target import may_use_tiles, padded
+from splitserve.engine.cpu.tile_program import TileProgram
 from splitserve.engine.runner import Chunk, KvMemory
 from splitserve.engine.sampler import sample
 from splitserve.errors import BadInput
 
-_SPAN_ROWS = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
 _FETCHED_BYTES = 8 << 20  # a layer's KV that can wait in the last-level cache
 _OVERREAD_BYTES = 4096  # attention's loads may run past the last block
 
@@ -41,6 +40,7 @@ class CpuRunner:
         int8: bool = False,
         bf16_kv: bool = False,
         num_threads: int = 1,
+        amx: bool = True,
     ) -> None:
         self._config = config = checkpoint.config
         kv_type = np.dtype(bfloat16 if bf16_kv else np.float32)
@@ -55,10 +55,18 @@ class CpuRunner:
             kv_type,
         )
         self.kv = KvMemory(address_of(self.pool), num_blocks, self.pool[0].nbytes, kv_type.name)
-        self.weights_digest = checkpoint.digest("cpu grouped int8" if int8 else "cpu exact")
         self._embedding = embedding.read()
         self._frequencies = np.array(checkpoint.inverse_frequencies, np.float32)
-        self._program = Program(checkpoint, self.pool, int8=int8)
+        self._program: Program
+        is_bf16 = all(part.dtype == "BF16" for m in all_matrices(checkpoint) for part in m)
+        if amx and (int8 or is_bf16) and may_use_tiles():
+            self._program = TileProgram(checkpoint, self.pool, int8=int8)
+        else:
+            self._program = Program(checkpoint, self.pool, int8=int8)
+        # Exact programs differ by rounding alone, so each may go on from the other's KV.
+        arithmetic = f"{self._program.int8_name}, BOS {self._program.bos}" if int8 else "cpu exact"
+        self.weights_digest = checkpoint.digest(arithmetic)
+        self._scratch = np.empty(0, np.float32)
         self._model = Model(
             ops=address_of(self._program.ops),
             num_ops=len(self._program.ops),
@@ -75,6 +83,7 @@ class CpuRunner:
             layer_bytes=self.pool[0, 0].nbytes,
             residual=address_of(self._program.residual),
             num_threads=num_threads,
+            row_scales=self._program.row_scales,
         )
         # Between passes these threads sleep on a lock; only within one do they spin.
         self._threads = ThreadPoolExecutor(max(1, num_threads - 1), "kernels")
@@ -101,13 +110,13 @@ class CpuRunner:
             )
 
     def _compute(self, chunks: list[Chunk]) -> None:
-        token_ids, spans, tables = _lay_out(chunks, self._model.block_size)
+        token_ids, spans, tables = _lay_out(chunks, self._model.block_size, self._program)
         # The kernels turn these into addresses unchecked.
         assert min(tables) >= 0 and max(tables) < self.kv.num_blocks, "no such block"
         assert min(token_ids) >= 0 and max(token_ids) < self._config.vocab_size, "no such token"
         program, num_rows = self._program, len(token_ids)
         program.residual[:num_rows] = program.update[:num_rows] = 0
-        program.update[:num_rows, : self._model.width] = self._embedding[token_ids]
+        program.residual[:num_rows, : self._model.width] = self._embedding[token_ids]
 
         positions = [span.position + i for span in spans for i in range(span.num_rows)]
         # Angles are rounded to fp32 as in transformers, since models were trained that way.
@@ -116,7 +125,9 @@ class CpuRunner:
         table_array, span_array = np.array(tables, np.int64), np.array(spans, np.int64)
         counters = np.zeros(len(program.ops) * COUNTERS_PER_OP, np.int64)
         scratch_stride = padded(max(max(positions) + 32, self._model.head_size)) + 16
-        scratch = np.empty(self._model.num_threads * SCRATCH_ROWS * scratch_stride + 16, np.float32)
+        scratch_size = self._model.num_threads * program.scratch_rows * scratch_stride
+        if scratch_size > len(self._scratch):
+            self._scratch = Arena(8 * scratch_size).take((2 * scratch_size,))
         batch = Batch(
             num_rows=num_rows,
             num_sampled=sum(chunk.sampling is not None for chunk in chunks),
@@ -126,7 +137,8 @@ class CpuRunner:
             tables=address_of(table_array),
             num_fetched_blocks=min(len(tables), _FETCHED_BYTES // self._model.layer_bytes),
             rotations=address_of(rotations),
-            scratch=-(-address_of(scratch) // 64) * 64,
+            scratch=address_of(self._scratch),
+            scratch_rows=program.scratch_rows,
             scratch_stride=scratch_stride,
         )
         # Nobody waits for these: a thread that wakes after the pass finds every item taken, and
@@ -162,7 +174,9 @@ def _passes(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         yield pieces
 
 
-def _lay_out(chunks: list[Chunk], block_size: int) -> tuple[list[int], list[Span], list[int]]:
+def _lay_out(
+    chunks: list[Chunk], block_size: int, program: Program
+) -> tuple[list[int], list[Span], list[int]]:
     """Give each token a row, those that sample first. Returns tokens, spans and block tables."""
     token_ids = [chunk.token_ids[-1] for chunk in chunks if chunk.sampling]
     sampled: list[Span] = []
@@ -172,12 +186,13 @@ def _lay_out(chunks: list[Chunk], block_size: int) -> tuple[list[int], list[Span
         count = len(chunk.token_ids)
         num_blocks = -(-(chunk.start + count) // block_size)
         assert chunk.start >= 0 and 0 < num_blocks <= len(chunk.blocks), "too few blocks"
+        place = len(tables), chunk.start == 0 and chunk.token_ids[0] == program.bos
         if chunk.sampling:
             count -= 1
-            sampled.append(Span(len(sampled), 1, chunk.start + count, len(tables)))
-        for first in range(0, count, _SPAN_ROWS):
-            num_rows = min(_SPAN_ROWS, count - first)
-            others.append(Span(len(token_ids) + first, num_rows, chunk.start + first, len(tables)))
+            sampled.append(Span(len(sampled), 1, chunk.start + count, *place))
+        for first in range(0, count, program.span_rows):
+            num_rows = min(program.span_rows, count - first)
+            others.append(Span(len(token_ids) + first, num_rows, chunk.start + first, *place))
         token_ids += chunk.token_ids[:count]
         tables += chunk.blocks[:num_blocks]
     return token_ids, sampled + others, tables

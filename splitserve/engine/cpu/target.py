@@ -1,5 +1,7 @@
 """What the kernels are shaped to: this CPU, or the one that numba's variables name."""
 
+import ctypes
+import functools
 import os
 import platform
 from typing import Any
@@ -18,6 +20,8 @@ MATMUL_ROWS = 12 if LANES == 16 else 6
 ATTENTION_ROWS = 6
 ATTENTION_VECTORS = 4 if LANES == 16 else 2
 
+HAS_AMX = {"+amx-int8", "+amx-bf16", "+avx512bf16", "+avx512vbmi"} <= set(FEATURES.split(","))
+
 PANEL_COLUMNS = 2 * LANES
 # Matrices and activations are padded with zeros to a multiple of this many columns.
 PADDED_COLUMNS = 64
@@ -27,6 +31,13 @@ WIDENS_FP16 = platform.machine() != "x86_64" or "+f16c" in FEATURES.split(",")
 
 def padded(columns: int) -> int:
     return -(-columns // PADDED_COLUMNS) * PADDED_COLUMNS
+
+
+@functools.cache
+def may_use_tiles() -> bool:
+    """Linux lets a process use AMX only once it has asked, and before 5.16 not at all."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return HAS_AMX and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def target_machine() -> Any:

@@ -36,6 +36,7 @@ FAMILIES = {
     "mistral": _GROUPED | {"family": "Mistral", "head_dim": 16, "sliding_window": 20},
 }
 VOCAB_SIZE = 211
+BOS = 1
 
 
 def write_checkpoint(
@@ -47,6 +48,7 @@ def write_checkpoint(
     torch.manual_seed(0)
     config = getattr(transformers, more.pop("family", "Llama") + "Config")(
         vocab_size=VOCAB_SIZE,
+        bos_token_id=BOS,
         hidden_size=heads * 13,
         intermediate_size=150,
         num_hidden_layers=3,

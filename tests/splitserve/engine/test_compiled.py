@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from splitserve.engine.cpu import compiled
-from splitserve.engine.cpu.target import LANES
+from splitserve.engine.cpu.target import FEATURES, LANES
 from splitserve.engine.load import load_runner
 from splitserve.engine.runner import Chunk
 from tests.splitserve.engine.checkpoints import GREEDY, SHAPES, write_checkpoint
@@ -22,11 +22,15 @@ ROOT = Path(__file__).parents[3]
 WORKER = """
 import hashlib, sys
 from pathlib import Path
+from splitserve.engine.checkpoint import open_checkpoint
+from splitserve.engine.cpu.runner import CpuRunner
 from splitserve.engine.load import load_runner
 from splitserve.engine.runner import Chunk, Sampling
 digest = hashlib.sha256()
-for mode in ({"weights": "bf16"}, {"weights": "int8", "kv_dtype": "bf16"}):
-    runner = load_runner(Path(sys.argv[1]), num_blocks=8, block_size=16, **mode)
+load_runner(Path(sys.argv[1]), weights="bf16", num_blocks=8, block_size=16)
+checkpoint = open_checkpoint(Path(sys.argv[1]))
+for fast in (False, True):
+    runner = CpuRunner(checkpoint, 8, 16, int8=fast, bf16_kv=fast, amx=False)
     start = 0
     for count in range(1, 16):
         chunk = Chunk(list(range(count)), start, list(range(8)), Sampling())
@@ -48,6 +52,8 @@ def test_workers_of_either_vector_width_agree_and_compile_once(tmp_path):
     assert len(expected.split()) == 1, "a worker imported torch or numba"
 
     other = {"SPLITSERVE_LANES": str(24 - LANES), "XDG_CACHE_HOME": str(tmp_path)}
+    # These also compile as on a CPU without AMX, where its instructions would be fatal.
+    other["NUMBA_CPU_FEATURES"] = FEATURES.replace("+amx", "-amx")
     workers = [start_worker(model, **other) for _ in range(3)]
     compilers = set()
     while all(worker.poll() is None for worker in workers):

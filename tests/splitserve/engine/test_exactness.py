@@ -9,17 +9,26 @@ from hypothesis import strategies as st
 
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.cpu.target import may_use_tiles
 from splitserve.engine.runner import Chunk
 from splitserve.errors import BadInput
-from tests.splitserve.engine.checkpoints import GREEDY, logits_after, random_tokens
+from tests.splitserve.engine.checkpoints import BOS, GREEDY, logits_after, random_tokens
 
 LENGTH = 270  # more than one pass holds
-TOKENS = random_tokens(LENGTH)
+TOKENS = [BOS, *random_tokens(LENGTH - 1)]
+MODES = {
+    "exact": {"amx": False},
+    "fast": {"amx": False, "int8": True, "bf16_kv": True},
+    "exact-amx": {},
+    "fast-amx": {"int8": True, "bf16_kv": True},
+}
 
 
-@pytest.fixture(scope="module", params=[{}, {"int8": True, "bf16_kv": True}], ids=["exact", "fast"])
+@pytest.fixture(scope="module", params=MODES)
 def mode(request):
-    return request.param
+    if "amx" in request.param and not may_use_tiles():
+        pytest.skip("needs a CPU with AMX")
+    return MODES[request.param]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +70,7 @@ def test_chunks_batches_blocks_threads_and_stale_memory_change_nothing(
         assert runner.logits(chunks).tobytes() == decoded[rows].tobytes()
 
 
-@pytest.mark.parametrize("batch_size", [*range(1, 15), 25, 250])
+@pytest.mark.parametrize("batch_size", [*range(1, 15), 17, 33, 260])
 def test_a_batch_of_decodes_of_any_size_changes_nothing(odd_model, mode, decoded, batch_size):
     runner = CpuRunner(open_checkpoint(odd_model), 3 * batch_size, 16, **mode)
     tables = np.arange(3 * batch_size).reshape(-1, 3).tolist()

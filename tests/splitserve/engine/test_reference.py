@@ -14,6 +14,7 @@ from splitserve.engine.runner import Chunk, Sampling
 from splitserve.engine.torch_runner import TorchRunner
 from splitserve.errors import BadInput
 from tests.splitserve.engine.checkpoints import (
+    BOS,
     GREEDY,
     logits_after,
     random_tokens,
@@ -25,13 +26,17 @@ BLOCKS = np.random.default_rng(0).permutation(64).tolist()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+def vector_runner(*arguments):
+    return CpuRunner(*arguments, amx=False)
+
+
 def torch_runner(checkpoint, num_blocks, block_size):
     model = load_model(checkpoint, torch.device("cpu"), torch.float32)
     return TorchRunner(model, num_blocks, block_size)
 
 
 @pytest.mark.parametrize("block_size", [5, 16])
-@pytest.mark.parametrize("make_runner", [CpuRunner, torch_runner])
+@pytest.mark.parametrize("make_runner", [CpuRunner, vector_runner, torch_runner])
 def test_logits_match_transformers(any_model, make_runner, block_size):
     tokens = random_tokens(ENDS[-1])
     runner = make_runner(open_checkpoint(any_model), len(BLOCKS), block_size)
@@ -62,15 +67,33 @@ def test_every_family_is_exact_whatever_the_chunks(any_model):
     assert chunked.tobytes() == decoded[[30, 59]].tobytes()
 
 
-def test_int8_is_close_but_is_not_the_same_model(any_model):
-    tokens = random_tokens(ENDS[-1])
-    exact, int8 = (
-        load_runner(any_model, weights=weights, num_blocks=64, block_size=16)
-        for weights in ("bf16", "int8")
-    )
+@pytest.mark.parametrize("amx", [False, True])
+@pytest.mark.parametrize("bf16_kv", [False, True])
+def test_int8_is_close_but_is_not_the_same_model(any_model, bf16_kv, amx):
+    tokens, checkpoint = [BOS, *random_tokens(ENDS[-1])], open_checkpoint(any_model)
+    exact = CpuRunner(checkpoint, 64, 16)
+    int8 = CpuRunner(checkpoint, 64, 16, int8=True, bf16_kv=bf16_kv, amx=amx)
     expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, int8))
     assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     assert exact.weights_digest != int8.weights_digest
+
+
+def test_int8_stores_the_exact_kv_of_a_first_token_only_if_it_is_bos(any_model):
+    def error(token):
+        for runner in runners:
+            runner.run([Chunk([token, 7], 0, [0, 1], None)])
+        return np.abs(runners[0].pool[0] - runners[1].pool[0]).max()
+
+    runners = [CpuRunner(open_checkpoint(any_model), 2, 1, int8=int8) for int8 in (False, True)]
+    assert error(BOS) < 1e-4 < error(BOS + 1) < 0.5
+
+
+def test_the_fast_mode_of_every_family_is_the_same_whatever_the_chunks(any_model):
+    runner = CpuRunner(open_checkpoint(any_model), 64, 7, int8=True, bf16_kv=True)
+    tokens = random_tokens(90)
+    decoded = logits_after(runner, tokens, range(1, 91), BLOCKS)
+    chunked = logits_after(runner, tokens, [31, 60, 90], BLOCKS[::-1])
+    assert chunked.tobytes() == decoded[[30, 59, 89]].tobytes()
 
 
 def test_a_bf16_kv_holds_the_exact_one_rounded(any_model):

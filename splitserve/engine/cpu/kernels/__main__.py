@@ -20,7 +20,10 @@ def object_code() -> bytes:
     (kernel,) = dispatcher.overloads.values()
     module = llvm.parse_assembly(kernel.library.get_llvm_str())
     module.get_function(kernel.fndesc.llvm_func_name).name = ENTRY_POINT
-    return bytes(target_machine().emit_object(module))
+    machine = target_machine()
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
 
 
 def _exit_when_nobody_reads() -> None:

@@ -19,9 +19,10 @@ from splitserve.engine.cpu.kernels.primitives import (
     splat,
     store,
     store_bf16,
+    store_bf16_lanes,
     sum_of_lanes,
 )
-from splitserve.engine.cpu.records import SCRATCH_ROWS, Batch, Model, Op, Span
+from splitserve.engine.cpu.records import Batch, Model, Op, Span
 from splitserve.engine.cpu.target import ATTENTION_ROWS, ATTENTION_VECTORS, LANES
 
 # A thread's scratch, in rows of `Batch.scratch_stride` floats.
@@ -30,8 +31,13 @@ _PIECE_OFFSETS, _PIECE_POSITIONS, _BLOCK_OFFSETS = (3 * ATTENTION_ROWS + 2 * i f
 
 
 @kernel
-def _rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer) -> None:
-    for i in range(half):
+def rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer) -> None:
+    for i in range(0, half - VECTOR_LANES + 1, VECTOR_LANES):
+        firsts, seconds = load(head + i), load(head + (half + i))
+        cosines, sines = load(rotation + i), load(rotation + (half + i))
+        store(target + i, firsts * cosines - seconds * sines)
+        store(target + (half + i), seconds * cosines + firsts * sines)
+    for i in range(half - half % VECTOR_LANES, half):
         first, second, cos, sin = head[i], head[half + i], rotation[i], rotation[half + i]
         target[i] = first * cos - second * sin
         target[half + i] = second * cos + first * sin
@@ -40,7 +46,10 @@ def _rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer) -> Non
 @kernel
 def _store_head(op: Op, model: Model, head: Pointer, first: int, stride: int) -> None:
     if model.kv_item_bytes == 2:
-        for i in range(model.head_size):
+        whole = model.head_size - model.head_size % VECTOR_LANES
+        for i in range(0, whole, VECTOR_LANES):
+            store_bf16_lanes(op.kv + 2 * (first + i * stride), stride, load(head + i))
+        for i in range(whole, model.head_size):
             store_bf16(op.kv, first + i * stride, head[i])
     else:
         for i in range(model.head_size):
@@ -49,14 +58,17 @@ def _store_head(op: Op, model: Model, head: Pointer, first: int, stride: int) ->
 
 @kernel
 def rotate_and_store(op: Op, model: Model, batch: Batch, span: Span, head: int) -> None:
+    """`weights`, if any, are the keys and values to store for a BOS token."""
     size, block_size = model.head_size, model.block_size
     for token in range(span.num_rows):
         row, position = span.row + token, span.position + token
         source = floats(op.source) + (row * op.source_stride + head * size)
+        if position == 0 and span.starts_with_bos and op.weights:
+            source = floats(op.weights) + (head * size - model.key_column)
         block, slot = ints(batch.tables)[span.table + position // block_size], position % block_size
         keys = block * model.block_stride + head * 2 * size * block_size
         key = source + model.key_column
-        _rotate(key, floats(batch.rotations) + row * size, size // 2, key)
+        rotate(key, floats(batch.rotations) + row * size, size // 2, key)
         _store_head(op, model, key, keys + slot, block_size)
         _store_head(op, model, source + model.value_column, keys + size * (block_size + slot), 1)
 
@@ -79,11 +91,10 @@ def _softmax_numerators(scores: Pointer, length: int, tile_length: int, scale: f
 
 
 @kernel
-def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: int) -> None:
+def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, scratch: int) -> None:
     """One KV head, for all the span's tokens. A tile's rows are (token, query head) pairs."""
     size, block_size, group = model.head_size, model.block_size, model.group_size
     stride = batch.scratch_stride
-    scratch = batch.scratch + 4 * thread * SCRATCH_ROWS * stride
     queries = floats(scratch) + _QUERIES * stride
     scores = floats(scratch) + _SCORES * stride
     mixed = floats(scratch) + _MIXED * stride
@@ -116,7 +127,7 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, thread: in
             row = span.row + (first + i) // group
             column = (head * group + (first + i) % group) * size
             query = floats(op.source) + (row * op.source_stride + column)
-            _rotate(query, floats(batch.rotations) + row * size, size // 2, queries + i * stride)
+            rotate(query, floats(batch.rotations) + row * size, size // 2, queries + i * stride)
         piece = 0
         while piece_positions[piece] < tile_length:
             offsets, positions = piece_offsets + piece, piece_positions + piece

@@ -1,5 +1,9 @@
 """One pass over the model's program, in one call that holds no GIL."""
 
+from splitserve.engine.cpu.kernels.amx.activations import to_terms
+from splitserve.engine.cpu.kernels.amx.attention import attend_tiles
+from splitserve.engine.cpu.kernels.amx.instructions import configure_tiles, release_tiles
+from splitserve.engine.cpu.kernels.amx.matmul import multiply_tiles
 from splitserve.engine.cpu.kernels.attention import attend, rotate_and_store
 from splitserve.engine.cpu.kernels.int8 import quantize
 from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
@@ -12,7 +16,16 @@ from splitserve.engine.cpu.kernels.primitives import (
     yield_core,
 )
 from splitserve.engine.cpu.kernels.rowwise import add_and_norm, add_bias, norm_heads, swiglu
-from splitserve.engine.cpu.records import COUNTERS_PER_OP, Batch, Kind, Model, Op, Span
+from splitserve.engine.cpu.records import (
+    COUNTERS_PER_OP,
+    TILE_PANEL_COLUMNS,
+    Batch,
+    Kind,
+    Model,
+    Op,
+    Span,
+)
+from splitserve.engine.cpu.target import HAS_AMX
 
 read_model, read_batch, read_op, read_span = map(reader, (Model, Batch, Op, Span))
 _SPINS_BEFORE_YIELDING = 20_000
@@ -26,16 +39,22 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
     is late, or has lost its core between items, holds nobody up.
     """
     model, batch = read_model(model_address, 0), read_batch(batch_address, 0)
+    scratch = batch.scratch + 4 * thread * batch.scratch_rows * batch.scratch_stride
+    # numba drops what `HAS_AMX` rules out before it compiles, so other CPUs never see it.
+    if HAS_AMX and model.row_scales:
+        configure_tiles()
     for index in range(model.num_ops):
         op = read_op(model.ops, index)
         num_rows = batch.num_sampled if op.sampled_only else batch.num_rows
         num_spans = batch.num_sampled if op.sampled_only else batch.num_spans
         if num_rows == 0:
-            return
+            break
         num_items, num_shares = num_rows, model.num_threads
         if op.kind == Kind.MULTIPLY:
             num_items = op.width // strip_columns(op.format, num_rows)
-        elif op.kind == Kind.ROTATE_AND_STORE or op.kind == Kind.ATTEND:
+        elif op.kind == Kind.MULTIPLY_TILES:
+            num_items = op.width // TILE_PANEL_COLUMNS
+        elif op.kv:
             num_items = num_shares = num_spans * model.num_kv_heads
         share = (num_items + num_shares - 1) // num_shares
         taken = ints(batch.counters) + index * COUNTERS_PER_OP
@@ -58,12 +77,20 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
                 add_bias(op, first, end)
             elif op.kind == Kind.NORM_HEADS:
                 norm_heads(op, model, first, end)
+            elif HAS_AMX and op.kind == Kind.TO_TERMS:
+                to_terms(op, model, first, end, scratch)
+            elif HAS_AMX and op.kind == Kind.MULTIPLY_TILES:
+                multiply_tiles(op, model, num_rows, first, end, scratch)
             else:
                 span, head = read_span(batch.spans, first % num_spans), first // num_spans
                 if op.kind == Kind.ROTATE_AND_STORE:
                     rotate_and_store(op, model, batch, span, head)
+                elif HAS_AMX and op.kind == Kind.ATTEND_TILES:
+                    after = (first + 1) % num_items
+                    following = read_span(batch.spans, after % num_spans), after // num_spans
+                    attend_tiles(op, model, batch, span, head, following, scratch)
                 else:
-                    attend(op, model, batch, span, head, thread)
+                    attend(op, model, batch, span, head, scratch)
             fetch_and_add(done, end - first)
 
         spins = 0
@@ -71,3 +98,5 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:
                 yield_core()
+    if HAS_AMX and model.row_scales:
+        release_tiles()

@@ -34,10 +34,21 @@ register_model(_VectorType)(
 )
 
 
-def kernel(function: _Function) -> _Function:
+def kernel(function: _Function, **more: bool) -> _Function:
     """Compile a function that only other kernels call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(_Function, njit(error_model="numpy", **options)(function))
+    dispatcher: Any = njit(error_model="numpy", **options, **more)(function)
+    # Else numba compiles it again for each constant that is passed, or that a variable starts as.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda given, named: template(
+        tuple(map(types.unliteral, given)), named
+    )
+    return cast(_Function, dispatcher)
+
+
+def inlined(function: _Function) -> _Function:
+    """A kernel that is called from an inner loop."""
+    return kernel(function, forceinline=True)
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -98,14 +109,38 @@ splat = primitive(VECTOR, types.float32)(Emitter.splat)
 fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(Emitter.fma)
 
 
+@primitive(types.void, types.int64)
+def prefetch(emit: Emitter, address: Value) -> None:
+    emit.prefetch(emit.builder.inttoptr(address, I64.as_pointer()), level=2)
+
+
+def _rounded_to_bf16(emit: Emitter, vector: Value) -> Value:
+    """To the nearest, and ties to even."""
+    builder, sixteen = emit.builder, emit.constant(16, I32)
+    bits = builder.bitcast(vector, sixteen.type)
+    is_odd = builder.and_(builder.lshr(bits, sixteen), emit.constant(1, I32))
+    bits = builder.add(bits, builder.add(is_odd, emit.constant(0x7FFF, I32)))
+    return builder.trunc(builder.lshr(bits, sixteen), emit.constant(0, I16).type)
+
+
 @primitive(types.void, types.int64, types.int64, types.float32)
 def store_bf16(emit: Emitter, address: Value, index: Value, value: Value) -> None:
-    """Rounds to the nearest, and ties to even."""
-    builder = emit.builder
-    bits = builder.bitcast(value, I32)
-    half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
-    rounded = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
-    builder.store(rounded, emit.at(builder.inttoptr(address, I16.as_pointer()), index))
+    rounded = emit.builder.extract_element(_rounded_to_bf16(emit, emit.splat(value)), I32(0))
+    emit.builder.store(rounded, emit.at(emit.builder.inttoptr(address, I16.as_pointer()), index))
+
+
+@primitive(types.void, types.int64, types.int64, VECTOR)
+def store_bf16_lanes(emit: Emitter, address: Value, stride: Value, vector: Value) -> None:
+    builder, rounded = emit.builder, _rounded_to_bf16(emit, vector)
+    first = builder.inttoptr(address, I16.as_pointer())
+    with builder.if_else(builder.icmp_signed("==", stride, I64(1))) as (together, apart):
+        with together:
+            emit.store(first, rounded)
+        with apart:
+            for lane in range(VECTOR_LANES):
+                builder.store(
+                    builder.extract_element(rounded, I32(lane)), emit.at(first, lane, stride)
+                )
 
 
 def _larger(emit: Emitter, left: Value, right: Value) -> Value:

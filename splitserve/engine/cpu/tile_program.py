@@ -1,0 +1,74 @@
+"""The program on a CPU with AMX, for int8 weights or a bf16 checkpoint."""
+
+from splitserve.engine.checkpoint import Checkpoint
+from splitserve.engine.cpu.memory import address_of
+from splitserve.engine.cpu.program import (
+    Buffer,
+    Matrix,
+    Program,
+    all_matrices,
+    new_buffer,
+    padded_vector,
+)
+from splitserve.engine.cpu.records import SCRATCH_ROWS, Ending, Format, Kind, tile_scratch_rows
+from splitserve.engine.cpu.target import padded
+from splitserve.engine.cpu.tile_weights import pack_tiles, tile_bytes
+from splitserve.engine.tensor_files import StoredTensor
+
+
+class TileProgram(Program):
+    """A product takes in the norm before it, and the addition or activation after it."""
+
+    int8_name = "cpu rotated int8"
+
+    def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
+        config = checkpoint.config
+        q_width = config.num_attention_heads * config.head_size
+        depth = padded(max(config.hidden_size, config.intermediate_size, q_width))
+        self._terms, self._scales = new_buffer(2 * depth), new_buffer(16)
+        self.row_scales = address_of(self._scales)
+        # Rounding needs room for a row of activations, and a row of scratch has 64 floats or more.
+        self.scratch_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size), depth // 64)
+        if int8 and pool.itemsize == 2:
+            self._attention, self.span_rows = Kind.ATTEND_TILES, 128
+        super().__init__(checkpoint, pool, int8=int8)
+
+    def _weight_bytes(self, checkpoint: Checkpoint) -> int:
+        return sum(tile_bytes(matrix, int8=self._int8) for matrix in all_matrices(checkpoint))
+
+    def _project(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
+        self._multiply_tiles(self.residual, norm, matrix, target, Ending.STORE)
+
+    def _gate(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
+        self._multiply_tiles(self.residual, norm, matrix, target, Ending.SWIGLU)
+
+    def _add_product(self, source: Buffer, matrix: Matrix) -> None:
+        self._multiply_tiles(source, None, matrix, self.residual, Ending.ADD)
+
+    def _multiply_tiles(
+        self,
+        source: Buffer,
+        norm: StoredTensor | None,
+        matrix: Matrix,
+        target: Buffer,
+        ending: Ending,
+    ) -> None:
+        form = {"format": Format.BF16, "num_terms": 3}
+        if self._int8:
+            # The logits have few rows, and their error is the answer's, so they get a second byte.
+            form = {"format": Format.INT8, "num_terms": 2 if target is self.logits else 1}
+        if norm:
+            self._with_vectors(Kind.TO_TERMS, source, self._terms, [padded_vector(norm)], **form)
+        else:
+            self._append(Kind.TO_TERMS, source, self._terms, **form)
+        panels = pack_tiles(matrix, self._arena, int8=self._int8, paired=ending is Ending.SWIGLU)
+        self._append(
+            Kind.MULTIPLY_TILES,
+            self._terms,
+            target,
+            width=sum(padded(part.shape[0]) for part in matrix),
+            depth=source.shape[1],
+            weights=address_of(panels),
+            ending=ending,
+            **form,
+        )
