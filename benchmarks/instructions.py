@@ -5,7 +5,7 @@ import os
 import sys
 
 from benchmarks.table import skip
-from splitserve.engine.cpu.target import FEATURES
+from splitserve.engine.cpu.target import FEATURES, may_use_tiles
 
 _ONLY_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -30,5 +30,7 @@ def held_to_avx2(description: str) -> bool:
 
 def instruction_set() -> str:
     """Of the kernels."""
+    if may_use_tiles():
+        return "AMX"
     features = FEATURES.split(",")
     return "AVX-512" if "+avx512f" in features else "AVX2" if "+avx2" in features else "native"

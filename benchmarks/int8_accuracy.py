@@ -1,51 +1,71 @@
 """What the fast mode (`--weights int8 --kv-dtype bf16`) costs SmolLM2-135M in accuracy.
 
 The exact engine answers the project's own prompts greedily. Each answer is then fed, token by
-token, to the fast one, and the two distributions of every next token are compared.
+token, to the fast mode and to llama.cpp's q8_0, and every next token is compared.
 """
+
+from collections import defaultdict
 
 import numpy as np
 from scipy.special import log_softmax
+from scipy.stats import binomtest
 
+from benchmarks import llama_cpp
+from benchmarks.instructions import instruction_set
+from benchmarks.llama_server import greedy_tokens
 from benchmarks.table import Row, record
 from harness.workload.load import load_workload
 from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.cpu.target import may_use_tiles
 from splitserve.engine.runner import Chunk, Sampling
 from splitserve.hub import locate
 
-ANSWER_TOKENS = 64
-_BLOCK_SIZE = 256  # one holds a prompt and its answer
+ANSWER_TOKENS = 128
+_BLOCK_SIZE, _TABLE_BLOCKS = 16, 16  # a table holds a prompt and its answer
 
 
 def main() -> None:
-    prompts = load_workload(Spec(workload="sample")).prompts
-    assert prompts
+    build = llama_cpp.chosen_build(__doc__)
+    build.model("q8_0")  # skips now, rather than after our half
+    prompts = [prompt.tolist() for prompt in load_workload(Spec(workload="sample")).prompts or ()]
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
-    runners = [
-        CpuRunner(checkpoint, len(prompts), _BLOCK_SIZE, int8=is_fast, bf16_kv=is_fast)
-        for is_fast in (False, True)
-    ]
-    chunks = [Chunk(prompt.tolist(), 0, [row], Sampling()) for row, prompt in enumerate(prompts)]
-    agreements, divergences = [], []
+    tables = np.arange(len(prompts) * _TABLE_BLOCKS).reshape(len(prompts), -1)
+    pool = checkpoint, tables.size, _BLOCK_SIZE
+    exact = CpuRunner(*pool)
+    fast = {instruction_set(): CpuRunner(*pool, int8=True, bf16_kv=True)}
+    if may_use_tiles():
+        fast["without AMX"] = CpuRunner(*pool, int8=True, bf16_kv=True, amx=False)
+
+    chunks = [Chunk(p, 0, t, Sampling()) for p, t in zip(prompts, tables.tolist(), strict=True)]
+    answers, agreements, divergences = [], defaultdict(list), defaultdict(list)
     for _ in range(ANSWER_TOKENS):
-        exact, int8 = (log_softmax(runner.logits(chunks), axis=1) for runner in runners)
-        agreements.append(exact.argmax(1) == int8.argmax(1))
-        divergences.append((np.exp(exact) * (exact - int8)).sum(1))
+        expected = log_softmax(exact.logits(chunks), axis=1)
+        answers.append(expected.argmax(1))
+        for name, runner in fast.items():
+            found = log_softmax(runner.logits(chunks), axis=1)
+            agreements[name].append(found.argmax(1) == answers[-1])
+            divergences[name].append((np.exp(expected) * (expected - found)).sum(1))
         chunks = [
             Chunk([token], chunk.start + len(chunk.token_ids), chunk.blocks, chunk.sampling)
-            for chunk, token in zip(chunks, exact.argmax(1).tolist(), strict=True)
+            for chunk, token in zip(chunks, answers[-1].tolist(), strict=True)
         ]
-    agreed = np.array(agreements)  # [tokens, prompts]
-    num_same = agreed.all(0).sum()
-    figures = {
-        f"Fast mode: same greedy token, of {agreed.size:,}": f"{agreed.mean():.1%}",
-        f"Fast mode: same {ANSWER_TOKENS}-token answer, of {len(prompts)}": f"{num_same}",
-        "Fast mode: mean KL divergence, nats": f"{np.mean(divergences):.4f}",
-    }
-    peer = "against the exact engine"
-    record("int8_accuracy", [Row(*pair, peer, "", "", "", "measured") for pair in figures.items()])
+    chosen = greedy_tokens(build, "q8_0", prompts, np.transpose(answers).tolist())
+    peer = np.transpose(chosen) == answers  # [tokens, prompts]
+
+    rows = []
+    for name in fast:
+        ours = np.array(agreements[name])
+        # A sign test, on the tokens that only one of the two got right.
+        chance = binomtest(int((ours & ~peer).sum()), int((ours != peer).sum())).pvalue
+        measure = f"Fast mode ({name}): same greedy token as exact, of {ours.size:,}"
+        figures = f"{ours.mean():.2%}", f"{peer.mean():.2%} (llama.cpp q8_0)", ""
+        margin = f"{100 * (ours.mean() - peer.mean()):+.2f} points (p = {chance:.2f})"
+        rows.append(Row(measure, *figures, margin, "no worse", "measured"))
+        measure = f"Fast mode ({name}): mean KL divergence from exact, nats"
+        rows.append(Row(measure, f"{np.mean(divergences[name]):.4f}", "", "", "", "", "measured"))
+    record(build.section("int8_accuracy"), rows)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """The CPU kernels against our torch path, with SmolLM2-135M-Instruct on one core.
 
 Both run the same steps in turn, and each figure is the best of the rounds. A decode follows a
-prompt of 128 tokens. The later rows compare the engine with itself: in its fast mode, and on two
-cores (`tp2`).
+prompt of 128 tokens. The later rows compare the engine with itself: in its fast mode, without
+AMX where the CPU has it, and on two cores (`tp2`).
 """
 
 import os
+from itertools import product
 
 import torch
 
@@ -16,6 +17,7 @@ from benchmarks.table import Row, record
 from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.cpu.target import may_use_tiles
 from splitserve.engine.model import load_model
 from splitserve.engine.torch_runner import TorchRunner
 from splitserve.hub import locate
@@ -32,6 +34,9 @@ def main() -> None:
     model = load_model(checkpoint, torch.device("cpu"), torch.float32)
     runners = {"kernels": CpuRunner(*pool), "torch": TorchRunner(model, *pool[1:])}
     runners["fast"] = CpuRunner(*pool, int8=True, bf16_kv=True)
+    if may_use_tiles():
+        runners["exact without AMX"] = CpuRunner(*pool, amx=False)
+        runners["fast without AMX"] = CpuRunner(*pool, int8=True, bf16_kv=True, amx=False)
     if len(cores) > 1 and not only_avx2:
         runners["tp2"] = CpuRunner(*pool, num_threads=2)
     for runner in runners.values():
@@ -56,6 +61,11 @@ def main() -> None:
         fast, exact = best["fast", case], best["kernels", case]
         figures = f"{fast:.0f}", f"{exact:.0f} (exact)", "", f"{fast / exact:.2f}x"
         rows.append(Row(f"{case}, fast mode, tokens/s", *figures, "", "measured"))
+    for mode, case in product(("exact", "fast"), cases) if may_use_tiles() else []:
+        tiles = best["kernels" if mode == "exact" else mode, case]
+        vectors = best[f"{mode} without AMX", case]
+        figures = f"{tiles:.0f}", f"{vectors:.0f} (without AMX)", "", f"{tiles / vectors:.2f}x"
+        rows.append(Row(f"{case}, {mode} with AMX, tokens/s", *figures, "", "measured"))
     for case in cases if "tp2" in runners else []:
         two, one = best["tp2", case], best["kernels", case]
         figures = f"{two:.0f}", f"{one:.0f} (one core)", f"{2 * limits.tokens_per_s(case):.0f}"

@@ -49,5 +49,6 @@ def _machine() -> str:
     info = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", info)
     vectors = " (AVX-512)" if "avx512f" in info else " (AVX2)" if "avx2" in info else ""
+    vectors = " (AVX-512 and AMX)" if "amx_int8" in info else vectors
     count = len(os.sched_getaffinity(0))
     return f"{count} core{'s' * (count > 1)} of {name[1] if name else 'a CPU'}{vectors}"
