@@ -79,9 +79,9 @@ class BlockAllocator:
             self.hold(twins)
             self.give_back(blocks[start:first_new])
             blocks[start:first_new] = twins
-        for index in range(first_new, end):
-            self.published[hashes[index]] = blocks[index]
-            self._hashes[blocks[index]] = hashes[index]
+        new_blocks, new_hashes = blocks[first_new:end], hashes[first_new:end]
+        self.published.update(zip(new_hashes, new_blocks, strict=True))
+        self._hashes.update(zip(new_blocks, new_hashes, strict=True))
         return first_new
 
     def give_back(self, blocks: list[int]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from dynamo import _core as dynamo
 
-from splitserve.engine.block_hashes import BlockHash
+from splitserve.engine.block_hashes import HASH_BYTES, BlockHash
 from splitserve.engine.cache_feed import CacheFeed
 from splitserve.engine.sequence import Sequence
 from splitserve.runtime.dynamo_adapter import Send
@@ -14,7 +14,7 @@ from splitserve.runtime.messages import CacheChanges
 
 # After a message, while further changes gather. A router counts its own recent prompts itself.
 _PAUSE_S = 0.5
-_MOST_HASHES = 2**16  # in one message
+_MOST_BYTES = 2**16 * HASH_BYTES  # in a field of one message
 
 
 class CacheFollower:
@@ -22,19 +22,23 @@ class CacheFollower:
 
     def __init__(self, feed: CacheFeed) -> None:
         self._feed = feed
-        self._is_stored: dict[BlockHash, bool] = {}
+        self._stored: set[BlockHash] = set()
+        self._removed: set[BlockHash] = set()
         self._has_news = asyncio.Event()
 
     def stored(self, sequence: Sequence, start: int) -> None:
-        self._is_stored |= dict.fromkeys(sequence.hashes[start : sequence.num_published], True)
+        hashes = sequence.hashes[start : sequence.num_published]
+        self._stored.update(hashes)
+        self._removed.difference_update(hashes)
         self._has_news.set()
 
     def removed(self, hashes: list[BlockHash]) -> None:
         """These wait for the next store. A full pool evicts at every step, and that is not news."""
-        self._is_stored |= dict.fromkeys(hashes, False)
+        self._removed.update(hashes)
+        self._stored.difference_update(hashes)
 
     async def run(self, send: Send) -> None:
-        self._is_stored = dict.fromkeys(self._feed.hashes(), True)
+        self._stored = self._feed.hashes()
         self._feed.listeners.append(self)
         try:
             while True:
@@ -46,14 +50,11 @@ class CacheFollower:
             self._feed.listeners.remove(self)
 
     def _send(self, send: Send) -> None:
-        changes, self._is_stored = list(self._is_stored.items()), {}
-        for start in range(0, len(changes) or 1, _MOST_HASHES):
-            part = changes[start : start + _MOST_HASHES]
-            message = CacheChanges(
-                stored=b"".join([each for each, is_stored in part if is_stored]),
-                removed=b"".join([each for each, is_stored in part if not is_stored]),
-            )
-            send(msgspec.to_builtins(message))
+        stored, removed = b"".join(self._stored), b"".join(self._removed)
+        self._stored, self._removed = set(), set()
+        for start in range(0, max(len(stored), len(removed), 1), _MOST_BYTES):
+            part = slice(start, start + _MOST_BYTES)
+            send(msgspec.to_builtins(CacheChanges(stored=stored[part], removed=removed[part])))
 
 
 class KvEvents:
