@@ -26,7 +26,7 @@ _TOOL_CALL_MARKS = (
     ("mistral", "[TOOL_CALLS]"),
     ("nemotron_deci", "<TOOLCALL>"),
     ("pythonic", "<|python_start|>"),  # Llama 4
-    ("llama3_json", "<|python_tag|>"),
+    ("llama3_json", "Environment: ipython"),
 )
 _REASONING_MARKS = (
     ("gpt_oss", "<|channel|>"),

@@ -11,6 +11,7 @@ import msgspec
 from router.gate_note import NO_LIMIT, NO_NOTE, PREFIX, GateNote
 from router.http.chat_messages import Json, dicts_in, rewrite_message
 from router.http.prompt_format import PromptFormat
+from router.http.responses import check_responses_request
 from router.http.tools import GUIDED_FIELDS, rewrite_tools, schema_of
 from splitserve.errors import BadInput
 
@@ -81,8 +82,8 @@ async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
         prompts.check_token_ids(request.get("prompt"))
         if request.pop("add_special_tokens", True) and "prompt" in request:
             request["prompt"] = await prompts.with_special_tokens(request["prompt"])
-    elif request.get("tools") and not (prompts.shows_tools and prompts.parsers.tool_call):
-        raise BadInput(f"with this model, tools is supported only on {CHAT}")
+    else:
+        check_responses_request(request, prompts)
     if prompts.is_our_router:
         _add_note(path, request, structural_tag)
     return msgspec.json.encode(request)
@@ -114,7 +115,7 @@ def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
         name = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
         if isinstance(given := request.setdefault(name, NO_LIMIT), int):
             max_tokens = given
-    note = GateNote(max_tokens, structural_tag, path == CHAT and _is_guided(request))
+    note = GateNote(max_tokens, structural_tag, path != COMPLETIONS and _is_guided(request))
     if note != NO_NOTE and isinstance(nvext := request.setdefault("nvext", {}), dict):
         nvext["annotations"] = [*(nvext.get("annotations") or ()), note.annotation()]
 
@@ -123,6 +124,9 @@ def _is_guided(request: Json) -> bool:
     """Whether a grammar holds from the answer's first token on."""
     is_forced = request.get("tool_choice", "auto") not in ("auto", "none")
     has_format = schema_of(request.get("response_format")) is not None
+    match request.get("text"):  # on /v1/responses
+        case {"format": {"type": "json_object" | "json_schema"}}:
+            has_format = True
     return is_forced or has_format or not request.keys().isdisjoint(GUIDED_FIELDS)
 
 

@@ -93,3 +93,21 @@ async def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
 )
 async def test_other_spellings_become_dynamos(with_bos, fields, expected):
     assert await rewritten(CHAT, with_bos[0], **fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"conversation": "c"}, "conversation"),
+        ({"seed": 0}, "seed"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"text": {"verbosity": "low"}}, "verbosity"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"tools": [{"type": "function", "name": "f"}]}, "tools"),
+    ],
+)
+async def test_what_dynamo_would_drop_from_a_response_is_refused(with_bos, fields, named):
+    plain = {"input": "Hi", "truncation": "disabled", "include": [], "store": False}
+    assert await rewritten("/v1/responses", with_bos[0], **plain) == plain
+    with pytest.raises(BadInput, match=named):
+        await rewritten("/v1/responses", with_bos[0], **plain | fields)
