@@ -11,6 +11,7 @@ import openai
 import psutil
 import pytest
 
+from deploy.supervisor.reaper import MARK
 from splitserve.runtime.child import CONTROL_FD
 from tests.serving import application
 from tests.serving.client import Refused, prompt_of
@@ -145,7 +146,8 @@ async def test_an_answer_moves_exactly_when_its_worker_dies(fragile, same):
 async def test_an_answer_with_penalties_moves_exactly_to_another_router(fragile, same):
     [first] = [each.pid for each in fragile.status().processes if each.name == "router"]
     original = psutil.Process(first)
-    environment = {key: value for key, value in original.environ().items() if key != CONTROL_FD}
+    environment = original.environ()
+    del environment[CONTROL_FD], environment[MARK]  # the second is none of the supervisor's
     with subprocess.Popen(original.cmdline(), env=environment) as second:
         try:
             # The frontend takes the routers in turn: wait until the first misses a request.
