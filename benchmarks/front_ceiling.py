@@ -1,6 +1,6 @@
 """The most requests that the endpoint relays, by the number of frontends and routers.
 
-256 clients send short requests without a pause to one emulated H100, which keeps up. On a small
+Clients send short requests without a pause to one emulated H100, which keeps up. On a small
 machine more processes only share the same cores. So each is also held to a small share of a core,
 by stopping it whenever it is ahead, as if it had a slow core to itself.
 """
@@ -21,7 +21,7 @@ from benchmarks.table import Row, record, skip
 from tests.serving.client import prompt_of
 from tests.serving.cluster import NATS, cluster, nats_server
 
-NUM_CLIENTS, WARM_S, MEASURED_S, SHARE = 256, 3, 6, 0.12
+WARM_S, MEASURED_S, SHARE = 2.5, 6, 0.15
 KEYS = {"backend": "emulated", "device": "h100", "stream_interval": 4, "benchmark": True}
 
 
@@ -36,13 +36,13 @@ async def hold_to(share, pid):
         os.kill(pid, signal.SIGCONT)
 
 
-async def ceiling(served, share):
+async def ceiling(served, share, num_clients):
     """Requests a second, and how busy the machine was."""
     num_done, prompt = 0, prompt_of(16)
 
     async def client(number, session):
         nonlocal num_done
-        await asyncio.sleep(number / NUM_CLIENTS)
+        await asyncio.sleep(number / num_clients)
         while True:
             await served.complete(prompt, 8, session=session)
             num_done += 1
@@ -51,7 +51,7 @@ async def ceiling(served, share):
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as group:
         tasks = [group.create_task(hold_to(share, pid)) for pid in pids]
-        tasks += [group.create_task(client(number, session)) for number in range(NUM_CLIENTS)]
+        tasks += [group.create_task(client(number, session)) for number in range(num_clients)]
         await asyncio.sleep(WARM_S)
         before, began, _ = num_done, time.monotonic(), psutil.cpu_percent()
         await asyncio.sleep(MEASURED_S)
@@ -65,8 +65,8 @@ def rows(nats):
     found = {}
     for count in (1, 2, 4):
         with cluster("llama3.1-8b", "1A", frontends=count, routers=count, nats=nats, **KEYS) as up:
-            for share in (None, SHARE):
-                found[share, count] = uvloop.run(ceiling(up, share))
+            for share, num_clients in ((None, 128), (SHARE, 24 * count)):
+                found[share, count] = uvloop.run(ceiling(up, share, num_clients))
     for share, count in itertools.product((SHARE, None), (1, 2, 4)):
         (qps, busy), (first, _) = found[share, count], found[share, 1]
         limit = f"each held to {share:.0%} of a core" if share else "sharing the machine"
