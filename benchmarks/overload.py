@@ -71,6 +71,8 @@ async def storm(name, served, capacity):
     ]
     admitted = sum(not each.is_shed for each in settled) / (STORM_S - SETTLED_S)
     print(name, f"admitted {admitted:.1f}/s", served.status().router.refusals, np.round(slow, 1))
+    late = [each for each in rush if each.is_shed and each.ended - each.completion.began > 0.025]
+    print("refusals over 25 ms, at", np.round([each.completion.began - began for each in late], 2))
     title, basis = f"{served.deployment.layout}, {spec.workload}, {name}", served.status().basis
     worst = "median {:.0f} ms, p99 {:.0f}, most {:.0f}".format(
         *np.percentile(refusal_ms, [50, 99, 100])
