@@ -1,140 +1,169 @@
 """A seeded soak of an oversubscribed 2P+2D with a tiny random-weight model and real NIXL.
 
-Four clients send requests, greedy and seeded, and cancel some at a random moment. Meanwhile
-workers are killed, frozen and resplit, one fault at a time. Every answer, and every part of a
-cancelled one, is compared with that of one undisturbed aggregated worker. The pools are small
-enough to preempt. Memory is that of the processes that live throughout.
+Clients send requests with shared prefixes and every option, and cancel some at a random moment,
+while one fault follows another. Every answer, and every part of a cancelled or failed one, is
+compared with that of one undisturbed aggregated worker that caches nothing.
+
+The hidden faults come first. Router, frontend and supervisor live through them, so their memory
+and open files can be compared. The rest of the run mixes in the fatal ones.
 """
 
 import asyncio
-import contextlib
-import os
+import itertools
 import random
-import signal
 import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from benchmarks.soak_cases import Case, make_case
+from benchmarks.soak_client import Answer, ask
+from benchmarks.soak_faults import FATAL, HIDDEN, Disturber, Fault
+from benchmarks.soak_server import Server
 from benchmarks.table import Row, record
-from tests.serving.client import prompt_of
-from tests.serving.cluster import HASTY, cluster, leftovers
+from splitserve.runtime.messages import DeploymentStatus
+from tests.serving.cluster import cluster, leftovers
 from tests.tiny_model import write_tiny_model
 
-FAULTS = ("kill", "freeze", "kill", "pause", "resplit")
-OTHER_LAYOUTS = ("1P+3D", "3P+1D", "2P+2A")
+NUM_CLIENTS = 6
 CANCELLED_SHARE = 0.13
+
+
+class Footprint(NamedTuple):
+    memory_bytes: int
+    open_files: int
 
 
 @dataclass
 class Tally:
     sent: int = 0
     cancelled: int = 0
-    wrong: int = 0
-    failed: list = field(default_factory=list)  # a hung request fails at the client's deadline
-    faults: Counter = field(default_factory=Counter)
-    leaked: dict = field(default_factory=dict)
-    memory_bytes: list = field(default_factory=list)
-    migrations: int = 0
+    interrupted: int = 0  # ended with an error during a fatal fault
+    cache_hits: int = 0
+    wrong: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)  # or hung, which no fault excuses
+    leaked: list[str] = field(default_factory=list)
+    faults: Counter[Fault] = field(default_factory=Counter)
+    footprints: list[Footprint] = field(default_factory=list, repr=False)
 
 
-async def soak(model, num_requests, num_faults, seed=0):
-    rng, tally = random.Random(seed), Tally()
-    with cluster(model, "1A") as alone:
-        cases = [await _case(alone, rng, index) for index in range(min(num_requests, 400))]
-    settings = {"kv_blocks": 20, "block_size": 16, "max_num_tokens": 64}
-    with cluster(model, "2P+2D", deadlines=HASTY, **settings) as served:
+class Soak:
+    def __init__(self, server: Server, cases: list[tuple[Case, Answer]], seed: int) -> None:
+        self._server, self._cases, self._rng = server, cases, random.Random(seed)
+        self._disturber = Disturber(server, self._rng)
+        self.tally = Tally()
 
-        def allowance():  # so that the requests last as long as the faults do
-            return num_requests * min(tally.faults.total() + 1, num_faults) / num_faults
+    async def run(self, num_requests: int, faults: list[Fault]) -> None:
+        """The requests last as long as the faults do. Then nothing may be left of them."""
+        await self._server.whole()
+        tally, first, num_struck = self.tally, self.tally.sent, 0
 
-        async def client(rng):
-            while tally.sent < num_requests or tally.faults.total() < num_faults:
-                await asyncio.sleep(
-                    rng.expovariate(1 / (0.05 if tally.sent < allowance() else 0.3))
-                )
-                await _request(served, rng, rng.choice(cases), tally)
+        async def client(rng: random.Random) -> None:
+            while tally.sent - first < num_requests or num_struck < len(faults):
+                due = num_requests * (num_struck + 1) / len(faults)
+                is_behind = tally.sent - first < due and not self._disturber.is_out
+                await asyncio.sleep(rng.expovariate(1 / (0.02 if is_behind else 0.3)))
+                await self._request(rng)
 
-        clients = [client(random.Random(rng.random())) for _ in range(4)]
-        await asyncio.gather(_disturb(served, rng, num_faults, tally), *clients)
-        with contextlib.suppress(AssertionError):
-            await served.clean()
-        status = served.status()
-        tally.leaked, tally.migrations = leftovers(status), status.router.migrations
-    return tally
+        async with asyncio.TaskGroup() as group:
+            for _ in range(NUM_CLIENTS):
+                group.create_task(client(random.Random(self._rng.random())))
+            for fault in faults:
+                tally.footprints.append(_footprint(await self._disturber.strike(fault)))
+                tally.faults[fault] += 1
+                num_struck += 1
+                if fault not in FATAL and num_struck % len(HIDDEN) == 0:
+                    print(f"{tally.faults.total()} faults: {tally}", flush=True)
+        deadline = time.monotonic() + 20
+        while (left := leftovers(await self._server.whole())) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        tally.leaked += [*left, *self._disturber.take_survivors()]
 
-
-async def _case(alone, rng, index):
-    prompt, max_tokens = prompt_of(rng.randint(1, 150), index), rng.choice([1, 2, 20, 40, 80])
-    options = rng.choice([{}, {"temperature": 1, "seed": index}]) | {"ignore_eos": index % 2 == 0}
-    return prompt, max_tokens, options, await alone.complete(prompt, max_tokens, **options)
-
-
-async def _request(served, rng, case, tally):
-    prompt, max_tokens, options, expected = case
-    tally.sent += 1
-    task, completion = served.begin(prompt, max_tokens, **options)
-    if tally.cancelled < CANCELLED_SHARE * tally.sent:
-        await asyncio.sleep(rng.uniform(0.001, 0.02))
-        task.cancel()
-    await asyncio.wait([task])
-    if task.cancelled():
-        tally.cancelled += 1
-        tally.wrong += completion.ids != expected.ids[: len(completion.ids)]
-    elif task.exception():
-        tally.failed.append(repr(task.exception()))
-    else:
-        tally.wrong += completion != expected
-
-
-async def _disturb(served, rng, num_faults, tally):
-    for index in range(num_faults):
-        fault, status = FAULTS[index % len(FAULTS)], await served.look()
-        victim = rng.choice(status.workers)
-        if fault == "resplit":
-            is_home = status.layout == "2P+2D"
-            await served.resplit(rng.choice(OTHER_LAYOUTS) if is_home else "2P+2D")
-        elif fault == "pause":  # it wakes, perhaps after the router has given it up
-            os.kill(victim.pid, signal.SIGSTOP)
-            await asyncio.sleep(rng.uniform(0.2, 2.2))
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(victim.pid, signal.SIGCONT)
-        else:
-            os.kill(victim.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-            while victim.pid in [worker.pid for worker in (await served.look()).workers]:
-                await asyncio.sleep(0.05)
-        await served.whole()
-        tally.faults[fault] += 1
-        lasting = [status.pid, *(process.pid for process in status.processes)]
-        tally.memory_bytes.append(sum(psutil.Process(pid).memory_info().rss for pid in lasting))
+    async def _request(self, rng: random.Random) -> None:
+        tally, (case, expected), answer = self.tally, rng.choice(self._cases), Answer()
+        tally.sent += 1
+        sent_at = time.monotonic()
+        task = asyncio.create_task(ask(self._server.url, str(self._server.model), case, answer))
+        if tally.cancelled < CANCELLED_SHARE * tally.sent:
+            await asyncio.sleep(rng.uniform(0.001, 0.03))
+            task.cancel()
+        await asyncio.wait([task])
+        error = None if task.cancelled() else task.exception()
+        is_whole = not (task.cancelled() or error)
+        if not (answer == expected if is_whole else answer.begins(expected)):
+            tally.wrong.append(f"{case} gave {answer}, and not {expected}")
+        tally.cancelled += task.cancelled()
+        tally.cache_hits += answer.cached_tokens > 0
+        if error and self._disturber.excuses(sent_at) and not isinstance(error, TimeoutError):
+            tally.interrupted += 1
+        elif error:
+            tally.failed.append(f"{error!r} after {self._disturber.latest}")
 
 
-def main():
-    began = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        tally = asyncio.run(soak(write_tiny_model(Path(folder)), 10_000, 100))
-    print(tally, f"in {time.monotonic() - began:.0f} s")
-    early, late = (tally.memory_bytes[index] / 1e6 for index in (24, -1))
-    faults = ", ".join(f"{count} {name}s" for name, count in tally.faults.items())
-    run = f"Soak: {tally.sent:,} requests, {tally.cancelled:,} cancelled; {faults}"
-    found = f"{tally.wrong} wrong, {len(tally.failed)} failed or hung, {len(tally.leaked)} leaks"
-    memory = "Soak: memory of router, frontend and supervisor at the end"
+def _footprint(status: DeploymentStatus) -> Footprint:
+    lasting = [psutil.Process(pid) for pid in (status.pid, *(p.pid for p in status.processes))]
+    return Footprint(sum(p.memory_info().rss for p in lasting), sum(p.num_fds() for p in lasting))
+
+
+async def soak(model: Path, rounds: list[tuple[int, list[Fault]]], seed: int = 0) -> Tally:
+    """Each round is a number of requests, and the faults that they meet."""
+    rng, num_requests = random.Random(seed), sum(count for count, _ in rounds)
+    cases = [make_case(rng, index) for index in range(min(num_requests // 2, 600))]
+    with cluster(model, "1A", prefix_caching=False) as alone:
+        answered = [(case, await ask(alone.url, str(model), case, Answer())) for case in cases]
+    with tempfile.TemporaryDirectory() as state_dir:
+        server = Server(model, Path(state_dir))
+        try:
+            run = Soak(server, answered, seed)
+            for count, faults in rounds:
+                await run.run(count, faults)
+        finally:
+            survivors = await server.kill()
+    run.tally.leaked += survivors
+    return run.tally
+
+
+def _rows(tally: Tally, early: Footprint, late: Footprint) -> list[Row]:
+    victims = Counter(fault.victim for fault in tally.faults.elements() if fault.blow != "resplit")
+    struck = ", ".join(f"{victim} {count}" for victim, count in victims.items())
+    faults = f"{tally.faults.total()} faults: {struck}, resplit {tally.faults[Fault('resplit')]}"
+    sent = (
+        f"{tally.sent:,} requests, {tally.cancelled:,} cancelled, {tally.cache_hits:,} cache hits"
+    )
+    found = (
+        f"{len(tally.wrong)} wrong, {len(tally.failed)} failed or hung, {len(tally.leaked)} leaks"
+    )
+    num_fatal = sum(tally.faults[fault] for fault in FATAL)
+    fatal = f"... requests that ended with an error during the {num_fatal} fatal faults"
     rows = [
-        Row(run, found, "one undisturbed worker", "", "", "none", "measured"),
-        Row(
-            memory,
-            f"{late:.0f} MB",
-            f"{early:.0f} MB a quarter in",
-            "",
-            f"{late / early:.2f}x",
-            "flat",
-            "measured",
-        ),
+        Row(f"Soak: {sent}; {faults}", found, "one undisturbed worker", "", "", "none", "measured"),
+        Row(fatal, f"{tally.interrupted:,}", "", "", "", "", "measured"),
     ]
-    record("soak", rows)
+    for name, before, after in (
+        ("memory, MB", early.memory_bytes / 1e6, late.memory_bytes / 1e6),
+        ("open files", early.open_files, late.open_files),
+    ):
+        measure = f"... router, frontend and supervisor after the first round: {name}"
+        peer, ratio = f"{before:.0f} a quarter into it", f"{after / before:.2f}x"
+        rows.append(Row(measure, f"{after:.0f}", peer, "", ratio, "flat", "measured"))
+    return rows
+
+
+def main() -> None:
+    hidden = [*itertools.islice(itertools.cycle(HIDDEN), 26 * len(HIDDEN))]
+    mixed = [*itertools.islice(itertools.cycle(HIDDEN + FATAL), 300 - len(hidden))]
+    with tempfile.TemporaryDirectory() as folder:
+        tally = asyncio.run(
+            soak(write_tiny_model(Path(folder)), [(23_000, hidden), (7_000, mixed)])
+        )
+    print(tally)
+    # Both are taken after the same fault and in the same layout.
+    last = len(hidden) - 1
+    record("soak", _rows(tally, tally.footprints[last - 20 * len(HIDDEN)], tally.footprints[last]))
     raise SystemExit(bool(tally.wrong or tally.failed or tally.leaked))
 
 
