@@ -145,5 +145,6 @@ class Answer:
         """As early as it is known, since the frontend cuts the stream at a stop string."""
         num_cached = cached_tokens_in(chunk) if self._num_cached is None else self._num_cached
         if num_cached is not None:
-            num_prompt, self._owes_usage = self.num_prompt_tokens, False
+            self._owes_usage = False
+            num_prompt = self.num_prompt_tokens - self._num_answered_before
             outgoing["completion_usage"] = completion_usage(num_prompt, min(num_cached, num_prompt))

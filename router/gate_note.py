@@ -12,8 +12,10 @@ NO_LIMIT = 2**20  # the largest `max_tokens` that Dynamo takes
 
 class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
     # As Dynamo got it. When a router dies, Dynamo sends the next one the answer so far as part of
-    # the prompt, and only a smaller `max_tokens` shows how long that part is.
+    # the prompt, and only a smaller `max_tokens` shows how long that part is. Penalties and
+    # usage depend on it.
     max_tokens: int | None = None
+    is_unlimited: bool = False  # the client set none, and Dynamo got `NO_LIMIT`
     # A constraint that Dynamo's request has no field for, in XGrammar's format.
     structural_tag: dict[str, Any] | None = None
     closes_thought: bool = False  # see `router/thoughts.py`
@@ -22,20 +24,20 @@ class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
         return PREFIX + msgspec.json.encode(self).decode()
 
 
-NO_NOTE = GateNote()
+_NO_NOTE = GateNote()
 
 
 def apply_gate_note(body: Body) -> GateNote:
     """Move what the note says into the request's own fields."""
     annotations = body.get("annotations")
     if not (annotations and annotations[-1].startswith(PREFIX)):
-        return NO_NOTE
+        return _NO_NOTE
     note = msgspec.json.decode(annotations.pop().removeprefix(PREFIX), type=GateNote)
     if note.structural_tag:
         body["sampling_options"]["guided_decoding"] = {"structural_tag": note.structural_tag}
     if note.max_tokens:
         stops = body["stop_conditions"]
         body["num_answered"] = note.max_tokens - stops["max_tokens"]
-        if note.max_tokens == NO_LIMIT:
+        if note.is_unlimited:
             stops["max_tokens"] = None
     return note

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from router.gate_note import NO_LIMIT, NO_NOTE, PREFIX, GateNote
+from router.gate_note import NO_LIMIT, PREFIX, GateNote
 from router.http.chat_messages import Json, dicts_in, rewrite_message
 from router.http.prompt_format import PromptFormat
 from router.http.responses import check_responses_request
 from router.http.tools import GUIDED_FIELDS, rewrite_tools, schema_of
 from splitserve.errors import BadInput
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _BYTES_PER_TOKEN = 64  # far more than text needs, even with every character escaped
 
 # Each dropped field, with the values besides empty ones that ask for nothing.
@@ -43,7 +43,6 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "stop": ([], ""),
     "functions": ([],),
 }
-_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 def max_body_bytes(max_seq_len: int) -> int:
@@ -110,13 +109,15 @@ def _respell(request: Json) -> None:
 
 
 def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
-    max_tokens = None
-    if structural_tag or any(request.get(name) for name in _PENALTIES):
-        name = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
-        if isinstance(given := request.setdefault(name, NO_LIMIT), int):
-            max_tokens = given
-    note = GateNote(max_tokens, structural_tag, path != COMPLETIONS and _is_guided(request))
-    if note != NO_NOTE and isinstance(nvext := request.setdefault("nvext", {}), dict):
+    limit = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
+    if path == RESPONSES:  # whose answer would show a limit that the client did not set
+        max_tokens, is_unlimited = request.get("max_output_tokens"), False
+    else:
+        is_unlimited = limit not in request
+        max_tokens = request.setdefault(limit, NO_LIMIT)
+    closes_thought = path != COMPLETIONS and _is_guided(request)
+    note = GateNote(max_tokens, is_unlimited, structural_tag, closes_thought)
+    if isinstance(nvext := request.setdefault("nvext", {}), dict):
         nvext["annotations"] = [*(nvext.get("annotations") or ()), note.annotation()]
 
 

@@ -74,7 +74,7 @@ async def test_what_another_format_cannot_enforce_is_refused(tmp_path, tiny_mode
     (folder / "chat_template.jinja").write_text("{{ tools }}")
     prompts = PromptFormat(folder, Parsers("mistral"))
     asked = {"messages": [user("When?")], "tools": TOOLS}
-    assert await rewritten(prompts, **asked) == asked
+    assert (await rewritten(prompts, **asked)).items() >= asked.items()
     for fields in ({"tools": [STRICT]}, {"response_format": {"type": "json_object"}}):
         with pytest.raises(BadInput, match="neither response_format nor a strict tool"):
             await rewritten(prompts, **asked | fields)
