@@ -8,6 +8,7 @@ pool that were touched, so nothing is subtracted for it.
 """
 
 import asyncio
+import itertools
 import os
 import time
 from pathlib import Path
@@ -24,10 +25,12 @@ BUSY_S, IDLE_S = 12, 15
 
 
 async def keep_busy(served, duration_s):
+    numbers = itertools.count()  # a prompt that was sent before would come from the cache
+
     async def client(seed):
         end = time.monotonic() + duration_s
         while time.monotonic() < end:
-            await served.complete(prompt_of(64, seed), 24 + seed)
+            await served.complete(prompt_of(64, next(numbers)), 24 + seed)
 
     await asyncio.gather(*(client(seed) for seed in range(16)))
 

@@ -9,6 +9,16 @@ from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 
 BLOCK = 16
+# The fields that one prompt is sent with, in turn, and whether it is then found.
+SALTS_AND_HITS = [
+    ({"cache_salt": "a"}, False),
+    ({"cache_salt": "b"}, False),
+    ({}, False),
+    ({"nvext": {"cache_salt": "a"}}, True),
+    ({"cache_salt": "b"}, True),
+    ({"nvext": {"cache_salt": "c"}}, False),
+    ({}, True),
+]
 
 
 async def ask(served, prompt, max_tokens=4, **fields):
@@ -74,14 +84,7 @@ async def test_chats_that_overflow_the_pool_get_the_tokens_of_no_cache(split, un
 async def test_two_salts_never_hit_each_others_blocks_in_either_pool(split):
     prompt, answers = prompt_of(2 * BLOCK + 1, seed="salt"), set()
     block_bytes = split.workers()[0].fingerprint.block_bytes
-    for fields, is_hit in [
-        ({"cache_salt": "a"}, False),
-        ({"cache_salt": "b"}, False),
-        ({}, False),
-        ({"nvext": {"cache_salt": "a"}}, True),
-        ({"cache_salt": "b"}, True),
-        ({"nvext": {"cache_salt": "c"}}, False),
-    ]:
+    for fields, is_hit in SALTS_AND_HITS:
         before = split.total("kv_bytes_received")
         answer, num_cached = await ask(split, prompt, **fields)
         num_pulled = (split.total("kv_bytes_received") - before) / block_bytes

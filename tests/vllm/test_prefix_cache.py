@@ -1,5 +1,6 @@
 """Real vLLM's prefix cache behind our router: `usage`, salts and the hand-off."""
 
+from tests.serving.test_prefix_cache import SALTS_AND_HITS
 from tests.vllm.served import MODEL, prose
 
 BLOCK = 32
@@ -19,15 +20,7 @@ def ask(served, prompt, **fields):
 
 def test_two_salts_never_hit_each_others_blocks_in_either_pool(split, tokenizer):
     prompt, texts = [7, *prose(tokenizer, 3 * BLOCK + 4)], set()
-    for fields, is_hit in [
-        ({"cache_salt": "a"}, False),
-        ({"cache_salt": "b"}, False),
-        ({}, False),
-        ({"nvext": {"cache_salt": "a"}}, True),
-        ({"cache_salt": "b"}, True),
-        ({"nvext": {"cache_salt": "c"}}, False),
-        ({}, True),
-    ]:
+    for fields, is_hit in SALTS_AND_HITS:
         text, num_cached, num_fetched = ask(split, prompt, **fields)
         assert num_cached == 3 * BLOCK * is_hit, fields
         assert num_fetched == len(prompt) - num_cached, fields
