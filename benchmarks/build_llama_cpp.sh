@@ -16,6 +16,9 @@ if [[ ! -d $source ]]; then
     "$python" -m pip download --no-deps --no-binary llama-cpp-python "llama-cpp-python==$version"
     tar xf "llama_cpp_python-$version.tar.gz"
 fi
+# GCC 12 thinks that this intrinsic reads 8 bytes of its 64 and drops the rest, so AMX crashes.
+sed -i 's/^    _tile_loadconfig(&tc);/    asm volatile("ldtilecfg %0" :: "m"(tc));/' \
+    "$source/ggml/src/ggml-cpu/amx/mmq.cpp"
 
 # Both share one build tree, so that the second compiles only the CPU backend again.
 build() {

@@ -1,6 +1,7 @@
 """Choosing a peer's settings for the served race: first on one core, and then on two."""
 
 import hashlib
+import statistics
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,7 +39,8 @@ def best_choices(peer: Peer, spec: Spec, workload: Workload) -> Mapping[str, str
         with ExitStack() as stack:
             urls = _started(stack, peer, settings)
             rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
-        costs_ms = dict(zip(values, map(min, *rounds), strict=True))
+        medians_ms = map(statistics.median, zip(*rounds, strict=True))
+        costs_ms = dict(zip(values, medians_ms, strict=True))
         said = ", ".join(f"{value} {ms:.0f}" for value, ms in costs_ms.items())
         print(f"{peer.name}, {name}: {said} ms of CPU a query", flush=True)
         best[name] = min(values, key=costs_ms.__getitem__)
@@ -58,7 +60,7 @@ def entrant(stack: ExitStack, peer: Peer, spec: Spec, workload: Workload) -> rac
         rounds = [
             [race.burst_qps(url, spec, workload, 2 * _BURST) for url in urls] for _ in range(2)
         ]
-    rates = list(map(max, *rounds))
+    rates = list(map(statistics.fmean, zip(*rounds, strict=True)))
     for shape, qps in zip(shapes, rates, strict=True):
         print(f"{peer.name}, {shape}: a burst at {qps:.1f} queries/s", flush=True)
     qps, shape = max(rates), shapes[rates.index(max(rates))]
