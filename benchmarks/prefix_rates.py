@@ -1,8 +1,8 @@
 """The best valid rate with a prefix cache, on eight emulated RTX PRO 6000.
 
-`python -m benchmarks.prefix_rates [chat] [mooncake] [unshared]`. A case's deployments run side by
-side, each with its own search from a cold cache, and with the settings that the plan gives its
-layout for a run of that length. SPLITSERVE_TEST_DATA names the folder that holds the trace.
+`python -m benchmarks.prefix_rates [chat] [unshared] [mooncake]`. Each deployment has its own
+search, every trial from a cold cache, with the layout and settings that the plan finds best for a
+run of that length. SPLITSERVE_TEST_DATA names the folder that holds the trace.
 """
 
 import contextlib
@@ -23,8 +23,9 @@ from harness.mlperf.trial import connect
 from harness.plan.api import predict
 from harness.results import LayoutResult
 from harness.sweep.rate_search import search_url
-from harness.sweep.search import nearest_miss
+from harness.sweep.search import SearchResult, nearest_miss
 from harness.workload.load import load_workload
+from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from tests.serving.cluster import cluster
 
@@ -33,35 +34,64 @@ CHAT = structs.replace(
     workload="chat:system=1000,document=500-1500,user=30-100,answer=40-120,turns=4-6,users=800",
     tpot_ms=100,
     min_duration_s=50,
-    precision=0.04,
+    precision=0.02,
 )
 # One pass of 500 rows is too few for p99, and the longest prompts alone take over the bound.
 MOONCAKE = structs.replace(
-    REFERENCE, model="llama3.1-8b", ttft_ms=5000, percentile=90, min_queries=500, precision=0.04
+    REFERENCE, model="llama3.1-8b", ttft_ms=5000, percentile=90, min_queries=500, precision=0.02
 )
-UNSHARED = structs.replace(CHAT, workload="1500-3300:40-120", precision=0.015)
+# The stock router's best of over a hundred settings, in a simulation of its cost function.
+TUNED_FOR_CHAT = (
+    "prefill_load_scale=64",
+    "overlap_score_credit=2",
+    "decode_active_request_weight=32",
+    "conditional_disagg_policy=isl_or_load",
+    "conditional_disagg_eff_isl_threshold=256",
+    "conditional_disagg_prefill_busy_threshold=1",
+)
+TUNED_FOR_MOONCAKE = ("prefill_load_scale=4", "overlap_score_credit=4")
+QUEUED = ("router_queue_threshold=4", "router_queue_policy=wspt")
+STOCK_TARGET = "1.1x on one case, 1x on the other"
+UNSHARED = structs.replace(CHAT, workload="1500-3300:40-120")
 
 
 @dataclass(frozen=True)
 class Arm:
+    name: str
     spec: Spec
     plan: LayoutResult
     start_share: float = 1.0  # of the planned rate, where the search starts
 
 
-def stock(arm, start_share, mode, *settings):
-    """The same workers behind Dynamo's router."""
+@dataclass(frozen=True)
+class Measured:
+    arm: Arm
+    found: SearchResult
+    cpu_percent: float  # of the whole machine, while the searches ran
+
+    @property
+    def qps(self):
+        return self.found.best.target_qps if self.found.best else 0.0
+
+    def __str__(self):
+        miss = nearest_miss(self.found.trials)
+        failed = f" (not {miss.target_qps:.1f})" if miss else ""
+        return f"{self.arm.name}: {self.qps:.1f}{failed}"
+
+
+def ours(spec, layout, workload, *, is_caching=True):
+    spec = structs.replace(spec, prefix_caching=is_caching)
+    return Arm(layout + ", caching off" * (not is_caching), spec, planned(layout, workload, spec))
+
+
+def stock(name, arm, start_share, settings=()):
+    """The same workers behind Dynamo's router. Its conditional mode lets decode workers prefill."""
+    mode = "kv-conditional" if parse_layout(arm.plan.layout).is_hybrid else "kv"
     spec = structs.replace(arm.spec, router="dynamo", stock_mode=mode, stock_settings=settings)
-    return Arm(spec, arm.plan, start_share)
+    return Arm(name, spec, arm.plan, start_share)
 
 
-def ours(spec, layout, workload, **keys):
-    spec = structs.replace(spec, **keys)
-    return Arm(spec, planned(layout, workload, spec))
-
-
-def measure(arms, workload):
-    """Each arm's search, and how busy the machine was."""
+def side_by_side(workload, *arms):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         urls = []
@@ -71,69 +101,45 @@ def measure(arms, workload):
             urls.append(stack.enter_context(served).url)
             warm_up(connect(urls[-1], arm.spec), 64)
 
-        def search(number):
+        def search(arm, url):
             def say(line):
-                print(f"{name_of(arm)}: {line}", flush=True)
+                print(f"{arm.name}: {line}", flush=True)
 
-            arm = arms[number]
             # Half a step below the prediction, so that two trials can confirm it.
             start_qps = arm.start_share * arm.plan.qps * (1 - arm.spec.precision / 2)
-            logs = folder / str(number)
-            return search_url(urls[number], arm.spec, workload, start_qps, logs, say)
+            return search_url(url, arm.spec, workload, start_qps, folder / arm.name, say)
 
         psutil.cpu_percent()
         with ThreadPoolExecutor(len(arms)) as threads:
-            found = list(threads.map(search, range(len(arms))))
-        machine = f"cores {psutil.cpu_percent():.0f}% busy"
+            found = list(threads.map(search, arms, urls))
+        cpu_percent = psutil.cpu_percent()
     for arm, each in zip(arms, found, strict=True):
-        print(name_of(arm), *(figures_of(trial) for trial in each.trials), sep="\n  ")
-    is_saturated = any(trial.saturated for each in found for trial in each.trials)
-    return found, machine + ", and a load generator saturated" * is_saturated
+        print(f"{arm.name}, planned at {arm.plan.qps:.2f}; cores {cpu_percent:.0f}% busy")
+        for trial in each.trials:
+            print(
+                f"  {trial.describe()}, hit rate {trial.cache_hit_rate}", *trial.notes, flush=True
+            )
+    return [Measured(*pair, cpu_percent) for pair in zip(arms, found, strict=True)]
 
 
-def name_of(arm):
-    spec = arm.spec
-    if spec.router == "dynamo":
-        return f"stock {spec.stock_mode} ({', '.join(spec.stock_settings) or 'defaults'})"
-    return arm.plan.layout + ", caching off" * (spec.prefix_caching is False)
+def race_row(what, first, peers, target):
+    best, every = max(peer.qps for peer in peers), (first, *peers)
+    machine = f"cores {max(each.cpu_percent for each in every):.0f}% busy"
+    if any(trial.saturated for each in every for trial in each.found.trials):
+        machine += "; a load generator was saturated"
+    ratio = f"{first.qps / best:.2f}x" if best else ""
+    return Row(what, str(first), "; ".join(map(str, peers)), machine, ratio, target, "emulated")
 
 
-def figures_of(trial):
-    return f"{trial.describe()}, hit rate {trial.cache_hit_rate}, TPOT {trial.tpot_mean_ms}"
-
-
-def best_qps(found):
-    return found.best.target_qps if found.best else 0.0
-
-
-def in_words(arm, found):
-    miss = nearest_miss(found.trials)
-    failed = f" (not {miss.target_qps:.1f})" if miss else ""
-    return f"{name_of(arm)}: {best_qps(found):.1f}{failed}"
-
-
-def race_row(what, arms, found, peers, machine, target):
-    """The first arm against the best of those numbered in `peers`."""
-    best = max(best_qps(found[peer]) for peer in peers)
-    return Row(
-        measure=what,
-        ours=in_words(arms[0], found[0]),
-        peer="; ".join(in_words(arms[peer], found[peer]) for peer in peers),
-        limit=machine,
-        ratio=f"{best_qps(found[0]) / best:.2f}x" if best else "",
-        target=target,
-        basis="emulated",
-    )
-
-
-def plan_rows(arm, found, workload):
-    if not (best := found.best):
+def plan_rows(measured, workload):
+    arm, best = measured.arm, measured.found.best
+    if best is None:
         return []
-    hit_rate = predict(arm.spec, arm.plan.groups, workload, best.target_qps).cache_hit_rate
-    rates = f"{best.target_qps:.1f}", f"plan: {arm.plan.qps:.1f}", ""
+    hit_rate = predict(arm.spec, arm.plan.groups, workload, measured.qps).cache_hit_rate
+    rates = f"{measured.qps:.1f}", f"plan: {arm.plan.qps:.1f}", ""
     hits = f"{best.cache_hit_rate:.1%}", f"plan: {hit_rate:.1%}", ""
-    points = f"{100 * (hit_rate - best.cache_hit_rate):+.1f} points"
-    error = f"{arm.plan.qps / best.target_qps - 1:+.0%}"
+    error = f"plan {arm.plan.qps / measured.qps - 1:+.1%}"
+    points = f"plan {100 * (hit_rate - best.cache_hit_rate):+.1f} points"
     return [
         Row("... beside its plan", *rates, error, "within 10%", "emulated"),
         Row("... hit rate at that rate", *hits, points, "within 3 points", "emulated"),
@@ -142,15 +148,25 @@ def plan_rows(arm, found, workload):
 
 def chat():
     workload = load_workload(CHAT)
-    cached = ours(CHAT, "2P+6A", workload)
-    arms = [cached, ours(CHAT, "6P+2A", workload, prefix_caching=False), stock(cached, 0.9, "kv-conditional")]
-    found, machine = measure(arms, workload)
-    what, stocks = "Multi-turn chat, best valid requests/s", range(2, len(arms))
+    arm = ours(CHAT, "3P+5A", workload)
+    # At these rates one deployment takes most of a core, so the stock routers come afterwards.
+    cached, uncached = side_by_side(workload, arm, ours(CHAT, "6P+2A", workload, is_caching=False))
+    stocks = side_by_side(
+        workload, stock("tuned", arm, 0.95, TUNED_FOR_CHAT), stock("defaults", arm, 0.55)
+    )
     return [
-        race_row(what, arms, found, [1], machine, "2x"),
-        race_row("... beside Dynamo's KV router", arms, found, stocks, "", "1.1x on one case"),
-        *plan_rows(cached, found[0], workload),
+        race_row("Multi-turn chat, best valid requests/s", cached, [uncached], "2x"),
+        race_row("... beside Dynamo's KV router", cached, stocks, STOCK_TARGET),
+        *plan_rows(cached, workload),
     ]
+
+
+def unshared():
+    workload = load_workload(UNSHARED)
+    arms = (ours(UNSHARED, "6P+2A", workload, is_caching=is_on) for is_on in (True, False))
+    cached, uncached = side_by_side(workload, *arms)
+    what = f"Nothing shared, {UNSHARED.workload}, best valid requests/s"
+    return [race_row(what, cached, [uncached], "0.98x")]
 
 
 def mooncake():
@@ -159,22 +175,12 @@ def mooncake():
         skip(f"{trace} is missing: set SPLITSERVE_TEST_DATA")
     spec = structs.replace(MOONCAKE, workload=str(trace))
     workload = load_workload(spec)
-    cached = ours(spec, "8A", workload)
-    arms = [cached, stock(cached, 0.9, "kv")]
-    found, machine = measure(arms, workload)
-    what, stocks = "Mooncake's conversation trace, best valid requests/s", range(1, len(arms))
-    return [
-        race_row(what, arms, found, stocks, machine, "1.1x on one case"),
-        *plan_rows(cached, found[0], workload),
-    ]
-
-
-def unshared():
-    workload = load_workload(UNSHARED)
-    arms = [ours(UNSHARED, "6P+2A", workload, prefix_caching=is_on) for is_on in (True, False)]
-    found, machine = measure(arms, workload)
-    what = f"Nothing shared, {UNSHARED.workload}, best valid requests/s"
-    return [race_row(what, arms, found, [1], machine, "0.98x")]
+    arm = ours(spec, "8A", workload)
+    tuned = stock("tuned", arm, 1.0, TUNED_FOR_MOONCAKE)
+    queued = stock("with its queue", arm, 1.0, TUNED_FOR_MOONCAKE + QUEUED)
+    cached, *stocks = side_by_side(workload, arm, tuned, queued)
+    what = "Mooncake's trace, best valid requests/s, beside Dynamo's KV router"
+    return [race_row(what, cached, stocks, STOCK_TARGET), *plan_rows(cached, workload)]
 
 
 if __name__ == "__main__":
