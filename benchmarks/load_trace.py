@@ -1,9 +1,11 @@
 """Load a million-row trace, beside pandas: `python -m benchmarks.load_trace`.
 
-The traces are made here, in Azure's form (CSV) and Mooncake's (JSON Lines, with its block hashes).
+The traces are made here, in Azure's form (CSV) and Mooncake's (JSON Lines, with block hashes that
+four rows at a time share).
 Each load is a fresh process, timed from start to exit, imports included; memory is its peak RSS.
 The figures are medians of three. Ours is the whole of `load_workload`: it finds the format, checks
-every cell, drops what does not fit and sorts. pandas is told the format, and only parses.
+every cell, drops what does not fit, sorts, and finds the shared prefixes. pandas is told the
+format, and only parses.
 """
 
 import os
@@ -30,9 +32,10 @@ with open(sys.argv[1], "w") as azure, open(sys.argv[2], "w") as mooncake:
     rows = zip(stamps, times_us.tolist(), prompts, answers)
     for row, (stamp, us, prompt, answer) in enumerate(rows):
         azure.write(f"{stamp.replace('T', ' ')}0,{prompt},{answer}\\n")
+        ids = [0, *range(row // 4 * 16 + 1, row // 4 * 16 + 1 + prompt // 512)]
         mooncake.write(
             f'{{"timestamp": {us // 1000}, "input_length": {prompt}, "output_length": {answer}, '
-            f'"hash_ids": {list(range(row, row + 1 + prompt // 512))}}}\\n'
+            f'"hash_ids": {ids}}}\\n'
         )
 """
 _OURS = """

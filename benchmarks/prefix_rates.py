@@ -47,7 +47,8 @@ TUNED_FOR_CHAT = (
     "decode_active_request_weight=32",
     "conditional_disagg_policy=isl_or_load",
     "conditional_disagg_eff_isl_threshold=256",
-    "conditional_disagg_prefill_busy_threshold=1",
+    "conditional_disagg_eff_isl_ratio_threshold=0.3",
+    "conditional_disagg_prefill_busy_threshold=1.5",
 )
 TUNED_FOR_MOONCAKE = ("prefill_load_scale=4", "overlap_score_credit=4")
 QUEUED = ("router_queue_threshold=4", "router_queue_policy=wspt")

@@ -43,20 +43,26 @@ class HashIds:
             return None
         size = _block_tokens(counts[counts > 0], lens[counts > 0])
         needed = -(-lens // size)
-        if (counts > needed).any():
-            row = int((counts > needed).argmax())
+        is_long = counts > lens // size + 1  # some traces name the empty block after a full one
+        row = int(is_long.argmax())
+        if is_long.mean() > 1 - _MOST_ROWS:
             raise BadInput(
                 f"{place(rows[row])}: 'hash_ids' names {counts[row]:,} blocks, and a prompt of "
                 f"{lens[row]:,} tokens has {needed[row]:,} of {size:,} tokens: give one id for "
                 f"each block, with one block size in all rows, or {_TO_IGNORE}"
             )
         notes.append(f"Prompts share what 'hash_ids' say, taken as blocks of {size:,} tokens.")
+        if is_long.any():
+            notes.append(
+                f"In {is_long.sum():,} of {len(rows):,} requests 'hash_ids' go on past the prompt, "
+                f"and the rest is ignored; the first is {place(rows[is_long].min())}."
+            )
         if (is_short := counts < lens // size).any():
             notes.append(
                 f"In {is_short.sum():,} of {len(rows):,} requests 'hash_ids' end before the prompt "
                 f"does, whose rest is not shared; the first is {place(rows[is_short].min())}."
             )
-        sources, blocks = common_prefixes(self.ids, starts, counts)
+        sources, blocks = common_prefixes(self.ids, starts, np.minimum(counts, needed))
         shared_lens = np.minimum(blocks * size, np.minimum(lens, lens[sources]))
         return prefix_tree(sources, shared_lens, is_stated=True)
 
@@ -92,8 +98,8 @@ def _block_tokens(counts: Ints, lens: Ints) -> int:
         return float((np.abs(counts * float(size) - lens) < size).mean())
 
     least_that_covers = int((-(-lens // counts)).max())
-    size = max([*_USUAL_BLOCK_TOKENS, least_that_covers], key=share_covered)
-    return size if share_covered(size) >= _MOST_ROWS else MOONCAKE_BLOCK_TOKENS
+    sizes = max(_USUAL_BLOCK_TOKENS, key=share_covered), least_that_covers
+    return next((n for n in sizes if share_covered(n) >= _MOST_ROWS), MOONCAKE_BLOCK_TOKENS)
 
 
 def _ids_in(column: Column, index: int) -> list[int]:

@@ -100,6 +100,13 @@ def test_the_block_size_follows_from_the_lengths(load, size):
     assert f"blocks of {size:,} tokens" in " ".join(workload.notes)
 
 
+def test_a_few_rows_may_have_ids_past_their_prompt(load):
+    rows = trace((1024, [0, 1, 2]), (600, [0, 1, 2, 3]), *[(1100, [0, 1, 2])] * 20)
+    workload = load("a.jsonl", lines(rows))
+    assert seen_before(workload)[:4] == [0, 600, 1024, 1100]
+    assert "In 1 of 22 requests 'hash_ids' go on past the prompt" in " ".join(workload.notes)
+
+
 def test_a_prompts_rest_without_hash_ids_is_not_shared(load):
     workload = load("a.jsonl", lines(trace((4000, [0]), (900, None), (1000, [0, 1]))))
     assert seen_before(workload) == [0, 0, 512]
