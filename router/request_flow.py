@@ -16,6 +16,7 @@ from router.retries import Retries
 from router.state import RouterState
 from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
+from router.workers.load import NO_PROMPT
 from router.workers.prefix_index import PromptBlocks
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
@@ -85,7 +86,7 @@ class RequestFlow:
         self._handoff = state.handoff
         self._answer = answer
         self._blocks = blocks
-        self._num_cached = 0  # by the worker that computes the prompt, as far as the router knows
+        self._prompt = NO_PROMPT  # of this attempt
         self._is_handing_off = False  # from the prefill call until decode's first chunk
         self._failed_id: int | None = None  # of the decode worker that failed the last hand-off
 
@@ -143,15 +144,13 @@ class RequestFlow:
         are_failing = not state.deployment.benchmark and all(w.has_just_failed for w in prefills)
         if handoff.decode_can_prefill and (are_failing or not handoff.can_split(answer.num_left)):
             prefills = []
-        worker, self._num_cached = state.selector.for_prompt(
+        worker, self._prompt = state.selector.for_prompt(
             answer.num_context, self._blocks, prefills, decodes
         )
         if worker in prefills:
             return await self._split(worker, body)
         state.counters.local_prefills += state.has_prefill_pool
-        state.admission.record_local_prefill(
-            answer.num_context - self._num_cached, state.shared_load.num_routers
-        )
+        state.admission.record_local_prefill(self._prompt.num_tokens, state.shared_load.num_routers)
         return await self._decode(worker, handoff.local_request(body))
 
     async def _split(self, prefill: WorkerHandle, body: Body) -> None:
@@ -222,8 +221,7 @@ class RequestFlow:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
-        speed, queued = self._state.prefill_pool.speed, self._answer.num_context - self._num_cached
-        return WorkerCall(worker, speed, request, queued, num_cached=self._num_cached)
+        return WorkerCall(worker, self._state.prefill_pool.speed, request, self._prompt)
 
     async def _hand_off(self, body: Body, num_before: int, disaggregated_params: object) -> None:
         """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
@@ -253,8 +251,8 @@ class RequestFlow:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
         answer, speed, called_at = self._answer, self._state.decode_pool.speed, time.monotonic()
         held = answer.num_context
-        queued = 0 if self._is_handing_off else held - self._num_cached
-        async with WorkerCall(worker, speed, request, queued, held, self._num_cached) as call:
+        prompt = NO_PROMPT if self._is_handing_off else self._prompt
+        async with WorkerCall(worker, speed, request, prompt, held) as call:
             chunk, finish_reason = await call.next_chunk()
             while not (chunk.get("token_ids") or finish_reason):
                 chunk, finish_reason = await call.next_chunk()

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Self
 
 from router.workers.handle import WorkerHandle
+from router.workers.load import NO_PROMPT, PromptWork
 from router.workers.pool_speed import PoolSpeed
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body
@@ -27,16 +28,14 @@ class WorkerCall:
         worker: WorkerHandle,
         speed: PoolSpeed | None,
         request: Body,
-        queued: int = 0,
+        prompt: PromptWork = NO_PROMPT,
         held: int = 0,
-        num_cached: int = 0,
     ) -> None:
         self._worker = worker
         self._speed = speed  # None without step costs, and then nothing is timed
         self._call = worker.client.call(worker.instance_id, request)
         self._deadline = asyncio.timeout(None)
-        self._queued, self._held = queued, held
-        self._num_cached = num_cached  # tokens of the prompt, before those that are queued
+        self._prompt, self._held = prompt, held
         self._is_decoding = self._has_ended = False
 
     async def __aenter__(self) -> Self:
@@ -44,7 +43,9 @@ class WorkerCall:
         load = self._worker.own
         if not load.in_flight:
             self._worker.prefill_timer.start(time.monotonic())
-        load.queued += self._queued
+        if self._prompt.num_tokens:
+            load.queued += self._prompt.num_tokens
+            self._worker.prompts.add(self._prompt.work_ms, 1000 * time.monotonic())
         load.held += self._held
         load.in_flight += 1
         return self
@@ -56,7 +57,7 @@ class WorkerCall:
         traceback: TracebackType | None,
     ) -> None:
         worker, load = self._worker, self._worker.own
-        load.queued -= self._queued
+        self._dequeue()
         load.held -= self._held
         load.in_flight -= 1
         if self._is_decoding:
@@ -100,28 +101,30 @@ class WorkerCall:
             worker.prefill_timer.finish(
                 self._speed,
                 now_s,
-                self._queued,
+                self._prompt.num_tokens,
                 worker.own,
                 worker.load,
                 worker.host_lag_ms,
-                self._num_cached,
+                self._prompt.num_cached,
             )
 
     def note_tokens(self, num_tokens: int, *, is_last: bool) -> None:
         """A generating worker has sent these, so the prompt is no longer queued."""
-        worker, speed, prompt = self._worker, self._speed, self._queued
+        worker, speed, prompt = self._worker, self._speed, self._prompt
         load, timer = worker.own, worker.decode_timer
-        load.queued -= prompt
+        if prompt.num_tokens:
+            self._dequeue()
         load.held += num_tokens
-        self._queued = 0
         self._held += num_tokens
         if speed is None:
             return
         if not self._is_decoding:
             self._is_decoding, now_s = True, time.monotonic()
-            timer.join(speed, now_s, self._held, prompt, worker.load.queued, self._num_cached)
+            timer.join(
+                speed, now_s, self._held, prompt.num_tokens, worker.load.queued, prompt.num_cached
+            )
             if timer.followed is None:
-                timer.follow(self, now_s, is_mid_step=not prompt)
+                timer.follow(self, now_s, is_mid_step=not prompt.num_tokens)
             return
         timer.context += num_tokens
         if timer.followed is self:
@@ -129,3 +132,9 @@ class WorkerCall:
             timer.advance(speed, time.monotonic(), num_tokens, scale, is_last=is_last)
         elif timer.followed is None:
             timer.follow(self, time.monotonic(), is_mid_step=False)
+
+    def _dequeue(self) -> None:
+        prompt, self._prompt = self._prompt, NO_PROMPT
+        if prompt.num_tokens:
+            self._worker.own.queued -= prompt.num_tokens
+            self._worker.prompts.remove(prompt.work_ms, 1000 * time.monotonic())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from router.workers.cached_blocks import CachedBlocks
 from router.workers.load import Load
 from router.workers.step_timers import DecodeTimer, PrefillTimer
+from splitserve.policy.routing import PromptQueue
 from splitserve.runtime.dynamo_adapter import EndpointClient
 from splitserve.runtime.messages import WorkerStatus
 
@@ -23,6 +24,7 @@ class WorkerHandle:
     is_usable: bool = False
     avoid_until: float = 0.0
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open call
+    prompts: PromptQueue = field(default_factory=PromptQueue)  # of this router
     cached: CachedBlocks = field(default_factory=CachedBlocks)
     prefill_timer: PrefillTimer = field(default_factory=PrefillTimer)
     decode_timer: DecodeTimer = field(default_factory=DecodeTimer)

@@ -3,6 +3,17 @@
 import msgspec
 
 
+class PromptWork(msgspec.Struct, frozen=True, gc=False):
+    """A prompt that a worker is to compute, as far as the router knows its cache."""
+
+    num_tokens: int = 0
+    num_cached: int = 0  # before those
+    work_ms: float = 0.0
+
+
+NO_PROMPT = PromptWork()
+
+
 class Load(msgspec.Struct, array_like=True, gc=False):
     queued: int = 0  # tokens of the prompts that it has yet to answer
     held: int = 0  # tokens of the requests that it generates for

@@ -1,9 +1,10 @@
 """Apply the routing policy to the workers that are usable now."""
 
 import itertools
-from typing import NamedTuple
+import time
 
 from router.workers.handle import WorkerHandle
+from router.workers.load import PromptWork
 from router.workers.prefix_index import PromptBlocks
 from splitserve.config.deployment import Bounds, Deployment, WorkerGroup
 from splitserve.policy import routing
@@ -12,11 +13,6 @@ from splitserve.policy import routing
 _USUAL_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 # With no step costs, tokens to compute are all there is to go by.
 _USUAL_TOKEN_MS = 0.1
-
-
-class Choice(NamedTuple):
-    worker: WorkerHandle
-    num_cached: int  # the prompt's tokens that it is believed to have
 
 
 class WorkerSelector:
@@ -45,14 +41,16 @@ class WorkerSelector:
         blocks: PromptBlocks,
         prefills: list[WorkerHandle],
         decodes: list[WorkerHandle],
-    ) -> Choice:
+    ) -> tuple[WorkerHandle, PromptWork]:
         """The worker that is to compute this prompt, from either pool."""
         prefills = prefills if self._has_prefill else []
         view = _view(blocks, prefills, decodes)
         index = routing.route_prompt(self._pools, view, prompt_tokens, next(self._prompt_turns))
         worker = (prefills + decodes)[index]
         worker.cached.note_sent(blocks.hashes)
-        return Choice(worker, view.cached[index])
+        num_cached = view.cached[index]
+        work_ms = routing.prompt_ms(self._pools, view, index, prompt_tokens)
+        return worker, PromptWork(prompt_tokens - num_cached, num_cached, work_ms)
 
     def for_handoff(self, blocks: PromptBlocks, decodes: list[WorkerHandle]) -> WorkerHandle:
         view = _view(blocks, [], decodes)
@@ -68,7 +66,9 @@ def _view(
     loads = [worker.load for worker in workers]
     return routing.Workers(
         len(prefills),
+        1000 * time.monotonic(),
         [load.queued for load in loads],
+        [worker.prompts.due_ms for worker in workers],
         [load.held for load in loads],
         [load.in_flight for load in loads],
         [*map(blocks.cached_tokens, workers)] if blocks.hashes else [0] * len(workers),
@@ -78,5 +78,5 @@ def _view(
 def _pace(group: WorkerGroup) -> routing.Pace:
     max_num_tokens = group.engine.max_num_tokens
     if group.costs is None:
-        return routing.Pace(0.0, _USUAL_TOKEN_MS, 0.0, max_num_tokens, 0.0)
-    return routing.pace_of(group.costs, max_num_tokens, group.pool.attention_dp)
+        return routing.Pace(0.0, _USUAL_TOKEN_MS, 0.0, 0.0, max_num_tokens)
+    return routing.pace_of(group.costs, max_num_tokens)

@@ -1,13 +1,15 @@
 """Where a request goes. Pure, and shared by the router and the simulator.
 
-`route_prompt` and `route_handoff` start from the choice that load alone would make, and leave it
-only for a worker that has more of the prompt cached. The simulator compiles them as they stand, so
-they use only numbers, indexing and named tuples.
+`route_prompt` and `route_handoff` start from the worker with the least load, and leave it only for
+one that has more of the prompt cached. Load and savings are both in predicted time. The simulator
+compiles them as they stand, so they use only numbers, indexing and named tuples.
 
 `turn` is any number that grows with each request. It spreads ties.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from splitserve.policy.step_costs import StepCosts, StepWork
@@ -18,20 +20,22 @@ QUEUED_WEIGHT = 8
 SHORT_ANSWER_TOKENS = 64
 # Predictions are rough, so a prompt this near the TTFT bound counts as about to be late.
 TTFT_MARGIN = 0.95
-# A token that is computed again delays every later prompt too, so it counts as this many queued.
-RECOMPUTED_WEIGHT = 8
+# Computing a prefix again delays the later prompts too, so it is worth this many times the wait.
+RECOMPUTED_WEIGHT = 4
 # A request waits for a cache only while it is predicted to use less than this share of each bound.
-CACHE_MARGIN = 0.8
+CACHE_MARGIN = 0.9
+# With drafts and a tiny budget, a full step can be the shorter one. Tokens must still be load.
+_LEAST_TOKEN_MS = 1e-6
 
 
 class Pace(NamedTuple):
-    """A pool's step time as a straight line, which is all that routing needs."""
+    """A pool's step time as a sum of straight lines, which is all that routing needs."""
 
     step_ms: float
     token_ms: float
+    pair_ms: float  # of a prompt's token and one before it
     context_token_ms: float
     max_num_tokens: float
-    transfer_token_ms: float
 
 
 class Pools(NamedTuple):
@@ -48,8 +52,10 @@ class Workers(NamedTuple):
     """One entry a worker: first the `num_prefill` prefill workers, then those that generate."""
 
     num_prefill: int
+    now_ms: float
     # Uncached tokens of the prompts that it was sent to compute and has not yet answered.
     queued: Sequence[int]
+    due_ms: Sequence[float]  # as in `PromptQueue`
     # The whole prompts, and the tokens generated so far, of the requests that it generates for.
     held: Sequence[int]
     in_flight: Sequence[int]
@@ -57,58 +63,76 @@ class Workers(NamedTuple):
     cached: Sequence[int]
 
 
-def pace_of(costs: StepCosts, max_num_tokens: int, num_ranks: int = 1) -> Pace:
+@dataclass(slots=True)
+class PromptQueue:
+    """When a worker should have computed the prompts that it was sent. Each takes `prompt_ms`.
+
+    Tokens alone would mislead: attention makes a long prompt dearer by the token, and the worker
+    may be about to finish it.
+    """
+
+    work_ms: float = 0.0
+    due_ms: float = 0.0
+
+    def add(self, work_ms: float, now_ms: float) -> None:
+        self.work_ms += work_ms
+        self.due_ms = max(self.due_ms, now_ms) + work_ms
+
+    def remove(self, work_ms: float, now_ms: float) -> None:
+        self.work_ms -= work_ms
+        self.due_ms = now_ms + self.work_ms
+
+
+def pace_of(costs: StepCosts, max_num_tokens: int) -> Pace:
     """The line through an empty step and one that is full of prompt tokens."""
     empty_ms = costs.step_ms(StepWork(num_decodes=1))
-    pairs = max_num_tokens**2 / 2 / num_ranks
-    full_ms = costs.step_ms(StepWork(max_num_tokens, pairs, num_new_requests=1))
-    token_ms = (full_ms - empty_ms) / max_num_tokens
+    full_ms = costs.step_ms(StepWork(max_num_tokens, num_new_requests=1))
     return Pace(
         empty_ms,
-        token_ms,
+        max((full_ms - empty_ms) / max_num_tokens, _LEAST_TOKEN_MS),
+        float(costs.pair_ms),
         float(costs.context_token_ms),
         float(max_num_tokens),
-        float(costs.transfer_token_ms),
     )
 
 
 def route_prompt(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:
-    """The index of the worker that is to compute a prompt, in either pool."""
-    if not workers.num_prefill:
-        return _best_aggregated(pools, workers, prompt_tokens, turn)
-    remote = _best_prefill(pools, workers, prompt_tokens, turn)
-    if not pools.is_hybrid:
-        return remote
-    local = _best_aggregated(pools, workers, prompt_tokens, turn)
-    queued, cached = workers.queued, workers.cached
-    is_better_cached = cached[local] > cached[remote]
-    if is_better_cached and _local_share(pools, workers, local, prompt_tokens) < CACHE_MARGIN:
+    """The index of the worker that is to compute a prompt, in either pool.
+
+    In a hybrid, a generating worker takes it if it has more of it cached and room to spare.
+    Otherwise the way wins that uses less of a bound. A lightly loaded worker therefore keeps its
+    prompts, and a busy one leaves them to the prefill pool until that pool nears the TTFT bound.
+    """
+    first, end = workers.num_prefill, len(workers.queued)
+    best = _best_of(pools, workers, 0, first or end, prompt_tokens, turn)
+    if not (first and pools.is_hybrid):
+        return best
+    local = _best_of(pools, workers, first, end, prompt_tokens, turn)
+    ttft_share = _ttft_share(pools, workers, local, prompt_tokens)
+    tpot_share = _tpot_share(pools, workers, local, _stall_ms(pools, workers, local, prompt_tokens))
+    if workers.cached[local] > workers.cached[best] and max(ttft_share, tpot_share) < CACHE_MARGIN:
         return local
-    is_local = prefills_locally(
-        prompt_tokens,
-        queued[remote] - cached[remote],
-        queued[local] - cached[local],
-        workers.held[local],
-        workers.in_flight[local],
-        pools.prefill,
-        pools.decode,
-        pools.ttft_ms,
-        pools.tpot_ms,
-    )
-    return local if is_local else remote
+    remote_share = _ttft_share(pools, workers, best, prompt_tokens)
+    return local if max(ttft_share, min(tpot_share, TTFT_MARGIN)) < remote_share else best
 
 
 def route_handoff(pools: Pools, workers: Workers, turn: int) -> int:
     """The index of the worker that is to pull a prompt's KV, and then generate."""
-    first, held, queued, cached = workers.num_prefill, workers.held, workers.queued, workers.cached
-    best = first + choose_decode(held[first:], queued[first:], turn)
-    least_cached = cached[best]
-    least = held[best] + QUEUED_WEIGHT * queued[best] - cached[best]
-    for index in range(first, len(held)):
-        load = held[index] + QUEUED_WEIGHT * queued[index] - cached[index]
-        if cached[index] > least_cached and load < least:
-            best, least = index, load
+    first, end, cached = workers.num_prefill, len(workers.queued), workers.cached
+    best = idlest = _idlest(pools, workers, first, end, turn)
+    held_ms = pools.decode.token_ms / QUEUED_WEIGHT
+    least = _load_ms(pools, workers, best) - cached[best] * held_ms
+    for index in range(first, end):
+        if cached[index] > cached[idlest]:
+            cost = _load_ms(pools, workers, index) - cached[index] * held_ms
+            if cost < least:
+                best, least = index, cost
     return best
+
+
+def prompt_ms(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    """What the prompt adds to this worker's steps. It is whole, so that sums of it are exact."""
+    return float(math.floor(_compute_ms(pools, workers, index, prompt_tokens)))
 
 
 def expected_hits(pools: Pools, workers: Workers) -> tuple[int, int]:
@@ -123,91 +147,83 @@ def expected_hits(pools: Pools, workers: Workers) -> tuple[int, int]:
     return most, common
 
 
-def _best_prefill(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:
-    queued, cached = workers.queued, workers.cached
-    best = idlest = choose_prefill(queued[: workers.num_prefill], turn)
-    least = queued[best] - RECOMPUTED_WEIGHT * cached[best]
-    for index in range(workers.num_prefill):
-        cost = queued[index] - RECOMPUTED_WEIGHT * cached[index]
-        if cached[index] > cached[idlest] and cost < least:
-            num_tokens = queued[index] + prompt_tokens - cached[index]
-            is_sooner = num_tokens <= queued[idlest] + prompt_tokens - cached[idlest]
-            if is_sooner or _remote_ms(pools.prefill, num_tokens) < CACHE_MARGIN * pools.ttft_ms:
+def _best_of(
+    pools: Pools, workers: Workers, start: int, end: int, prompt_tokens: int, turn: int
+) -> int:
+    """Of one pool. A cache is not worth a wait that nears a bound, unless every wait does."""
+    best = idlest = _idlest(pools, workers, start, end, turn)
+    least = most_share = math.inf
+    for index in range(start, end):
+        if workers.cached[index] > workers.cached[idlest]:
+            if least == math.inf:
+                least = _cost_ms(pools, workers, idlest, prompt_tokens)
+                most_share = max(CACHE_MARGIN, _share(pools, workers, idlest, prompt_tokens))
+            cost = _cost_ms(pools, workers, index, prompt_tokens)
+            if cost < least and _share(pools, workers, index, prompt_tokens) < most_share:
                 best, least = index, cost
     return best
 
 
-def _best_aggregated(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:
-    first, held, queued, cached = workers.num_prefill, workers.held, workers.queued, workers.cached
-    best = idlest = first + choose_decode(held[first:], queued[first:], turn)
-    least = held[best] + QUEUED_WEIGHT * (queued[best] - RECOMPUTED_WEIGHT * cached[best])
-    for index in range(first, len(held)):
-        cost = held[index] + QUEUED_WEIGHT * (queued[index] - RECOMPUTED_WEIGHT * cached[index])
-        if cached[index] > cached[idlest] and cost < least:
-            share = _local_share(pools, workers, index, prompt_tokens)
-            if share < max(CACHE_MARGIN, _local_share(pools, workers, idlest, prompt_tokens)):
-                best, least = index, cost
-    return best
-
-
-def _local_share(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
-    """The largest share of a bound that a generating worker would use, computing this prompt."""
-    num_tokens = workers.queued[index] + prompt_tokens - workers.cached[index]
-    held, in_flight = workers.held[index], workers.in_flight[index]
-    ttft_ms, tpot_ms = _local_ms(pools.decode, num_tokens, held, in_flight)
-    return max(ttft_ms / pools.ttft_ms, tpot_ms / pools.tpot_ms)
-
-
-def _remote_ms(pace: Pace, num_tokens: int) -> float:
-    """Until a prefill worker has computed so many tokens."""
-    return (1 + num_tokens / pace.max_num_tokens) * pace.step_ms + num_tokens * pace.token_ms
-
-
-def _local_ms(pace: Pace, num_tokens: int, held: int, in_flight: int) -> tuple[float, float]:
-    """TTFT and TPOT on a worker that computes so many prompt tokens while it generates."""
-    decode_ms = pace.step_ms + in_flight * pace.token_ms + held * pace.context_token_ms
-    stall_ms = num_tokens * pace.token_ms
-    num_steps = 1 + num_tokens / max(pace.max_num_tokens - in_flight, 1.0)
-    return num_steps * decode_ms + stall_ms, decode_ms + stall_ms / SHORT_ANSWER_TOKENS
-
-
-def choose_prefill(queued: Sequence[int], turn: int) -> int:
-    """The index of the prefill worker with the fewest queued tokens."""
-    best = turn % len(queued)
-    for index in range(len(queued)):
-        if queued[index] < queued[best]:
-            best = index
-    return best
-
-
-def choose_decode(held: Sequence[int], queued: Sequence[int], turn: int) -> int:
-    """The index of the decode or aggregated worker with the least load."""
-    best = turn % len(held)
-    least = held[best] + QUEUED_WEIGHT * queued[best]
-    for index in range(len(held)):
-        load = held[index] + QUEUED_WEIGHT * queued[index]
+def _idlest(pools: Pools, workers: Workers, start: int, end: int, turn: int) -> int:
+    best = start + turn % (end - start)
+    least = _load_ms(pools, workers, best)
+    for index in range(start, end):
+        load = _load_ms(pools, workers, index)
         if load < least:
             best, least = index, load
     return best
 
 
-def prefills_locally(
-    prompt_tokens: int,
-    remote_queued: int,
-    local_queued: int,
-    local_held: int,
-    local_in_flight: int,
-    remote: Pace,
-    local: Pace,
-    ttft_ms: float,
-    tpot_ms: float,
-) -> bool:
-    """Whether a hybrid's aggregated worker should prefill this prompt itself.
+def _cost_ms(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    own_ms = _compute_ms(pools, workers, index, prompt_tokens)
+    return _load_ms(pools, workers, index) + RECOMPUTED_WEIGHT * own_ms
 
-    Each way is scored by the largest share of a bound that it is predicted to use. A lightly
-    loaded worker therefore keeps its prompts, and a busy one leaves them to the prefill pool until
-    that pool's queue nears the TTFT bound.
-    """
-    remote_ttft = _remote_ms(remote, remote_queued + prompt_tokens) / ttft_ms
-    local_ms = _local_ms(local, local_queued + prompt_tokens, local_held, local_in_flight)
-    return max(local_ms[0] / ttft_ms, min(local_ms[1] / tpot_ms, TTFT_MARGIN)) < remote_ttft
+
+def _load_ms(pools: Pools, workers: Workers, index: int) -> float:
+    held = workers.held[index] if index >= workers.num_prefill else 0
+    return _backlog_ms(pools, workers, index) + held * pools.decode.token_ms / QUEUED_WEIGHT
+
+
+def _backlog_ms(pools: Pools, workers: Workers, index: int) -> float:
+    """Tokens count until they are answered, so that a worker that is late draws no more."""
+    pace = pools.prefill if index < workers.num_prefill else pools.decode
+    return max(workers.due_ms[index] - workers.now_ms, workers.queued[index] * pace.token_ms)
+
+
+def _compute_ms(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    pace = pools.prefill if index < workers.num_prefill else pools.decode
+    cached = workers.cached[index]
+    return (prompt_tokens - cached) * (pace.token_ms + pace.pair_ms * (prompt_tokens + cached) / 2)
+
+
+def _share(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    """Of the nearer bound. The stall from earlier prompts is the same wherever this one goes."""
+    ttft_share = _ttft_share(pools, workers, index, prompt_tokens)
+    if index < workers.num_prefill:
+        return ttft_share
+    own_ms = _compute_ms(pools, workers, index, prompt_tokens)
+    return max(ttft_share, _tpot_share(pools, workers, index, own_ms))
+
+
+def _ttft_share(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    step_ms, room = pools.prefill.step_ms, pools.prefill.max_num_tokens
+    if index >= workers.num_prefill:
+        step_ms = _decode_ms(pools.decode, workers, index)
+        room = max(pools.decode.max_num_tokens - workers.in_flight[index], 1.0)
+    num_steps = 1 + (workers.queued[index] + prompt_tokens - workers.cached[index]) / room
+    return (num_steps * step_ms + _stall_ms(pools, workers, index, prompt_tokens)) / pools.ttft_ms
+
+
+def _tpot_share(pools: Pools, workers: Workers, index: int, stall_ms: float) -> float:
+    step_ms = _decode_ms(pools.decode, workers, index)
+    return (step_ms + stall_ms / SHORT_ANSWER_TOKENS) / pools.tpot_ms
+
+
+def _stall_ms(pools: Pools, workers: Workers, index: int, prompt_tokens: int) -> float:
+    return _backlog_ms(pools, workers, index) + _compute_ms(pools, workers, index, prompt_tokens)
+
+
+def _decode_ms(pace: Pace, workers: Workers, index: int) -> float:
+    """A step with no prompt in it."""
+    context_ms = workers.held[index] * pace.context_token_ms
+    return pace.step_ms + workers.in_flight[index] * pace.token_ms + context_ms

@@ -10,7 +10,7 @@ import pytest
 from router.workers import call as call_module
 from router.workers.call import WorkerCall
 from router.workers.handle import WorkerHandle
-from router.workers.load import Load
+from router.workers.load import Load, PromptWork
 from router.workers.pool_speed import PoolSpeed
 from router.workers.transfer_watch import TransferWatch
 from splitserve.engine.ranks import WorkerScheduler
@@ -51,7 +51,9 @@ async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
         while arrivals[0] <= end_s:
             clock.now_s, length = arrivals.popleft(), rng.randint(prompt // 4, prompt * 7 // 4)
             sequence = Sequence([1] * length, rng.randint(-(-answer // 2), answer * 3 // 2))
-            calls[sequence] = WorkerCall(worker, speed, {}, length, length * (answer > 1))
+            calls[sequence] = WorkerCall(
+                worker, speed, {}, PromptWork(length), length * (answer > 1)
+            )
             await calls[sequence].__aenter__()
             scheduler.add(sequence)
         clock.now_s = end_s

@@ -27,7 +27,7 @@ def arrive(world: World, now_ms: float) -> None:
     query = run.next_query
     run.next_query += 1
     run.last_sent_ms = now_ms
-    workers = _workers_for(world, query)
+    workers = _workers_for(world, query, now_ms)
     if run.has_admission and not _admits(world, workers, query, now_ms):
         world.ttft_ms[query] = world.latency_ms[query] = np.inf
         return
@@ -55,6 +55,9 @@ def arrive(world: World, now_ms: float) -> None:
     worker = world.workers[index]
     request.num_queued_tokens = prompt - world.cached[index]
     world.queued[index] += request.num_queued_tokens
+    request.work_ms = routing.prompt_ms(world.pools, workers, index, prompt)
+    worker.work_ms += request.work_ms  # as `routing.PromptQueue`
+    world.due_ms[index] = max(world.due_ms[index], now_ms) + request.work_ms
     if not worker.only_prefills:
         world.held[index] += prompt
         world.in_flight[index] += 1
@@ -69,7 +72,8 @@ def hand_off(world: World, source_rank: int, slot: int) -> None:
     """The prefill rank keeps the request's blocks until they have been pulled."""
     run, request = world.run[0], world.requests[slot]
     query: Record = np.int64(request.query)  # or numba would compile the choice for 32 bits too
-    index = routing.route_handoff(world.pools, _workers_for(world, query), query)
+    workers = _workers_for(world, query, request.prefilled_ms)
+    index = routing.route_handoff(world.pools, workers, query)
     request.source, request.leased = source_rank, request.held
     if run.holds_first_token:
         request.first_token_ms = np.inf
@@ -107,11 +111,19 @@ def finish(world: World, slot: int, now_ms: float) -> None:
 
 
 @inlined
-def _workers_for(world: World, query: int) -> routing.Workers:
+def _workers_for(world: World, query: int, now_ms: float) -> routing.Workers:
     run = world.run[0]
     if run.caches:
         prefix_tree.tokens_by_worker(world.cache, query, world.prompt_lens[query], world.cached)
-    return routing.Workers(run.num_prefill, world.queued, world.held, world.in_flight, world.cached)
+    return routing.Workers(
+        run.num_prefill,
+        now_ms,
+        world.queued,
+        world.due_ms,
+        world.held,
+        world.in_flight,
+        world.cached,
+    )
 
 
 @inlined

@@ -79,7 +79,7 @@ def simulate(
     capacities = [capacity_of(group) for group in groups]
     # A recomputed request's last token takes one of the budget, and is priced with its drafts.
     most_fed = max(each.max_num_tokens + num_ranks * each.tokens_fed for each in capacities)
-    paces = [pace_of(_costs(g), g.engine.max_num_tokens, g.pool.attention_dp) for g in groups]
+    paces = [pace_of(_costs(g), g.engine.max_num_tokens) for g in groups]
     is_hybrid = len(groups) > 1 and groups[-1].pool.role is Role.AGGREGATED
     world = World(
         run=runs,
@@ -96,6 +96,7 @@ def simulate(
         free_slots=np.empty(num_queries, np.int64),
         workers=workers,
         queued=np.zeros(num_workers, np.int64),
+        due_ms=np.zeros(num_workers),
         held=np.zeros(num_workers, np.int64),
         in_flight=np.zeros(num_workers, np.int64),
         cached=np.zeros(num_workers, np.int64),

@@ -35,7 +35,7 @@ REQUEST = _record(
     "source older newer next serial num_queued_tokens "
     # The nodes at which its published blocks end: here, on `source`, and in the router's belief.
     "held leased expected",
-    floats="sent_ms prefilled_ms first_token_ms",
+    floats="sent_ms prefilled_ms first_token_ms work_ms",
     int_type=np.int32,
 )
 
@@ -60,7 +60,7 @@ WORKER = _record(
     ints="pool only_prefills first_rank end_rank is_stepping is_woken num_quiet_steps "
     "num_steps num_preemptions num_local num_prefill_tokens num_counted_steps num_counted_decodes",
     # Totals for the report. The last three are time in which a limit kept a request waiting.
-    floats="tokens_per_step busy_ms queue_ms prefill_ms handoff_ms "
+    floats="tokens_per_step work_ms busy_ms queue_ms prefill_ms handoff_ms "
     "kv_full_ms batch_full_ms budget_full_ms",
 )
 
@@ -122,6 +122,7 @@ class World(NamedTuple):
     # One for each worker.
     workers: Array
     queued: Array
+    due_ms: Array
     held: Array
     in_flight: Array
     cached: Array  # of the request being routed

@@ -175,6 +175,8 @@ def _end_prefill(world: World, index: int, rank_index: int, slot: int, now_ms: f
         request.prefilled_ms = now_ms
         worker.prefill_ms += now_ms - request.sent_ms
         world.queued[index] -= request.num_queued_tokens
+        worker.work_ms -= request.work_ms
+        world.due_ms[index] = now_ms + worker.work_ms
         stop_expecting(world, index, request)
     request.length += 1
     world.held[index] += not worker.only_prefills

@@ -20,6 +20,7 @@ from router.workers.prefix_index import PromptBlocks
 from router.workers.selector import WorkerSelector
 from splitserve.config.spec import PoolSpec, Spec
 from splitserve.errors import RunFailed
+from splitserve.policy.routing import PromptQueue
 from tests.deploy.deployments import deployment_of
 from tests.harness.mlperf.command import splitserve
 
@@ -28,7 +29,7 @@ ROOT = Path(__file__).parents[3]
 
 class IdleWorker:
     load = SimpleNamespace(queued=0, held=0, in_flight=0)
-    cached = CachedBlocks()
+    cached, prompts = CachedBlocks(), PromptQueue()
 
 
 @pytest.mark.parametrize("layout", ["1P+1D", "2P+2D", "2P+6D", "3P+5D", "4P+6D"])
@@ -38,7 +39,7 @@ def test_the_warm_up_makes_a_transfer_between_every_pair_of_workers(monkeypatch,
     prefills, decodes = ([IdleWorker() for _ in range(p.count)] for p in deployment.layout.pools)
 
     def route(_, num_requests, max_tokens=2):
-        prefill = selector.for_prompt(3, PromptBlocks(), prefills, decodes).worker
+        prefill, _ = selector.for_prompt(3, PromptBlocks(), prefills, decodes)
         if max_tokens > 1:
             pairs.add((prefill, selector.for_handoff(PromptBlocks(), decodes)))
 

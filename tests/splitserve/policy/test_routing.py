@@ -8,9 +8,9 @@ from splitserve.policy.routing import Pace, Pools, Workers, route_handoff, route
 PACE = Pace(
     step_ms=20.0,
     token_ms=0.1,
+    pair_ms=0.0,
     context_token_ms=1e-4,
     max_num_tokens=2048.0,
-    transfer_token_ms=0.01,
 )
 SPLIT = Pools(PACE, PACE, is_hybrid=False, ttft_ms=2000.0, tpot_ms=100.0)
 HYBRID = SPLIT._replace(is_hybrid=True)
@@ -19,26 +19,44 @@ HYBRID = SPLIT._replace(is_hybrid=True)
 def workers(num_prefill, cached, queued=None, held=None):
     idle = [0] * len(cached)
     held = held or idle
-    return Workers(num_prefill, queued or idle, held, [tokens // 2000 for tokens in held], cached)
+    in_flight = [tokens // 2000 for tokens in held]
+    return Workers(num_prefill, 0.0, queued or idle, idle, held, in_flight, cached)
 
 
-def test_with_no_hit_load_alone_decides():
+def test_with_no_hit_the_least_load_wins_and_ties_take_turns():
     draw = random.Random(0)
     for turn in range(2000):
         first, size = draw.randrange(3), draw.randrange(3, 7)
         queued = [draw.choice([0, draw.randrange(20_000)]) for _ in range(size)]
         held = [0] * first + [draw.choice([0, draw.randrange(400_000)]) for _ in range(first, size)]
         seen, prompt = workers(first, [0] * size, queued, held), draw.randrange(1, 8000)
-        local = first + routing.choose_decode(held[first:], queued[first:], turn)
-        assert route_handoff(SPLIT, seen, turn) == local
-        if not first:
-            assert route_prompt(SPLIT, seen, prompt, turn) == local
-            continue
-        remote = routing.choose_prefill(queued[:first], turn)
-        assert route_prompt(SPLIT, seen, prompt, turn) == remote
-        load = (queued[remote], queued[local], held[local], seen.in_flight[local])
-        is_local = routing.prefills_locally(prompt, *load, PACE, PACE, 2000.0, 100.0)
-        assert route_prompt(HYBRID, seen, prompt, turn) == (local if is_local else remote)
+        loads = [routing.QUEUED_WEIGHT * queued[index] + held[index] for index in range(size)]
+        assert loads[route_handoff(SPLIT, seen, turn)] == min(loads[first:])
+        chosen = route_prompt(SPLIT, seen, prompt, turn)
+        assert chosen < (first or size) and loads[chosen] == min(loads[: first or size])
+    assert [route_prompt(SPLIT, workers(0, [0] * 3), 9, turn) for turn in range(4)] == [0, 1, 2, 0]
+
+
+def test_a_long_prompt_counts_by_its_attention_until_it_should_be_done():
+    """One worker has a prompt of 50,000 tokens, and the other 60,000 tokens of short ones."""
+    pools = SPLIT._replace(prefill=PACE._replace(pair_ms=1e-5))
+    seen, queue = workers(2, [0, 0, 0], queued=[50_000, 60_000, 0]), routing.PromptQueue()
+    queue.add(routing.prompt_ms(pools, seen, 0, 50_000), now_ms=100)
+    assert queue.due_ms == 100 + 5000 + 12_500
+    seen = seen._replace(due_ms=[queue.due_ms, 0, 0])
+    assert route_prompt(pools, seen._replace(now_ms=100), 500, 0) == 1
+    assert route_prompt(pools, seen._replace(now_ms=15_000), 500, 1) == 0
+
+
+def test_a_worker_that_is_overdue_still_counts_as_busy():
+    seen = workers(2, [0, 0, 0], queued=[9000, 100, 0])._replace(due_ms=[5, 1010, 0], now_ms=1000)
+    assert route_prompt(SPLIT, seen, 500, 0) == 1
+
+
+def test_a_hybrid_prefills_locally_when_the_prefill_pool_nears_the_bound():
+    held = [0, 500_000]
+    assert route_prompt(HYBRID, workers(1, [0, 0], [9000, 0], held), 500, 0) == 0
+    assert route_prompt(HYBRID, workers(1, [0, 0], [19_000, 0], held), 500, 0) == 1
 
 
 def test_a_prompt_waits_for_the_prefill_worker_that_has_it_but_not_past_the_bound():

@@ -16,7 +16,7 @@ from splitserve.policy.admission import PoolLoad
 class Worker:
     def __init__(self, group):
         self.role, self.costs, num_ranks = group.pool.role, group.costs, group.pool.attention_dp
-        self.pace = routing.pace_of(group.costs, group.engine.max_num_tokens, num_ranks)
+        self.pace = routing.pace_of(group.costs, group.engine.max_num_tokens)
         self.scheduler = WorkerScheduler(group)
         self.step, self.step_ends = None, math.inf
         self.pulls, self.pull_ends = [deque() for _ in range(num_ranks)], [math.inf] * num_ranks
@@ -25,6 +25,7 @@ class Worker:
         self.engine = group.engine
         # Of the sequences whose prompts it has yet to compute or pull.
         self.num_queued_tokens, self.expected = {}, {}
+        self.prompts, self.work_ms = routing.PromptQueue(), {}
 
     def cached(self, prompt):
         """As a router with an index that is never stale would have it."""
@@ -117,14 +118,17 @@ class RealCluster:
             for worker in self.workers:
                 worker.wake(now)
 
-    def _view(self, prompt):
-        loads = [(w.queued, w.held, w.in_flight, w.cached(prompt)) for w in self.workers]
-        return routing.Workers(len(self.prefill), *zip(*loads, strict=True))
+    def _view(self, prompt, now):
+        loads = [
+            (w.queued, w.prompts.due_ms, w.held, w.in_flight, w.cached(prompt))
+            for w in self.workers
+        ]
+        return routing.Workers(len(self.prefill), now, *zip(*loads, strict=True))
 
     def _arrive(self, query, now):
         prompt, output = int(self.queries.prompt_lens[query]), int(self.queries.output_lens[query])
         self.sent_ms[query], tokens = now, self.texts[query][:prompt]
-        view = self._view(tokens)
+        view = self._view(tokens, now)
         if self.admission:
             try:
                 pools = PoolLoad(self.prefill), PoolLoad(self.decode)
@@ -142,6 +146,8 @@ class RealCluster:
             if self.admission:
                 self.admission.record_local_prefill(prompt - view.cached[index])
         worker.num_queued_tokens[sequence] = prompt - view.cached[index]
+        worker.work_ms[sequence] = routing.prompt_ms(self.pools, view, index, prompt)
+        worker.prompts.add(worker.work_ms[sequence], now)
         worker.expect(sequence, tokens, query)
         worker.scheduler.add(sequence)
 
@@ -154,13 +160,14 @@ class RealCluster:
             query = worker.queries[sequence]
             self.cached_lens.setdefault(query, sequence.num_cached_tokens)
             if worker.num_queued_tokens.pop(sequence, None):
+                worker.prompts.remove(worker.work_ms.pop(sequence), now)
                 worker.expected.pop(sequence, None)
             if sequence.finish_reason:
                 del worker.queries[sequence]
             if not (sequence.keeps_blocks and self.holds):
                 self.first_token_ms.setdefault(query, now)
             if sequence.keeps_blocks:
-                self._hand_off(worker, sequence, query)
+                self._hand_off(worker, sequence, query, now)
             elif sequence.finish_reason:
                 self.end_ms[query] = now
                 if self.unsent:
@@ -171,13 +178,13 @@ class RealCluster:
         tokens = [self.texts[worker.queries[s]][len(s.tokens)] for s, c in pairs if c.sampling]
         return worker.scheduler.record(step, tokens)
 
-    def _hand_off(self, source, sequence, query):
+    def _hand_off(self, source, sequence, query, now):
         num_tokens = int(self.queries.output_lens[query]) + self.resamples
         *prompt, first_token = sequence.tokens
         handed = Sequence(list(prompt), num_tokens)
         handed.append(first_token)
         self.leases[handed] = source, sequence.blocks
-        target = self.workers[routing.route_handoff(self.pools, self._view(prompt), query)]
+        target = self.workers[routing.route_handoff(self.pools, self._view(prompt, now), query)]
         target.expect(handed, prompt, query)
         target.scheduler.add_inbound(handed)
 
