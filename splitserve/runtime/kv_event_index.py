@@ -9,7 +9,7 @@ from splitserve.errors import Unavailable
 
 class KvEventIndex:
     def __init__(self, endpoint: Any, block_size: int) -> None:
-        """Of the workers that serve one endpoint. This blocks until there is one."""
+        """Of the workers that serve one endpoint. One must be there: its card says how to hash."""
         settings = dynamo.KvRouterConfig(router_event_threads=1)
         self._router = dynamo.KvRouter(endpoint, block_size, settings)
 
