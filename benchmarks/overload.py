@@ -112,7 +112,7 @@ def capacity_of(spec, planned, keys):
 
 
 def overload(name, layout, lengths, keys):
-    keys = keys | {"workload": lengths}
+    keys = keys | {"workload": lengths, "prefix_caching": False}  # the prompts repeat
     spec = Spec(layouts=(layout,), **keys)
     del keys["model"]
     [planned] = plan(spec, load_workload(spec)).layouts

@@ -3,7 +3,7 @@
 Eight streams run through 1P+2D, and the decode worker that has the most is killed, or stopped
 with SIGSTOP, 20 tokens in. The wait is the longest gap between two tokens of any stream. The
 recomputation is the time that the same deployment, undisturbed, takes to give first tokens for
-the moved streams' prompts and answers, sent together.
+the moved streams' prompts and answers, sent together. Prefix caching is off, since prompts repeat.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ async def outage(served, name):
 
 
 async def measure():
-    with cluster(DEFAULT_MODEL, "1P+2D") as served:
+    with cluster(DEFAULT_MODEL, "1P+2D", prefix_caching=False) as served:
         await served.complete(prompt_of(PROMPT_TOKENS), 4)
         kill_s, redo_s = await longest_gap(served, signal.SIGKILL)
         freeze_s, _ = await longest_gap(served, signal.SIGSTOP)

@@ -3,7 +3,8 @@
 The emulated reference machine gets OpenOrca's lengths at the published 109 requests/s, or at the
 layout's planned rate if that is less. After 20 s, 15 s are measured. A stock router's client goes
 straight to Dynamo's own port. Added TTFT is the client's, less the time that the prompt queued and
-ran in its worker; it includes the client's own delays, on the same cores.
+ran in its worker; it includes the client's own delays, on the same cores. As in an MLPerf run, and
+as in the load-aware router, prefix caching is off.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import aiohttp
+import msgspec
 import numpy as np
 import psutil
 import uvloop
@@ -101,7 +103,7 @@ def cost(result, workload, qps, *, multiplexed=True, **keys):
 
 
 def compare(layout, workload):
-    result = planned(layout, workload)
+    result = planned(layout, workload, msgspec.structs.replace(REFERENCE, prefix_caching=False))
     qps = min(REFERENCE_QPS, result.qps)
     ours = cost(result, workload, qps)
     aware, turns = (
