@@ -74,6 +74,6 @@ def _rough_tokens_per_s(
         loop.try_each([also])
         return {each: loop.score(each)[1] for each in loop.found if loop.counts(each)}
     search = LayoutSearch(runs, sizer)
-    search.try_roughly(layouts, also=[also])
+    search.try_roughly(layouts, also=[also], widely=True)
     search.rates[also] = max(search.rates[also], search.tune(also), key=lambda rate: rate.qps)
     return {each: search.score(each) for each, rate in search.rates.items() if rate.qps}

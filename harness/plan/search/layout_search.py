@@ -65,9 +65,12 @@ class LayoutSearch:
         """Tune and finish every one of these."""
         in_parallel(self.finish, layouts)
 
-    def try_roughly(self, layouts: Sequence[Layout], also: Sequence[Layout] = ()) -> None:
-        """Only the likeliest few and `also`, in short runs and with no ranges."""
-        in_parallel(self.screen, list(dict.fromkeys((*self._promising(layouts, 0), *also))))
+    def try_roughly(
+        self, layouts: Sequence[Layout], also: Sequence[Layout] = (), *, widely: bool = False
+    ) -> None:
+        """In short runs, with no ranges: `also`, and the likeliest few or all that a plan would."""
+        promising = self._promising(layouts, _SCREENING_WORK * widely)
+        in_parallel(self.screen, list(dict.fromkeys((*promising, *also))))
         in_parallel(lambda kind: self._leader(kind, with_rival=False), by_kind(layouts))
 
     def try_best(self, layouts: Sequence[Layout]) -> None:
