@@ -12,7 +12,7 @@ from harness.plan.costs.calibration import Calibration, Correction
 from harness.plan.costs.machines import machine_for
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.measurements import Measurement
-from harness.plan.fit.robust_least_squares import least_error
+from harness.plan.fit.robust_least_squares import Loss, least_error
 from harness.plan.parallel import in_parallel
 from harness.plan.search.rate import FINAL_PRECISION, best_rate
 from harness.plan.search.runs import Groups, Runs
@@ -25,6 +25,7 @@ from splitserve.errors import BadInput
 # cannot tell them apart, and then they stay close. The third is a split's own factor.
 _SPREADS = np.array([[0.5, 0.06, 0.0], [0.5, -0.06, 0.0], [0.0, 0.0, 0.3]])
 _SLOPE_STEP = 0.025  # of a factor
+_LOSS = Loss(noise=0.011, outlier=0.08)
 _MOST_FACTOR = 30.0
 _MOST_LENGTH_MISMATCH = 1.25
 # The best rate is what a plan is for. TTFT holds delays outside the workers, and swings widely.
@@ -135,7 +136,7 @@ def calibrate(
         raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
     has_both_kinds = len({bool(one.layout.prefill) for one in measurements}) == 2
     steps = _SLOPE_STEP / _SPREADS.max(axis=0)
-    correction = _correction(least_error(errors, steps[: 2 + has_both_kinds]))
+    correction = _correction(least_error(errors, steps[: 2 + has_both_kinds], _LOSS))
     after = figures(correction)
     ((model, weights, device, backend),) = subjects
     calibration = Calibration(

@@ -14,6 +14,7 @@ from harness.plan.costs.engines import ALL_KERNELS, Kernels
 from harness.plan.costs.fitted import Constants, Fit
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.replay import Replay
+from harness.plan.fit.robust_least_squares import Loss, robust_move
 
 _NAMES = Constants.__struct_fields__
 # How far each constant's logarithm may plausibly lie from its default: for all engines, and then
@@ -44,12 +45,9 @@ _UNKNOWNS: list[tuple[str, Kernels | None, float]] = [
 ]
 _ROUNDS = 4
 _SLOPE_STEP = 0.1
-# An error of this size weighs as much as an unknown of one spread. It is large because rows of one
-# curve share their errors, and so say less than their number suggests.
-_NOISE = 0.6
-_OUTLIER = 0.04  # an error beyond this counts in proportion, no longer squared
-# An error beyond this counts less and less: such a run had settings that the table does not give.
-_UNEXPLAINED = 0.5
+# The noise is large because rows of one curve share their errors, and so say less than their
+# number suggests. A run that is unexplained had settings that the table does not give.
+_LOSS = Loss(noise=0.6, outlier=0.04, unexplained=0.5)
 _SETTLED = 0.3  # in spreads: a move this small needs no new arithmetic
 
 
@@ -107,7 +105,7 @@ class Fitter:
         unknowns, errors = self._unknowns, self._errors[kept]
         replays = [replay for replay, is_kept in zip(self.replays, kept, strict=True) if is_kept]
         for _ in range(_ROUNDS):
-            move = _robust_move(self._slopes[kept], errors, self._weights[kept], unknowns)
+            move = robust_move(self._slopes[kept], errors, self._weights[kept], unknowns, _LOSS)
             unknowns = unknowns + move
             if np.abs(move).max() < _SETTLED:
                 break
@@ -125,16 +123,3 @@ def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:
         by_name[name] = (replay.estimated(moved) - estimated) / _SLOPE_STEP
     owners = (None, replay.machine.kernels)
     return np.transpose([by_name[name] * by * (owner in owners) for name, owner, by in _UNKNOWNS])
-
-
-def _robust_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
-    """Reweighted least squares on the linear model, with every unknown drawn towards zero."""
-    slopes, errors = slopes.reshape(-1, len(unknowns)), errors.ravel()
-    move: Floats = np.zeros_like(unknowns)
-    for _ in range(15):
-        left = errors + slopes @ move
-        sizes = np.hypot(_OUTLIER, left) * (1 + (left / _UNEXPLAINED) ** 2)
-        weighted = slopes.T * (weights.ravel() / (sizes * _NOISE))
-        pull = weighted @ errors + unknowns
-        move = -np.linalg.solve(weighted @ slopes + np.eye(len(unknowns)), pull).astype(np.float64)
-    return move * min(1.0, 1.5 / np.abs(move).max())  # the model is linear only so far
