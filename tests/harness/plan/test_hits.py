@@ -3,12 +3,10 @@
 import csv
 import json
 
-import numpy as np
 import pytest
 
 from harness.plan.api import groups_for, predict
 from harness.plan.search.runs import Runs
-from harness.plan.simulator.traces import busiest_queries
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -27,10 +25,10 @@ def prepared(layout, **keys):
 
 
 def trace_file(path, rows):
-    """Each row is a time in ms, and its prompt's blocks of 512 tokens."""
+    """Each row is a time in ms, its prompt's blocks of 512 tokens, and its answer's length."""
     lines = (
-        {"timestamp": ms, "input_length": 512 * len(ids), "output_length": 20, "hash_ids": ids}
-        for ms, ids in rows
+        {"timestamp": ms, "input_length": 512 * len(ids), "output_length": size, "hash_ids": ids}
+        for ms, ids, size in rows
     )
     path.write_text("\n".join(map(json.dumps, lines)))
     return str(path)
@@ -53,7 +51,7 @@ def test_with_nothing_shared_the_cache_changes_nothing():
 
 
 def test_a_trace_replayed_in_a_loop_does_not_hit_its_earlier_pass(tmp_path):
-    rows = [(1000 * row, [row // 2, 1000 + row]) for row in range(40)]
+    rows = [(1000 * row, [row // 2, 1000 + row], 20) for row in range(40)]
     runs, groups = prepared("1A", workload=trace_file(tmp_path / "t.jsonl", rows), min_queries=400)
     point = predict(runs.spec, groups, runs.workload, 1.0)
     assert point.num_queries >= 400 and point.cache_hit_rate == 0.25
@@ -68,19 +66,18 @@ def test_arithmetic_foresees_the_hits_of_a_simulated_run(layout, kv_blocks):
 
 
 def test_a_stretch_of_a_trace_is_the_busiest_in_new_tokens_and_finds_its_caches_warm(tmp_path):
-    def blocks(row):
-        """Ten long conversations go on throughout, with new text only in the second half."""
-        return [
-            *range(100 * (row % 10), 100 * (row % 10) + 40 - row // 100),
-            *[9000 + row] * (row > 500),
-        ]
+    def row_of(row):
+        """Ten conversations go on throughout. Prompts are longest early, and newest late."""
+        first, is_busy = 100 * (row % 10), 600 < row < 700
+        new = [*range(9000 + 5 * row, 9005 + 5 * row)] * is_busy
+        return 1000 * row, [*range(first, first + (30 if row < 300 else 20)), *new], 20 + is_busy
 
-    rows = [(1000 * row, blocks(row)) for row in range(1000)]
-    runs, groups = prepared("1A", workload=trace_file(tmp_path / "t.jsonl", rows), ttft_ms=200)
-    queries = busiest_queries(runs.workload, 200, caches=True)
-    assert 0 < queries.is_warmup.sum() <= 50 and np.any(queries.prompt_lens < 36 * 512)
+    trace = trace_file(tmp_path / "t.jsonl", map(row_of, range(1000)))
+    runs, groups = prepared("1A", workload=trace, ttft_ms=150)
     run = runs.run(groups, 0.2, length=200)
-    assert run.outcome.ttft_ms[100:].max() > 200 > run.outcome.ttft_ms[125:].max()
+    assert (run.queries.prompt_lens[run.queries.judged] == 25 * 512).sum() == 99
+    assert run.valid and run.outcome.ttft_ms.max() > 150 > runs.point(run).ttft_p99_ms
+    assert run.cache_hit_rate == pytest.approx(175 * 20 / (175 * 20 + 99 * 5), abs=0.002)
 
 
 def test_the_plan_and_its_report_say_when_the_cache_changes_the_best_layout(tmp_path):
