@@ -53,6 +53,7 @@ def _check(state: RouterState, body: Body, send: Send) -> Answer:
     request = read_request(body)
     request.check_options(state.handoff.options)
     max_tokens = request.max_tokens(state.max_seq_len)
+    request.check_min_tokens(max_tokens)
     if state.handoff.is_deterministic and request.sampling_options.get("seed") is None:
         body["sampling_options"] = request.sampling_options | {"seed": fresh_seed()}
     return Answer(body, max_tokens, send)

@@ -18,6 +18,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_GRAMMAR_BYTES = 2**18
+_MAX_KEYS = 1000  # the time to compile grows with the square of an object's properties
 # llguidance follows `$ref`s by recursion, and an overflow would end the process. This stack holds
 # the longest chain that fits the limit above.
 _STACK_BYTES = 2**28
@@ -95,8 +96,9 @@ def grammar_error(cause: str) -> BadInput:
 
 
 def _grammar_of(guided: Json) -> str:
-    if len(json.dumps(guided)) > MAX_GRAMMAR_BYTES:
+    if len(text := json.dumps(guided)) > MAX_GRAMMAR_BYTES:
         raise grammar_error(f"it is over the limit of {MAX_GRAMMAR_BYTES:,} bytes")
+    json.loads(text, object_hook=_check_width)
     if (regex := guided.get("regex")) is not None:
         return LLMatcher.grammar_from_regex(regex)
     if choices := guided.get("choice"):
@@ -104,6 +106,11 @@ def _grammar_of(guided: Json) -> str:
     if (tag := guided.get("structural_tag")) is not None:
         return "\n".join([_ANY_SPELLING, *_rules("start", tag["format"]), r"TEXT: /(.|\n)*/"])
     return f"start: {_json_rule(guided.get('json'))}"
+
+
+def _check_width(part: Json) -> None:
+    if len(part) > _MAX_KEYS:
+        raise grammar_error(f"an object in it has over {_MAX_KEYS:,} keys")
 
 
 def _rules(name: str, form: Json) -> list[str]:

@@ -89,10 +89,12 @@ class Request(msgspec.Struct, frozen=True):
                 f"the prompt's {prompt} tokens plus {wanted or 1} for the answer are over the "
                 f"limit of {max_seq_len} tokens (max_seq_len)"
             )
-        max_tokens, min_tokens = wanted or max_seq_len - prompt, self.stop_conditions.min_tokens
-        if min_tokens and min_tokens > max_tokens:
-            raise BadInput(f"min_tokens is {min_tokens}, but the answer may have only {max_tokens}")
-        return max_tokens
+        return wanted or max_seq_len - prompt
+
+    def check_min_tokens(self, max_tokens: int) -> None:
+        """Not for a worker: Dynamo's own routing asks prefill for one token, and leaves this."""
+        if (least := self.stop_conditions.min_tokens) and least > max_tokens:
+            raise BadInput(f"min_tokens is {least}, but the answer may have only {max_tokens}")
 
     def check_options(self, supported: tuple[str, ...]) -> None:
         """Refuse whatever the router or the engine would otherwise ignore."""

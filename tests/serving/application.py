@@ -33,6 +33,7 @@ BAD_SCHEMAS = [
     ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
     ({"type": "array", "uniqueItems": True}, "uniqueItems"),
     ({"description": "x" * 300_000}, "over the limit of 262,144 bytes"),
+    ({"properties": dict.fromkeys(range(1001), True)}, "over 1,000 keys"),
 ]
 
 

@@ -74,6 +74,10 @@ def check_openai_client(client):
     stream = client.completions.create(stream=True, **asked)
     assert "".join(c.choices[0].text for c in stream if c.choices) == plain.choices[0].text
 
+    options = {"logprobs": 0, "extra_body": {"min_tokens": 3, "guided_regex": "[a-z ]+"}}
+    guided = client.completions.create(**asked | options).choices[0]
+    assert "," not in guided.text and len(guided.logprobs.token_logprobs) == 4
+
     for refused in ({"logit_bias": {"5": 1}}, {"prompt": [5] * 9000}):
         with pytest.raises(openai.BadRequestError):
             client.completions.create(**asked | refused)

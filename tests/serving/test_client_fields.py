@@ -1,0 +1,89 @@
+"""Every parameter of the `openai` client is obeyed, a mere label, or refused by name."""
+
+import openai
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_params
+
+from tests.serving.application import user
+
+# Other tests show what these do.
+OBEYED = {
+    *("model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stop", "seed", "n"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "stream_options"),
+    *("logprobs", "top_logprobs", "response_format", "tools", "tool_choice", "parallel_tool_calls"),
+}
+LABELS = {"user": "u", "metadata": {"a": "b"}, "safety_identifier": "s", "prompt_cache_key": "k"}
+REFUSED = {
+    "audio": {"voice": "ash", "format": "wav"},
+    "best_of": 2,
+    "echo": True,
+    "function_call": "auto",
+    "functions": [{"name": "f"}],
+    "logit_bias": {"5": 1},
+    "modalities": ["audio"],
+    "moderation": {"model": "m"},
+    "prediction": {"type": "content", "content": "x"},
+    "prompt_cache_options": {"mode": "explicit"},
+    "prompt_cache_retention": "24h",
+    "reasoning_effort": "low",  # this model's template has no use for it
+    "service_tier": "flex",
+    "store": True,
+    "suffix": "x",
+    "verbosity": "low",
+    "web_search_options": {},
+}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+PART = {"type": "text", "text": "Hi"}
+
+
+@pytest.fixture
+def client(split):
+    with openai.OpenAI(base_url=f"{split.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.mark.parametrize("route", ["chat", "completions"])
+def test_no_parameter_is_ignored(client, split, route):
+    create, params, asked = {
+        "chat": (client.chat.completions.create, chat_params, {"messages": [user("Hi")]}),
+        "completions": (client.completions.create, completion_create_params, {"prompt": "Hi"}),
+    }[route]
+    asked |= {"model": split.spec.model, "max_tokens": 3, "temperature": 0}
+    plain = create(**asked).choices
+    for name in params.CompletionCreateParamsBase.__annotations__.keys() - OBEYED:
+        if name in LABELS:
+            assert create(**asked, **{name: LABELS[name]}).choices == plain
+        else:
+            with pytest.raises(openai.BadRequestError, match=name):
+                create(**asked, **{name: REFUSED[name]})
+
+
+@pytest.mark.parametrize(
+    ("message", "usual"),
+    [
+        ({"role": "developer", "content": [PART]}, {"role": "system", "content": "Hi"}),
+        ({"role": "user", "content": []}, user("")),
+        ({"role": "assistant", "refusal": "Hi"}, {"role": "assistant", "content": "Hi"}),
+        (
+            {"role": "assistant", "content": [{"type": "refusal", "refusal": "Hi"}]},
+            {"role": "assistant", "content": "Hi"},
+        ),
+        (
+            {"role": "assistant", "function_call": CALL["function"]},
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        ),
+        (
+            {"role": "function", "name": "f", "content": "Hi"},
+            {"role": "tool", "tool_call_id": "1", "content": [PART]},
+        ),
+    ],
+)
+def test_each_form_of_a_message_gives_the_prompt_of_the_usual_form(client, split, message, usual):
+    def answer(first):
+        found = client.chat.completions.create(
+            model=split.spec.model, messages=[first, user("Well?")], max_tokens=4, temperature=0
+        )
+        return found.usage.prompt_tokens, found.choices
+
+    assert answer(message) == answer(usual)
