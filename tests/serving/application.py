@@ -81,12 +81,14 @@ def check_tool_conversation(client, model, *, stream, **options):
     assert (second.finish_reason, second.message.tool_calls) == ("stop", None)
 
 
-TOOL_CHOICES = {
-    "auto": {},
-    "required": {"tool_choice": "required", "parallel_tool_calls": False},
-    "named": {"tool_choice": NAMED},
-    "strict": {"tools": [{"type": "function", "function": TIDE | {"strict": True}}]},
-    "or a format": {"response_format": format_of(ANIMAL)},
+_STRICT = [{"type": "function", "function": TIDE | {"strict": True}}]
+TOOL_CONVERSATIONS = {
+    "auto": {"stream": False},
+    "auto-streamed": {"stream": True},
+    "required-streamed": {"stream": True, "tool_choice": "required", "parallel_tool_calls": False},
+    "named": {"stream": False, "tool_choice": NAMED},
+    "strict-streamed": {"stream": True, "tools": _STRICT},
+    "or-a-format": {"stream": False, "response_format": format_of(ANIMAL)},
 }
 
 

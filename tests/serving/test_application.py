@@ -18,13 +18,6 @@ def client(smol_model):
         assert served.total("transfers_done") and not served.status().router.local_prefills
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("choice", application.TOOL_CHOICES)
-def test_a_two_turn_tool_conversation(client, choice, stream):
-    options = application.TOOL_CHOICES[choice]
-    application.check_tool_conversation(client, DEFAULT_MODEL, stream=stream, **options)
-
-
 def test_fifty_of_fifty_answers_fit_their_schema(client):
     application.check_fifty_answers_fit_a_schema(client, DEFAULT_MODEL)
 
@@ -41,3 +34,10 @@ def test_logprobs_agree_with_transformers(client, smol_model):
 
 def test_penalties_and_the_least_length(client):
     application.check_penalties_and_least_length(client, DEFAULT_MODEL)
+
+
+@pytest.mark.parametrize("name", application.TOOL_CONVERSATIONS)
+def test_a_two_turn_tool_conversation(client, name):
+    application.check_tool_conversation(
+        client, DEFAULT_MODEL, **application.TOOL_CONVERSATIONS[name]
+    )

@@ -14,13 +14,6 @@ def client(split):
     assert (router.migrations, router.local_prefills) == (0, 0)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("choice", application.TOOL_CHOICES)
-def test_a_two_turn_tool_conversation(client, choice, stream):
-    options = application.TOOL_CHOICES[choice]
-    application.check_tool_conversation(client, MODEL, stream=stream, **options)
-
-
 def test_fifty_of_fifty_answers_fit_their_schema(client):
     application.check_fifty_answers_fit_a_schema(client, MODEL)
 
@@ -39,3 +32,8 @@ def test_penalties_and_the_least_length(client):
 
 def test_a_bad_schema_is_a_400_that_names_the_cause(client):
     application.check_bad_schemas(client, MODEL)
+
+
+@pytest.mark.parametrize("name", application.TOOL_CONVERSATIONS)
+def test_a_two_turn_tool_conversation(client, name):
+    application.check_tool_conversation(client, MODEL, **application.TOOL_CONVERSATIONS[name])

@@ -30,4 +30,6 @@ def short_run_work(runs: Runs, groups: Groups, qps: float) -> float:
 
 
 def _work(num_queries: int, steps_a_query: float, *, caches: bool) -> float:
-    return num_queries * min(1 + _CACHE_WORK * caches + _STEP_WORK * steps_a_query, _MOST_QUERY_WORK)
+    return num_queries * min(
+        1 + _CACHE_WORK * caches + _STEP_WORK * steps_a_query, _MOST_QUERY_WORK
+    )
