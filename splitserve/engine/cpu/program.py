@@ -22,8 +22,7 @@ from splitserve.engine.cpu.target import padded
 from splitserve.engine.cpu.weights import pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
 
-# Longer steps run as several passes, which keeps the buffers small and in cache.
-MAX_ROWS = 256
+_BUFFER_ROWS = 240
 _MATRICES = (QKV, ("self_attn.o_proj",), GATE_UP, ("mlp.down_proj",))
 
 Buffer = NDArray[np.float32]
@@ -36,6 +35,8 @@ class Program:
     Its products are in vector registers. `TileProgram` replaces the three steps that have them.
     """
 
+    # Longer steps run as several passes, which keeps the buffers small and in cache.
+    pass_rows = _BUFFER_ROWS
     span_rows = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
     scratch_rows = SCRATCH_ROWS
     row_scales = 0
@@ -55,8 +56,8 @@ class Program:
         kv_width = padded(config.num_kv_heads * config.head_size)
         self.key_column, self.value_column = q_width, q_width + kv_width
         self.residual, self.update = (new_buffer(config.hidden_size) for _ in range(2))
-        qkv, attended = new_buffer(q_width + 2 * kv_width), new_buffer(q_width)
-        gated = new_buffer(config.intermediate_size)
+        qkv, gated = _overlaid_buffers(q_width + 2 * kv_width, config.intermediate_size)
+        attended = new_buffer(q_width)
         self.logits = new_buffer(config.vocab_size)
 
         self.bos = bos_token(checkpoint) if int8 else None
@@ -172,6 +173,14 @@ def padded_vector(tensor: StoredTensor) -> Buffer:
 
 
 def new_buffer(columns: int) -> Buffer:
-    """Rows are an odd number of cache lines apart, so that a tile's rows share no cache set."""
-    stride = padded(columns) + 16
-    return Arena(4 * MAX_ROWS * stride).take((MAX_ROWS, stride))[:, : padded(columns)]
+    return _overlaid_buffers(columns)[0]
+
+
+def _overlaid_buffers(*widths: int) -> list[Buffer]:
+    """Buffers that are never in use together share their memory, and so their place in cache.
+
+    Rows are an odd number of cache lines apart, so that a tile's rows share no cache set.
+    """
+    stride = padded(max(widths)) + 16
+    rows = Arena(4 * _BUFFER_ROWS * stride).take((_BUFFER_ROWS, stride))
+    return [rows[:, : padded(width)] for width in widths]

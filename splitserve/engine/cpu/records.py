@@ -103,7 +103,7 @@ class Model(NamedTuple):
     layer_bytes: int  # of a block
     residual: int
     num_threads: int
-    row_scales: int  # of the activations in tiles, a vector for each row; 0 if no op uses tiles
+    row_scales: int  # of the activations in tiles, one for each row; 0 if no op uses tiles
 
 
 class Span(NamedTuple):

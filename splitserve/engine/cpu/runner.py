@@ -12,9 +12,10 @@ from splitserve.engine.architecture import EMBEDDING
 from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.compiled import load_kernels
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.program import MAX_ROWS, Program, all_matrices, weight_bytes
+from splitserve.engine.cpu.program import Program, all_matrices, weight_bytes
 from splitserve.engine.cpu.records import (
     COUNTERS_PER_OP,
+    TILE_ROWS,
     Batch,
     Model,
     Span,
@@ -102,7 +103,7 @@ class CpuRunner:
 
     def _step(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, NDArray[np.float32]]]:
         """Each chunk that samples, with logits that last until the next pass."""
-        for pieces in _passes(chunks):
+        for pieces in _passes(chunks, self._program.pass_rows):
             self._compute(pieces)
             sampling = (piece for piece in pieces if piece.sampling)
             yield from zip(
@@ -151,13 +152,14 @@ class CpuRunner:
         self._kernels.forward(to_bytes(self._model), to_bytes(batch), thread)
 
 
-def _passes(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    """The chunks in order, cut into passes of even size."""
+def _passes(chunks: Sequence[Chunk], most_rows: int) -> Iterator[list[Chunk]]:
+    """The chunks in order, cut into passes of even size that fill their tiles."""
     total = sum(len(chunk.token_ids) for chunk in chunks)
-    if total <= MAX_ROWS:
+    if total <= most_rows:
         yield from [list(chunks)] if total else []
         return
-    size = -(-total // -(-total // MAX_ROWS))
+    num_passes = -(-total // most_rows)
+    size = -(-total // (num_passes * TILE_ROWS)) * TILE_ROWS
     pieces: list[Chunk] = []
     room = size
     for chunk in chunks:

@@ -20,6 +20,7 @@ class TileProgram(Program):
     """A product takes in the norm before it, and the addition or activation after it."""
 
     int8_name = "cpu rotated int8"
+    pass_rows = 144
 
     def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
         config = checkpoint.config
@@ -30,7 +31,7 @@ class TileProgram(Program):
         # Rounding needs room for a row of activations, and a row of scratch has 64 floats or more.
         self.scratch_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size), depth // 64)
         if int8 and pool.itemsize == 2:
-            self._attention, self.span_rows = Kind.ATTEND_TILES, 128
+            self._attention, self.span_rows = Kind.ATTEND_TILES, self.pass_rows
         super().__init__(checkpoint, pool, int8=int8)
 
     def _weight_bytes(self, checkpoint: Checkpoint) -> int:

@@ -11,6 +11,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     exp,
     floats,
+    inlined,
     ints,
     kernel,
     larger,
@@ -30,7 +31,7 @@ _QUERIES, _SCORES, _MIXED = (part * ATTENTION_ROWS for part in range(3))
 _PIECE_OFFSETS, _PIECE_POSITIONS, _BLOCK_OFFSETS = (3 * ATTENTION_ROWS + 2 * i for i in range(3))
 
 
-@kernel
+@inlined
 def rotate(head: Pointer, rotation: Pointer, half: int, target: Pointer) -> None:
     for i in range(0, half - VECTOR_LANES + 1, VECTOR_LANES):
         firsts, seconds = load(head + i), load(head + (half + i))

@@ -164,6 +164,11 @@ def largest_lane(emit: Emitter, vector: Value) -> Value:
 
 
 @primitive(types.float32, VECTOR)
+def first_lane(emit: Emitter, vector: Value) -> Value:
+    return emit.builder.extract_element(vector, I32(0))
+
+
+@primitive(types.float32, VECTOR)
 def sum_of_lanes(emit: Emitter, vector: Value) -> Value:
     return emit.builder.extract_element(_across(emit, vector, emit.builder.fadd), I32(0))
 

@@ -23,6 +23,7 @@ from splitserve.engine.cpu.kernels.amx.instructions import (
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     Vector,
+    first_lane,
     floats,
     fma,
     inlined,
@@ -117,4 +118,4 @@ def to_terms(op: Op, model: Model, first_row: int, end_row: int, scratch: int) -
             scale = scale * _round(op, source, ahead, floats(scratch), target)
         else:
             _split(op, source, target)
-        store(floats(model.row_scales) + 16 * row, scale)
+        floats(model.row_scales)[row] = first_lane(scale)

@@ -97,7 +97,7 @@ def _copy_values(model: Model, table: Pointer, context: int, values: int, copy: 
             even = found
 
 
-@kernel
+@inlined
 def _softmax_numerators(
     scores: Pointer, start: int, end: int, length: int, scale: float, weights: Pointer
 ) -> float:
@@ -158,6 +158,7 @@ def attend_tiles(
     _copy_keys(model, table, context, stored, keys, stride)
     _copy_values(model, table, context, stored + 2 * size * model.block_size, values)
     scale = math.log2(math.e) / math.sqrt(size)
+    tile_tokens = (TILE_ROWS + group - 1) // group
     next_span, next_head = following
     next_table, piece = ints(batch.tables) + next_span.table, 0
     next_stored = op.kv + 4 * next_head * size * model.block_size
@@ -169,7 +170,11 @@ def attend_tiles(
         token, member = divmod(first, group)
         for i in range(num_rows):
             row, query = span.row + token, floats(queries + i * narrow)
-            source = floats(op.source) + (row * op.source_stride + (head * group + member) * size)
+            column = (head * group + member) * size
+            source = floats(op.source) + (row * op.source_stride + column)
+            for j in range(0, size, 16):
+                prefetch(op.source + 4 * ((row + tile_tokens) * op.source_stride + column + j))
+                prefetch(op.target + 4 * (row * op.target_stride + column + j))
             rotate(source, floats(batch.rotations) + row * size, size // 2, query)
             for j in range(size, (size + 31) // 32 * 32):
                 query[j] = 0

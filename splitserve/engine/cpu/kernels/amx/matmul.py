@@ -68,7 +68,7 @@ def _finish(
     left_scales, right_scales = load(floats(scales)), load(floats(scales) + 16)
     panel_bytes = 2 * TILE_PANEL_COLUMNS * (1 if op.ending == Ending.SWIGLU else 2)
     for row in range(first_row, end_row):
-        scale = load(floats(model.row_scales) + 16 * row)
+        scale = splat(floats(model.row_scales)[row])
         left = _sum_of_terms(op, floats(sums)) * scale * left_scales
         right = _sum_of_terms(op, floats(sums) + 16) * scale * right_scales
         sums += 4 * TILE_PANEL_COLUMNS * op.num_terms
