@@ -45,18 +45,18 @@ class Emitter:
         first = self.builder.insert_element(self.vector(ir.Undefined), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.constant(0, I32))
 
+    def call(self, intrinsic: str, result: Any, *arguments: Value) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{intrinsic}")
+        return self.builder.call(function, arguments)
+
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
-        kind = ir.FunctionType(self.vector, [self.vector] * 3)
-        name = f"llvm.fmuladd.v{self.lanes}f32"
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, [left, right, addend])
+        return self.call(f"fmuladd.v{self.lanes}f32", self.vector, left, right, addend)
 
     def prefetch(self, pointer: Value, level: int = 1) -> None:
         """Into that level of cache. Never faults, so the address may lie past an array's end."""
-        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
         address = self.builder.bitcast(pointer, I8.as_pointer())
-        self.builder.call(function, [address, I32(0), I32(4 - level), I32(1)])
+        self.call("prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
     @contextmanager
     def loop(self, count: Value) -> Iterator[Value]:

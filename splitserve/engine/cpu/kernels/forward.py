@@ -2,8 +2,8 @@
 
 from splitserve.engine.cpu.kernels.amx.activations import to_terms
 from splitserve.engine.cpu.kernels.amx.attention import attend_tiles
-from splitserve.engine.cpu.kernels.amx.instructions import configure_tiles, release_tiles
 from splitserve.engine.cpu.kernels.amx.matmul import multiply_tiles
+from splitserve.engine.cpu.kernels.amx.tiles import configure_tiles, release_tiles
 from splitserve.engine.cpu.kernels.attention import attend, rotate_and_store
 from splitserve.engine.cpu.kernels.int8 import quantize
 from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
@@ -54,7 +54,7 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
             num_items = op.width // strip_columns(op.format, num_rows)
         elif op.kind == Kind.MULTIPLY_TILES:
             num_items = op.width // TILE_PANEL_COLUMNS
-        elif op.kv:
+        elif op.kv:  # RoPE or attention
             num_items = num_shares = num_spans * model.num_kv_heads
         share = (num_items + num_shares - 1) // num_shares
         taken = ints(batch.counters) + index * COUNTERS_PER_OP

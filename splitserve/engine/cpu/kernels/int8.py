@@ -36,8 +36,8 @@ _PAIRS = GROUP_INPUTS // 2
 # Adding this rounds a float to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23
 _FEATURE, _INSTRUCTION = {
-    8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+    8: ("+avx2", "x86.avx2.pmadd.wd"),
+    16: ("+avx512bw", "x86.avx512.pmaddw.d.512"),
 }[LANES]
 
 
@@ -70,9 +70,7 @@ def _multiply_pairs(emit: Emitter, left: Value, right: Value) -> Value:
     """
     builder, sums = emit.builder, emit.constant(0, I32).type
     if _FEATURE in FEATURES.split(","):
-        kind = ir.FunctionType(sums, [left.type] * 2)
-        function = cgutils.get_or_insert_function(builder.module, kind, _INSTRUCTION)
-        return builder.call(function, [left, right])
+        return emit.call(_INSTRUCTION, sums, left, right)
     wide = ir.VectorType(I32, 2 * LANES)
     products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
     halves = (ir.Constant(sums, [I32(2 * lane + odd) for lane in range(LANES)]) for odd in (0, 1))

@@ -9,13 +9,13 @@ import math
 
 import numpy as np
 
-from splitserve.engine.cpu.kernels.amx.instructions import (
-    add_strip_products,
+from splitserve.engine.cpu.kernels.amx.tiles import add_strip_products, take_strip_sums
+from splitserve.engine.cpu.kernels.amx.vectors import (
     first_lanes,
     pair_first_halves,
+    pair_own_halves,
     pair_second_halves,
     rough_exp2,
-    take_strip_sums,
     to_bf16,
 )
 from splitserve.engine.cpu.kernels.attention import rotate
@@ -66,8 +66,11 @@ def _copy_keys(
             for pair in range(size // 2):
                 offset = 4 * pair * block_size + 2 * slot
                 even = load(floats(source + offset))
-                odd = load(floats(source + offset + 2 * block_size))
-                store(floats(target + pair * stride), pair_first_halves(even, odd))
+                if block_size == 16:  # both rows are in that one cache line
+                    store(floats(target + pair * stride), pair_own_halves(even))
+                else:
+                    odd = load(floats(source + offset + 2 * block_size))
+                    store(floats(target + pair * stride), pair_first_halves(even, odd))
     for pair in range(size // 2, (size + 31) // 32 * 16):
         for position in range(0, context, 16):
             store(floats(copy + pair * stride) + position, splat(0))
@@ -101,7 +104,7 @@ def _copy_values(model: Model, table: Pointer, context: int, values: int, copy: 
 def _softmax_numerators(
     scores: Pointer, start: int, end: int, length: int, scale: float, weights: Pointer
 ) -> float:
-    """`length` bf16 weights, which are zero outside `start` to `end`. Returns their sum."""
+    """`length` bf16 weights, negligible before `start` and zero from `end`. Returns the sum."""
     for i in range(start // 32 * 32, start):
         scores[i] = -np.inf
     first, last = start // 32 * 32, (end - 1) // 32 * 32

@@ -7,13 +7,9 @@ steps, so a result does not depend on the rows beside it.
 
 import math
 
-from splitserve.engine.cpu.kernels.amx.instructions import (
-    add_block_products,
-    from_int32,
-    rough_exp2,
-    rough_reciprocal,
-    take_block_sums,
-)
+from splitserve.engine.cpu.kernels.amx.streaming import LEAD_BYTES, fetch_until
+from splitserve.engine.cpu.kernels.amx.tiles import add_block_products, take_block_sums
+from splitserve.engine.cpu.kernels.amx.vectors import from_int32, rough_exp2, rough_reciprocal
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     Vector,
@@ -28,7 +24,6 @@ from splitserve.engine.cpu.kernels.primitives import (
     splat,
     store,
 )
-from splitserve.engine.cpu.kernels.streaming import LEAD_BYTES, fetch_until
 from splitserve.engine.cpu.records import (
     BLOCK_TILE_ROWS,
     SCALES_BYTES,
