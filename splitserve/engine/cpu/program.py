@@ -1,6 +1,6 @@
 """The model, written as a list of ops over fixed buffers."""
 
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -38,7 +38,6 @@ class Program:
     # Longer steps run as several passes, which keeps the buffers small and in cache.
     pass_rows = _BUFFER_ROWS
     span_rows = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
-    scratch_rows = SCRATCH_ROWS
     row_scales = 0
     int8_name = "cpu grouped int8"
     _attention = Kind.ATTEND
@@ -46,7 +45,7 @@ class Program:
     def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
         config = checkpoint.config
         self._int8 = int8
-        self._arena = Arena(self._weight_bytes(checkpoint))
+        self._checkpoint = checkpoint
         self._ops: list[Op] = []
         self._owned: list[object] = [pool]
         self._buffer = cache(lambda purpose, columns: new_buffer(columns))
@@ -86,8 +85,13 @@ class Program:
         self._project(checkpoint.tensors[FINAL_NORM], [checkpoint.head], self.logits)
         self.ops = np.array(_with_fetches(self._ops), np.int64)
 
-    def _weight_bytes(self, checkpoint: Checkpoint) -> int:
-        return weight_bytes(checkpoint, int8=self._int8)
+    def scratch_size(self, stride: int) -> int:
+        """The floats that a thread needs, when attention's rows are `stride` apart."""
+        return SCRATCH_ROWS * stride
+
+    @cached_property
+    def _arena(self) -> Arena:
+        return Arena(weight_bytes(self._checkpoint, int8=self._int8))
 
     def _project(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
         """`target = norm(residual) @ matrix`"""

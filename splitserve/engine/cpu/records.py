@@ -35,7 +35,13 @@ TILE_BYTES = TILE_ROWS * TILE_ROW_BYTES
 TILE_PANEL_COLUMNS = 32
 BLOCK_TILE_ROWS = 2 * TILE_ROWS
 STEP_BYTES = 2 * TILE_BYTES  # of either operand of a product, that are multiplied at once
-SCALES_BYTES = 4 * TILE_PANEL_COLUMNS
+BLOCK_SUMS_BYTES = 4 * TILE_BYTES
+CHUNK_INPUTS = 64
+
+
+def chunk_bytes(stored: int) -> int:
+    """Of each stream of weights. See `tile_weights.py`."""
+    return TILE_ROW_BYTES * (2 if stored == Format.INT8 else 3)
 
 
 def tile_scratch_rows(head_size: int) -> int:
@@ -85,6 +91,8 @@ class Op(NamedTuple):
     window: int = 0  # the keys that a token attends to; 0 is all
     num_terms: int = 0  # that add up to an activation in tiles
     ending: int = 0
+    weights_stride: int = 0  # in bytes, between the streams of weights in tiles
+    side_table: int = 0  # their scales if they are int8, or their codes and corrections
 
 
 class Model(NamedTuple):
@@ -127,9 +135,9 @@ class Batch(NamedTuple):
     tables: int
     num_fetched_blocks: int  # the first of `tables`, which the products prefetch
     rotations: int  # [rows, head size]: the cosines, then the sines
-    scratch: int  # [threads, scratch_rows, scratch_stride]
-    scratch_rows: int
-    scratch_stride: int
+    scratch: int  # [threads, scratch_size]
+    scratch_size: int
+    scratch_stride: int  # of the rows in which attention uses it
 
 
 def to_bytes(record: Model | Batch) -> bytes:

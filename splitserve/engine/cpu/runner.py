@@ -126,9 +126,9 @@ class CpuRunner:
         table_array, span_array = np.array(tables, np.int64), np.array(spans, np.int64)
         counters = np.zeros(len(program.ops) * COUNTERS_PER_OP, np.int64)
         scratch_stride = padded(max(max(positions) + 32, self._model.head_size)) + 16
-        scratch_size = self._model.num_threads * program.scratch_rows * scratch_stride
-        if scratch_size > len(self._scratch):
-            self._scratch = Arena(8 * scratch_size).take((2 * scratch_size,))
+        scratch_size = program.scratch_size(scratch_stride)
+        if (needed := self._model.num_threads * scratch_size) > len(self._scratch):
+            self._scratch = Arena(8 * needed).take((2 * needed,))  # with room to grow
         batch = Batch(
             num_rows=num_rows,
             num_sampled=sum(chunk.sampling is not None for chunk in chunks),
@@ -139,7 +139,7 @@ class CpuRunner:
             num_fetched_blocks=min(len(tables), _FETCHED_BYTES // self._model.layer_bytes),
             rotations=address_of(rotations),
             scratch=address_of(self._scratch),
-            scratch_rows=program.scratch_rows,
+            scratch_size=scratch_size,
             scratch_stride=scratch_stride,
         )
         # Nobody waits for these: a thread that wakes after the pass finds every item taken, and

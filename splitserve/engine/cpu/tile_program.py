@@ -10,9 +10,17 @@ from splitserve.engine.cpu.program import (
     new_buffer,
     padded_vector,
 )
-from splitserve.engine.cpu.records import SCRATCH_ROWS, Ending, Format, Kind, tile_scratch_rows
+from splitserve.engine.cpu.records import (
+    BLOCK_SUMS_BYTES,
+    SCRATCH_ROWS,
+    TILE_PANEL_COLUMNS,
+    Ending,
+    Format,
+    Kind,
+    tile_scratch_rows,
+)
 from splitserve.engine.cpu.target import padded
-from splitserve.engine.cpu.tile_weights import pack_tiles, tile_bytes
+from splitserve.engine.cpu.tile_weights import TileWeights
 from splitserve.engine.tensor_files import StoredTensor
 
 
@@ -28,14 +36,17 @@ class TileProgram(Program):
         depth = padded(max(config.hidden_size, config.intermediate_size, q_width))
         self._terms, self._scales = new_buffer(2 * depth), new_buffer(16)
         self.row_scales = address_of(self._scales)
-        # Rounding needs room for a row of activations, and a row of scratch has 64 floats or more.
-        self.scratch_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size), depth // 64)
+        self._format = Format.INT8 if int8 else Format.BF16
+        self._weights = TileWeights(all_matrices(checkpoint), self._format)
+        self._attention_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size))
+        self._product_floats = (BLOCK_SUMS_BYTES + 2 * TILE_PANEL_COLUMNS * depth) // 4
         if int8 and pool.itemsize == 2:
             self._attention, self.span_rows = Kind.ATTEND_TILES, self.pass_rows
         super().__init__(checkpoint, pool, int8=int8)
 
-    def _weight_bytes(self, checkpoint: Checkpoint) -> int:
-        return sum(tile_bytes(matrix, int8=self._int8) for matrix in all_matrices(checkpoint))
+    def scratch_size(self, stride: int) -> int:
+        """A product needs a block's sums and one panel of bf16 tiles."""
+        return max(self._attention_rows * stride, self._product_floats)
 
     def _project(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
         self._multiply_tiles(self.residual, norm, matrix, target, Ending.STORE)
@@ -54,22 +65,12 @@ class TileProgram(Program):
         target: Buffer,
         ending: Ending,
     ) -> None:
-        form = {"format": Format.BF16, "num_terms": 3}
-        if self._int8:
-            # The logits have few rows, and their error is the answer's, so they get a second byte.
-            form = {"format": Format.INT8, "num_terms": 2 if target is self.logits else 1}
+        # The logits have few rows, and their error is the answer's, so they get a second byte.
+        num_terms = (2 if target is self.logits else 1) if self._int8 else 3
+        form = {"format": self._format, "num_terms": num_terms}
         if norm:
             self._with_vectors(Kind.TO_TERMS, source, self._terms, [padded_vector(norm)], **form)
         else:
             self._append(Kind.TO_TERMS, source, self._terms, **form)
-        panels = pack_tiles(matrix, self._arena, int8=self._int8, paired=ending is Ending.SWIGLU)
-        self._append(
-            Kind.MULTIPLY_TILES,
-            self._terms,
-            target,
-            width=sum(padded(part.shape[0]) for part in matrix),
-            depth=source.shape[1],
-            weights=address_of(panels),
-            ending=ending,
-            **form,
-        )
+        weights = self._weights.pack(matrix, paired=ending is Ending.SWIGLU)
+        self._append(Kind.MULTIPLY_TILES, self._terms, target, ending=ending, **weights, **form)

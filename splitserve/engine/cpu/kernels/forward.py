@@ -39,7 +39,7 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
     is late, or has lost its core between items, holds nobody up.
     """
     model, batch = read_model(model_address, 0), read_batch(batch_address, 0)
-    scratch = batch.scratch + 4 * thread * batch.scratch_rows * batch.scratch_stride
+    scratch = batch.scratch + 4 * thread * batch.scratch_size
     # numba drops what `HAS_AMX` rules out before it compiles, so other CPUs never see it.
     if HAS_AMX and model.row_scales:
         configure_tiles()

@@ -13,7 +13,7 @@ from numba import njit, typeof, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from splitserve.engine.cpu.kernels.emitter import I16, I32, I64, Emitter, Value
+from splitserve.engine.cpu.kernels.emitter import I8, I16, I32, I64, Emitter, Value
 
 Pointer = Any
 Vector = Any
@@ -112,6 +112,11 @@ fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(Emitter.fma)
 @primitive(types.void, types.int64)
 def prefetch(emit: Emitter, address: Value) -> None:
     emit.prefetch(emit.builder.inttoptr(address, I64.as_pointer()), level=2)
+
+
+@primitive(types.void, types.int64, types.uint8)
+def store_byte(emit: Emitter, address: Value, byte: Value) -> None:
+    emit.builder.store(byte, emit.builder.inttoptr(address, I8.as_pointer()))
 
 
 def _rounded_to_bf16(emit: Emitter, vector: Value) -> Value:

@@ -1,15 +1,21 @@
 """Activations times bf16 or int8 weights, in tiles.
 
-A panel of weights is 32 columns: two tiles for each step along the inputs, then their scales.
-Every term of an activation (see `activations.py`) has sums of its own, taken in the order of the
-steps, so a result does not depend on the rows beside it.
+`tile_weights.py` and `activations.py` lay out the operands. A step multiplies 64 bytes of inputs.
+Every term of an activation has sums of its own, taken in the order of the steps, so a result does
+not depend on the rows beside it.
 """
 
 import math
 
-from splitserve.engine.cpu.kernels.amx.streaming import LEAD_BYTES, fetch_until
 from splitserve.engine.cpu.kernels.amx.tiles import add_block_products, take_block_sums
-from splitserve.engine.cpu.kernels.amx.vectors import from_int32, rough_exp2, rough_reciprocal
+from splitserve.engine.cpu.kernels.amx.vectors import (
+    from_int32,
+    join_first_bytes,
+    join_last_bytes,
+    look_up_nibbles,
+    rough_exp2,
+    rough_reciprocal,
+)
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     Vector,
@@ -17,17 +23,21 @@ from splitserve.engine.cpu.kernels.primitives import (
     floats,
     fma,
     inlined,
+    ints,
     kernel,
     larger,
     load,
     prefetch,
     splat,
     store,
+    store_byte,
 )
 from splitserve.engine.cpu.records import (
+    BLOCK_SUMS_BYTES,
     BLOCK_TILE_ROWS,
-    SCALES_BYTES,
+    CHUNK_INPUTS,
     STEP_BYTES,
+    TILE_BYTES,
     TILE_PANEL_COLUMNS,
     TILE_ROW_BYTES,
     TILE_ROWS,
@@ -35,7 +45,13 @@ from splitserve.engine.cpu.records import (
     Format,
     Model,
     Op,
+    chunk_bytes,
 )
+
+_EXPANDED_BYTES = 2 * STEP_BYTES  # a chunk of bf16 weights, as tiles
+_LEAD_BYTES = 1536  # of prefetching, in each stream
+
+chunk_bytes_of = kernel(chunk_bytes)
 
 
 @inlined
@@ -56,11 +72,12 @@ def _silu(op: Op, x: Vector) -> Vector:
 
 
 @inlined
-def _finish(
-    op: Op, model: Model, sums: int, panel: int, scales: int, first_row: int, end_row: int
-) -> None:
+def _finish(op: Op, model: Model, sums: int, panel: int, first_row: int, end_row: int) -> None:
     """Scale a block's sums and store them, prefetching where the next panel's will go."""
-    left_scales, right_scales = load(floats(scales)), load(floats(scales) + 16)
+    left_scales = right_scales = splat(1)
+    if op.format == Format.INT8:
+        scales = floats(op.side_table) + TILE_PANEL_COLUMNS * panel
+        left_scales, right_scales = load(scales), load(scales + 16)
     panel_bytes = 2 * TILE_PANEL_COLUMNS * (1 if op.ending == Ending.SWIGLU else 2)
     for row in range(first_row, end_row):
         scale = splat(floats(model.row_scales)[row])
@@ -79,34 +96,92 @@ def _finish(
         store(floats(target) + 16, right)
 
 
+@inlined
+def _expand(op: Op, stored: int, tiles: int, place: int, correction: int) -> int:
+    """Write a chunk of bf16 weights as four tiles, which are at `place` among the matrix's.
+
+    `correction` is the index in the side table of the next to apply. Returns that of the next left.
+    """
+    high_bytes = load(floats(op.side_table))
+    for row in range(TILE_ROWS):
+        lines = floats(stored + row * op.weights_stride)
+        for step in range(2):
+            low = load(lines + 16 * (1 + step))
+            high = look_up_nibbles(high_bytes, load(lines), 4 * step)
+            target = tiles + step * STEP_BYTES + row * TILE_ROW_BYTES
+            store(floats(target), join_first_bytes(low, high))
+            store(floats(target + TILE_BYTES), join_last_bytes(low, high))
+    corrections = ints(op.side_table)
+    while corrections[correction] >> 8 < place + _EXPANDED_BYTES:
+        store_byte(tiles + (corrections[correction] >> 8) - place, corrections[correction])
+        correction += 1
+    return correction
+
+
+@inlined
+def _fetch_until(op: Op, fetched: int, goal: int) -> int:
+    """Prefetch every stream from one address of the first to another. Returns where it stopped.
+
+    A quarter of a line stands for four streams. All 16 at once would leave the tiles' own loads
+    no buffer for their misses.
+    """
+    while fetched < goal:
+        first = fetched + (fetched & 48) // 4 * op.weights_stride
+        for row in range(4):
+            prefetch(first + row * op.weights_stride)
+        fetched += 16
+    return fetched
+
+
 @kernel
 def multiply_tiles(
     op: Op, model: Model, num_rows: int, first_panel: int, end_panel: int, sums: int
 ) -> None:
-    """A block is finished only after the next one's products, so that nothing waits for a tile."""
-    is_int8 = op.format == Format.INT8
-    num_steps = op.depth * (1 if is_int8 else 2) // TILE_ROW_BYTES
-    panel_bytes = num_steps * STEP_BYTES + SCALES_BYTES
-    block_rows = BLOCK_TILE_ROWS // op.num_terms
+    """Vectors and tiles never wait for each other's stores: bf16 weights are expanded a chunk
+    early, and a block's sums are finished only after the next block's products.
+    """
+    is_int8, num_chunks = op.format == Format.INT8, op.depth // CHUNK_INPUTS
+    stored_bytes, expanded = chunk_bytes_of(op.format), sums + BLOCK_SUMS_BYTES
+    panel_bytes, block_rows = num_chunks * stored_bytes, BLOCK_TILE_ROWS // op.num_terms
     num_blocks = (num_rows + block_rows - 1) // block_rows
-    pace = panel_bytes // (num_steps * num_blocks)
+    # A lone block needs no chunk twice, so a few places take turns and stay in L1.
+    ring = -1 if num_blocks > 1 else 3
     # The first block reads a whole panel, while all of them share the fetching of the next.
-    lead = LEAD_BYTES + (panel_bytes if num_blocks > 1 else 0)
-    fetched = op.weights + first_panel * panel_bytes + LEAD_BYTES
-    last_panel, last_scales, first_row, end_row = 0, op.weights, 0, 0
+    lead = _LEAD_BYTES + (panel_bytes if num_blocks > 1 else 0)
+    pace = (stored_bytes + num_blocks - 1) // num_blocks
+    fetched = op.weights + first_panel * panel_bytes + _LEAD_BYTES
+    correction = 0 if is_int8 else ints(op.side_table + TILE_ROW_BYTES)[first_panel]
+    last_panel = first_row = end_row = 0
     for panel in range(first_panel, end_panel):
-        weights = op.weights + panel * panel_bytes
-        goal = weights + lead
+        weights, source = op.weights + panel * panel_bytes, op.source
+        goal, place = weights + lead, panel * num_chunks * _EXPANDED_BYTES
+        if is_int8:
+            prefetch(op.side_table + 4 * TILE_PANEL_COLUMNS * panel)
+            prefetch(op.side_table + 4 * TILE_PANEL_COLUMNS * panel + 64)
         for block in range(num_blocks):
-            source = op.source + block * num_steps * STEP_BYTES
             count = min(block_rows, num_rows - block * block_rows)
             is_tall = count * op.num_terms > TILE_ROWS
-            for step in range(0, num_steps * STEP_BYTES, STEP_BYTES):
-                add_block_products(is_int8, is_tall, source + step, weights + step)
+            for chunk in range(0 if is_int8 or block else -1, num_chunks):
+                if is_int8:
+                    stored = weights + chunk * stored_bytes
+                    add_block_products(True, is_tall, source, stored, op.weights_stride, 64)
+                    source += STEP_BYTES
+                else:
+                    if block == 0 and chunk + 1 < num_chunks:
+                        stored = weights + (chunk + 1) * stored_bytes
+                        tiles = expanded + ((chunk + 1) & ring) * _EXPANDED_BYTES
+                        correction = _expand(op, stored, tiles, place, correction)
+                        place += _EXPANDED_BYTES
+                    if chunk < 0:
+                        continue
+                    for step in range(2):
+                        tiles = expanded + (chunk & ring) * _EXPANDED_BYTES + step * STEP_BYTES
+                        add_block_products(False, is_tall, source, tiles, 64, TILE_BYTES)
+                        source += STEP_BYTES
+                        fetched = _fetch_until(op, fetched, goal + (step + 1) * pace // 3)
                 goal += pace
-                fetched = fetch_until(fetched, goal)
-            _finish(op, model, sums, last_panel, last_scales, first_row, end_row)
+                fetched = _fetch_until(op, fetched, goal)
+            _finish(op, model, sums, last_panel, first_row, end_row)
             take_block_sums(is_tall, sums)
-            last_panel, last_scales = panel, weights + num_steps * STEP_BYTES
-            first_row, end_row = block * block_rows, block * block_rows + count
-    _finish(op, model, sums, last_panel, last_scales, first_row, end_row)
+            last_panel, first_row, end_row = panel, block * block_rows, block * block_rows + count
+    _finish(op, model, sums, last_panel, first_row, end_row)

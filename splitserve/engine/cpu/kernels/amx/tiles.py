@@ -48,11 +48,10 @@ def _take_tile(emit: Emitter, tile: int, pointer: Value, stride: Value) -> None:
     emit.call("x86.tilezero", _VOID, I8(tile))
 
 
-@primitive(types.void, types.boolean, types.boolean, _INT, _INT)
-def add_block_products(
-    emit: Emitter, is_int8: Value, is_tall: Value, left: Value, right: Value
-) -> None:
+@primitive(types.void, types.boolean, types.boolean, _INT, _INT, _INT, _INT)
+def add_block_products(emit: Emitter, is_int8: Value, is_tall: Value, *operands: Value) -> None:
     """One tile at `left`, or two if tall, times two at `right`. Sum `2 * i + j` gains i times j."""
+    left, right, right_stride, right_gap = operands
     stride = I64(TILE_ROW_BYTES)
 
     def add_row(i: int, instruction: str) -> None:
@@ -60,7 +59,7 @@ def add_block_products(
         _load_tile(emit, 4 + i, _pointer(emit, left, i, TILE_BYTES), stride, "t1")
         for j in range(2):
             if i == 0:
-                _load_tile(emit, 6 + j, _pointer(emit, right, j, TILE_BYTES), stride)
+                _load_tile(emit, 6 + j, _pointer(emit, right, right_gap, j), right_stride)
             emit.call(instruction, _VOID, I8(2 * i + j), I8(4 + i), I8(6 + j))
 
     with emit.builder.if_else(is_int8) as branches:

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from splitserve.engine.cpu.kernels.emitter import I8, I16, I32, I64, Emitter, Value
+from splitserve.engine.cpu.kernels.emitter import F32, I8, I16, I32, I64, Emitter, Value
 from splitserve.engine.cpu.kernels.primitives import VECTOR, primitive
 from splitserve.engine.cpu.records import TILE_ROW_BYTES
 
@@ -65,6 +65,28 @@ pair_first_halves, pair_second_halves = _interleave(0), _interleave(1)
 @primitive(VECTOR, VECTOR)
 def pair_own_halves(emit: Emitter, vector: Value) -> Value:
     return _select(emit, vector, vector, I16, (i // 2 + i % 2 * 16 for i in range(32)))
+
+
+@primitive(VECTOR, VECTOR, VECTOR, _INT)
+def look_up_nibbles(emit: Emitter, table: Value, codes: Value, shift: Value) -> Value:
+    """Each byte's low nibble, or high one if `shift` is 4, picks from 16 that `table` repeats."""
+    builder, kind = emit.builder, ir.VectorType(I8, 64)
+    shifts = emit.splat(builder.bitcast(builder.trunc(shift, I32), F32))
+    words = (builder.bitcast(vector, emit.constant(0, I32).type) for vector in (codes, shifts))
+    operands = (builder.bitcast(vector, kind) for vector in (table, builder.lshr(*words)))
+    return builder.bitcast(emit.call("x86.avx512.permvar.qi.512", kind, *operands), emit.vector)
+
+
+def _join_bytes(half: int) -> Any:
+    def join(emit: Emitter, low: Value, high: Value) -> Value:
+        lanes = (i // 16 * 16 + 8 * half + i % 16 // 2 + i % 2 * 64 for i in range(64))
+        return _select(emit, low, high, I8, lanes)
+
+    return primitive(VECTOR, VECTOR, VECTOR)(join)
+
+
+# 16-bit values, from the first (or last) 8 bytes in each quarter of two vectors.
+join_first_bytes, join_last_bytes = _join_bytes(0), _join_bytes(1)
 
 
 def _byte_plane(byte: int, flip: int) -> Any:
