@@ -140,7 +140,12 @@ class Batch(NamedTuple):
     scratch_stride: int  # of the rows in which attention uses it
 
 
+# Every field takes 8 bytes, as `primitives.reader` expects.
+_LAYOUTS = {
+    record: "".join("d" if kind is float else "q" for kind in record.__annotations__.values())
+    for record in (Model, Batch)
+}
+
+
 def to_bytes(record: Model | Batch) -> bytes:
-    """Every field takes 8 bytes, as `primitives.reader` expects."""
-    kinds = type(record).__annotations__.values()
-    return struct.pack("".join("d" if kind is float else "q" for kind in kinds), *record)
+    return struct.pack(_LAYOUTS[type(record)], *record)

@@ -68,6 +68,7 @@ class CpuRunner:
         arithmetic = f"{self._program.int8_name}, BOS {self._program.bos}" if int8 else "cpu exact"
         self.weights_digest = checkpoint.digest(arithmetic)
         self._scratch = np.empty(0, np.float32)
+        self._rotations = _rotations(0, 0, self._frequencies)  # by position, as far as needed
         self._model = Model(
             ops=address_of(self._program.ops),
             num_ops=len(self._program.ops),
@@ -117,12 +118,13 @@ class CpuRunner:
         assert min(token_ids) >= 0 and max(token_ids) < self._config.vocab_size, "no such token"
         program, num_rows = self._program, len(token_ids)
         program.residual[:num_rows] = program.update[:num_rows] = 0
-        program.residual[:num_rows, : self._model.width] = self._embedding[token_ids]
+        program.residual[:num_rows, : self._model.width] = self._embedding.take(token_ids, axis=0)
 
         positions = [span.position + i for span in spans for i in range(span.num_rows)]
-        # Angles are rounded to fp32 as in transformers, since models were trained that way.
-        angles = np.outer(np.array(positions, np.float32), self._frequencies).astype(np.float64)
-        rotations = np.concatenate((np.cos(angles), np.sin(angles)), axis=1, dtype=np.float32)
+        if max(positions) >= len(self._rotations):
+            more = _rotations(len(self._rotations), max(positions) + 1024, self._frequencies)
+            self._rotations = np.concatenate((self._rotations, more))
+        rotations = self._rotations.take(positions, axis=0)
         table_array, span_array = np.array(tables, np.int64), np.array(spans, np.int64)
         counters = np.zeros(len(program.ops) * COUNTERS_PER_OP, np.int64)
         scratch_stride = padded(max(max(positions) + 32, self._model.head_size)) + 16
@@ -150,6 +152,12 @@ class CpuRunner:
 
     def _forward(self, batch: Batch, counters: NDArray[np.int64], thread: int) -> None:
         self._kernels.forward(to_bytes(self._model), to_bytes(batch), thread)
+
+
+def _rotations(first: int, end: int, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+    # Angles are rounded to fp32 as in transformers, since models were trained that way.
+    angles = np.outer(np.arange(first, end, dtype=np.float32), frequencies).astype(np.float64)
+    return np.concatenate((np.cos(angles), np.sin(angles)), axis=1, dtype=np.float32)
 
 
 def _passes(chunks: Sequence[Chunk], most_rows: int) -> Iterator[list[Chunk]]:

@@ -28,7 +28,6 @@ class TileProgram(Program):
     """A product takes in the norm before it, and the addition or activation after it."""
 
     int8_name = "cpu rotated int8"
-    pass_rows = 144
 
     def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
         config = checkpoint.config
@@ -36,6 +35,7 @@ class TileProgram(Program):
         depth = padded(max(config.hidden_size, config.intermediate_size, q_width))
         self._terms, self._scales = new_buffer(2 * depth), new_buffer(16)
         self.row_scales = address_of(self._scales)
+        self.pass_rows = 144 if int8 else 80
         self._format = Format.INT8 if int8 else Format.BF16
         self._weights = TileWeights(all_matrices(checkpoint), self._format)
         self._attention_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size))

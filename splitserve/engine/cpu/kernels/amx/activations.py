@@ -55,8 +55,10 @@ def _weighted(op: Op, source: Pointer, index: int) -> Vector:
 
 
 @inlined
-def _split(op: Op, source: Pointer, target: int) -> None:
+def _split(op: Op, source: Pointer, ahead: int, target: int) -> None:
     for i in range(0, op.depth, 32):
+        prefetch(ahead + 4 * i)
+        prefetch(ahead + 4 * i + 64)
         first, second = _weighted(op, source, i), _weighted(op, source, i + 16)
         for term in range(3):
             store(floats(target + term * TILE_ROW_BYTES), high_halves(first, second))
@@ -113,9 +115,9 @@ def to_terms(op: Op, model: Model, first_row: int, end_row: int, scratch: int) -
                 even, odd = fma(first, first, even), fma(second, second, odd)
             mean_square = sum_of_lanes(even + odd) / model.width
             scale = splat(1 / math.sqrt(mean_square + model.norm_epsilon))
+        ahead = op.source + 4 * min(row + 2, end_row - 1) * op.source_stride
         if op.format == Format.INT8:
-            ahead = op.source + 4 * min(row + 2, end_row - 1) * op.source_stride
             scale = scale * _round(op, source, ahead, floats(scratch), target)
         else:
-            _split(op, source, target)
+            _split(op, source, ahead, target)
         floats(model.row_scales)[row] = first_lane(scale)

@@ -7,6 +7,7 @@ depends only on its own row and column, so unused ones may hold anything.
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import product
 
 from llvmlite import ir
 from numba import types
@@ -17,6 +18,7 @@ from splitserve.engine.cpu.kernels.primitives import primitive
 from splitserve.engine.cpu.records import TILE_BYTES, TILE_ROW_BYTES, TILE_ROWS
 
 _INT, _VOID = types.int64, ir.VoidType()
+_INT8, _BF16 = "x86.tdpbssd", "x86.tdpbf16ps"
 
 
 def _pointer(emit: Emitter, address: Value, offset: Value | int = 0, times: int = 1) -> Value:
@@ -54,20 +56,25 @@ def add_block_products(emit: Emitter, is_int8: Value, is_tall: Value, *operands:
     left, right, right_stride, right_gap = operands
     stride = I64(TILE_ROW_BYTES)
 
-    def add_row(i: int, instruction: str) -> None:
-        # With this hint the activations pass through L1 without pushing the weights out.
-        _load_tile(emit, 4 + i, _pointer(emit, left, i, TILE_BYTES), stride, "t1")
-        for j in range(2):
+    def add(instruction: str, height: int) -> None:
+        # What is not needed again soon gets a hint, so that the rest stays in L1.
+        left_hint = "t1" if height == 2 else ""
+        right_hint = "t1" if height == 1 and instruction == _INT8 else ""
+        for i, j in product(range(height), range(2)):
+            if j == 0:
+                _load_tile(emit, 4 + i, _pointer(emit, left, i, TILE_BYTES), stride, left_hint)
             if i == 0:
-                _load_tile(emit, 6 + j, _pointer(emit, right, right_gap, j), right_stride)
+                _load_tile(
+                    emit, 6 + j, _pointer(emit, right, right_gap, j), right_stride, right_hint
+                )
             emit.call(instruction, _VOID, I8(2 * i + j), I8(4 + i), I8(6 + j))
 
-    with emit.builder.if_else(is_int8) as branches:
-        for branch, instruction in zip(branches, ("x86.tdpbssd", "x86.tdpbf16ps"), strict=True):
-            with branch:
-                add_row(0, instruction)
-                with emit.builder.if_then(is_tall):
-                    add_row(1, instruction)
+    with emit.builder.if_else(is_int8) as by_type:
+        for of_type, instruction in zip(by_type, (_INT8, _BF16), strict=True):
+            with of_type, emit.builder.if_else(is_tall) as by_height:
+                for of_height, height in zip(by_height, (2, 1), strict=True):
+                    with of_height:
+                        add(instruction, height)
 
 
 @primitive(types.void, types.boolean, _INT)
@@ -94,7 +101,7 @@ def add_strip_products(emit: Emitter, num_columns: Value, *operands: Value) -> N
     _load_tile(emit, 4, _pointer(emit, left), left_stride)
     for j in _wanted_tiles(emit, num_columns):
         _load_tile(emit, 5 + j % 3, _pointer(emit, right, j, TILE_ROW_BYTES), right_stride, "t1")
-        emit.call("x86.tdpbf16ps", _VOID, I8(j), I8(4), I8(5 + j % 3))
+        emit.call(_BF16, _VOID, I8(j), I8(4), I8(5 + j % 3))
 
 
 @primitive(types.void, _INT, _INT, _INT)
