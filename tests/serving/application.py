@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 PIER = {
     "type": "object",
@@ -49,7 +50,7 @@ def answer_of(client, *, stream, **asked):
     """The one choice, put together by the client's own code if it is streamed."""
     if not stream:
         return client.chat.completions.create(**asked).choices[0]
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(stream=True, **asked):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot.choices[0]
