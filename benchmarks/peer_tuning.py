@@ -1,12 +1,12 @@
 """Choosing a peer's settings for the served race: first on one core, and then on two."""
 
 import hashlib
+import json
 import statistics
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import msgspec
 import psutil
 
 from benchmarks import race
@@ -27,15 +27,14 @@ _FULL_STEP_TPOTS = (0.95, 1.3)
 def best_choices(peer: Peer, spec: Spec, workload: Workload) -> Mapping[str, str]:
     """Try each choice's values in turn, and keep the one that takes the least CPU for a burst.
 
-    Each value is a new server, so the answer is kept for the next run on this kind of CPU.
+    Each value is a new server, so each answer is kept for the next run on this kind of CPU.
     """
-    key = hashlib.sha256(msgspec.json.encode([CPU_NAME, FEATURES, peer.choices])).hexdigest()
+    key = hashlib.sha256(repr((CPU_NAME, FEATURES, peer.choices)).encode()).hexdigest()
     path = cache_dir() / "peers" / f"{peer.name}-{key[:12]}.json"
-    if path.is_file():
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, str])
-    best = {name: values[0] for name, values in peer.choices.items()}
-    for name, values in peer.choices.items():
-        settings = [Setting(best | {name: value}, 1, 1, _STEP_TOKENS) for value in values]
+    best: dict[str, str] = json.loads(path.read_text()) if path.is_file() else {}
+    first = {name: values[0] for name, values in peer.choices.items()}
+    for name, values in list(peer.choices.items())[len(best) :]:
+        settings = [Setting(first | best | {name: value}, 1, 1, _STEP_TOKENS) for value in values]
         with ExitStack() as stack:
             urls = _started(stack, peer, settings)
             rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
@@ -44,7 +43,7 @@ def best_choices(peer: Peer, spec: Spec, workload: Workload) -> Mapping[str, str
         said = ", ".join(f"{value} {ms:.0f}" for value, ms in costs_ms.items())
         print(f"{peer.name}, {name}: {said} ms of CPU a query", flush=True)
         best[name] = min(values, key=costs_ms.__getitem__)
-    write_json(path, best)
+        write_json(path, best)
     return best
 
 
@@ -70,7 +69,9 @@ def entrant(stack: ExitStack, peer: Peer, spec: Spec, workload: Workload) -> rac
     sizes = sorted({max(32, 8 * round(times * tokens / 8)) for times in _FULL_STEP_TPOTS})
     settings = [shape._replace(step_tokens=size) for size in sizes]
     urls = _started(stack, peer, settings)
-    return race.Entrant(dict(zip(map(str, settings), urls, strict=True)), qps)
+    for url in urls:
+        race.burst_qps(url, spec, workload, _BURST)  # vLLM prepares for each new shape of step
+    return race.Entrant(dict(zip(map(str, settings), urls, strict=True)), race.START_SHARE * qps)
 
 
 def _started(stack: ExitStack, peer: Peer, settings: Sequence[Setting]) -> list[str]:

@@ -16,6 +16,7 @@ from harness.sweep.search import StopReason, next_rate
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 
+START_SHARE = 0.9  # of a burst's rate, as the first rate under latency bounds
 _ATTEMPTS = 2  # at a rate, since one slow moment of the machine fails a trial
 
 

@@ -47,7 +47,7 @@ def ours(stack: ExitStack, spec: Spec, workload: Workload) -> race.Entrant:
     setting += f", {engine.stream_interval} a chunk"
     qps = race.burst_qps(url, spec, workload, BURST)
     print(f"{setting}: planned at {row.qps:.1f} queries/s, a burst at {qps:.1f}", flush=True)
-    return race.Entrant({setting: url}, qps)
+    return race.Entrant({setting: url}, race.START_SHARE * qps)
 
 
 def fp32_limit(spec: Spec, prompt: int, answer: int) -> float:
