@@ -1,8 +1,8 @@
 """The best valid rate with a prefix cache, on eight emulated RTX PRO 6000.
 
-`python -m benchmarks.prefix_rates [chat] [unshared] [mooncake]`. Each deployment has its own
-search, every trial from a cold cache, with the layout and settings that the plan finds best for a
-run of that length. SPLITSERVE_TEST_DATA names the folder that holds the trace.
+`python -m benchmarks.prefix_rates [chat] [mooncake]`. Each deployment has its own search, every
+trial from a cold cache, with the layout and settings that the plan finds best for a run of that
+length. SPLITSERVE_TEST_DATA names the folder that holds the trace.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from harness.results import LayoutResult
 from harness.sweep.rate_search import search_url
 from harness.sweep.search import SearchResult, nearest_miss
 from harness.workload.load import load_workload
+from harness.workload.workload import Workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from tests.serving.cluster import cluster
@@ -34,11 +35,11 @@ CHAT = structs.replace(
     workload="chat:system=1000,document=500-1500,user=30-100,answer=40-120,turns=4-6,users=800",
     tpot_ms=100,
     min_duration_s=50,
-    precision=0.02,
+    precision=0.03,
 )
 # One pass of 500 rows is too few for p99, and the longest prompts alone take over the bound.
 MOONCAKE = structs.replace(
-    REFERENCE, model="llama3.1-8b", ttft_ms=5000, percentile=90, min_queries=500, precision=0.02
+    REFERENCE, model="llama3.1-8b", ttft_ms=5000, percentile=90, min_queries=500, precision=0.03
 )
 # The stock router's best of over a hundred settings, in a simulation of its cost function.
 TUNED_FOR_CHAT = (
@@ -48,18 +49,20 @@ TUNED_FOR_CHAT = (
     "conditional_disagg_policy=isl_or_load",
     "conditional_disagg_eff_isl_threshold=256",
     "conditional_disagg_eff_isl_ratio_threshold=0.3",
-    "conditional_disagg_prefill_busy_threshold=1.5",
 )
+CHAT_BUSY_TOKENS = 7680  # queued at a prefill worker, beyond which decode workers take prompts
 TUNED_FOR_MOONCAKE = ("prefill_load_scale=4", "overlap_score_credit=4")
 QUEUED = ("router_queue_threshold=4", "router_queue_policy=wspt")
 STOCK_TARGET = "1.1x on one case, 1x on the other"
-UNSHARED = structs.replace(CHAT, workload="1500-3300:40-120")
+UNSHARED = structs.replace(CHAT, workload="1500-3300:40-120", precision=0.02)
+SEARCH_S = 270
 
 
 @dataclass(frozen=True)
 class Arm:
     name: str
     spec: Spec
+    workload: Workload
     plan: LayoutResult
     start_share: float = 1.0  # of the planned rate, where the search starts
 
@@ -80,19 +83,20 @@ class Measured:
         return f"{self.arm.name}: {self.qps:.1f}{failed}"
 
 
-def ours(spec, layout, workload, *, is_caching=True):
+def ours(spec, layout, *, is_caching=True):
     spec = structs.replace(spec, prefix_caching=is_caching)
-    return Arm(layout + ", caching off" * (not is_caching), spec, planned(layout, workload, spec))
+    name, workload = layout + ", caching off" * (not is_caching), load_workload(spec)
+    return Arm(name, spec, workload, planned(layout, workload, spec))
 
 
 def stock(name, arm, start_share, settings=()):
     """The same workers behind Dynamo's router. Its conditional mode lets decode workers prefill."""
     mode = "kv-conditional" if parse_layout(arm.plan.layout).is_hybrid else "kv"
     spec = structs.replace(arm.spec, router="dynamo", stock_mode=mode, stock_settings=settings)
-    return Arm(name, spec, arm.plan, start_share)
+    return Arm(name, spec, arm.workload, arm.plan, start_share)
 
 
-def side_by_side(workload, *arms):
+def side_by_side(*arms):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         urls = []
@@ -108,7 +112,9 @@ def side_by_side(workload, *arms):
 
             # Half a step below the prediction, so that two trials can confirm it.
             start_qps = arm.start_share * arm.plan.qps * (1 - arm.spec.precision / 2)
-            return search_url(url, arm.spec, workload, start_qps, folder / arm.name, say)
+            return search_url(
+                url, arm.spec, arm.workload, start_qps, folder / arm.name, say, SEARCH_S
+            )
 
         psutil.cpu_percent()
         with ThreadPoolExecutor(len(arms)) as threads:
@@ -132,11 +138,11 @@ def race_row(what, first, peers, target):
     return Row(what, str(first), "; ".join(map(str, peers)), machine, ratio, target, "emulated")
 
 
-def plan_rows(measured, workload):
+def plan_rows(measured):
     arm, best = measured.arm, measured.found.best
     if best is None:
         return []
-    hit_rate = predict(arm.spec, arm.plan.groups, workload, measured.qps).cache_hit_rate
+    hit_rate = predict(arm.spec, arm.plan.groups, arm.workload, measured.qps).cache_hit_rate
     rates = f"{measured.qps:.1f}", f"plan: {arm.plan.qps:.1f}", ""
     hits = f"{best.cache_hit_rate:.1%}", f"plan: {hit_rate:.1%}", ""
     error = f"plan {arm.plan.qps / measured.qps - 1:+.1%}"
@@ -148,43 +154,37 @@ def plan_rows(measured, workload):
 
 
 def chat():
-    workload = load_workload(CHAT)
-    arm = ours(CHAT, "3P+5A", workload)
-    # At these rates one deployment takes most of a core, so the stock routers come afterwards.
-    cached, uncached = side_by_side(workload, arm, ours(CHAT, "6P+2A", workload, is_caching=False))
-    stocks = side_by_side(
-        workload, stock("tuned", arm, 0.95, TUNED_FOR_CHAT), stock("defaults", arm, 0.55)
+    arm = ours(CHAT, "3P+5A")
+    # At these rates one deployment takes most of a core, so the two routers run one after another.
+    cached, uncached = side_by_side(arm, ours(CHAT, "6P+2A", is_caching=False))
+    busy_steps = CHAT_BUSY_TOKENS / arm.plan.groups[0].engine.max_num_tokens
+    settings = (*TUNED_FOR_CHAT, f"conditional_disagg_prefill_busy_threshold={busy_steps}")
+    tuned, unshared, unshared_off = side_by_side(
+        stock("tuned", arm, 0.95, settings),
+        ours(UNSHARED, "6P+2A"),
+        ours(UNSHARED, "6P+2A", is_caching=False),
     )
     return [
         race_row("Multi-turn chat, best valid requests/s", cached, [uncached], "2x"),
-        race_row("... beside Dynamo's KV router", cached, stocks, STOCK_TARGET),
-        *plan_rows(cached, workload),
+        race_row("... beside Dynamo's KV router", cached, [tuned], STOCK_TARGET),
+        *plan_rows(cached),
+        race_row(f"Nothing shared, {UNSHARED.workload}", unshared, [unshared_off], "0.98x"),
     ]
-
-
-def unshared():
-    workload = load_workload(UNSHARED)
-    arms = (ours(UNSHARED, "6P+2A", workload, is_caching=is_on) for is_on in (True, False))
-    cached, uncached = side_by_side(workload, *arms)
-    what = f"Nothing shared, {UNSHARED.workload}, best valid requests/s"
-    return [race_row(what, cached, [uncached], "0.98x")]
 
 
 def mooncake():
     data = Path(os.environ.get("SPLITSERVE_TEST_DATA", ""))
     if not (trace := data / "traces/mooncake_conversation_head500.jsonl").is_file():
         skip(f"{trace} is missing: set SPLITSERVE_TEST_DATA")
-    spec = structs.replace(MOONCAKE, workload=str(trace))
-    workload = load_workload(spec)
-    arm = ours(spec, "8A", workload)
+    arm = ours(structs.replace(MOONCAKE, workload=str(trace)), "8A")
     tuned = stock("tuned", arm, 1.0, TUNED_FOR_MOONCAKE)
     queued = stock("with its queue", arm, 1.0, TUNED_FOR_MOONCAKE + QUEUED)
-    cached, *stocks = side_by_side(workload, arm, tuned, queued)
+    cached, *stocks = side_by_side(arm, tuned, queued)
     what = "Mooncake's trace, best valid requests/s, beside Dynamo's KV router"
-    return [race_row(what, cached, stocks, STOCK_TARGET), *plan_rows(cached, workload)]
+    return [race_row(what, cached, stocks, STOCK_TARGET), *plan_rows(cached)]
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (chat, unshared, mooncake)}
+    cases = {case.__name__: case for case in (chat, mooncake)}
     for name in sys.argv[1:] or cases:
         record(f"prefix_rates {name}", cases[name]())

@@ -172,14 +172,15 @@ def search_url(
     start_qps: float | None,
     folder: Path,
     say: Say = to_stderr,
+    most_s: float = math.inf,
 ) -> SearchResult:
-    """One whole search against an endpoint, to `spec.precision`."""
+    """One whole search against an endpoint, to `spec.precision` or until `most_s` are spent."""
     return RateSearch(
         spec=spec,
         workload=workload,
         folders=TrialFolders(folder),
         run_trial=trials_against(with_runs_kept_apart(connect(url, spec), workload), workload),
         options=TrialOptions(stops_early=True),
-        deadline=Deadline(),
+        deadline=Deadline(hard_s=most_s),
         say=say,
     ).run([], start_qps)
