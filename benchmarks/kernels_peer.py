@@ -30,8 +30,16 @@ from splitserve.hub import locate
 Timer = Callable[[Case], float]  # gives tokens/s
 Speeds = dict[tuple[str, Case], list[float]]  # one for each round
 
-CASES = steps.PREFILLS + steps.DECODES
-SETTINGS_IN_ROUND = (None, 3, 2, 2, 1, 1, 1)
+# How many of a peer's settings each round times; None is all. Quick cases get more rounds.
+_MANY_ROUNDS = (None, 3, 2, 2, *[1] * 8)
+SETTINGS_IN_ROUND = {
+    Case(True, 128): _MANY_ROUNDS,
+    Case(True, 1024): (3, 1, 1, 1),
+    Case(False, 1): _MANY_ROUNDS,
+    Case(False, 8): (None, 1, 1, 1),
+    Case(False, 32): (3, 1, 1, 1),
+}
+SHORTER = {Case(True, 1024): Case(True, 128), Case(False, 32): Case(False, 8)}  # picks the first 3
 TARGETS = {
     ("exact", Case(True, 128)): "1.25x",
     ("exact", Case(True, 1024)): "1.2x",
@@ -82,15 +90,19 @@ def best_of_runs(timer: Timer, case: Case) -> float:
 def race(ours: dict[str, Timer], peers: list[dict[str, Timer]], limits: Limits) -> Speeds:
     """A peer is its settings' timers. Each round takes fewer of them, the fastest so far."""
     speeds: Speeds = defaultdict(list)
-    for num_settings in SETTINGS_IN_ROUND:
+    for number in range(max(map(len, SETTINGS_IN_ROUND.values()))):
         limits.measure()
-        for case in CASES:
+        for case, counts in SETTINGS_IN_ROUND.items():
+            if number >= len(counts):
+                continue
+            guide = case if number else SHORTER.get(case, case)
             timers = dict(ours)
             for settings in peers if case.is_prefill else peers[:1]:
-                ranked = sorted(settings, key=lambda name: -max(speeds[name, case], default=0))
-                timers |= {name: settings[name] for name in ranked[:num_settings]}
+                ranked = sorted(settings, key=lambda name: -max(speeds[name, guide], default=0))
+                timers |= {name: settings[name] for name in ranked[: counts[number]]}
             for name, timer in timers.items():
                 speeds[name, case].append(timer(case))
+                print(f"{case}: {name}: {speeds[name, case][-1]:.1f}", flush=True)
     return speeds
 
 
@@ -116,11 +128,9 @@ def main() -> None:
         speeds = race(ours, peers, limits)
 
     print(f"one core: {limits.flop_per_s / 1e9:.0f} GFLOP/s, {limits.bytes_per_s / 1e9:.1f} GB/s")
-    for (name, case), found in speeds.items():
-        print(f"{case}: {name}:", *(round(speed) for speed in found))
     rows = []
     for ((mode, case), target), settings in itertools.product(TARGETS.items(), peers):
-        timed = [(speeds[name, case], name) for name in settings if (name, case) in speeds]
+        timed = [(speeds[name, case], name) for name in settings if speeds[name, case]]
         if not timed:
             continue
         found, (rival, name) = speeds[mode, case], max(timed, key=lambda pair: max(pair[0]))
