@@ -10,7 +10,12 @@ from harness.plan.caching import with_prefix_caching
 from harness.plan.costs.machines import Machine
 from harness.plan.explain import verdict
 from harness.plan.explain.cache_effect import cache_sentences
-from harness.plan.explain.notes import assumption_notes, run_length_notes, streaming_notes
+from harness.plan.explain.notes import (
+    assumption_notes,
+    early_turn_notes,
+    run_length_notes,
+    streaming_notes,
+)
 from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.parallel import in_parallel
 from harness.plan.rows import closed_loop_row, row_at_best_rate, row_at_rate
@@ -51,7 +56,10 @@ def best_rate_answer(search: LayoutSearch, layouts: Sequence[Layout] = ()) -> An
         verdict.at_best_rate(valid, rest, error),
         has_best=True,
         contenders=contenders(valid),
-        notes=run_length_notes(search.runs, best, search.rates[best]),
+        notes=[
+            *run_length_notes(search.runs, best, search.rates[best]),
+            *early_turn_notes(search.runs, search.rates[best].run),
+        ],
     )
 
 
@@ -75,6 +83,7 @@ def closed_loop_answer(search: ClosedLoopSearch, are_named: bool) -> Answer:
         verdict.in_closed_loop(peers, rest, error, bounds_count=search.bounds_count),
         has_best=num_counted > 0,
         contenders=contenders(peers),
+        notes=early_turn_notes(search.runs, search.found[ranked[0]]),
     )
 
 

@@ -77,6 +77,14 @@ class Reuse:
             shape, prompt=whole.prompt - num_cached, pairs=pairs, cached=num_cached
         )
 
+    def early_turn_share(self, in_flight: float) -> float:
+        """Of the turns that repeat an answer, those within so many requests of the turn before."""
+        if self._workload.prefixes is None:
+            return 0.0
+        with_answers, without = self._cached[True].repeats, self._cached[False].repeats
+        gaps = with_answers.gaps[with_answers.num_tokens > without.num_tokens]
+        return float((gaps < in_flight).mean()) if len(gaps) else 0.0
+
     def _window(self, group: WorkerGroup, num_copies: float) -> int:
         """The index of the longest window that the pool's KV holds. The first has no repeats."""
         engine, cached = group.engine, self._cached[group.pool.role is not Role.PREFILL]

@@ -4,7 +4,7 @@ from harness.models import acceptance_of
 from harness.plan.costs.calibration import calibration_notes
 from harness.plan.costs.machines import Machine
 from harness.plan.search.rate import Rate
-from harness.plan.search.runs import Runs
+from harness.plan.search.runs import Run, Runs
 from harness.plan.search.streaming import MOST_CHUNKS_PER_S
 from harness.results import LayoutResult
 from harness.workload.workload import Workload
@@ -12,6 +12,7 @@ from splitserve.config.layout import Layout
 from splitserve.config.spec import Spec
 
 _UNSUSTAINED = 1.1
+_MANY_EARLY_TURNS = 0.25
 
 
 def assumption_notes(spec: Spec, machine: Machine, workload: Workload) -> list[str]:
@@ -58,6 +59,20 @@ def search_notes(rows: list[LayoutResult], num_layouts: int) -> list[str]:
             "listed."
         )
     return notes
+
+
+def early_turn_notes(runs: Runs, best: Run) -> list[str]:
+    """A workload has its own number of open conversations, however fast it is replayed."""
+    if best.outcome.cached_lens is None or runs.is_offline:
+        return []
+    in_flight = best.qps * float(best.outcome.latency_ms.mean()) / 1000
+    if (share := runs.reuse.early_turn_share(in_flight)) < _MANY_EARLY_TURNS:
+        return []
+    return [
+        f"With {in_flight:,.0f} requests in flight, about {share:.0%} of later turns come before "
+        "the last answer has ended. Real users would be more, and need more KV: plan with more "
+        "open conversations, such as --workload chat:users=N."
+    ]
 
 
 def run_length_notes(runs: Runs, layout: Layout, best: Rate) -> list[str]:

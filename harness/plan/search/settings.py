@@ -44,7 +44,7 @@ class Sizer:
             )
         self._needed = max(spec.max_seq_len or 2, workload.longest_request if workload else 2)
         self._wanted = max(self._needed, 0 if spec.max_seq_len else min(context, USUAL_SEQ_LEN))
-        self._reuse = workload and Reuse(workload, spec.seed)
+        self._reuse = Reuse(workload, spec.seed) if workload else None
         if self._reuse:
             self.shape = self._reuse.whole  # step costs and memory do not depend on hits
         else:

@@ -99,6 +99,12 @@ def test_the_plan_and_its_report_say_when_the_cache_changes_the_best_layout(tmp_
         assert float(next(csv.DictReader(file))["cache_hit_rate"]) > 0.96
 
 
+@pytest.mark.parametrize(("concurrency", "is_told"), [(8, False), (200, True)])
+def test_the_plan_says_when_too_few_conversations_are_open_for_its_load(concurrency, is_told):
+    notes = planned(f"{SMALL} --workload {CHAT} --layout 1A --concurrency {concurrency}")["notes"]
+    assert any("before the last answer has ended" in note for note in notes) == is_told
+
+
 def test_a_fleet_is_smaller_for_its_hits():
     flags = f"{SYSTEM} --qps 200 --offer h100:2 --devices 2".replace("--device h100 ", "").split()
     on, off = (
