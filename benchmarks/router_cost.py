@@ -78,7 +78,7 @@ async def measure(served, workload, qps, times_file):
     measured = await traffic.offer(qps, MEASURED_S)
     shares, machine = (used_s() - before) / (time.monotonic() - began), psutil.cpu_percent() / 100
     await traffic.offer(qps, 1)  # so that the last are timed under load too
-    await until(lambda: all(each.completion.times or each.error for each in measured))
+    await until(lambda: all(each.completion.times or each.error for each in measured), 60)
     errors = [each.error for each in warming + measured if each.error]
     await traffic.abandon()
     assert not errors, errors[:3]

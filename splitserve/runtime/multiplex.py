@@ -74,7 +74,7 @@ class _Connection(asyncio.Protocol):
 
     def _flush(self) -> None:
         items, self._unsent = self._unsent, []
-        if not self._transport.is_closing():
+        if items and not self._transport.is_closing():
             try:
                 message = _encode(items)
             except (TypeError, OverflowError):  # its calls must fail, not wait for ever
@@ -102,8 +102,17 @@ class _HandlerEnd(_Connection):
 
     async def _answer(self, number: int, body: Body) -> None:
         end: _Item = None
+        has_begun = False
+
+        def send(chunk: Body) -> None:
+            nonlocal has_begun
+            self.send(number, chunk)
+            if not has_begun:  # a first token does not wait while the next step is scheduled
+                has_begun = True
+                self._flush()
+
         try:
-            await self._handler(body, lambda chunk: self.send(number, chunk))
+            await self._handler(body, send)
         except BadInput as error:
             end = (True, str(error))
         except (Unavailable, RunFailed) as error:
