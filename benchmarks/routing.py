@@ -23,26 +23,29 @@ from harness.sweep.rate_search import search_url
 from harness.sweep.search import nearest_miss
 from harness.workload.load import load_workload
 
-# It prefills on a decode worker while every prefill worker has one and a half steps queued.
-CONDITIONAL = (
-    "conditional_disagg_policy=prefill_load",
-    "conditional_disagg_prefill_busy_threshold=1.5",
-    "prefill_load_scale=16",
-)
+# The conditional mode prefills on a decode worker while each prefill worker has so many queued.
+BUSY_TOKENS = 12_288
 # A layout, and the stock modes that it is raced against. Only the conditional mode can use a
 # hybrid's workers for prompts, so any other would make a split of it.
 CASES = {
-    "hybrid": ("3P+5A", {"kv-conditional": CONDITIONAL}),
-    "split": ("3P+5D", {"load-aware": (), "least-loaded": (), "round-robin": ()}),
+    "hybrid": ("3P+5A", ["kv-conditional"]),
+    "split": ("3P+5D", ["load-aware", "least-loaded", "round-robin"]),
 }
+
+
+def stock(mode, prefill_engine):
+    tuned = (
+        "conditional_disagg_policy=prefill_load",
+        f"conditional_disagg_prefill_busy_threshold={BUSY_TOKENS / prefill_engine.max_num_tokens}",
+        "prefill_load_scale=16",
+    )
+    settings = tuned if mode == "kv-conditional" else ()
+    return {"router": "dynamo", "stock_mode": mode, "stock_settings": settings}
 
 
 def race(layout, peers, spec, workload):
     result = planned(layout, workload, spec)
-    arms = {"ours": {}} | {
-        mode: {"router": "dynamo", "stock_mode": mode, "stock_settings": settings}
-        for mode, settings in peers.items()
-    }
+    arms = {"ours": {}} | {mode: stock(mode, result.groups[0].engine) for mode in peers}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         urls = {name: stack.enter_context(emulated(result, **arms[name])).url for name in arms}
@@ -58,12 +61,13 @@ def race(layout, peers, spec, workload):
             found = dict(zip(urls, threads.map(search, urls), strict=True))
         machine = f"cores {psutil.cpu_percent():.0f}% busy"
     ours = found.pop("ours")
+    peer_qps = max(map(best_qps, found.values()))
     return Row(
         measure=f"Best valid requests/s, {layout}, Azure conversation lengths",
         ours=in_words(ours),
         peer="; ".join(f"stock {mode} {in_words(each)}" for mode, each in found.items()),
         limit=machine,
-        ratio=f"{best_qps(ours) / max(map(best_qps, found.values())):.2f}x",
+        ratio=f"{best_qps(ours) / peer_qps:.2f}x" if peer_qps else "",
         target="1x",
         basis="emulated",
     )

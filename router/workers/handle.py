@@ -25,6 +25,7 @@ class WorkerHandle:
     avoid_until: float = 0.0
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open call
     prompts: PromptQueue = field(default_factory=PromptQueue)  # of this router
+    last_turn: int = 0  # of the last prompt that it was sent
     cached: CachedBlocks = field(default_factory=CachedBlocks)
     prefill_timer: PrefillTimer = field(default_factory=PrefillTimer)
     decode_timer: DecodeTimer = field(default_factory=DecodeTimer)

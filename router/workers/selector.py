@@ -45,9 +45,11 @@ class WorkerSelector:
         """The worker that is to compute this prompt, from either pool."""
         prefills = prefills if self._has_prefill else []
         view = _view(blocks, prefills, decodes)
-        index = routing.route_prompt(self._pools, view, prompt_tokens, next(self._prompt_turns))
+        turn = next(self._prompt_turns)
+        index = routing.route_prompt(self._pools, view, prompt_tokens, turn)
         worker = (prefills + decodes)[index]
         worker.cached.note_sent(blocks.hashes)
+        worker.last_turn = turn
         num_cached = view.cached[index]
         work_ms = routing.prompt_ms(self._pools, view, index, prompt_tokens)
         return worker, PromptWork(prompt_tokens - num_cached, num_cached, work_ms)
@@ -69,6 +71,7 @@ def _view(
         1000 * time.monotonic(),
         [load.queued for load in loads],
         [worker.prompts.due_ms for worker in workers],
+        [worker.last_turn for worker in workers],
         [load.held for load in loads],
         [load.in_flight for load in loads],
         [*map(blocks.cached_tokens, workers)] if blocks.hashes else [0] * len(workers),

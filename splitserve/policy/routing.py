@@ -24,6 +24,8 @@ TTFT_MARGIN = 0.95
 RECOMPUTED_WEIGHT = 4
 # A request waits for a cache only while it is predicted to use less than this share of each bound.
 CACHE_MARGIN = 0.9
+# A worker that has had no prompt in so many rounds of all workers is being passed over.
+PASSED_OVER_ROUNDS = 8
 # With drafts and a tiny budget, a full step can be the shorter one. Tokens must still be load.
 _LEAST_TOKEN_MS = 1e-6
 
@@ -56,6 +58,7 @@ class Workers(NamedTuple):
     # Uncached tokens of the prompts that it was sent to compute and has not yet answered.
     queued: Sequence[int]
     due_ms: Sequence[float]  # as in `PromptQueue`
+    last_turn: Sequence[int]  # of the last prompt that it was sent, or 0
     # The whole prompts, and the tokens generated so far, of the requests that it generates for.
     held: Sequence[int]
     in_flight: Sequence[int]
@@ -99,21 +102,20 @@ def pace_of(costs: StepCosts, max_num_tokens: int) -> Pace:
 def route_prompt(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:
     """The index of the worker that is to compute a prompt, in either pool.
 
-    In a hybrid, a generating worker takes it if it has more of it cached and room to spare.
-    Otherwise the way wins that uses less of a bound. A lightly loaded worker therefore keeps its
-    prompts, and a busy one leaves them to the prefill pool until that pool nears the TTFT bound.
+    At a light load a system prompt would draw every request to the first worker that had it, and
+    leave the other caches empty. So an idle worker that is being passed over gets it too.
     """
-    first, end = workers.num_prefill, len(workers.queued)
-    best = _best_of(pools, workers, 0, first or end, prompt_tokens, turn)
-    if not (first and pools.is_hybrid):
-        return best
-    local = _best_of(pools, workers, first, end, prompt_tokens, turn)
-    ttft_share = _ttft_share(pools, workers, local, prompt_tokens)
-    tpot_share = _tpot_share(pools, workers, local, _stall_ms(pools, workers, local, prompt_tokens))
-    if workers.cached[local] > workers.cached[best] and max(ttft_share, tpot_share) < CACHE_MARGIN:
-        return local
-    remote_share = _ttft_share(pools, workers, best, prompt_tokens)
-    return local if max(ttft_share, min(tpot_share, TTFT_MARGIN)) < remote_share else best
+    first, end, cached = workers.num_prefill, len(workers.queued), workers.cached
+    best = _best_of_both_pools(pools, workers, prompt_tokens, turn)
+    if cached[best]:
+        for index in range(first if first and not pools.is_hybrid else end):
+            if (
+                turn - workers.last_turn[index] > PASSED_OVER_ROUNDS * end
+                and not (cached[index] or _load_ms(pools, workers, index))
+                and _share(pools, workers, index, prompt_tokens) < CACHE_MARGIN
+            ):
+                return index
+    return best
 
 
 def route_handoff(pools: Pools, workers: Workers, turn: int) -> int:
@@ -145,6 +147,25 @@ def expected_hits(pools: Pools, workers: Workers) -> tuple[int, int]:
         if index >= first:
             common = min(common, cached[index])
     return most, common
+
+
+def _best_of_both_pools(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:
+    """In a hybrid, a generating worker takes a prompt if it has more of it and room to spare.
+
+    Otherwise the way wins that uses less of a bound. A lightly loaded worker therefore keeps its
+    prompts, and a busy one leaves them to the prefill pool until that pool nears the TTFT bound.
+    """
+    first, end = workers.num_prefill, len(workers.queued)
+    best = _best_of(pools, workers, 0, first or end, prompt_tokens, turn)
+    if not (first and pools.is_hybrid):
+        return best
+    local = _best_of(pools, workers, first, end, prompt_tokens, turn)
+    ttft_share = _ttft_share(pools, workers, local, prompt_tokens)
+    tpot_share = _tpot_share(pools, workers, local, _stall_ms(pools, workers, local, prompt_tokens))
+    if workers.cached[local] > workers.cached[best] and max(ttft_share, tpot_share) < CACHE_MARGIN:
+        return local
+    remote_share = _ttft_share(pools, workers, best, prompt_tokens)
+    return local if max(ttft_share, min(tpot_share, TTFT_MARGIN)) < remote_share else best
 
 
 def _best_of(

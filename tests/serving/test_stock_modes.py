@@ -38,6 +38,20 @@ async def test_conditional_disaggregation_follows_our_workers_events_and_salts()
         await served.clean()
 
 
+async def test_conditional_disaggregation_relieves_a_busy_prefill_pool_with_no_cache():
+    keys = {"router": "dynamo", "stock_mode": "kv-conditional", "prefix_caching": False}
+    busy = "conditional_disagg_prefill_busy_threshold=1"
+    keys["stock_settings"] = ("conditional_disagg_policy=prefill_load", busy)
+    with cluster("llama2-70b", "1P+1A", max_num_tokens=2048, **EMULATED, **keys) as served:
+        assert await computed(served, prompt_of(1500)) == [1500, 0]
+        answers = []
+        for seed in range(12):  # requests that come at one instant would all find it idle
+            answers.append(served.begin(prompt_of(1500, seed), 2)[0])
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*answers)
+        assert 0 < served.total("prefill_tokens", "aggregated") <= 11 * 1500
+
+
 @pytest.mark.parametrize(
     ("mode", "setting", "words"),
     [

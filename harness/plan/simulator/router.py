@@ -53,6 +53,7 @@ def arrive(world: World, now_ms: float) -> None:
     request.joined_clock = NONE
     index = routing.route_prompt(world.pools, workers, prompt, query)
     worker = world.workers[index]
+    world.last_turn[index] = query
     request.num_queued_tokens = prompt - world.cached[index]
     world.queued[index] += request.num_queued_tokens
     request.work_ms = routing.prompt_ms(world.pools, workers, index, prompt)
@@ -120,6 +121,7 @@ def _workers_for(world: World, query: int, now_ms: float) -> routing.Workers:
         now_ms,
         world.queued,
         world.due_ms,
+        world.last_turn,
         world.held,
         world.in_flight,
         world.cached,

@@ -97,6 +97,7 @@ def simulate(
         workers=workers,
         queued=np.zeros(num_workers, np.int64),
         due_ms=np.zeros(num_workers),
+        last_turn=np.zeros(num_workers, np.int64),
         held=np.zeros(num_workers, np.int64),
         in_flight=np.zeros(num_workers, np.int64),
         cached=np.zeros(num_workers, np.int64),

@@ -123,6 +123,7 @@ class World(NamedTuple):
     workers: Array
     queued: Array
     due_ms: Array
+    last_turn: Array
     held: Array
     in_flight: Array
     cached: Array  # of the request being routed

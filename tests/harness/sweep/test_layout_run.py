@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[3]
 
 class IdleWorker:
     load = SimpleNamespace(queued=0, held=0, in_flight=0)
-    cached, prompts = CachedBlocks(), PromptQueue()
+    cached, prompts, last_turn = CachedBlocks(), PromptQueue(), 0
 
 
 @pytest.mark.parametrize("layout", ["1P+1D", "2P+2D", "2P+6D", "3P+5D", "4P+6D"])

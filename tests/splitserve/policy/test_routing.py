@@ -20,7 +20,7 @@ def workers(num_prefill, cached, queued=None, held=None):
     idle = [0] * len(cached)
     held = held or idle
     in_flight = [tokens // 2000 for tokens in held]
-    return Workers(num_prefill, 0.0, queued or idle, idle, held, in_flight, cached)
+    return Workers(num_prefill, 0.0, queued or idle, idle, idle, held, in_flight, cached)
 
 
 def test_with_no_hit_the_least_load_wins_and_ties_take_turns():
@@ -66,6 +66,17 @@ def test_a_prompt_waits_for_the_prefill_worker_that_has_it_but_not_past_the_boun
 
 def test_a_prompt_that_is_late_anywhere_goes_where_it_is_soonest():
     assert route_prompt(SPLIT, workers(2, [0, 30_000, 0], queued=[0, 25_000, 0]), 31_000, 0) == 1
+
+
+def test_a_system_prompt_reaches_every_idle_worker_but_a_conversation_stays_put():
+    cached, last_turn, chosen = [256, 0, 0], [0, 0, 0], []
+    for turn in range(60):
+        seen = workers(0, cached)._replace(last_turn=last_turn)
+        chosen.append(index := route_prompt(SPLIT, seen, 300, turn))
+        cached[index], last_turn[index] = 256, turn
+    assert chosen[:20] == [0] * 20 and chosen[-3:] == [0, 1, 2]
+    assert route_prompt(SPLIT, workers(0, [2000, 256, 256]), 2100, 1000) == 0
+    assert route_prompt(SPLIT, workers(0, [30_000, 0, 0]), 30_100, 1000) == 0  # it would be late
 
 
 def test_a_small_hit_does_not_outweigh_a_queue():

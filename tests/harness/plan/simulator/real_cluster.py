@@ -25,7 +25,7 @@ class Worker:
         self.engine = group.engine
         # Of the sequences whose prompts it has yet to compute or pull.
         self.num_queued_tokens, self.expected = {}, {}
-        self.prompts, self.work_ms = routing.PromptQueue(), {}
+        self.prompts, self.work_ms, self.last_turn = routing.PromptQueue(), {}, 0
 
     def cached(self, prompt):
         """As a router with an index that is never stale would have it."""
@@ -120,7 +120,7 @@ class RealCluster:
 
     def _view(self, prompt, now):
         loads = [
-            (w.queued, w.prompts.due_ms, w.held, w.in_flight, w.cached(prompt))
+            (w.queued, w.prompts.due_ms, w.last_turn, w.held, w.in_flight, w.cached(prompt))
             for w in self.workers
         ]
         return routing.Workers(len(self.prefill), now, *zip(*loads, strict=True))
@@ -147,6 +147,7 @@ class RealCluster:
                 self.admission.record_local_prefill(prompt - view.cached[index])
         worker.num_queued_tokens[sequence] = prompt - view.cached[index]
         worker.work_ms[sequence] = routing.prompt_ms(self.pools, view, index, prompt)
+        worker.last_turn = query
         worker.prompts.add(worker.work_ms[sequence], now)
         worker.expect(sequence, tokens, query)
         worker.scheduler.add(sequence)
