@@ -24,7 +24,7 @@ from harness.sweep.search import nearest_miss
 from harness.workload.load import load_workload
 
 # The conditional mode prefills on a decode worker while each prefill worker has so many queued.
-BUSY_TOKENS = 12_288
+BUSY_TOKENS = 10_240
 # A layout, and the stock modes that it is raced against. Only the conditional mode can use a
 # hybrid's workers for prompts, so any other would make a split of it.
 CASES = {
@@ -54,7 +54,7 @@ def race(layout, peers, spec, workload):
             def say(line):
                 print(name, line, flush=True)
 
-            return search_url(urls[name], spec, workload, result.qps, folder / name, say)
+            return search_url(urls[name], spec, workload, 0.98 * result.qps, folder / name, say)
 
         psutil.cpu_percent()
         with ThreadPoolExecutor(len(urls)) as threads:
