@@ -67,7 +67,7 @@ class Frontend:
             self._workers.append(await runtime.client(path))
         while await http_get(self._port, "/v1/models", _SCRAPE_S) is None:
             await asyncio.sleep(0.02)
-        send_without_delay(self._port)
+        send_without_delay()
         if is_restart():  # clients that wait in the backlog are better served late than refused
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_listed(), self._deployment.deadlines.silence_s)

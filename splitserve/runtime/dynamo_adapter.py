@@ -17,6 +17,7 @@ from splitserve.config.deployment import Deployment, Network
 from splitserve.config.layout import Role
 from splitserve.errors import BadInput, CannotMove, Overloaded, RunFailed, Unavailable
 from splitserve.parsers import parsers_of
+from splitserve.runtime.ports import send_without_delay
 from splitserve.runtime.stock_router import start_frontend_routing
 
 T = TypeVar("T")
@@ -150,6 +151,7 @@ class Endpoint:
             runtime_config=config,
             ignore_weights=True,
         )
+        send_without_delay()
 
     async def withdraw(self) -> None:
         """Leave discovery. Requests under way, and any that are about to arrive, still run."""

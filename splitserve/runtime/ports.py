@@ -1,6 +1,7 @@
 """Listening sockets, and the one kind of HTTP request that our processes make of one another."""
 
 import asyncio
+import contextlib
 import errno
 import random
 import socket
@@ -46,15 +47,15 @@ def reserve_system_port() -> socket.socket:
     raise RunFailed("no loopback port from 20000 to 32767 is free for a worker's health checks")
 
 
-def send_without_delay(port: int) -> None:
-    """Set TCP_NODELAY on a port of this process, and so on the connections that it accepts next.
+def send_without_delay() -> None:
+    """Set TCP_NODELAY on this process's sockets, and so on the connections that they accept next.
 
-    Dynamo's HTTP server has no setting for it, and would hold a chunk back for up to 40 ms.
+    Dynamo's servers of HTTP and of requests lack it, and would hold a write back for up to 40 ms.
     """
-    for each in psutil.Process().net_connections("tcp4"):
-        if each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,):
-            with socket.fromfd(each.fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for each in psutil.Process().net_connections("tcp"):
+        # It may have been closed since.
+        with contextlib.suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as copy:
+            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 async def http_get(port: int, path: str, timeout_s: float) -> bytes | None:

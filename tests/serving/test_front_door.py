@@ -88,6 +88,6 @@ async def test_while_the_router_is_out_of_discovery_clients_are_told_to_retry(mo
 
 def test_a_port_can_be_made_to_send_without_delay():
     with listen("127.0.0.1", 0) as listener:
-        send_without_delay(listener.getsockname()[1])
+        send_without_delay()
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
