@@ -2,6 +2,8 @@
 
 The simulator's peer is the engine's own scheduler on a virtual clock, with the same workers. A plan
 is timed as a command, from start to exit. A cold one has no compiled code and no cache.
+
+`python -m benchmarks.plan_speed prefixes` times a plan of 100,000 rows with `hash_ids` instead.
 """
 
 import json
@@ -38,13 +40,15 @@ COMMANDS = (  # with their targets
     ("plan --model llama3.1-8b --device b200 --devices 8", "15 s"),
     (f"plan {_SMALL} --workload 1000:8000", "15 s"),
     (f"plan {_SMALL} --workload 1:128000", "15 s"),
-    (f"plan {_SMALL} --workload chat", "60 s"),
-    (f"plan {_SMALL} --workload TRACE --ttft-ms 10000 --tpot-ms 50", "60 s"),
     ("plan --model llama2-70b --device gb200 --devices 72", "60 s"),
     (f"plan {_RACK} --layout 2Pdep4+1Ddep32 --concurrency 2048", "5 s"),
     (f"plan {_RACK} --devices 72 --tpot-ms 30", "60 s, 2 GB"),
     (f"plan {_RACK} --devices 72 --concurrency 4096", "60 s, 2 GB"),
     (f"size {_DEEPSEEK} --tpot-ms 50 --qps 200 {_OFFERS}", "60 s, 2 GB"),
+)
+WITH_PREFIXES = (
+    COMMANDS[0],
+    (f"plan {_SMALL} --workload TRACE --ttft-ms 10000 --tpot-ms 50", "60 s"),
 )
 
 
@@ -118,15 +122,20 @@ def _seconds(work):
     return time.perf_counter() - began
 
 
-def main():
-    if not _deepseek().is_dir():
-        skip("SPLITSERVE_TEST_DATA does not name the folder that has DeepSeek's config")
-    # The plans come first, because a child's peak memory starts from its parent's.
+def plan_rows(commands):
     with tempfile.TemporaryDirectory() as cache:
         write_trace(Path(cache) / "trace.jsonl")
-        plans = [command_row(Path(cache), COMMANDS[0][0], "45 s, 1 GB", "cold")]
-        plans += [command_row(Path(cache), *case) for case in COMMANDS]
-    record("plan_speed", [*map(simulator_row, ("8A", "3P+5D")), *plans])
+        cold = command_row(Path(cache), commands[0][0], "45 s, 1 GB", "cold")
+        return [cold, *(command_row(Path(cache), *case) for case in commands)]
+
+
+def main():
+    if sys.argv[1:] == ["prefixes"]:
+        return record("plan_speed prefixes", plan_rows(WITH_PREFIXES))
+    if not _deepseek().is_dir():
+        skip("SPLITSERVE_TEST_DATA does not name the folder that has DeepSeek's config")
+    plans = plan_rows(COMMANDS)  # first, because a child's peak memory starts from its parent's
+    return record("plan_speed", [*map(simulator_row, ("8A", "3P+5D")), *plans])
 
 
 if __name__ == "__main__":
