@@ -85,7 +85,9 @@ def row(case: str, basis: str, results: Mapping[str, LoadPoint | None]) -> Row:
 
 def main() -> None:
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    base = structs.replace(read_spec(SPEC), port=0, precision=0.1, max_output_tokens=None)
+    base = structs.replace(
+        read_spec(SPEC), port=0, precision=0.1, max_output_tokens=None, budget=None
+    )
     spec, plans = likeliest(base)
     workload = load_workload(spec)
     case = f"{spec.workload}, TTFT {spec.ttft_ms:g} ms, TPOT {spec.tpot_ms:g} ms"

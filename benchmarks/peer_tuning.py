@@ -71,7 +71,7 @@ def entrant(stack: ExitStack, peer: Peer, spec: Spec, workload: Workload) -> rac
     urls = _started(stack, peer, settings)
     for url in urls:
         race.burst_qps(url, spec, workload, _BURST)  # vLLM prepares for each new shape of step
-    return race.Entrant(dict(zip(map(str, settings), urls, strict=True)), race.START_SHARE * qps)
+    return race.Entrant(dict(zip(map(str, settings), urls, strict=True)), qps)
 
 
 def _started(stack: ExitStack, peer: Peer, settings: Sequence[Setting]) -> list[str]:

@@ -30,7 +30,8 @@ from splitserve.config.spec import Spec
 from splitserve.engine.cpu.target import FEATURES
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-BURST = 64
+BURST = 128
+SEARCH_S = 480
 TARGETS = {"fast": "1.5x", "exact": "1x"}
 # Of bf16 or int8, on x86 and on Arm.
 DOT_PRODUCTS = {"+avx512bf16", "+avx512vnni", "+avxvnni", "+bf16", "+dotprod"}
@@ -47,7 +48,7 @@ def ours(stack: ExitStack, spec: Spec, workload: Workload) -> race.Entrant:
     setting += f", {engine.stream_interval} a chunk"
     qps = race.burst_qps(url, spec, workload, BURST)
     print(f"{setting}: planned at {row.qps:.1f} queries/s, a burst at {qps:.1f}", flush=True)
-    return race.Entrant({setting: url}, race.START_SHARE * qps)
+    return race.Entrant({setting: url}, qps)
 
 
 def fp32_limit(spec: Spec, prompt: int, answer: int) -> float:
@@ -63,7 +64,10 @@ def rows(best: Mapping[str, race.Best], peers: Sequence[str], limit: float) -> l
     trials = {name: each.trial for name, each in best.items()}
 
     def cell(name: str) -> str:
-        return race.figure(trials.get(name)) + (f" ({best[name].setting})" if name in best else "")
+        if name not in best:
+            return race.figure(None)
+        cut = "" if best[name].is_settled else "; the search ran out of time"
+        return f"{race.figure(trials[name])} ({best[name].setting}{cut})"
 
     found = [Row(f"{peer}, tokens/s", "", cell(peer), "", "", "", "measured") for peer in peers]
     for mode, target in TARGETS.items():
@@ -84,7 +88,8 @@ def main() -> None:
     if not shutil.which("nginx"):
         skip("the peers' processes are balanced by nginx, which is not installed")
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    spec = structs.replace(read_spec(SPEC), layouts=(), precision=0.05, prefix_caching=False)
+    keys = {"layouts": (), "precision": 0.05, "budget": SEARCH_S, "prefix_caching": False}
+    spec = structs.replace(read_spec(SPEC), **keys)
     workload = load_workload(spec)
     prompt, answer = round(workload.prompt_lens.mean()), workload.max_output_tokens
     peers = [llama_server.peer(build)]

@@ -38,12 +38,13 @@ def usual_cpu_tokens(config: ModelConfig) -> int:
 class CpuMachine:
     block_size = 16
     most_batch_size = 128
-    most_num_tokens = 512
     error = 0.10
     edges = (Correction.of(0.85), Correction.of(1.25))
 
     def __init__(self, spec: Spec, config: ModelConfig) -> None:
         self.config, self.correction = config, Correction()
+        # Our engine cuts a longer step into passes, so it would only delay the streams.
+        self.most_num_tokens = 256 if ENGINES[spec.resolved_backend].is_embedded else 512
         self._spec = spec
         self._num_cores = len(os.sched_getaffinity(0))
         self._profiles: dict[int, Profile] = {}

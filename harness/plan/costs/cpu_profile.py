@@ -21,7 +21,7 @@ _BLOCK_SIZE = 16
 _TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_CONTEXT, _LONG_CONTEXT = 16, 512
 _BATCH, _CHUNK = 16, 64
-_ROUNDS = 5
+_ROUNDS = 25  # a shared core has slow spells, and a short profile would meet only one or none
 _ROUNDS_S = 8.0  # no further round begins after this
 _LONGEST_STEP_MS = 4000.0  # a large model's table ends here
 _TRANSFER_BYTES_PER_MS = 3e6  # NIXL between two processes, with blocks of about a megabyte
@@ -79,7 +79,8 @@ def profile(
             for case, times in taken.items():
                 times.append(steps.time_ms(*case))
 
-    usual = {case: float(np.median(times)) for case, times in taken.items()}
+    # A rate follows the mean. The first round also pays for touching fresh memory.
+    usual = {case: float(np.mean(times[1:] or times)) for case, times in taken.items()}
     plain = {count: usual[1, count, 0, False] for count in counts}
     pair_ms = max(0.0, usual[late] - plain[_CHUNK]) / (_CHUNK * long)
     context_ms = max(0.0, usual[far] - usual[short]) / (_BATCH * (long - _SHORT_CONTEXT))

@@ -6,7 +6,9 @@ from msgspec import structs
 
 from harness.plan.api import groups_for
 from harness.plan.costs.cpu_costs import cheap_stream_interval
+from harness.plan.costs.machines import machine_for
 from harness.plan.costs.steady import Shape
+from harness.plan.search.settings import Sizer
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -42,3 +44,11 @@ def test_chunks_grow_only_for_a_workload_on_every_core_and_are_priced_so(tiny_mo
     assert group(workload=None).engine.stream_interval == 1
     if num_cores > 1:
         assert group(devices=num_cores - 1).engine.stream_interval == 1
+
+
+def test_the_embedded_engine_is_planned_no_step_beyond_its_profile(tiny_model):
+    spec = Spec(model=str(tiny_model), workload="200:2", scenario="offline")
+    [group] = groups_for(spec, parse_layout("1A"), load_workload(spec))
+    assert (
+        Sizer(spec, machine_for(spec), None).budgets(group.pool)[-1] == group.costs.token_counts[-1]
+    )
