@@ -52,7 +52,8 @@ class PrefixIndex:
         token_ids, salt = body["token_ids"], read_request(body).cache_salt
         size, tokens = self._block_size, token_view(token_ids)
         num_blocks = (len(tokens) - 1) // size
-        hashes, indexed = block_hashes(token_ids, size, salt)[:num_blocks], {}
+        hashes = block_hashes(token_ids, size, salt)[:num_blocks]
+        indexed: dict[int, int] = {}
         if self._indexes and num_blocks:
             whole = list(tokens[: num_blocks * size])
             with contextlib.suppress(TimeoutError, Unavailable):

@@ -15,10 +15,8 @@ def with_latencies(
     point: LoadPoint, queries: Queries, outcome: Outcome, percentile: float
 ) -> LoadPoint:
     """For a run that refused nothing, and did not stop early."""
-    outputs, ttft_ms, latency_ms = (
-        column[queries.judged]
-        for column in (queries.output_lens, outcome.ttft_ms, outcome.latency_ms)
-    )
+    outputs = queries.output_lens[queries.judged]
+    ttft_ms, latency_ms = outcome.ttft_ms[queries.judged], outcome.latency_ms[queries.judged]
     queue_ms, prefill_ms, handoff_ms = (
         float(outcome.workers[total].sum()) / len(queries)
         for total in ("queue_ms", "prefill_ms", "handoff_ms")

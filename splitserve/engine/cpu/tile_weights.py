@@ -34,7 +34,8 @@ from splitserve.engine.tensor_files import StoredTensor
 _PANELS_AT_ONCE = 4  # few enough to be rearranged in cache
 _NUM_CODES = 16
 # Activations are multiplied by Sylvester's matrix, whose square is 64 times the identity.
-_INVERSE_HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32) / 2] * 6)
+_FACTORS: list[NDArray[Any]] = [np.array([[1, 1], [1, -1]], np.float32) / 2] * 6
+_INVERSE_HADAMARD = reduce(np.kron, _FACTORS)
 
 Bytes = NDArray[np.uint8]
 

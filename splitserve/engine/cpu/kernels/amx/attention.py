@@ -129,7 +129,8 @@ def _softmax_numerators(
         total = total + (low + high)
     for i in range(last + 32, length, 32):
         store(weights + i // 2, splat(0))
-    return sum_of_lanes(total)
+    weight: float = sum_of_lanes(total)
+    return weight
 
 
 @kernel

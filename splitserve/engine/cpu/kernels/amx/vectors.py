@@ -93,7 +93,7 @@ def _byte_plane(byte: int, flip: int) -> Any:
     def plane(emit: Emitter, *vectors: Value) -> Value:
         # The first selection takes both planes, so that LLVM shares it between them.
         both = [4 * (i % 32) + i // 32 for i in range(64)]
-        front, back = (_select(emit, *vectors[i : i + 2], I8, both) for i in (0, 2))
+        front, back = (_select(emit, vectors[i], vectors[i + 1], I8, both) for i in (0, 2))
         bits = _select(emit, front, back, I64, (4 * byte + i % 4 + i // 4 * 8 for i in range(8)))
         mask = emit.constant(flip * 0x01010101, I32)
         flipped = emit.builder.xor(emit.builder.bitcast(bits, mask.type), mask)
