@@ -73,7 +73,7 @@ def _new_tokens(workload: Workload) -> Lengths:
     for rows, segments in levels:
         is_old = first_rows[segments] < rows
         old_lens[rows] = np.maximum(old_lens[rows], tree.ends[segments] * is_old)
-    return np.maximum(workload.prompt_lens - old_lens, 1).astype(np.int32)
+    return np.asarray(np.maximum(workload.prompt_lens - old_lens, 1), np.int32)
 
 
 def _busiest_start(lens: Lengths, gaps_ms: NDArray[np.float64], size: int) -> int:
