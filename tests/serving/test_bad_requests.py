@@ -170,5 +170,7 @@ async def test_openais_other_spellings_get_the_same_answer(split, route, sent, a
         body = {"model": split.spec.model, "max_tokens": 3, "temperature": 0} | fields
         async with aiohttp.request("POST", f"{split.url}/v1/{route}", json=body) as answer:
             assert answer.status == 200, await answer.text()
-            answers.append([(await answer.json())[key] for key in ("choices", "usage")])
+            found = await answer.json()
+        del found["usage"]["prompt_tokens_details"]  # the second finds the first in the cache
+        answers.append((found["choices"], found["usage"]))
     assert answers[0] == answers[1]

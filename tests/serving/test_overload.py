@@ -49,7 +49,8 @@ async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
         assert await shedding == 15 and served.status().router.refusals["queue_full"]
         await served.clean()
         batch = [prompt_of(8, seed) for seed in range(20)]  # an idle deployment takes them all
-        assert len((await served.complete(batch, 40, nvext={})).finish_reasons) == 20
+        answer = await served.complete(batch, 40, nvext={})
+        assert len(answer.other_texts) == 19 and answer.usage == (20 * 8, 20 * 40)
 
 
 async def test_nine_tenths_of_the_planned_rate_is_not_refused():

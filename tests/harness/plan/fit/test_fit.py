@@ -13,7 +13,7 @@ from harness.plan.fit.cross_validation import errors_of, left_out_constants
 from harness.plan.fit.fitting import Fitter
 from harness.plan.fit.mlperf_results import best_by_machine, mlperf_replays, read_rows
 from harness.plan.fit.peer import peer_figures
-from harness.plan.fit.robust_least_squares import least_error
+from harness.plan.fit.robust_least_squares import Loss, least_error
 from harness.plan.fit.serving_results import ServingReplay, read_serving_rows
 from harness.plan.fit.split_choice import right_choices
 from harness.plan.parallel import in_parallel
@@ -123,7 +123,8 @@ def test_a_split_is_judged_against_the_aggregated_frontier_at_its_own_speed():
 
 def test_one_wild_result_barely_moves_a_fit():
     results = np.array([0.2] * 9 + [3.0])
-    [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]))
+    loss = Loss(noise=0.01, outlier=0.08)
+    [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]), loss)
     assert found == pytest.approx(0.2, abs=0.02)
 
 
