@@ -11,14 +11,13 @@ from scipy.special import log_softmax
 from scipy.stats import binomtest
 
 from benchmarks import llama_cpp
-from benchmarks.instructions import instruction_set
 from benchmarks.llama_server import greedy_tokens
 from benchmarks.table import Row, record
 from harness.workload.load import load_workload
 from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
-from splitserve.engine.cpu.target import may_use_tiles
+from splitserve.engine.cpu.target import HAS_VNNI, may_use_tiles
 from splitserve.engine.runner import Chunk, Sampling
 from splitserve.hub import locate
 
@@ -34,9 +33,12 @@ def main() -> None:
     tables = np.arange(len(prompts) * _TABLE_BLOCKS).reshape(len(prompts), -1)
     pool = checkpoint, tables.size, _BLOCK_SIZE
     exact = CpuRunner(*pool)
-    fast = {instruction_set(): CpuRunner(*pool, int8=True, bf16_kv=True)}
-    if may_use_tiles():
-        fast["without AMX"] = CpuRunner(*pool, int8=True, bf16_kv=True, amx=False)
+    roundings = {"AMX": may_use_tiles(), "VNNI": HAS_VNNI, "neither VNNI nor AMX": True}
+    fast = {
+        name: CpuRunner(*pool, int8=True, bf16_kv=True, amx=name == "AMX", vnni=name == "VNNI")
+        for name, is_here in roundings.items()
+        if is_here
+    }
 
     chunks = [Chunk(p, 0, t, Sampling()) for p, t in zip(prompts, tables.tolist(), strict=True)]
     answers, agreements, divergences = [], defaultdict(list), defaultdict(list)
@@ -65,7 +67,8 @@ def main() -> None:
         rows.append(Row(measure, *figures, margin, "no worse", "measured"))
         measure = f"Fast mode ({name}): mean KL divergence from exact, nats"
         rows.append(Row(measure, f"{np.mean(divergences[name]):.4f}", "", "", "", "", "measured"))
-    record(build.section("int8_accuracy"), rows)
+    # Only a CPU with AMX can replace that rounding's rows.
+    record(build.section("int8_accuracy"), rows, "with AMX" if may_use_tiles() else "")
 
 
 if __name__ == "__main__":

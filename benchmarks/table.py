@@ -23,12 +23,16 @@ class Row:
     basis: str  # measured, emulated or predicted
 
 
-def record(name: str, rows: list[Row]) -> None:
-    """Print the rows of `python -m benchmarks.<name>`, and put them in the page."""
+def record(name: str, rows: list[Row], variant: str = "") -> None:
+    """Print the rows of `python -m benchmarks.<name>`, and put them in the page.
+
+    Each `variant`, such as a kind of CPU, keeps a table of its own.
+    """
     lines = [_HEADER, ("---",) * len(_HEADER), *map(astuple, rows)]
     table = "".join("| " + " | ".join(line) + " |\n" for line in lines)
     print(table)
-    opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->\n"
+    label = f"{name} {variant}".strip()
+    opening, closing = f"<!-- {label} -->\n", f"<!-- /{label} -->\n"
     section = f"{opening}{table}\n`python -m benchmarks.{name}` on {_machine()}.\n{closing}"
     with PAGE.open("r+") as page:
         fcntl.flock(page, fcntl.LOCK_EX)

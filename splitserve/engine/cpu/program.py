@@ -17,9 +17,9 @@ from splitserve.engine.architecture import (
 from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.bos import bos_token, first_kv
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.records import SCRATCH_ROWS, WHOLE_SHARE, Kind, Op
+from splitserve.engine.cpu.records import SCRATCH_ROWS, WHOLE_SHARE, Format, Kind, Op
 from splitserve.engine.cpu.target import padded
-from splitserve.engine.cpu.weights import pack, packed_bytes
+from splitserve.engine.cpu.weights import exact_format, pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
 
 _BUFFER_ROWS = 240
@@ -39,12 +39,13 @@ class Program:
     pass_rows = _BUFFER_ROWS
     span_rows = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
     row_scales = 0
-    int8_name = "cpu grouped int8"
     _attention = Kind.ATTEND
 
-    def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool, vnni: bool = False
+    ) -> None:
         config = checkpoint.config
-        self._int8 = int8
+        self._int8, self._vnni = int8, vnni
         self._checkpoint = checkpoint
         self._ops: list[Op] = []
         self._owned: list[object] = [pool]
@@ -85,13 +86,17 @@ class Program:
         self._project(checkpoint.tensors[FINAL_NORM], [checkpoint.head], self.logits)
         self.ops = np.array(_with_fetches(self._ops), np.int64)
 
+    @property
+    def int8_name(self) -> str:
+        return "cpu rotated int8 layers" if self._vnni else "cpu grouped int8"
+
     def scratch_size(self, stride: int) -> int:
         """The floats that a thread needs, when attention's rows are `stride` apart."""
         return SCRATCH_ROWS * stride
 
     @cached_property
     def _arena(self) -> Arena:
-        return Arena(weight_bytes(self._checkpoint, int8=self._int8))
+        return Arena(weight_bytes(self._checkpoint, int8=self._int8, vnni=self._vnni))
 
     def _project(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
         """`target = norm(residual) @ matrix`"""
@@ -117,10 +122,11 @@ class Program:
         self._append(kind, source, target, weights=address_of(weights), **fields)
 
     def _multiply(self, source: Buffer, parts: Matrix, target: Buffer) -> None:
-        stored, panels = pack(parts, self._arena, int8=self._int8)
+        stored = _format_of(parts, self._int8, self._vnni, is_head=target is self.logits)
+        panels = pack(parts, stored, self._arena)
         if self._int8:
             quantized = self._buffer("quantized", source.shape[1])
-            self._append(Kind.QUANTIZE, source, quantized)
+            self._append(Kind.QUANTIZE, source, quantized, format=stored)
             source = quantized
         self._append(Kind.MULTIPLY, source, target, weights=address_of(panels), format=stored)
 
@@ -158,11 +164,22 @@ def _with_fetches(ops: list[Op]) -> list[Op]:
     return ops
 
 
-def weight_bytes(checkpoint: Checkpoint, *, int8: bool) -> int:
-    return sum(packed_bytes(matrix, int8=int8) for matrix in all_matrices(checkpoint))
+def _format_of(matrix: Matrix, int8: bool, vnni: bool, *, is_head: bool) -> Format:
+    """The logits have few rows, and their error is the answer's, so their rounding is finer."""
+    if not int8:
+        return exact_format(matrix)
+    return Format.ROTATED_INT8 if vnni and not is_head else Format.INT8
+
+
+def weight_bytes(checkpoint: Checkpoint, *, int8: bool, vnni: bool = False) -> int:
+    return sum(
+        packed_bytes(matrix, _format_of(matrix, int8, vnni, is_head=index == 0))
+        for index, matrix in enumerate(all_matrices(checkpoint))
+    )
 
 
 def all_matrices(checkpoint: Checkpoint) -> list[Matrix]:
+    """The head first."""
     layers = range(checkpoint.config.num_hidden_layers)
     return [[checkpoint.head], *(m for layer in layers for m in _matrices(checkpoint, layer))]
 

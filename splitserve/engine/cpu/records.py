@@ -18,14 +18,18 @@ class Format(IntEnum):
     FP16 = 1
     FP32 = 2
     INT8 = 3  # see `kernels/int8.py`
+    ROTATED_INT8 = 4  # see `kernels/rotated_int8.py`
 
 
-WEIGHT_BYTES = (2, 2, 4, 1)  # by format
+WEIGHT_BYTES = (2, 2, 4, 1, 1)  # by format
+WEIGHT_OFFSET = 128  # of rotated weights, which makes them unsigned
 GROUP_INPUTS = 64  # int8 weights that share a scale
 
 
 def column_bytes(stored: int, depth: int) -> int:
     """Of a packed matrix, for one output."""
+    if stored == Format.ROTATED_INT8:
+        return depth + 4
     scale_bytes = 2 * (depth // GROUP_INPUTS) if stored == Format.INT8 else 0
     return depth * WEIGHT_BYTES[stored] + scale_bytes
 

@@ -21,7 +21,7 @@ from splitserve.engine.cpu.records import (
     Span,
     to_bytes,
 )
-from splitserve.engine.cpu.target import may_use_tiles, padded
+from splitserve.engine.cpu.target import HAS_VNNI, may_use_tiles, padded
 from splitserve.engine.cpu.tile_program import TileProgram
 from splitserve.engine.runner import Chunk, KvMemory
 from splitserve.engine.sampler import sample
@@ -42,6 +42,7 @@ class CpuRunner:
         bf16_kv: bool = False,
         num_threads: int = 1,
         amx: bool = True,
+        vnni: bool = True,
     ) -> None:
         self._config = config = checkpoint.config
         kv_type = np.dtype(bfloat16 if bf16_kv else np.float32)
@@ -63,7 +64,7 @@ class CpuRunner:
         if amx and (int8 or is_bf16) and may_use_tiles():
             self._program = TileProgram(checkpoint, self.pool, int8=int8)
         else:
-            self._program = Program(checkpoint, self.pool, int8=int8)
+            self._program = Program(checkpoint, self.pool, int8=int8, vnni=vnni and HAS_VNNI)
         # Exact programs differ by rounding alone, so each may go on from the other's KV.
         arithmetic = f"{self._program.int8_name}, BOS {self._program.bos}" if int8 else "cpu exact"
         self.weights_digest = checkpoint.digest(arithmetic)

@@ -27,8 +27,6 @@ from splitserve.engine.tensor_files import StoredTensor
 class TileProgram(Program):
     """A product takes in the norm before it, and the addition or activation after it."""
 
-    int8_name = "cpu rotated int8"
-
     def __init__(self, checkpoint: Checkpoint, pool: Buffer, *, int8: bool) -> None:
         config = checkpoint.config
         q_width = config.num_attention_heads * config.head_size
@@ -43,6 +41,10 @@ class TileProgram(Program):
         if int8 and pool.itemsize == 2:
             self._attention, self.span_rows = Kind.ATTEND_TILES, self.pass_rows
         super().__init__(checkpoint, pool, int8=int8)
+
+    @property
+    def int8_name(self) -> str:
+        return "cpu rotated int8"
 
     def scratch_size(self, stride: int) -> int:
         """A product needs a block's sums and one panel of bf16 tiles."""

@@ -11,7 +11,6 @@ each stream has:
 """
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,12 @@ from splitserve.engine.cpu.records import (
     Format,
     chunk_bytes,
 )
+from splitserve.engine.cpu.rotation import rotated_int8
 from splitserve.engine.cpu.target import padded
 from splitserve.engine.tensor_files import StoredTensor
 
 _PANELS_AT_ONCE = 4  # few enough to be rearranged in cache
 _NUM_CODES = 16
-# Activations are multiplied by Sylvester's matrix, whose square is 64 times the identity.
-_FACTORS: list[NDArray[Any]] = [np.array([[1, 1], [1, -1]], np.float32) / 2] * 6
-_INVERSE_HADAMARD = reduce(np.kron, _FACTORS)
 
 Bytes = NDArray[np.uint8]
 
@@ -92,13 +89,10 @@ def _pack_int8(panels: NDArray[Any], streams: Bytes) -> NDArray[np.float32]:
     """Returns each column's scale."""
     scales = np.empty((*panels.shape[:2], 1), np.float32)
     for some in _groups(panels):
-        mixed = panels[some].astype(np.float32).reshape(-1, CHUNK_INPUTS) @ _INVERSE_HADAMARD
-        mixed = mixed.reshape(panels[some].shape)
-        scales[some] = np.abs(mixed).max(axis=-1, keepdims=True) / np.float32(127)
-        rounded = np.rint(mixed / np.where(scales[some], scales[some], 1)).astype(np.int8)
+        rounded, scales[some] = rotated_int8(panels[some])
         # [panels, columns, chunks, tile rows], where an item is four inputs of a column
-        items = rounded.view(np.uint32).reshape(len(mixed), TILE_PANEL_COLUMNS, -1, TILE_ROWS)
-        lines = items.transpose(3, 0, 2, 1).reshape(TILE_ROWS, len(mixed), -1)
+        items = rounded.view(np.uint32).reshape(len(rounded), TILE_PANEL_COLUMNS, -1, TILE_ROWS)
+        lines = items.transpose(3, 0, 2, 1).reshape(TILE_ROWS, len(rounded), -1)
         streams[:, some] = np.ascontiguousarray(lines).view(np.uint8)
     return scales
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.engine.cpu.memory import Arena
-from splitserve.engine.cpu.records import GROUP_INPUTS, Format, column_bytes
+from splitserve.engine.cpu.records import GROUP_INPUTS, WEIGHT_OFFSET, Format, column_bytes
+from splitserve.engine.cpu.rotation import rotated_int8
 from splitserve.engine.cpu.target import LANES, PANEL_COLUMNS, WIDENS_FP16, padded
 from splitserve.engine.tensor_files import StoredTensor
 
@@ -15,17 +16,15 @@ _ROWS_AT_ONCE = 256  # few enough to be rearranged in cache
 _BF16_ORDER = np.arange(PANEL_COLUMNS).reshape(2, LANES).T.ravel()
 
 
-def packed_bytes(parts: Sequence[StoredTensor], *, int8: bool) -> int:
+def packed_bytes(parts: Sequence[StoredTensor], stored: Format) -> int:
     width = sum(padded(part.shape[0]) for part in parts)
-    return width * column_bytes(_format_of(parts, int8), padded(parts[0].shape[1]))
+    return width * column_bytes(stored, padded(parts[0].shape[1]))
 
 
-def pack(
-    parts: Sequence[StoredTensor], arena: Arena, *, int8: bool
-) -> tuple[Format, NDArray[np.uint8]]:
+def pack(parts: Sequence[StoredTensor], stored: Format, arena: Arena) -> NDArray[np.uint8]:
     """Join [outputs, inputs] tensors along their outputs, each padded on its own."""
-    stored, depth = _format_of(parts, int8), parts[0].shape[1]
-    packed = arena.take((packed_bytes(parts, int8=int8),), np.uint8)
+    depth = parts[0].shape[1]
+    packed = arena.take((packed_bytes(parts, stored),), np.uint8)
     start = 0
     for part in parts:
         whole = part.read()
@@ -36,12 +35,10 @@ def pack(
             lines = _lines(rows.reshape(-1, PANEL_COLUMNS, shape[1]), stored)
             packed[start : start + lines.nbytes].view(lines.dtype).reshape(lines.shape)[:] = lines
             start += lines.nbytes
-    return stored, packed
+    return packed
 
 
-def _format_of(parts: Sequence[StoredTensor], int8: bool) -> Format:
-    if int8:
-        return Format.INT8
+def exact_format(parts: Sequence[StoredTensor]) -> Format:
     dtypes = {part.dtype for part in parts}
     if dtypes == {"BF16"}:
         return Format.BF16
@@ -52,6 +49,8 @@ def _lines(panels: NDArray[Any], stored: Format) -> NDArray[Any]:
     """From [panels, columns, inputs] to the order in which a tile reads them."""
     if stored is Format.INT8:
         return _int8_lines(panels.astype(np.float32))
+    if stored is Format.ROTATED_INT8:
+        return _rotated_lines(panels)
     if stored is Format.BF16:
         panels = panels.view(np.uint16).take(_BF16_ORDER, axis=1)
     elif stored is Format.FP32:
@@ -69,3 +68,10 @@ def _int8_lines(panels: NDArray[np.float32]) -> NDArray[np.uint16]:
     pairs = np.rint(groups / np.where(scales, scales, 1)).astype(np.int8).view(np.uint16)
     lines = np.concatenate((pairs, scale_bits.take(_BF16_ORDER, axis=1).astype(np.uint16)), axis=-1)
     return lines.transpose(0, 2, 3, 1)
+
+
+def _rotated_lines(panels: NDArray[Any]) -> NDArray[np.uint32]:
+    """[panels, a line for every four inputs and then one of scales, columns]"""
+    rounded, scales = rotated_int8(panels)
+    fours = (rounded.view(np.uint8) + WEIGHT_OFFSET).view(np.uint32)
+    return np.concatenate((fours, scales.view(np.uint32)), axis=-1).transpose(0, 2, 1)

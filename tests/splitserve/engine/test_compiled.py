@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -30,7 +31,7 @@ digest = hashlib.sha256()
 load_runner(Path(sys.argv[1]), weights="bf16", num_blocks=8, block_size=16)
 checkpoint = open_checkpoint(Path(sys.argv[1]))
 for fast in (False, True):
-    runner = CpuRunner(checkpoint, 8, 16, int8=fast, bf16_kv=fast, amx=False)
+    runner = CpuRunner(checkpoint, 8, 16, int8=fast, bf16_kv=fast, amx=False, vnni=False)
     start = 0
     for count in range(1, 16):
         chunk = Chunk(list(range(count)), start, list(range(8)), Sampling())
@@ -52,8 +53,8 @@ def test_workers_of_either_vector_width_agree_and_compile_once(tmp_path):
     assert len(expected.split()) == 1, "a worker imported torch or numba"
 
     other = {"SPLITSERVE_LANES": str(24 - LANES), "XDG_CACHE_HOME": str(tmp_path)}
-    # These also compile as on a CPU without AMX, where its instructions would be fatal.
-    other["NUMBA_CPU_FEATURES"] = FEATURES.replace("+amx", "-amx")
+    # These also compile as on a CPU without AMX and VNNI, where their instructions would be fatal.
+    other["NUMBA_CPU_FEATURES"] = re.sub(r"\+(amx|avx512vnni)", r"-\1", FEATURES)
     workers = [start_worker(model, **other) for _ in range(3)]
     compilers = set()
     while all(worker.poll() is None for worker in workers):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from splitserve.engine.checkpoint import open_checkpoint
 from splitserve.engine.cpu.runner import CpuRunner
-from splitserve.engine.cpu.target import may_use_tiles
+from splitserve.engine.cpu.target import HAS_VNNI, may_use_tiles
 from splitserve.engine.runner import Chunk
 from splitserve.errors import BadInput
 from tests.splitserve.engine.checkpoints import BOS, GREEDY, logits_after, random_tokens
@@ -18,7 +18,8 @@ LENGTH = 270  # more than one pass holds
 TOKENS = [BOS, *random_tokens(LENGTH - 1)]
 MODES = {
     "exact": {"amx": False},
-    "fast": {"amx": False, "int8": True, "bf16_kv": True},
+    "fast": {"amx": False, "vnni": False, "int8": True, "bf16_kv": True},
+    "fast-vnni": {"amx": False, "int8": True, "bf16_kv": True},
     "exact-amx": {},
     "fast-amx": {"int8": True, "bf16_kv": True},
 }
@@ -28,6 +29,8 @@ MODES = {
 def mode(request):
     if "amx" in request.param and not may_use_tiles():
         pytest.skip("needs a CPU with AMX")
+    if "vnni" in request.param and not HAS_VNNI:
+        pytest.skip("needs a CPU with AVX-512 VNNI")
     return MODES[request.param]
 
 

@@ -1,5 +1,7 @@
 """The CPU kernels and the torch path against transformers in fp32."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -67,15 +69,25 @@ def test_every_family_is_exact_whatever_the_chunks(any_model):
     assert chunked.tobytes() == decoded[[30, 59]].tobytes()
 
 
-@pytest.mark.parametrize("amx", [False, True])
+@pytest.mark.parametrize(("amx", "vnni"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("bf16_kv", [False, True])
-def test_int8_is_close_but_is_not_the_same_model(any_model, bf16_kv, amx):
+def test_int8_is_close_but_is_not_the_same_model(any_model, bf16_kv, amx, vnni):
     tokens, checkpoint = [BOS, *random_tokens(ENDS[-1])], open_checkpoint(any_model)
     exact = CpuRunner(checkpoint, 64, 16)
-    int8 = CpuRunner(checkpoint, 64, 16, int8=True, bf16_kv=bf16_kv, amx=amx)
+    int8 = CpuRunner(checkpoint, 64, 16, int8=True, bf16_kv=bf16_kv, amx=amx, vnni=vnni)
     expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, int8))
     assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     assert exact.weights_digest != int8.weights_digest
+
+
+def test_workers_that_round_otherwise_have_other_digests(any_model):
+    runners = [
+        CpuRunner(open_checkpoint(any_model), 64, 16, int8=True, amx=amx, vnni=vnni)
+        for amx, vnni in product((False, True), repeat=2)
+    ]
+    logits = [logits_after(runner, [BOS, 7, 9], [3], BLOCKS).tobytes() for runner in runners]
+    digests = [runner.weights_digest for runner in runners]
+    assert len(set(logits)) == len(set(digests)) == len(set(zip(logits, digests, strict=True)))
 
 
 def test_int8_stores_the_exact_kv_of_a_first_token_only_if_it_is_bos(any_model):

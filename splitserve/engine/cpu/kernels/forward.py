@@ -15,17 +15,19 @@ from splitserve.engine.cpu.kernels.primitives import (
     reader,
     yield_core,
 )
+from splitserve.engine.cpu.kernels.rotated_int8 import rotate_and_quantize
 from splitserve.engine.cpu.kernels.rowwise import add_and_norm, add_bias, norm_heads, swiglu
 from splitserve.engine.cpu.records import (
     COUNTERS_PER_OP,
     TILE_PANEL_COLUMNS,
     Batch,
+    Format,
     Kind,
     Model,
     Op,
     Span,
 )
-from splitserve.engine.cpu.target import HAS_AMX
+from splitserve.engine.cpu.target import HAS_AMX, HAS_VNNI
 
 read_model, read_batch, read_op, read_span = map(reader, (Model, Batch, Op, Span))
 _SPINS_BEFORE_YIELDING = 20_000
@@ -71,6 +73,8 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
                 add_and_norm(op, model, first, end)
             elif op.kind == Kind.SWIGLU:
                 swiglu(op, first, end)
+            elif HAS_VNNI and op.kind == Kind.QUANTIZE and op.format == Format.ROTATED_INT8:
+                rotate_and_quantize(op, first, end)
             elif op.kind == Kind.QUANTIZE:
                 quantize(op, first, end)
             elif op.kind == Kind.ADD_BIAS:

@@ -34,7 +34,7 @@ from splitserve.engine.cpu.target import FEATURES, LANES, PANEL_COLUMNS
 LINE_BYTES = 2 * PANEL_COLUMNS
 _PAIRS = GROUP_INPUTS // 2
 # Adding this rounds a float to a whole number, and leaves that number in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _FEATURE, _INSTRUCTION = {
     8: ("+avx2", "x86.avx2.pmadd.wd"),
     16: ("+avx512bw", "x86.avx512.pmaddw.d.512"),
@@ -59,7 +59,7 @@ def quantize(op: Op, first_row: int, end_row: int) -> None:
         scale = largest_lane(top) / splat(2**15 - 1)
         inverse = splat(1) / scale
         for i in range(0, op.depth, VECTOR_LANES):
-            _store_low_halves(target + i // 2, fma(load(source + i), inverse, splat(_ROUNDER)))
+            _store_low_halves(target + i // 2, fma(load(source + i), inverse, splat(ROUNDER)))
         store(target + op.depth // 2, scale)
 
 

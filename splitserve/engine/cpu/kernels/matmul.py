@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from splitserve.engine.cpu.kernels import int8
+from splitserve.engine.cpu.kernels import int8, rotated_int8
 from splitserve.engine.cpu.kernels.emitter import (
     F32,
     I8,
@@ -32,7 +32,7 @@ from splitserve.engine.cpu.records import (
     Op,
     column_bytes,
 )
-from splitserve.engine.cpu.target import LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
+from splitserve.engine.cpu.target import HAS_VNNI, LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
@@ -40,6 +40,10 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
+_INT8_TILES = {
+    Format.INT8: int8.emit_int8_tile,
+    Format.ROTATED_INT8: rotated_int8.emit_rotated_tile,
+}
 
 
 def _strip_columns(stored: int, num_rows: int) -> int:
@@ -52,7 +56,7 @@ def _strip_columns(stored: int, num_rows: int) -> int:
         return PANEL_COLUMNS
     if num_rows == 1 and LANES == 8:
         return 4 * PANEL_COLUMNS
-    # An int8 line holds two inputs, so it is as long as a 16-bit one.
+    # An int8 line holds two inputs or more, so it is no shorter than a 16-bit one.
     return max(PANEL_COLUMNS, _LINE_BYTES // max(WEIGHT_BYTES[stored], 2))
 
 
@@ -60,6 +64,8 @@ def _turn_bytes(stored: int) -> int:
     """Of a panel, that one turn of a tile's loop reads."""
     if stored == Format.INT8:
         return int8.LINE_BYTES
+    if stored == Format.ROTATED_INT8:
+        return rotated_int8.LINE_BYTES
     return _UNROLL * PANEL_COLUMNS * WEIGHT_BYTES[stored]
 
 
@@ -100,9 +106,9 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
         for byte, panel in product(range(0, turn_bytes, _LINE_BYTES), panels):
             emit.prefetch(emit.at(emit.at(panel, ahead), byte))
 
-    if stored is Format.INT8:
+    if emit_int8_tile := _INT8_TILES.get(stored):
         sources = [emit.at(source, row, source_stride) for row in range(num_rows)]
-        int8.emit_int8_tile(emit, sources, depth, panels, targets, prefetch)
+        emit_int8_tile(emit, sources, depth, panels, targets, prefetch)
         return
     sums = Sums(emit, num_rows, 2 * num_panels)
     with emit.loop(builder.udiv(depth, I64(_UNROLL))) as turn:
@@ -126,7 +132,7 @@ def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> N
         kind * 100 + rows: partial(_emit_tile, kind, rows)
         for kind in Format
         for rows in range(1, MATMUL_ROWS + 1)
-        if kind is not Format.FP16 or WIDENS_FP16
+        if {Format.FP16: WIDENS_FP16, Format.ROTATED_INT8: HAS_VNNI}.get(kind, True)
     }
     key = emit.builder.add(emit.builder.mul(stored, I64(100)), num_rows)
     call_one_of(emit.builder, "matmul_tile", key, bodies, arguments)

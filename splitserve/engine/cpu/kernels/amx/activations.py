@@ -4,8 +4,8 @@ An activation becomes `num_terms` numbers that a tile can multiply, each in a ti
 
 - For bf16 weights, three bf16 values whose sum is exactly the activation.
 - For int8 weights, one byte, or a low byte and a high one. A tile's sums run over all the inputs,
-  so a row and a column have only one scale each. To make that accurate, every 64 inputs of both are
-  first multiplied by a Hadamard matrix, which spreads their outliers and leaves the product alone.
+  so a row and a column have only one scale each. To make that accurate, both are first rotated as
+  `kernels/hadamard.py` says.
 
 A block is as many tokens as fit 32 tile rows. It holds 64 bytes of each row, then the next 64.
 """
@@ -13,13 +13,13 @@ A block is as many tokens as fit 32 tile rows. It holds 64 bytes of each row, th
 import math
 
 from splitserve.engine.cpu.kernels.amx.vectors import (
-    hadamard,
     high_bytes,
     high_halves,
     larger_magnitude,
     low_bytes,
     truncated_to_bf16,
 )
+from splitserve.engine.cpu.kernels.hadamard import hadamard
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     Vector,
@@ -75,8 +75,7 @@ def _round(op: Op, source: Pointer, ahead: int, mixed: Pointer, target: int) -> 
             prefetch(ahead + 4 * i + 64 * line)
         a, b = _weighted(op, source, i), _weighted(op, source, i + 16)
         c, d = _weighted(op, source, i + 32), _weighted(op, source, i + 48)
-        a, b, c, d = hadamard(a + b), hadamard(a - b), hadamard(c + d), hadamard(c - d)
-        a, b, c, d = a + c, b + d, a - c, b - d
+        a, b, c, d = hadamard(a, b, c, d)
         store(mixed + i, a)
         store(mixed + (i + 16), b)
         store(mixed + (i + 32), c)

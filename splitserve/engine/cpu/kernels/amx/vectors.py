@@ -106,16 +106,6 @@ def _byte_plane(byte: int, flip: int) -> Any:
 low_bytes, high_bytes = _byte_plane(0, 0x80), _byte_plane(1, 0)
 
 
-@primitive(VECTOR, VECTOR)
-def hadamard(emit: Emitter, vector: Value) -> Value:
-    """The lanes times Sylvester's matrix of order 16."""
-    for bit in (1, 2, 4, 8):
-        signs = ir.Constant(emit.vector, [-1.0 if lane & bit else 1.0 for lane in range(16)])
-        partners = _select(emit, vector, vector, I32, (lane ^ bit for lane in range(16)))
-        vector = emit.fma(vector, signs, partners)
-    return vector
-
-
 @primitive(VECTOR, VECTOR, VECTOR)
 def larger_magnitude(emit: Emitter, left: Value, right: Value) -> Value:
     unsigned_maximum = I32(0b1011)
