@@ -24,6 +24,7 @@ class WorkerSelector:
             deployment.layout.is_hybrid,
             bounds.ttft_ms,
             bounds.tpot_ms,
+            bounds.percentile,
         )
         self._has_prefill = deployment.layout.prefill is not None
         self._prompt_turns, self._handoff_turns = itertools.count(), itertools.count()

@@ -1,8 +1,9 @@
 """Where a request goes. Pure, and shared by the router and the simulator.
 
 `route_prompt` and `route_handoff` start from the worker with the least load, and leave it only for
-one that has more of the prompt cached. Load and savings are both in predicted time. The simulator
-compiles them as they stand, so they use only numbers, indexing and named tuples.
+one that has more of the prompt cached, or to set a late prompt aside. Load and savings are both in
+predicted time. The simulator compiles them as they stand, so they use only numbers, indexing and
+named tuples.
 
 `turn` is any number that grows with each request. It spreads ties.
 """
@@ -26,6 +27,10 @@ RECOMPUTED_WEIGHT = 4
 CACHE_MARGIN = 0.9
 # A worker that has had no prompt in so many rounds of all workers is being passed over.
 PASSED_OVER_ROUNDS = 8
+# From this percentile on, too few requests may be late for it to pay to hold those back.
+STRICT_PERCENTILE = 99.0
+# A prompt that will be late anyway may wait behind a backlog of so many TTFT bounds.
+LATE_BACKLOG_BOUNDS = 2
 # With drafts and a tiny budget, a full step can be the shorter one. Tokens must still be load.
 _LEAST_TOKEN_MS = 1e-6
 
@@ -48,6 +53,7 @@ class Pools(NamedTuple):
     is_hybrid: bool
     ttft_ms: float
     tpot_ms: float
+    percentile: float = STRICT_PERCENTILE
 
 
 class Workers(NamedTuple):
@@ -107,6 +113,11 @@ def route_prompt(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) 
     """
     first, end, cached = workers.num_prefill, len(workers.queued), workers.cached
     best = _best_of_both_pools(pools, workers, prompt_tokens, turn)
+    if (
+        pools.percentile < STRICT_PERCENTILE
+        and _ttft_share(pools, workers, best, prompt_tokens) > 1
+    ):
+        return _out_of_the_way(pools, workers, best)
     if cached[best]:
         for index in range(first if first and not pools.is_hybrid else end):
             if (
@@ -147,6 +158,22 @@ def expected_hits(pools: Pools, workers: Workers) -> tuple[int, int]:
         if index >= first:
             common = min(common, cached[index])
     return most, common
+
+
+def _out_of_the_way(pools: Pools, workers: Workers, best: int) -> int:
+    """For a prompt that is late even on `best`: the longest queue of that pool, within a limit.
+
+    That keeps the short queues for prompts that can still be on time. It gives up no cache.
+    """
+    first, end, chosen = workers.num_prefill, len(workers.queued), best
+    for index in range(0 if best < first else first, first if best < first else end):
+        if workers.cached[index] >= workers.cached[best] and (
+            _backlog_ms(pools, workers, chosen)
+            < _backlog_ms(pools, workers, index)
+            < LATE_BACKLOG_BOUNDS * pools.ttft_ms
+        ):
+            chosen = index
+    return chosen
 
 
 def _best_of_both_pools(pools: Pools, workers: Workers, prompt_tokens: int, turn: int) -> int:

@@ -113,7 +113,14 @@ def simulate(
         soonest=_tournament(num_timers),
         limits=_records(state.LIMITS, [admission]) if admission else np.zeros(1, state.LIMITS),
         admission=np.zeros(1, state.ADMISSION_STATE),
-        pools=Pools(paces[0], paces[-1], is_hybrid, float(bounds.ttft_ms), float(bounds.tpot_ms)),
+        pools=Pools(
+            paces[0],
+            paces[-1],
+            is_hybrid,
+            float(bounds.ttft_ms),
+            float(bounds.tpot_ms),
+            float(bounds.percentile),
+        ),
         cache=cache,
     )
     run_events(world)

@@ -105,3 +105,13 @@ def test_admission_expects_only_the_hits_of_workers_that_compute_prompts():
     assert routing.expected_hits(SPLIT, workers(2, [0, 100, 300, 50])) == (100, 50)
     assert routing.expected_hits(HYBRID, workers(2, [0, 100, 300, 50])) == (300, 50)
     assert routing.expected_hits(SPLIT, workers(0, [0, 100])) == (100, 0)
+
+
+def test_below_p99_a_prompt_that_will_be_late_leaves_the_short_queue_to_others():
+    """The queues take 0.1, 1, 3 and 5 s, and the last is over the limit of twice the bound."""
+    lenient, queued = SPLIT._replace(percentile=90.0), [1000, 10_000, 30_000, 50_000]
+    seen = workers(0, [0] * 4, queued)
+    assert route_prompt(lenient, seen, 25_000, 0) == 2
+    assert route_prompt(lenient, seen, 5000, 0) == route_prompt(SPLIT, seen, 25_000, 0) == 0
+    assert route_prompt(lenient, workers(0, [512, 512, 0, 0], queued), 25_000, 0) == 1
+    assert route_prompt(lenient, workers(2, [0] * 4, queued), 25_000, 0) == 1

@@ -30,7 +30,7 @@ COSTS = StepCosts(
     transfer_base_ms=1.3,
     transfer_token_ms=0.29,
 )
-BOUNDS = Bounds(ttft_ms=150, tpot_ms=20)
+BOUNDS = Bounds(ttft_ms=150, tpot_ms=20, percentile=90)  # where routing has all its rules
 LAYOUTS = ["1A", "3A", "1P+1D", "2P+1D", "2P+3D", "1P+1A", "2P+2A"]
 LAYOUTS += ["1Adep4", "2Adep2", "1Pdep2+1Ddep3", "2P+2Adep2"]
 LIMITS = AdmissionLimits(

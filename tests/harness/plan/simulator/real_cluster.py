@@ -88,7 +88,9 @@ class RealCluster:
         self.queries, self.admission, self.cached_lens = queries, admission, {}
         first, last = self.workers[0], self.workers[-1]
         is_hybrid = bool(self.prefill) and last.role is Role.AGGREGATED
-        self.pools = routing.Pools(first.pace, last.pace, is_hybrid, bounds.ttft_ms, bounds.tpot_ms)
+        self.pools = routing.Pools(
+            first.pace, last.pace, is_hybrid, bounds.ttft_ms, bounds.tpot_ms, bounds.percentile
+        )
         self.resamples = groups[-1].engine.scheduling.resamples_first_token
         self.holds = groups[-1].holds_first_token or self.resamples
         self.sent_ms, self.first_token_ms, self.end_ms, self.leases = {}, {}, {}, {}
