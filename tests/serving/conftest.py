@@ -11,9 +11,12 @@ def reference(tiny_model):
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def split(tiny_model):
-    """Pools of 24 blocks of 16 tokens. Nothing expires, so what is freed was freed on purpose."""
+    """Pools of 24 blocks of 16 tokens. Nothing expires, so what is freed was freed on purpose.
+
+    Each file gets its own, or what it finds cached would depend on the files that ran before.
+    """
     never = Deadlines(silence_s=600, frozen_s=600, call_s=600, read_s=600, lease_s=600)
     settings = {"kv_blocks": 24, "block_size": 16, "max_num_tokens": 32}
     with cluster(tiny_model, "1P+1D", deadlines=never, faults=True, **settings) as running:
