@@ -8,6 +8,7 @@ does not depend on the tile that computed it.
 
 from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -18,8 +19,10 @@ from splitserve.engine.cpu.kernels.primitives import (
     FLOATS,
     VECTOR,
     VECTOR_LANES,
+    Vector,
     floats,
     fma,
+    inlined,
     kernel,
     larger,
     largest_lane,
@@ -41,10 +44,20 @@ _FEATURE, _INSTRUCTION = {
 }[LANES]
 
 
-@primitive(types.void, FLOATS, VECTOR)
-def _store_low_halves(emit: Emitter, target: Value, vector: Value) -> None:
-    bits = emit.builder.bitcast(vector, emit.constant(0, I32).type)
-    emit.store(target, emit.builder.trunc(bits, emit.constant(0, I16).type))
+def _store_low_bits(element: Any) -> Any:
+    def store_low(emit: Emitter, target: Value, vector: Value) -> None:
+        bits = emit.builder.bitcast(vector, emit.constant(0, I32).type)
+        emit.store(target, emit.builder.trunc(bits, emit.constant(0, element).type))
+
+    return primitive(types.void, FLOATS, VECTOR)(store_low)
+
+
+store_low_bytes, _store_low_halves = _store_low_bits(I8), _store_low_bits(I16)
+
+
+@inlined
+def magnitude(vector: Vector) -> Vector:
+    return larger(vector, splat(0) - vector)
 
 
 @kernel
@@ -55,7 +68,7 @@ def quantize(op: Op, first_row: int, end_row: int) -> None:
         target = floats(op.target) + row * op.target_stride
         top = splat(1e-20)
         for i in range(0, op.depth, VECTOR_LANES):
-            top = larger(top, larger(load(source + i), splat(0) - load(source + i)))
+            top = larger(top, magnitude(load(source + i)))
         scale = largest_lane(top) / splat(2**15 - 1)
         inverse = splat(1) / scale
         for i in range(0, op.depth, VECTOR_LANES):

@@ -8,26 +8,20 @@ that adds. Sums are exact integers, so a result does not depend on the tile that
 
 from collections.abc import Callable
 
-from numba import types
 from numba.core import cgutils
 
-from splitserve.engine.cpu.kernels.emitter import I8, I32, I64, Emitter, Value
+from splitserve.engine.cpu.kernels.emitter import I32, I64, Emitter, Value
 from splitserve.engine.cpu.kernels.hadamard import hadamard
-from splitserve.engine.cpu.kernels.int8 import ROUNDER
+from splitserve.engine.cpu.kernels.int8 import ROUNDER, magnitude, store_low_bytes
 from splitserve.engine.cpu.kernels.primitives import (
-    FLOATS,
-    VECTOR,
     VECTOR_LANES,
-    Vector,
     first_lane,
     floats,
     fma,
-    inlined,
     kernel,
     larger,
     largest_lane,
     load,
-    primitive,
     splat,
     store,
     sum_of_lanes,
@@ -36,17 +30,6 @@ from splitserve.engine.cpu.records import WEIGHT_OFFSET, Op
 from splitserve.engine.cpu.target import LANES, PANEL_COLUMNS
 
 LINE_BYTES = 4 * PANEL_COLUMNS
-
-
-@primitive(types.void, FLOATS, VECTOR)
-def _store_low_bytes(emit: Emitter, target: Value, vector: Value) -> None:
-    bits = emit.builder.bitcast(vector, emit.constant(0, I32).type)
-    emit.store(target, emit.builder.trunc(bits, emit.constant(0, I8).type))
-
-
-@inlined
-def _magnitude(vector: Vector) -> Vector:
-    return larger(vector, splat(0) - vector)
 
 
 @kernel
@@ -63,13 +46,13 @@ def rotate_and_quantize(op: Op, first_row: int, end_row: int) -> None:
             store(target + (i + 16), b)
             store(target + (i + 32), c)
             store(target + (i + 48), d)
-            front, back = larger(_magnitude(a), _magnitude(b)), larger(_magnitude(c), _magnitude(d))
+            front, back = larger(magnitude(a), magnitude(b)), larger(magnitude(c), magnitude(d))
             top = larger(top, larger(front, back))
         scale = largest_lane(top) / splat(127)
         inverse, total = splat(1) / scale, splat(0)
         for i in range(0, op.depth, VECTOR_LANES):  # the bytes land on floats already read
             rounded = fma(load(target + i), inverse, splat(ROUNDER))
-            _store_low_bytes(target + i // 4, rounded)
+            store_low_bytes(target + i // 4, rounded)
             total = total + (rounded - splat(ROUNDER))
         target[op.depth // 4] = first_lane(scale)
         target[op.depth // 4 + 1] = sum_of_lanes(total)
