@@ -1,13 +1,9 @@
 """`python -m router.frontend`: the entry point that launch files name."""
 
-import argparse
 import os
 
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import Service, run_child
-
-_parser = argparse.ArgumentParser()
-_parser.add_argument("--port", type=int, help="listen on this loopback port, behind deploy.proxy")
 
 
 def _make_frontend(deployment: Deployment) -> Service:
@@ -27,7 +23,7 @@ def _make_frontend(deployment: Deployment) -> Service:
         os.environ.setdefault(name, value)
     from router.http.service import Frontend  # Dynamo reads its settings on import
 
-    return Frontend(deployment, _parser.parse_args().port)
+    return Frontend(deployment)
 
 
-run_child(_make_frontend, parser=_parser)
+run_child(_make_frontend)

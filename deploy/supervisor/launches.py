@@ -11,7 +11,7 @@ from deploy.backends import backend_of
 from deploy.supervisor.process import Launch
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.files import write_atomically
-from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, api_key, needs_key
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, endpoint_keys
 from splitserve.runtime.child import LISTEN_FD
 from splitserve.runtime.dynamo_settings import dynamo_environment
 
@@ -44,7 +44,7 @@ class Launches:
         for process in processes.front(deployment, str(self._run_dir)):
             launch = self._launch(process, sys.executable)
             if process.name == "frontend":
-                key = {KEY_VARIABLE: api_key()} if needs_key(deployment.network) else {}
+                key = {KEY_VARIABLE: "\n".join(endpoint_keys(deployment.network))}
                 launch = dataclasses.replace(
                     launch,
                     environment=launch.environment | key | {LISTEN_FD: str(listener.fileno())},

@@ -20,8 +20,9 @@ STARTUP_S = 7200  # for a worker to load and compile: the allowance of Dynamo's 
 _AFTER_DRAIN_S = 60
 _GET = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)"
 _GET_WITH_KEY = (
-    "import sys, urllib.request as web; from splitserve.runtime.api_key import api_key; "
-    "web.urlopen(web.Request(sys.argv[1], None, {'Authorization': 'Bearer ' + api_key()}), None, 4)"
+    "import sys, urllib.request as web; from splitserve.runtime.api_key import api_keys; "
+    "key = {'Authorization': 'Bearer ' + api_keys()[0]}; "
+    "web.urlopen(web.Request(sys.argv[1], None, key), None, 4)"
 )
 
 

@@ -48,6 +48,7 @@ NETWORK_KEYS = (
     "host",
     "port",
     "no_auth",
+    "share_cache_between_users",
     "frontends",
     "routers",
     "etcd",

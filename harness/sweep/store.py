@@ -32,6 +32,7 @@ _OURS = (
 _FREE_KEYS = (
     *("layouts", "budget", "precision", "price", "devices", "oversubscribe"),
     *("workload", "columns", "host", "port", "no_auth", "replicas", "served_model_name"),
+    "share_cache_between_users",
 )
 
 

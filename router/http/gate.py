@@ -7,6 +7,7 @@ and add our metrics.
 
 import asyncio
 import contextlib
+import hashlib
 import resource
 import socket
 import time
@@ -23,7 +24,6 @@ from router.http.prompt_format import PromptFormat
 from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
 from router.http.upstream import Upstream, UpstreamPool
 from splitserve.errors import BadInput, CannotMove, Overloaded
-from splitserve.runtime.api_key import key_refusal
 
 IDLE_S = 75.0  # for a request's head to arrive, and again for its body
 _LINGER_S = 30.0  # for a refused client to finish sending, since closing would destroy the answer
@@ -44,14 +44,14 @@ class Gate:
         prompts: PromptFormat,
         max_body_bytes: int,
         metrics: Callable[[], Awaitable[bytes]],
-        key: str | None = None,
+        keys: tuple[str, ...] = (),
     ) -> None:
         self._upstreams = UpstreamPool(upstream_port)
         self._model = model
         self._prompts = prompts
         self._max_body_bytes = max_body_bytes
         self._metrics = metrics
-        self._key = key
+        self._keys = {hashlib.sha256(key.encode()).digest() for key in keys}
         self._server: web.Server | None = None
         self._max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.is_open = False
@@ -93,8 +93,12 @@ class Gate:
             self.num_requests -= 1
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        if self._key and (refusal := key_refusal(request, self._key)) is not None:
-            return refusal
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        digest = hashlib.sha256(given.strip().encode(errors="surrogateescape")).digest()
+        if self._keys and not (scheme.lower() == "bearer" and digest in self._keys):
+            message, code = "send the API key as `Authorization: Bearer`", "invalid_api_key"
+            error = {"error": {"message": message, "type": code, "code": code}}
+            return web.json_response(error, status=401, headers={"WWW-Authenticate": "Bearer"})
         path, is_read = request.path, request.method in ("GET", "HEAD")
         if is_read and path == "/metrics":
             headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

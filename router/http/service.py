@@ -16,7 +16,7 @@ from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
 from splitserve.parsers import parsers_of
-from splitserve.runtime.api_key import api_key, needs_key
+from splitserve.runtime.api_key import endpoint_keys
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
@@ -28,16 +28,16 @@ _SCRAPE_S = 1.0
 
 
 class Frontend:
-    def __init__(self, deployment: Deployment, loopback_port: int | None) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        key = api_key() if needs_key(deployment.network) and loopback_port is None else None
-        self._listener = _listener(deployment, loopback_port)
+        keys = endpoint_keys(deployment.network)
+        self._listener = _listener(deployment)
         self._reserved = reserve_port()
         self._port: int = self._reserved.getsockname()[1]
         parsers = None if deployment.router == "dynamo" else parsers_of(deployment)
         prompts = PromptFormat(Path(deployment.checkpoint), parsers)
         limit = max_body_bytes(deployment.max_seq_len)
-        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics, key)
+        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics, keys)
         self._server: asyncio.Server | None = None
         self._workers: list[EndpointClient] = []
         self._routers: list[EndpointClient] = []
@@ -115,10 +115,8 @@ async def _ask_all(endpoints: list[EndpointClient], kind: type[T]) -> dict[int, 
     return answers
 
 
-def _listener(deployment: Deployment, loopback_port: int | None) -> socket.socket:
+def _listener(deployment: Deployment) -> socket.socket:
     network = deployment.network
     if LISTEN_FD in os.environ:  # the supervisor's, which outlives a restart of this process
         return socket.socket(fileno=int(os.environ[LISTEN_FD]))
-    if loopback_port is not None:
-        return listen("127.0.0.1", loopback_port)
     return listen(network.host, network.port, is_shared=network.frontends > 1)

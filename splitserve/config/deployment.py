@@ -114,6 +114,7 @@ class Network(msgspec.Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 8000
     no_auth: bool = False
+    share_cache_between_users: bool = False
     frontends: int = 1
     routers: int = 1
     etcd: str | None = None

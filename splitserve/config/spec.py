@@ -138,6 +138,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     host: Annotated[str, _doc("address of the endpoint")] = "127.0.0.1"
     port: Annotated[Port, _doc("port of the endpoint; 0 takes a free one")] = 8000
     no_auth: Annotated[bool, _doc("listen beyond loopback without an API key")] = False
+    share_cache_between_users: Annotated[
+        bool, _doc("let the end users of one API key share cached prefixes")
+    ] = False
     frontends: Annotated[FrontCount, _doc("frontend processes that share the endpoint's port")] = 1
     routers: Annotated[FrontCount, _doc("router processes; several need NATS")] = 1
     etcd: Annotated[str | None, _doc("etcd's URL, for several machines")] = None

@@ -1,50 +1,60 @@
-"""The key that clients of an endpoint beyond loopback must send."""
+"""The keys that an endpoint's clients must send. Each key is a tenant."""
 
-import hmac
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from splitserve.config.deployment import Network
 from splitserve.errors import BadInput
 from splitserve.runtime.dynamo_settings import is_loopback
 
-if TYPE_CHECKING:
-    from aiohttp import web
-
 KEY_VARIABLE = "SPLITSERVE_API_KEY"
-KEY_FILE_VARIABLE = "SPLITSERVE_API_KEY_FILE"  # for platforms whose secrets are files
+KEY_FILE_VARIABLE = "SPLITSERVE_API_KEY_FILE"
+_MAX_FILE_CHARACTERS = 100_000  # the supervisor hands the keys on in one environment variable
 
 
 def needs_key(network: Network) -> bool:
+    """Whether the endpoint refuses to start without a key. One that is set is always checked."""
     return not (network.no_auth or is_loopback(network.host))
 
 
-def api_key() -> str:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not key and (path := os.environ.get(KEY_FILE_VARIABLE)):
-        try:
-            key = Path(path).read_text(errors="replace").strip()
-        except OSError as error:
-            raise BadInput(f"{KEY_FILE_VARIABLE}: cannot read {path}: {error.strerror}") from error
-    if not key:
+def endpoint_keys(network: Network) -> tuple[str, ...]:
+    """The keys that this endpoint checks. With none, it is open."""
+    keys = api_keys()
+    if not keys and needs_key(network):
         raise BadInput(
             f"an endpoint beyond loopback needs an API key: set {KEY_VARIABLE}, "
             "or pass --no-auth to let anyone who can reach it use it"
         )
-    if not (key.isascii() and key.isprintable()):
-        raise BadInput(f"{KEY_VARIABLE} must be printable ASCII, so that clients can send it")
-    return key
+    return keys
 
 
-def key_refusal(request: "web.BaseRequest", key: str) -> "web.Response | None":
-    """The 401 for a request that lacks the key."""
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    offered = given.strip().encode(errors="surrogateescape")
-    if scheme.lower() == "bearer" and hmac.compare_digest(offered, key.encode()):
-        return None
-    from aiohttp import web  # only a server has it loaded
+def api_keys() -> tuple[str, ...]:
+    """The variable's keys, then the file's."""
+    keys = _keys_in(os.environ.get(KEY_VARIABLE, ""), KEY_VARIABLE)
+    if path := os.environ.get(KEY_FILE_VARIABLE):
+        source = f"{KEY_FILE_VARIABLE} ({path})"
+        try:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(_MAX_FILE_CHARACTERS + 1)
+        except OSError as error:
+            raise BadInput(f"cannot read {source}: {error.strerror}") from error
+        if len(text) > _MAX_FILE_CHARACTERS:
+            raise BadInput(f"{source} is over the limit of {_MAX_FILE_CHARACTERS:,} characters")
+        if not (listed := _keys_in(text, source)):  # a secret that failed to arrive opens nothing
+            raise BadInput(f"{source} holds no API key")
+        keys += listed
+    return tuple(dict.fromkeys(keys))
 
-    message, code = "send the API key as `Authorization: Bearer`", "invalid_api_key"
-    error = {"message": message, "type": code, "code": code}
-    return web.json_response({"error": error}, status=401, headers={"WWW-Authenticate": "Bearer"})
+
+def _keys_in(text: str, source: str) -> list[str]:
+    """A key a line. A comment would be a key that anyone can guess, so it is left out."""
+    keys = []
+    for number, line in enumerate(text.splitlines(), 1):
+        key = line.strip()
+        if not key or (key.startswith("#") and source != KEY_VARIABLE):
+            continue
+        if not (key.isascii() and key.isprintable()):
+            raise BadInput(
+                f"line {number} of {source} must be printable ASCII, so that clients can send it"
+            )
+        keys.append(key)
+    return keys

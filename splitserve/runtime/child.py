@@ -62,9 +62,8 @@ def run_child(
     make_service: Callable[[Deployment], Service],
     *,
     needs_weights: Callable[[Deployment], bool] | None = None,
-    parser: argparse.ArgumentParser | None = None,
 ) -> NoReturn:
-    parser = parser or argparse.ArgumentParser()
+    parser = argparse.ArgumentParser()
     parser.add_argument("--deployment", type=Path, required=True)
     path = parser.parse_args().deployment
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -34,14 +34,14 @@ def checkpoint(tiny_model):
 
 
 @contextlib.asynccontextmanager
-async def gated(handler, key=None):
+async def gated(handler, *keys):
     app = web.Application(client_max_size=2 * LIMIT)
     app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
     await runner.setup()
     inner, outer = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
     await web.SockSite(runner, inner).start()
-    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None, key=key)
+    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None, keys=keys)
     gate.is_open = True
     server = await gate.listen(outer)
     try:

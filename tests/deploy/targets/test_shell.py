@@ -84,23 +84,20 @@ def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch)
     until(lambda: have_ended(children), 10)
 
 
-def test_a_launcher_that_gives_the_key_to_a_proxy_alone_still_has_it_checked(tmp_path, launch):
+def test_a_launcher_that_gives_the_key_to_a_proxy_alone_serves_nothing(tmp_path, launch):
     """Those of the first release do."""
     port = two_free_ports()
     flags = f"--model llama3.1-8b --device h100 --backend emulated --host 127.1 --port {port}"
     command = ["deploy", *flags.split(), "--layout", "1A", "--workload", "100:20"]
     assert main([*command, "--target", "shell", "--out", str(tmp_path / "out")]) == 0
-    script, url = tmp_path / "out" / "launch.sh", f"http://127.0.0.1:{port}"
+    script = tmp_path / "out" / "launch.sh"
     [frontend] = re.findall("start frontend .*", script.read_text())
     proxy = f'start proxy "$python" -P -m deploy.proxy 127.1 {port} {port + 1}'
     script.write_text(
         script.read_text().replace(frontend, f"{proxy}\n{frontend} --port {port + 1}")
     )
-    launch(script.parent, **{KEY_VARIABLE: "the key"})
-    until(lambda: models(url, "the key"))
-    assert len(tokens(url, "llama3.1-8b", [7] * 50, 5, "the key")) == 5
-    with pytest.raises(Refused, match="401"):
-        tokens(url, "llama3.1-8b", [7] * 50, 5)
+    assert launch(script.parent, **{KEY_VARIABLE: "the key"}).wait(60) == 1
+    assert not {port, port + 1} & {each.laddr.port for each in psutil.net_connections("tcp")}
 
 
 def test_embedded_workers_get_a_core_each_and_end_with_a_killed_launcher(
