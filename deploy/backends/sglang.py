@@ -103,16 +103,11 @@ class Sglang(NvidiaBackend):
 
 def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     engine, pool = group.rank_engine, group.pool
-    # A chunk is whole pages. SGLang itself divides the chunk and the batch among the ranks.
-    pages = max(1, engine.max_num_tokens // engine.block_size)
     settings: dict[str, Any] = {
         "model_path": deployment.checkpoint,
         "served_model_name": worker_model_name(deployment),
         "endpoint": endpoint(deployment, group),
         "tp_size": pool.devices_per_worker,  # it counts the GPUs, however they share
-        "max_running_requests": engine.max_batch_size * pool.attention_dp,
-        "chunked_prefill_size": pages * engine.block_size * pool.attention_dp,
-        "max_prefill_tokens": pages * engine.block_size,
         "context_length": engine.max_seq_len + _SPARE_TOKENS + engine.num_drafts,
         "page_size": engine.block_size,
         "stream_interval": engine.stream_interval,
@@ -123,8 +118,6 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         settings["mem_fraction_static"] = round(engine.weights_share + engine.kv_share, 4)
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bf16"  # `auto` would follow a quantised checkpoint
-    if pool.role is not Role.PREFILL:
-        settings["cuda_graph_max_bs_decode"] = engine.max_batch_size
     if pool.ep > 1:
         settings["ep_size"] = pool.ep
     if pool.attention_dp > 1:
@@ -132,7 +125,23 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if deployment.layout.prefill:
         settings["disaggregation_mode"] = disaggregation_mode(deployment, group)
         settings["disaggregation_transfer_backend"] = "nixl"
-    return settings | _speculation(group)
+    return settings | _batch_limits(group) | _speculation(group)
+
+
+def _batch_limits(group: WorkerGroup) -> dict[str, int]:
+    engine, pool = group.rank_engine, group.pool
+    if engine.engine_chooses_limits:
+        return {}
+    # A chunk is whole pages. SGLang itself divides the chunk and the batch among the ranks.
+    pages = max(1, engine.max_num_tokens // engine.block_size)
+    limits = {
+        "max_running_requests": engine.max_batch_size * pool.attention_dp,
+        "chunked_prefill_size": pages * engine.block_size * pool.attention_dp,
+        "max_prefill_tokens": pages * engine.block_size,
+    }
+    if pool.role is not Role.PREFILL:
+        limits["cuda_graph_max_bs_decode"] = engine.max_batch_size
+    return limits
 
 
 def _speculation(group: WorkerGroup) -> dict[str, Any]:

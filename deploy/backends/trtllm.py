@@ -168,6 +168,8 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
             "capacity_scheduler_policy": "GUARANTEED_NO_EVICT" if prefills else "MAX_UTILIZATION"
         },
     }
+    if engine.engine_chooses_limits:
+        del config["max_batch_size"], config["max_num_tokens"], graphs["max_batch_size"]
     if group.costs:
         # V2's hand-off is a hundred times slower wherever its memory cannot be shared, and it pins
         # a host copy of the pool. But only V2 gives windowed layers the small pool that we plan.

@@ -143,13 +143,14 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "served_model_name": worker_model_name(deployment),
         "endpoint": endpoint(deployment, group),
         "disaggregation_mode": disaggregation_mode(deployment, group),
-        "max_num_seqs": engine.max_batch_size,
-        "max_num_batched_tokens": engine.max_num_tokens,
         "max_model_len": engine.max_seq_len,
         "block_size": engine.block_size,
         "stream_interval": engine.stream_interval,
         "enable_prefix_caching": engine.prefix_caching,
     }
+    if not engine.engine_chooses_limits:
+        settings["max_num_seqs"] = engine.max_batch_size
+        settings["max_num_batched_tokens"] = engine.max_num_tokens
     settings |= _on_cpu(group) if deployment.device == "cpu" else _on_gpus(deployment, group)
     if deployment.layout.prefill:
         settings["kv_transfer_config"] = {
@@ -183,7 +184,8 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bfloat16"  # `auto` would follow a quantised checkpoint
     largest_decode_step = group.rank_engine.max_batch_size * (1 + engine.num_drafts)
-    if pool.role is not Role.PREFILL and largest_decode_step > _USUAL_LARGEST_GRAPH:
+    has_decode_batch = pool.role is not Role.PREFILL and not engine.engine_chooses_limits
+    if has_decode_batch and largest_decode_step > _USUAL_LARGEST_GRAPH:
         settings["max_cudagraph_capture_size"] = largest_decode_step
     if engine.num_drafts:
         settings["speculative_config"] = {

@@ -110,10 +110,10 @@ def _cells(worker: WorkerStatus) -> list[str]:
 
 def _settings_line(group: WorkerGroup) -> str:
     engine = group.engine
-    line = (
-        f"{group.pool}: batches of up to {engine.max_batch_size:,} requests "
-        f"and {engine.max_num_tokens:,} tokens"
-    )
+    limits = f"up to {engine.max_batch_size:,} requests and {engine.max_num_tokens:,} tokens"
+    if engine.engine_chooses_limits:
+        limits = "the engine's own size"
+    line = f"{group.pool}: batches of {limits}"
     if engine.prefix_caching:
         line += ", prefix caching"
     if group.admission and group.admission.qps:

@@ -42,6 +42,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_batch_size: int
     max_num_tokens: int
+    # For a model with no plan, if the user gave neither count above. NVIDIA's engines are then
+    # told neither and choose their own, and the counts are only the router's estimate of those.
+    engine_chooses_limits: bool = False
     max_seq_len: int
     block_size: int
     # Our engines allocate `num_blocks`. NVIDIA's are told `kv_fraction`, the share of the memory

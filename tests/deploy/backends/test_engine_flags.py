@@ -36,6 +36,18 @@ def test_a_key_that_contradicts_the_plan_is_refused_in_any_spelling(backend, ext
         command(backend, extra, benchmark=True)
 
 
+@pytest.mark.parametrize("backend", ["trtllm", "vllm", "sglang"])
+@pytest.mark.parametrize("chooses", [False, True])
+def test_an_engine_that_chooses_its_own_limits_is_told_none(backend, chooses):
+    limits = {"max_batch_size": 777, "max_num_tokens": 7776, "engine_chooses_limits": chooses}
+    deployment = deployment_of("1P+1D", backend=backend, engine=limits)
+    for worker in processes.workers(deployment, "."):
+        told = str((worker.arguments, BACKENDS[backend].config_files(deployment, worker.group)))
+        assert {"777", "7776"} & set(re.findall(r"\d+", told)) == (
+            set() if chooses else {"777", "7776"}
+        )
+
+
 def test_a_table_merges_into_the_planned_one():
     words = command("vllm", {"kv_transfer_config": {"kv_load_failure_policy": "fail"}})
     table = words[words.index("--kv-transfer-config") + 1]
