@@ -8,9 +8,11 @@ from harness.plan.caching import with_prefix_caching
 from splitserve.config.deployment import Basis, Bounds, WorkerGroup
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
-from splitserve.files import read_json, write_json
+from splitserve.files import read_json, to_json
+from splitserve.output_folder import OutputFolder
 
-RESULTS_FILE = "results.json"
+RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
+REPORT_FILES = (PAGE_FILE, "layouts.csv", "points.csv", "winner_map.csv")
 
 
 class Stages(msgspec.Struct, frozen=True, kw_only=True):
@@ -164,12 +166,27 @@ class _Outline(msgspec.Struct):
     offers: list[msgspec.Raw] | None = None
 
 
-def write_results(folder: Path, results: Results | Sizing) -> None:
-    write_json(folder / RESULTS_FILE, results)
+def command_of(file: Path) -> str:
+    """The command whose results these are."""
+    outline = read_json(file, _Outline)
+    if outline.offers is not None:
+        return "size"
+    return "plan" if outline.basis == "predicted" else "sweep"
 
 
-def stored_basis(folder: Path) -> Basis:
-    return read_json(folder / RESULTS_FILE, _Outline).basis
+def results_folder(folder: Path, command: str) -> OutputFolder:
+    """The `--out` of `plan` or `size`, checked."""
+    out = OutputFolder(folder, command)
+    adopt = out.predates_record(RESULTS_FILE, lambda file: command_of(file) == command)
+    out.check((RESULTS_FILE, *REPORT_FILES), adopt=adopt)
+    return out
+
+
+def store_results(out: OutputFolder, results: Results | Sizing) -> None:
+    """A report of the earlier results goes first, so that it never stands beside these."""
+    for name in REPORT_FILES:
+        out.remove(name)
+    out.write(RESULTS_FILE, to_json(results))
 
 
 def read_results(path: Path, device: Device | None = None) -> Results:

@@ -1,6 +1,5 @@
 """From a deployment to the folder of files that runs it."""
 
-import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -15,12 +14,11 @@ from splitserve.config.deployment import Deployment
 from splitserve.config.layout import MAX_WORKERS
 from splitserve.config.worker_shape import gpus_per_machine
 from splitserve.errors import BadInput
-from splitserve.files import read_json, write_atomically
+from splitserve.files import read_json
+from splitserve.output_folder import OutputFolder
 
 Target = Literal["shell", "compose", "kubernetes"]
 
-# What an earlier deployment may have left, and what would be wrong beside a later one.
-_OUTDATED = (shell.FILE, compose.FILE, kubernetes.FILE, "user.conf")
 _HOST = re.compile(r"\w[\w.-]*|([0-9a-f]*:){2,}[0-9a-f.]*", re.ASCII | re.IGNORECASE)
 
 
@@ -61,29 +59,20 @@ def target_files(
 
 
 def write_files(folder: Path, files: dict[str, str | bytes]) -> None:
-    """Replace an earlier deployment in the folder, but no file that we did not write."""
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise BadInput(f"--out {folder} is not a folder")
-    if (earlier := _config_files_in(folder)) is not None:
-        for name in {*_OUTDATED, *earlier} - set(files):
-            if (folder / name).is_file():
-                (folder / name).replace(folder / f"{name}.old")
-    elif taken := [name for name in files if os.path.lexists(folder / name)]:
-        raise BadInput(f"--out {folder} already has {taken[0]}: give another folder")
-    # That file marks the folder as ours, so that a run which was cut short can be repeated.
-    for name in sorted(files, key=lambda name: name != DEPLOYMENT_FILE):
-        path, content = folder / name, files[name]
-        content = content.encode() if isinstance(content, str) else content
-        # An unchanged file keeps its date and its inode, which running containers have mounted.
-        if not (path.is_file() and path.read_bytes() == content):
-            write_atomically(path, content)
-        if name == shell.FILE:
-            path.chmod(0o755)
+    """Replace an earlier deployment, whose other files would be wrong beside this one."""
+    out = OutputFolder(folder, "deploy")
+    adopt = out.predates_record(DEPLOYMENT_FILE, _usual_files)
+    earlier = {*out.written(), *(_usual_files(folder / DEPLOYMENT_FILE) if adopt else ())}
+    out.check(sorted({*files, *earlier}), adopt=adopt)
+    for name in sorted(earlier - set(files)):
+        out.remove(name)
+    for name, content in files.items():
+        out.write(name, content)
+    if shell.FILE in files:
+        (folder / shell.FILE).chmod(0o755)
 
 
-def _config_files_in(folder: Path) -> list[str] | None:
-    """Those of the deployment that we wrote there, if we did."""
-    try:
-        return list(config_files(read_json(folder / DEPLOYMENT_FILE, Deployment)))
-    except BadInput:
-        return None
+def _usual_files(deployment_file: Path) -> list[str]:
+    """What may have been written with it, where there is no record."""
+    configs = config_files(read_json(deployment_file, Deployment))
+    return [shell.FILE, compose.FILE, kubernetes.FILE, "user.conf", *configs]

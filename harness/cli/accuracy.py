@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 from msgspec import structs
@@ -14,7 +15,6 @@ from harness.mlperf.accuracy import Accuracy, Reference
 from harness.mlperf.accuracy_log import answers_of, read_accuracy_log, verify_test06
 from harness.mlperf.external import connect_external
 from harness.mlperf.progress import to_stderr
-from harness.mlperf.records import locked_folder
 from harness.plan.caching import for_mlperf_run
 from harness.results import RESULTS_FILE, read_results
 from harness.sweep.accuracy_run import AccuracyRun
@@ -24,7 +24,8 @@ from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import read_json, to_json, write_json
+from splitserve.files import read_json, to_json
+from splitserve.output_folder import OutputFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _of_log(args: argparse.Namespace, spec: Spec) -> Accuracy:
+    # Under a name of its own, since a submission needs a run's other logs too.
+    out = accuracy.accuracy_folder(args.out, accuracy.SCORES_RECORD) if args.out else None
     entries = read_accuracy_log(args.log, args.dtype)
     if args.test06:
         test06 = verify_test06(
@@ -70,14 +73,13 @@ def _of_log(args: argparse.Namespace, spec: Spec) -> Accuracy:
         accuracy.check_scorable(workload)
         reference = _reference(args.reference, workload)
         result = accuracy.judge_answers(spec, workload, answers_of(entries), reference, args.target)
-    if args.out:  # under a name of its own, since a submission needs a run's other logs too
-        write_json(args.out / "scores.json", result)
+    if out:
+        out.write(accuracy.SCORES_RECORD, to_json(result))
     return result
 
 
 def _of_run(args: argparse.Namespace) -> Accuracy:
-    if args.out is None:
-        raise BadInput("give a folder for the logs with --out")
+    out = _run_folder(args)
     endpoint = layout = groups = None
     if args.url:
         endpoint, spec = connect_external(
@@ -96,7 +98,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
     job = AccuracyRun(
         spec=spec,
         workload=workload,
-        folder=args.out,
+        out=out,
         scores=not args.test06,
         test06=not args.no_test06,
         reference=_reference(args.reference, workload),
@@ -105,11 +107,27 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
         stall_s=args.stall_s,
         say=to_stderr,
     )
-    with locked_folder(args.out):
+    with out.locked():
         if endpoint:
             return job.of_endpoint(endpoint)
         assert layout
         return job.of_layout(layout, groups)
+
+
+def _run_folder(args: argparse.Namespace) -> OutputFolder:
+    if args.out is None:
+        raise BadInput("give a folder for the logs with --out")
+    subfolders = [accuracy.TEST06_FOLDER] + ([] if args.test06 else [accuracy.ACCURACY_FOLDER])
+    if not (args.reference or args.url or args.test06):
+        subfolders.append(accuracy.REFERENCE_FOLDER)
+    out = accuracy.accuracy_folder(args.out, accuracy.ACCURACY_RECORD, subfolders)
+    if args.reference:
+        reference = Path(os.path.realpath(args.reference))
+        if reference == out.path or any(reference.is_relative_to(out.path / s) for s in subfolders):
+            raise BadInput(
+                f"this run would replace --reference {args.reference}: give another --out"
+            )
+    return out
 
 
 def _what_to_start(args: argparse.Namespace) -> tuple[Spec, Layout, Groups]:

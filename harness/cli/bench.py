@@ -29,7 +29,7 @@ from harness.mlperf.trial import DEFAULT_MAX_STREAMS, TrialOptions
 from harness.mlperf.user_conf import with_user_conf
 from harness.report import BENCH_PAGE_FILE
 from harness.report.bench_page import trial_table
-from harness.sweep.bench import Loads, bench
+from harness.sweep.bench import BenchFolder, Loads, bench
 from harness.sweep.budget import parse_budget
 from harness.workload.load import load_workload
 from splitserve.errors import BadInput
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
         return _show_log(read_summary(args.log), args.json)
     if args.out is None:
         raise BadInput("give a folder for the logs with --out")
-    spec = spec_from(args)
+    out, spec = BenchFolder(args.out, args.user_conf), spec_from(args)
     parse_budget(spec.budget)
     rates, concurrencies = args.qps or [], args.concurrency or []
     if spec.concurrency and not (rates or concurrencies or args.start_qps):
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
         waits_when_busy=spec.scenario == "offline",
     )
     loads = Loads(rates=rates, concurrencies=concurrencies, start_qps=args.start_qps)
-    result = bench(endpoint, spec, workload, args.out, loads, options, to_stderr)
+    result = bench(endpoint, spec, workload, out, loads, options, to_stderr)
     if args.json:
         print(to_json(result), end="")
     else:

@@ -1,14 +1,14 @@
 """`splitserve calibrate`: fit the planner's step costs to the user's own measurements."""
 
 import argparse
-import contextlib
 import shlex
 from pathlib import Path
 
 from harness.cli.flags import PLAN_KEYS, add_json_argument, add_spec_arguments, spec_from
 from harness.plan.costs.calibration import Calibration
 from splitserve.errors import BadInput
-from splitserve.files import read_json, to_json, write_json
+from splitserve.files import read_json, to_json
+from splitserve.output_folder import OutputFolder
 
 _POOR_FIT = 0.2
 
@@ -45,15 +45,17 @@ def run(args: argparse.Namespace) -> int:
         paths, args.spec = [args.spec, *paths], None
     if not paths:
         raise BadInput("calibrate needs measurements: give a sweep's folder, or LoadGen's logs")
-    out = args.out / "calibration.json" if args.out.is_dir() else args.out
-    _check_replaceable(out)
+    file = args.out / "calibration.json" if args.out.is_dir() else args.out
+    out = OutputFolder(file.parent, "calibrate", only=file.name)
+    adopt = out.predates_record(file.name, lambda found: read_json(found, Calibration))
+    out.check([file.name], adopt=adopt)
     measurements = [
         measurement
         for path in dict.fromkeys(paths)
         for measurement in read_measurements(path, lambda base: spec_from(args, base))
     ]
     calibration, before, after = calibrate(measurements)
-    write_json(out, calibration)
+    out.write(file.name, to_json(calibration))
     if args.json:
         print(to_json(calibration), end="")
         return 0
@@ -73,12 +75,5 @@ def run(args: argparse.Namespace) -> int:
         print(f"In a split, every step takes {correction.split_factor:.2f} times as long again.")
     if calibration.error_after > _POOR_FIT:
         print("That is a poor fit: check the model, layout, workload and settings that ran.")
-    print(f"Use it with: splitserve plan --calibration {shlex.quote(str(out))} ...")
+    print(f"Use it with: splitserve plan --calibration {shlex.quote(str(file))} ...")
     return 0
-
-
-def _check_replaceable(path: Path) -> None:
-    with contextlib.suppress(BadInput):
-        if not path.is_file() or not path.stat().st_size or read_json(path, Calibration):
-            return
-    raise BadInput(f"--out {path} exists and is not a calibration: give another file")

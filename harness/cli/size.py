@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from harness.cli.flags import PLAN_KEYS, RUN_KEYS, add_json_argument, add_spec_arguments, spec_from
-from harness.cli.plan import check_folder
 from splitserve.config.spec import Device
 from splitserve.errors import BadInput
 from splitserve.files import to_json
@@ -38,18 +37,17 @@ def run(args: argparse.Namespace) -> int:
     from harness.mlperf.progress import to_stderr
     from harness.plan.progress import reported
     from harness.plan.sizing import size_fleet
-    from harness.results import write_results
+    from harness.results import results_folder, store_results
 
     spec, prices = spec_from(args), _prices(args.offer)
     if not 0 <= args.spare <= _MOST_SPARES:
         raise BadInput(f"--spare {args.spare}: give a number of replicas from 0 to {_MOST_SPARES}")
-    if args.out:
-        check_folder(args.out)
+    out = results_folder(args.out, "size") if args.out else None
     with reported(to_stderr) as progress:
         progress.subject = "sizing"
         sizing = size_fleet(spec, args.qps, prices, args.spare, progress)
-    if args.out:
-        write_results(args.out, sizing)
+    if out:
+        store_results(out, sizing)
     if args.json:
         print(to_json(sizing), end="")
     else:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from harness.cli.flags import add_json_argument
 from harness.mlperf.pairing import pair_runs
-from harness.mlperf.records import locked_folder
 from harness.mlperf.submission import Names, write_submission
 from splitserve.errors import BadInput
 from splitserve.files import to_json
@@ -51,9 +50,7 @@ def run(args: argparse.Namespace) -> int:
         division=args.division,
         benchmark=args.benchmark,
     )
-    pairs = pair_runs(args.folders)
-    with locked_folder(args.out):
-        written = write_submission(pairs, names, described, args.out)
+    written = write_submission(pair_runs(args.folders), names, described, args.out)
     if args.json:
         print(to_json(written), end="")
     else:

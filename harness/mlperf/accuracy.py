@@ -1,6 +1,6 @@
 """Accuracy runs and TEST06 against an endpoint, and the judgement of their logs."""
 
-import shutil
+import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,8 @@ from harness.mlperf import rouge
 from harness.mlperf.accuracy_log import Ids, Test06, read_accuracy_log, verify_test06
 from harness.mlperf.accuracy_targets import OFFICIAL, Check, as_reference, check_scores, within
 from harness.mlperf.endpoint import Endpoint
-from harness.mlperf.job import Mode
+from harness.mlperf.job import AUDIT_CONF, USER_CONF, Mode
+from harness.mlperf.logs import LOG_FILES
 from harness.mlperf.progress import Say, progress_printer
 from harness.mlperf.trial import TrialOptions, generate_load
 from harness.mlperf.verdict import caches_prefixes
@@ -22,9 +23,10 @@ from harness.workload.tokenizer import load_tokenizer
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
-from splitserve.files import write_atomically
+from splitserve.files import read_json
+from splitserve.output_folder import OutputFolder
 
-ACCURACY_RECORD = "accuracy.json"
+ACCURACY_RECORD, SCORES_RECORD = "accuracy.json", "scores.json"
 ACCURACY_FOLDER, TEST06_FOLDER, REFERENCE_FOLDER = "accuracy", "TEST06", "reference"
 SCORES_FILE, TEST06_FILE = "accuracy.txt", "verify_accuracy.txt"
 DEFAULT_TARGET = 99.0
@@ -77,19 +79,39 @@ def check_scorable(workload: Workload) -> None:
         )
 
 
+def files_in(subfolder: str) -> list[str]:
+    """All that a run may leave in one of its three subfolders."""
+    names = (*LOG_FILES, USER_CONF, AUDIT_CONF, SCORES_FILE, TEST06_FILE)
+    return [f"{subfolder}/{name}" for name in names]
+
+
+def accuracy_folder(folder: Path, record: str, subfolders: Collection[str] = ()) -> OutputFolder:
+    """The `--out` of an accuracy run, checked."""
+    out = OutputFolder(folder, "accuracy")
+    adopt = out.predates_record(record, lambda file: read_json(file, Accuracy))
+    out.check([record, *(name for each in subfolders for name in files_in(each))], adopt=adopt)
+    return out
+
+
 def collect(
     endpoint: Endpoint,
     spec: Spec,
     workload: Workload,
-    folder: Path,
-    mode: Mode,
+    out: OutputFolder,
+    subfolder: str,
     options: TrialOptions,
     say: Say,
 ) -> None:
-    """Leave LoadGen's logs of an accuracy or TEST06 run in `folder`."""
-    shutil.rmtree(folder, ignore_errors=True)
+    """Leave LoadGen's logs of an accuracy or TEST06 run in the subfolder."""
+    for name in files_in(subfolder):
+        out.remove(name)
+    mode: Mode = "test06" if subfolder == TEST06_FOLDER else "accuracy"
     options = replace(options, on_progress=progress_printer(say), waits_when_busy=True)
-    stats = generate_load(endpoint, spec, workload, _ISSUE_QPS, folder, mode, options)
+    # LoadGen writes over whatever is in its folder, and what it leaves has no record.
+    with tempfile.TemporaryDirectory(dir=out.path, prefix=".partial-") as scratch:
+        stats = generate_load(endpoint, spec, workload, _ISSUE_QPS, Path(scratch), mode, options)
+        for log in Path(scratch).iterdir():
+            out.write(f"{subfolder}/{log.name}", log.read_bytes())
     if stats.ending != "finished":
         raise (BadInput if stats.ending == "refused" else RunFailed)(stats.failure)
     if stats.num_one_token:
@@ -102,10 +124,11 @@ def eos_ids_of(spec: Spec) -> Collection[int]:
     return load_tokenizer(spec).eos_token_ids
 
 
-def verify_folder(spec: Spec, folder: Path) -> Test06:
+def verify_folder(spec: Spec, out: OutputFolder) -> Test06:
+    folder = out.path / TEST06_FOLDER
     entries = read_accuracy_log(folder, "int32")
     test06 = verify_test06(entries, eos_ids_of(spec), offline=spec.scenario == "offline")
-    write_atomically(folder / TEST06_FILE, test06.as_text())
+    out.write(folder / TEST06_FILE, test06.as_text())
     return test06
 
 

@@ -13,6 +13,7 @@ from splitserve.errors import BadInput
 SUMMARY_FILE = "mlperf_log_summary.txt"
 DETAIL_FILE = "mlperf_log_detail.txt"
 ACCURACY_FILE = "mlperf_log_accuracy.json"
+LOG_FILES = (SUMMARY_FILE, DETAIL_FILE, ACCURACY_FILE, "mlperf_log_trace.json")
 MAX_LOG_BYTES = 2**26
 _DETAIL_MARK = ":::mllog"
 _STATISTICS = ("50.00", "90.00", "99.00")

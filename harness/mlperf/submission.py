@@ -2,8 +2,6 @@
 
 import hashlib
 import re
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -15,12 +13,19 @@ from harness.mlperf import accuracy
 from harness.mlperf.accuracy_log import CUT_MARK
 from harness.mlperf.accuracy_targets import OFFICIAL
 from harness.mlperf.job import USER_CONF
-from harness.mlperf.logs import ACCURACY_FILE, DETAIL_FILE, SUMMARY_FILE
+from harness.mlperf.logs import (
+    ACCURACY_FILE,
+    DETAIL_FILE,
+    MAX_LOG_BYTES,
+    SUMMARY_FILE,
+    read_log_text,
+)
 from harness.mlperf.pairing import Pair
 from harness.mlperf.system import UNKNOWN, describe_system
 from harness.models import checkpoint_of, weights_of
 from splitserve.errors import BadInput
-from splitserve.files import write_atomically, write_json
+from splitserve.files import to_json
+from splitserve.output_folder import OutputFolder
 
 _KEPT_BYTES = 4096  # of each end of an accuracy log; the checker allows 10 KiB in all
 _NAME = re.compile(r"\w[\w.+ -]{0,99}", re.ASCII)
@@ -48,30 +53,37 @@ class Names:
 
 
 def write_submission(
-    pairs: Sequence[Pair], names: Names, described: Mapping[str, str], out: Path
+    pairs: Sequence[Pair], names: Names, described: Mapping[str, str], folder: Path
 ) -> Submission:
-    """Other systems, benchmarks and scenarios in `out` stay; these scenarios are replaced."""
+    """Other systems, benchmarks and scenarios in `folder` stay; these scenarios are replaced."""
     for flag, name in (("--submitter", names.submitter), ("--system", names.system)):
         if not _NAME.fullmatch(name):
             raise BadInput(f"{flag} {name!r} names a folder: use letters, digits, spaces and ._+-")
     spec = pairs[0].performance.spec
     benchmark = _benchmark(spec.model, names.benchmark)
     system = describe_system(spec, names.submitter, names.system, names.division, described)
-    root = out / names.division / names.submitter
+    root = Path(names.division, names.submitter)
     results = root / "results" / names.system / benchmark
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as staging:
-        for pair in pairs:
-            _write_scenario(pair, Path(staging) / pair.scenario.title())
-        results.mkdir(parents=True, exist_ok=True)
-        for made in Path(staging).iterdir():
-            shutil.rmtree(results / made.name, ignore_errors=True)
-            made.rename(results / made.name)
-    write_json(root / "systems" / f"{names.system}.json", system)
-    if not (source_note := root / "src" / benchmark / "README.md").exists():
-        write_atomically(source_note, _SOURCE_NOTE.format(version=version("splitserve")))
-    scenarios = tuple(sorted(each.name for each in results.iterdir()))
+    files = {
+        results / pair.scenario.title() / name: content
+        for pair in pairs
+        for name, content in _scenario_files(pair).items()
+    }
+    files[root / "systems" / f"{names.system}.json"] = to_json(system)
+    source_note = root / "src" / benchmark / "README.md"
+    if not (folder / source_note).exists():
+        files[source_note] = _SOURCE_NOTE.format(version=version("splitserve"))
+    out = OutputFolder(folder, "submission")
+    adopt = out.predates_record(
+        source_note, lambda file: "made with splitserve" in read_log_text(file, MAX_LOG_BYTES)
+    )
+    out.check(files, adopt=adopt)
+    with out.locked():
+        for path, content in files.items():
+            out.write(path, content)
+    scenarios = tuple(sorted(each.name for each in (folder / results).iterdir() if each.is_dir()))
     return Submission(
-        folder=str(root),
+        folder=str(folder / root),
         benchmark=benchmark,
         scenarios=scenarios,
         warnings=tuple(_warnings(pairs, scenarios, system)),
@@ -86,46 +98,43 @@ def _benchmark(model: str, chosen: str | None) -> str:
     return chosen or usual
 
 
-def _write_scenario(pair: Pair, folder: Path) -> None:
+def _scenario_files(pair: Pair) -> dict[Path, str | bytes]:
     run, spec = pair.folder / pair.performance.logs, pair.performance.spec
     answers = pair.accuracy_folder / accuracy.ACCURACY_FOLDER
     test06 = pair.accuracy_folder / accuracy.TEST06_FOLDER
     copies = {
-        run / USER_CONF: folder,
-        run / SUMMARY_FILE: folder / "performance/run_1",
-        run / DETAIL_FILE: folder / "performance/run_1",
-        answers / SUMMARY_FILE: folder / "accuracy",
-        answers / DETAIL_FILE: folder / "accuracy",
-        test06 / accuracy.TEST06_FILE: folder / "TEST06",
-        test06 / ACCURACY_FILE: folder / "TEST06/accuracy",
+        run / USER_CONF: ".",
+        run / SUMMARY_FILE: "performance/run_1",
+        run / DETAIL_FILE: "performance/run_1",
+        answers / SUMMARY_FILE: "accuracy",
+        answers / DETAIL_FILE: "accuracy",
+        test06 / accuracy.TEST06_FILE: "TEST06",
+        test06 / ACCURACY_FILE: "TEST06/accuracy",
     }
     for source in (*copies, answers / ACCURACY_FILE):
         if not source.is_file():
             raise BadInput(f"{source} is missing, and a submission needs it")
-    for source, destination in copies.items():
-        destination.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, destination / source.name)
     log = (answers / ACCURACY_FILE).read_bytes()
     is_long = len(log) > 2 * _KEPT_BYTES
     cut = log[:_KEPT_BYTES] + CUT_MARK.encode() + log[-_KEPT_BYTES:] if is_long else log
-    write_atomically(folder / "accuracy" / ACCURACY_FILE, cut)
     assert pair.accuracy.scores
-    write_atomically(
-        folder / "accuracy" / accuracy.SCORES_FILE,
-        f"{accuracy.scores_text(pair.accuracy.scores)}\nhash={hashlib.sha256(log).hexdigest()}\n",
-    )
-    weights = weights_of(spec)
-    write_json(
-        folder / "measurements.json",
-        {
-            "input_data_types": "int32",
-            "retraining": "No",
-            "starting_weights_filename": checkpoint_of(spec),
-            "weight_data_types": weights,
-            "weight_transformations": "none" if weights == "bf16" else f"quantised to {weights}",
-        },
-    )
-    write_atomically(folder / "README.md", _readme(pair))
+    scores, weights = accuracy.scores_text(pair.accuracy.scores), weights_of(spec)
+    measurements = {
+        "input_data_types": "int32",
+        "retraining": "No",
+        "starting_weights_filename": checkpoint_of(spec),
+        "weight_data_types": weights,
+        "weight_transformations": "none" if weights == "bf16" else f"quantised to {weights}",
+    }
+    return {
+        **{Path(folder, source.name): source.read_bytes() for source, folder in copies.items()},
+        Path("accuracy", ACCURACY_FILE): cut,
+        Path(
+            "accuracy", accuracy.SCORES_FILE
+        ): f"{scores}\nhash={hashlib.sha256(log).hexdigest()}\n",
+        Path("measurements.json"): to_json(measurements),
+        Path("README.md"): _readme(pair),
+    }
 
 
 def _readme(pair: Pair) -> str:

@@ -1,10 +1,8 @@
 """Collects and scores a layout's or an endpoint's answers."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from msgspec import structs
 
@@ -21,7 +19,8 @@ from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import write_atomically, write_json
+from splitserve.files import to_json
+from splitserve.output_folder import OutputFolder, unused_path
 
 _NO_IDS = "TEST06 checks token ids, and the endpoint gives none."
 
@@ -30,7 +29,7 @@ _NO_IDS = "TEST06 checks token ids, and the endpoint gives none."
 class AccuracyRun:
     spec: Spec
     workload: Workload
-    folder: Path
+    out: OutputFolder
     scores: bool
     test06: bool
     reference: Reference | None
@@ -54,12 +53,10 @@ class AccuracyRun:
             shape = layout.decode.shape(spec.device)
             count = layout.num_devices // shape.num_devices
             aggregated = Layout(None, Pool.of(Role.AGGREGATED, count, shape))
-            logs = self.folder / accuracy.REFERENCE_FOLDER
             with self._serving(aggregated, None) as (endpoint, options):
                 self.say(f"Answering {len(self.workload):,} samples, for the reference")
-                accuracy.collect(endpoint, spec, self.workload, logs, "accuracy", options, self.say)
-            answers = answers_of(read_accuracy_log(logs, "int32"))
-            reference = Reference(str(aggregated), answers, spec)
+                self._run(endpoint, options, accuracy.REFERENCE_FOLDER)
+            reference = Reference(str(aggregated), self._answers(accuracy.REFERENCE_FOLDER), spec)
         return self._judge(layout, reference, ())
 
     @contextmanager
@@ -68,7 +65,9 @@ class AccuracyRun:
         check_machine(deployment)
         deployment = localize(deployment)
         self.say(f"Starting {layout}")
-        with launched(deployment, self.folder / f"launch-{layout}", progress=self.say) as running:
+        with launched(
+            deployment, unused_path(self.out.path, "launch"), progress=self.say
+        ) as running:
             try:
                 yield connect(running.url, self.spec), self._options(streams_to_fill(deployment))
             finally:
@@ -79,36 +78,39 @@ class AccuracyRun:
 
     def _collect(self, endpoint: Endpoint, options: TrialOptions) -> None:
         # An earlier verdict must not stay beside the new logs.
-        (self.folder / accuracy.ACCURACY_RECORD).unlink(missing_ok=True)
-        shutil.rmtree(self.folder / accuracy.TEST06_FOLDER, ignore_errors=True)
-        spec, workload = self.spec, self.workload
+        for name in (accuracy.ACCURACY_RECORD, *accuracy.files_in(accuracy.TEST06_FOLDER)):
+            self.out.remove(name)
         if self.scores:
-            self.say(f"Answering {len(workload):,} samples")
-            logs = self.folder / accuracy.ACCURACY_FOLDER
-            accuracy.collect(endpoint, spec, workload, logs, "accuracy", options, self.say)
+            self.say(f"Answering {len(self.workload):,} samples")
+            self._run(endpoint, options, accuracy.ACCURACY_FOLDER)
         if self.test06:
             self.say("Running TEST06")
-            logs = self.folder / accuracy.TEST06_FOLDER
-            accuracy.collect(endpoint, spec, workload, logs, "test06", options, self.say)
+            self._run(endpoint, options, accuracy.TEST06_FOLDER)
+
+    def _run(self, endpoint: Endpoint, options: TrialOptions, subfolder: str) -> None:
+        accuracy.collect(endpoint, self.spec, self.workload, self.out, subfolder, options, self.say)
+
+    def _answers(self, subfolder: str) -> accuracy.Answers:
+        return answers_of(read_accuracy_log(self.out.path / subfolder, "int32"))
 
     def _judge(
         self, layout: Layout | None, reference: Reference | None, notes: tuple[str, ...]
     ) -> Accuracy:
         spec, result = self.spec, Accuracy(spec=self.spec, workload_digest=self.workload.digest)
         if self.scores:
-            logs = self.folder / accuracy.ACCURACY_FOLDER
-            answers = answers_of(read_accuracy_log(logs, "int32"))
+            answers = self._answers(accuracy.ACCURACY_FOLDER)
             self.say("Scoring")
             result = accuracy.judge_answers(
                 spec, self.workload, answers, reference, self.target, launched=layout is not None
             )
             assert result.scores
-            write_atomically(logs / accuracy.SCORES_FILE, accuracy.scores_text(result.scores))
+            name = f"{accuracy.ACCURACY_FOLDER}/{accuracy.SCORES_FILE}"
+            self.out.write(name, accuracy.scores_text(result.scores))
         if self.test06:
-            test06 = accuracy.verify_folder(spec, self.folder / accuracy.TEST06_FOLDER)
+            test06 = accuracy.verify_folder(spec, self.out)
             result = accuracy.with_test06(result, test06)
         result = structs.replace(
             result, layout=str(layout) if layout else None, notes=result.notes + notes
         )
-        write_json(self.folder / accuracy.ACCURACY_RECORD, result)
+        self.out.write(accuracy.ACCURACY_RECORD, to_json(result))
         return result

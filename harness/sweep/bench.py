@@ -1,6 +1,6 @@
 """Trials against an endpoint that someone else runs: at given loads, or in a search."""
 
-import shutil
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,20 +13,23 @@ from harness.mlperf.logs import DETAIL_FILE, SUMMARY_FILE
 from harness.mlperf.notes import on_prompts
 from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say
-from harness.mlperf.records import Performance, TrialFolders, locked_folder
+from harness.mlperf.records import PERFORMANCE_FILE, Performance
 from harness.mlperf.rules import ignores_bounds
 from harness.mlperf.trial import TrialOptions
 from harness.mlperf.verdict import Trial
-from harness.report import write_bench_report
+from harness.report import BENCH_CSV_FILE, BENCH_PAGE_FILE, write_bench_report
 from harness.sweep.budget import format_duration, parse_budget, trial_seconds
 from harness.sweep.deadline import BudgetClock, Deadline, OutOfTime
 from harness.sweep.performance import record_performance, unofficial_note
 from harness.sweep.ranking import DEFAULT_BOUNDS_MISSED
 from harness.sweep.rate_search import RateSearch, trials_against
 from harness.sweep.search import SearchResult, StopReason
+from harness.sweep.trial_folders import TrialFolders
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed
+from splitserve.files import read_json
+from splitserve.output_folder import OutputFolder
 
 _NO_HIT_RATE_NOTE = (
     "The server's `usage` reports no cached tokens, so its hit rate is not known. vLLM reports "
@@ -47,11 +50,26 @@ class Loads:
     start_qps: float | None = None
 
 
+class BenchFolder(OutputFolder):
+    """The `--out` of a bench, checked. `user_conf` is the file that the run was given."""
+
+    def __init__(self, folder: Path, user_conf: Path | None) -> None:
+        super().__init__(folder, "bench")
+        # The best trial's files are copied to the top, but not over the run's own input.
+        self.copies = [SUMMARY_FILE, DETAIL_FILE]
+        if not user_conf or os.path.realpath(user_conf) != os.path.realpath(folder / USER_CONF):
+            self.copies.append(USER_CONF)
+        adopt = self.predates_record(
+            PERFORMANCE_FILE, lambda file: read_json(file, Performance).layout is None
+        )
+        self.check((PERFORMANCE_FILE, BENCH_PAGE_FILE, BENCH_CSV_FILE, *self.copies), adopt=adopt)
+
+
 def bench(
     endpoint: Endpoint,
     spec: Spec,
     workload: Workload,
-    folder: Path,
+    out: BenchFolder,
     loads: Loads,
     options: TrialOptions,
     say: Say,
@@ -59,14 +77,14 @@ def bench(
     """Earlier trials in the folder are kept but not used, since the endpoint may have changed."""
     budget_s, clock = parse_budget(spec.budget), BudgetClock()
     is_search = not (loads.rates or loads.concurrencies)
-    with locked_folder(folder):
+    with out.locked():
         notes = [_CHAT_NOTE] if endpoint.is_chat else []
         endpoint = with_runs_kept_apart(endpoint, workload)
         notes += on_prompts(endpoint, workload)
         search = RateSearch(
             spec=spec,
             workload=workload,
-            folders=TrialFolders(folder),
+            folders=TrialFolders(out.path),
             run_trial=trials_against(endpoint, workload),
             options=replace(options, stops_early=is_search),
             deadline=Deadline(clock, budget_s, budget_s, budget_s),
@@ -89,12 +107,13 @@ def bench(
             notes.append(
                 f"The {'search' if is_search else 'runs'} ended because {found.stop_reason}."
             )
-        performance = record_performance(folder, spec, workload, found, notes=tuple(notes))
-        for name in (SUMMARY_FILE, DETAIL_FILE, USER_CONF):
-            (folder / name).unlink(missing_ok=True)
-            if (source := folder / performance.logs / name).exists():
-                shutil.copyfile(source, folder / name)
-        write_bench_report(performance, folder)
+        performance = record_performance(out, spec, workload, found, notes=tuple(notes))
+        for name in out.copies:
+            if (source := out.path / performance.logs / name).exists():
+                out.write(name, source.read_bytes())
+            else:
+                out.remove(name)
+        write_bench_report(performance, out)
         return performance
 
 

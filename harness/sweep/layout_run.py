@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from harness.mlperf.progress import Say
-from harness.mlperf.records import TrialFolders, layout_folder
+from harness.mlperf.records import layout_folder
 from harness.mlperf.trial import TrialOptions
 from harness.mlperf.verdict import Trial
 from harness.results import LayoutResult
@@ -20,15 +20,15 @@ from harness.sweep.deployment import deployment_of, fitted_to
 from harness.sweep.performance import record_performance
 from harness.sweep.rate_search import RateSearch
 from harness.sweep.search import SearchResult, StopReason, result_so_far
+from harness.sweep.trial_folders import TrialFolders
 from harness.sweep.trial_runner import TrialRunner
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, SplitserveError
-from splitserve.files import write_atomically
+from splitserve.output_folder import OutputFolder
 
-_FAILURE_FILE = "failure.log"
 _CONFIRMATION_FOLDER = "confirmation"
 
 
@@ -36,14 +36,14 @@ class LayoutRun:
     """`startup_s` is the time that the latest launch took; None until there has been one."""
 
     def __init__(
-        self, candidate: Candidate, spec: Spec, workload: Workload, sweep_folder: Path, say: Say
+        self, candidate: Candidate, spec: Spec, workload: Workload, out: OutputFolder, say: Say
     ) -> None:
         self.name = candidate.layout
         self.candidate = candidate
         self._spec = spec
         self._workload = workload
-        self._sweep_folder = sweep_folder
-        self._folder = layout_folder(sweep_folder, self.name)
+        self._out = out
+        self._folder = layout_folder(out.path, self.name)
         self._say: Say = lambda line: say(f"{self.name} {line}")
         self._failure: tuple[str, str] | None = None  # what became of it, and the error
         self.found = self._stored()
@@ -72,7 +72,7 @@ class LayoutRun:
     def measure(self, deadline: Deadline, usual_startup_s: float) -> None:
         if not self.found.trials:
             self._settings = settings_of(self.candidate, self._spec, self._workload)
-            store.write_settings(self._folder, self._settings)
+            store.write_settings(self._out, self._folder, self._settings)
         layout, settings = parse_layout(self.name), self._settings
         deployment = deployment_of(self._spec, layout, self._workload, settings.groups)
         try:
@@ -82,7 +82,7 @@ class LayoutRun:
         finally:
             self.found = self._stored()
             if self.found.trials:
-                record_performance(self._folder, self._spec, self._workload, self.found, self.name)
+                record_performance(self._out, self._spec, self._workload, self.found, self.name)
 
     def confirm(self, deadline: Deadline, usual_startup_s: float) -> None:
         best = self.found.best
@@ -115,7 +115,7 @@ class LayoutRun:
             row,
             limited_by=row.limited_by if row.valid else f"{what}: {error.splitlines()[0]}",
             error=error,
-            log=str((self._folder / _FAILURE_FILE).relative_to(self._sweep_folder)),
+            log=str((self._folder / store.FAILURE_FILE).relative_to(self._out.path)),
         )
 
     def _stored(self) -> SearchResult:
@@ -142,7 +142,7 @@ class LayoutRun:
             return groups
         if not store.has_settings(folder := self._confirmation_folder()):
             fitted = fitted_to(best, self._spec, groups)
-            store.write_settings(folder, store.Settings(groups=fitted))
+            store.write_settings(self._out, folder, store.Settings(groups=fitted))
         return store.read_settings(folder).groups
 
     @contextmanager
@@ -184,4 +184,4 @@ class LayoutRun:
         for log in sorted(state_dir.glob("logs/*")) if state_dir else ():
             tail = log.read_bytes()[-8000:].decode(errors="replace")
             parts.append(f"==> {log.relative_to(self._folder)}\n{tail}")
-        write_atomically(self._folder / _FAILURE_FILE, "\n\n".join(parts) + "\n")
+        self._out.write(self._folder / store.FAILURE_FILE, "\n\n".join(parts) + "\n")

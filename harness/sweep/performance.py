@@ -1,28 +1,28 @@
 """Records the trial that stands as the result of a search, with what makes it unofficial."""
 
-from pathlib import Path
-
 from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.mlperf import rules
-from harness.mlperf.records import PERFORMANCE_FILE, Performance, TrialFolders
+from harness.mlperf.records import PERFORMANCE_FILE, Performance, layout_folder
 from harness.mlperf.verdict import departures
 from harness.sweep.search import SearchResult
+from harness.sweep.trial_folders import TrialFolders
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
-from splitserve.files import write_json
+from splitserve.files import to_json
+from splitserve.output_folder import OutputFolder
 
 
 def record_performance(
-    folder: Path,
+    out: OutputFolder,
     spec: Spec,
     workload: Workload,
     found: SearchResult,
     layout: str | None = None,
     notes: tuple[str, ...] = (),
 ) -> Performance:
-    trial = found.shown
+    folder, trial = layout_folder(out.path, layout) if layout else out.path, found.shown
     assert trial
     spec = structs.replace(spec, concurrency=trial.concurrency)
     performance = Performance(
@@ -35,7 +35,7 @@ def record_performance(
         layout=layout,
         trials=found.trials,
     )
-    write_json(folder / PERFORMANCE_FILE, performance)
+    out.write(folder / PERFORMANCE_FILE, to_json(performance))
     return performance
 
 

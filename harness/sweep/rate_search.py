@@ -13,7 +13,6 @@ from harness.mlperf.endpoint import Endpoint, warm_up
 from harness.mlperf.job import Progress
 from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say, progress_printer, to_stderr
-from harness.mlperf.records import TrialFolders
 from harness.mlperf.trial import TrialOptions, connect, num_queries_of, run_trial
 from harness.mlperf.verdict import Trial, load_in_words
 from harness.results import LoadPoint
@@ -28,6 +27,7 @@ from harness.sweep.search import (
     next_rate,
     rounded,
 )
+from harness.sweep.trial_folders import TrialFolders
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed

@@ -10,14 +10,13 @@ from deploy.doctor import Findings
 from deploy.launch import check_machine
 from harness.doctor import examine_machine
 from harness.mlperf.progress import Say, to_stderr
-from harness.mlperf.records import locked_folder
 from harness.mlperf.rules import check_closed_loop, run_rules
 from harness.models import bounds_of
 from harness.plan.api import device_count, plan
 from harness.plan.caching import for_mlperf_run
 from harness.report import write_report
 from harness.resolve import localize
-from harness.results import Results, write_results
+from harness.results import Results, store_results
 from harness.sweep import ranking, store
 from harness.sweep.budget import (
     TimeEstimate,
@@ -36,7 +35,8 @@ from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, SplitserveError
-from splitserve.files import read_json, write_json
+from splitserve.files import read_json, to_json
+from splitserve.output_folder import OutputFolder
 
 _CPU_MAP_S = 60.0  # ample for the profiles that a winner map needs
 _SLOW_STARTUP_S = 60.0
@@ -51,13 +51,13 @@ def sweep(spec: Spec, folder: Path, say: Say = to_stderr, *, fresh: bool = False
             f"a sweep starts one replica, and replicas is {spec.replicas}: leave that out, and "
             "give one replica's share as --concurrency"
         )
+    out = store.sweep_folder(folder)
     workload = load_workload(spec)
     spec = for_mlperf_run(spec, workload)
-    with locked_folder(folder):
-        if moved_to := store.open_sweep(folder, spec, workload, fresh=fresh):
-            say(f"The earlier trials are now in {moved_to}.")
+    with out.locked():
+        store.open_sweep(out, spec, workload, fresh=fresh)
         say("Planning")
-        return _Sweep(spec, workload, folder, clock, budget_s, say).run()
+        return _Sweep(spec, workload, out, clock, budget_s, say).run()
 
 
 class _Sweep:
@@ -65,19 +65,19 @@ class _Sweep:
         self,
         spec: Spec,
         workload: Workload,
-        folder: Path,
+        out: OutputFolder,
         clock: BudgetClock,
         budget_s: float,
         say: Say,
     ) -> None:
         self._spec = spec
         self._workload = workload
-        self._folder = folder
+        self._out = out
         self._clock = clock
         self._budget_s = budget_s
         self._say = say
         found, self._plan = candidates(spec, workload, say)
-        self._layouts = [LayoutRun(each, spec, workload, folder, say) for each in found]
+        self._layouts = [LayoutRun(each, spec, workload, out, say) for each in found]
         self._warnings: tuple[str, ...] = ()
 
     def run(self) -> Results:
@@ -97,9 +97,13 @@ class _Sweep:
             self._confirm_winner()
             self._add_cpu_map()
         finally:  # what was measured before Ctrl-C is reported too
-            results = self._results()
-            write_results(self._folder, results)
-            write_report(results, self._folder)
+            results = self._store()
+        return results
+
+    def _store(self) -> Results:
+        results = self._results()
+        store_results(self._out, results)
+        write_report(results, self._out)
         return results
 
     @property
@@ -145,10 +149,10 @@ class _Sweep:
         self._say(f"Measuring these takes an estimated {format_duration(total_s)} ({cap}).")
 
     def _see_doctor(self, *, again: bool) -> None:
-        path = self._folder / store.DOCTOR_FILE
+        path = self._out.path / store.DOCTOR_FILE
         if again:
             with self._clock.startup():  # it loads the engine too
-                write_json(path, examine_machine(self._spec))
+                self._out.write(path, to_json(examine_machine(self._spec)))
         if path.exists():
             self._warnings = read_json(path, Findings).warnings
         for warning in self._warnings:
@@ -164,7 +168,7 @@ class _Sweep:
             ):
                 continue  # its tuning would take time too
             layout.measure(self._deadline(pending[place:]), self._startup_s)
-            write_results(self._folder, self._results())
+            self._store()
         return before != [each.found for each in pending]
 
     def _time_estimate(self, layout: LayoutRun) -> TimeEstimate:

@@ -8,26 +8,24 @@ layouts/2A/trial-03/confirmation/   the settings to deploy, and their trials
 layouts/2A/launch-1/logs/      the workers' logs
 """
 
-import itertools
 from pathlib import Path
 
 import msgspec
 
-from harness.mlperf.records import TRIAL_FILE
+from harness.mlperf.records import PERFORMANCE_FILE, TRIAL_FILE
 from harness.plan.caching import with_prefix_caching
-from harness.results import LoadPoint
+from harness.results import REPORT_FILES, RESULTS_FILE, LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import read_json, write_json
+from splitserve.files import read_json, to_json
+from splitserve.output_folder import OutputFolder
 
-DOCTOR_FILE = "doctor.json"
-_SWEEP_FILE, _SETTINGS_FILE = "sweep.json", "settings.json"
-_OURS = (
-    *("layouts", "results.json", DOCTOR_FILE, _SWEEP_FILE),
-    *("report.html", "layouts.csv", "points.csv", "winner_map.csv"),
-)
+DOCTOR_FILE, FAILURE_FILE = "doctor.json", "failure.log"
+_SWEEP_FILE, _SETTINGS_FILE, _LAYOUTS = "sweep.json", "settings.json", "layouts"
+_TOP_FILES = (*REPORT_FILES, RESULTS_FILE, DOCTOR_FILE, _SWEEP_FILE)
+_LAYOUT_FILES = (_SETTINGS_FILE, PERFORMANCE_FILE, FAILURE_FILE)
 # These keys do not alter a trial. The workload counts by its content, not its name.
 _FREE_KEYS = (
     *("layouts", "budget", "precision", "price", "devices", "oversubscribe"),
@@ -49,19 +47,33 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     predicted: LoadPoint | None = None  # with these settings
 
 
-def open_sweep(folder: Path, spec: Spec, workload: Workload, *, fresh: bool) -> Path | None:
-    """Refuse a folder that holds trials of something else. Returns where `fresh` moved them."""
-    moved_to = None
-    if any(folder.glob(f"layouts/*/trial-*/{TRIAL_FILE}")):
+def sweep_folder(folder: Path) -> OutputFolder:
+    """The `--out` of a sweep, checked."""
+    out = OutputFolder(folder, "sweep")
+    names: list[str | Path] = [*_TOP_FILES]
+    if (folder / _SWEEP_FILE).exists():
+        layouts = (each for each in sorted(out.path.glob(f"{_LAYOUTS}/*")) if each.is_dir())
+        names += [layout / name for layout in layouts for name in _LAYOUT_FILES]
+    else:  # what is in there would be taken for this sweep's trials
+        names.append(_LAYOUTS)
+    adopt = out.predates_record(_SWEEP_FILE, lambda file: read_json(file, _Identity))
+    out.check(names, adopt=adopt)
+    return out
+
+
+def open_sweep(out: OutputFolder, spec: Spec, workload: Workload, *, fresh: bool) -> None:
+    """Refuse a folder that holds trials of something else, unless `fresh` sets them aside."""
+    folder = out.path
+    if any(folder.glob(f"{_LAYOUTS}/*/trial-*/{TRIAL_FILE}")):
         if fresh:
-            moved_to = _set_aside(folder)
+            for name in (_LAYOUTS, *_TOP_FILES):
+                out.set_aside(name)
         elif changes := _changes(read_json(folder / _SWEEP_FILE, _Identity), spec, workload):
             raise BadInput(
                 f"the spec has changed since the sweep in {folder}: {'; '.join(changes)}. "
                 "Give another --out, or add --fresh to set the earlier trials aside"
             )
-    write_json(folder / _SWEEP_FILE, _Identity(spec=spec, workload_digest=workload.digest))
-    return moved_to
+    out.write(_SWEEP_FILE, to_json(_Identity(spec=spec, workload_digest=workload.digest)))
 
 
 def has_settings(folder: Path) -> bool:
@@ -72,13 +84,8 @@ def read_settings(folder: Path) -> Settings:
     return read_json(folder / _SETTINGS_FILE, Settings)
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
-    write_json(folder / _SETTINGS_FILE, settings)
-
-
-def unused_path(folder: Path, stem: str) -> Path:
-    names = (folder / f"{stem}-{number}" for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
+def write_settings(out: OutputFolder, folder: Path, settings: Settings) -> None:
+    out.write(folder / _SETTINGS_FILE, to_json(settings))
 
 
 def _changes(earlier: _Identity, spec: Spec, workload: Workload) -> list[str]:
@@ -103,12 +110,3 @@ def _settled(spec: Spec) -> dict[str, object]:
 
 def _shown(value: object) -> str:
     return "not set" if value is None else msgspec.json.encode(value).decode()
-
-
-def _set_aside(folder: Path) -> Path:
-    aside = unused_path(folder, "earlier")
-    aside.mkdir()
-    for name in _OURS:
-        if (folder / name).exists():
-            (folder / name).rename(aside / name)
-    return aside

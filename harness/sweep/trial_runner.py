@@ -21,12 +21,12 @@ from harness.resolve import localize
 from harness.sweep.bottleneck import StatusSample, limited_by, stages_between
 from harness.sweep.deadline import Deadline
 from harness.sweep.deployment import streams_to_fill
-from harness.sweep.store import unused_path
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Layout
 from splitserve.config.spec import Spec
 from splitserve.errors import RunFailed, SplitserveError
+from splitserve.output_folder import unused_path
 from splitserve.runtime.messages import DeploymentStatus
 
 _SAMPLE_INTERVAL_S = 2.0

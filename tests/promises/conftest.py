@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 
-@pytest.fixture
-def released(tmp_path):
-    """A copy of what commit 590ed98 offered and stored. Later code must never write those again."""
-    return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "released")
+# What commits 590ed98 and 3baea85 stored. Later code must never write these again.
+@pytest.fixture(params=["format-1", "3baea85"])
+def released(request, tmp_path):
+    """A copy of one release's files."""
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "released")

@@ -13,7 +13,7 @@ import yaml
 from deploy.backends import BACKENDS
 from harness.cli.main import main
 from harness.models import PRESETS
-from harness.results import LayoutResult, LoadPoint, Results, read_results, write_results
+from harness.results import LayoutResult, LoadPoint, Results, read_results
 from harness.spec_file import read_spec
 from splitserve.config.deployment import Bounds, Deployment
 from splitserve.config.layout import parse_layout
@@ -49,7 +49,7 @@ def deploy(tmp_path, monkeypatch, capsys):
         spec=spec,
         bounds=Bounds(2000, 200),
     )
-    write_results(tmp_path / AWKWARD, sweep)
+    write_json(tmp_path / AWKWARD / "results.json", sweep)
     monkeypatch.chdir(tmp_path)
 
     def run(*flags):
@@ -69,7 +69,7 @@ def engine(name):
 def test_the_winner_keeps_its_settings_and_its_rate(deploy, target):
     summary = deploy("--target", target)
     assert (summary["layout"], summary["qps"], summary["basis"]) == ("3P+5D", 101.5, "measured")
-    assert summary["files"] == sorted(path.name for path in Path("out").iterdir())
+    assert summary["files"] == sorted(path.name for path in Path("out").glob("[!.]*"))
     assert engine("decode")["max_batch_size"] == 77
     assert "llama2-70b.Server.target_qps = 101.5\n" in Path("out/user.conf").read_text()
     assert any("--image" in note for note in summary["notes"]) == (target == "kubernetes")
@@ -89,11 +89,10 @@ def test_another_setting_has_the_layout_planned_afresh(deploy):
     assert engine("aggregated")["max_batch_size"] != 77
 
 
-def test_writing_again_sets_aside_what_no_longer_applies(deploy):
+def test_writing_again_removes_what_no_longer_applies(deploy):
     deploy()
     summary = deploy("--layout", "8A", "--target", "compose")
-    left = {path.name for path in Path("out").iterdir()} - set(summary["files"])
-    assert left == {"launch.sh.old", "prefill-tp1.yaml.old", "decode-tp1.yaml.old"}
+    assert sorted(path.name for path in Path("out").glob("[!.]*")) == summary["files"]
 
 
 def test_a_layout_that_met_no_bounds_gets_no_rate(deploy):
@@ -106,7 +105,7 @@ def test_a_layout_that_met_no_bounds_gets_no_rate(deploy):
 def test_a_file_that_we_did_not_write_is_left_alone(deploy):
     Path("out").mkdir()
     Path("out/Dockerfile").write_text("mine")
-    assert "already has Dockerfile" in deploy()
+    assert "Dockerfile exists" in deploy()
     assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
 
 
@@ -171,7 +170,7 @@ def test_more_replicas_than_were_planned_get_longer_chunks(deploy):
     sweep = read_results(Path(AWKWARD))
     groups = deployment_of("3P+5D", engine={"stream_interval": 1}).groups
     row = msgspec.structs.replace(sweep.layouts[0], groups=groups, tokens_per_s=1000)
-    write_results(Path(AWKWARD), msgspec.structs.replace(sweep, layouts=(row,)))
+    write_json(Path(AWKWARD) / "results.json", msgspec.structs.replace(sweep, layouts=(row,)))
     for replicas in (1, 4):
         deploy("--replicas", str(replicas))
         assert engine("decode")["stream_interval"] == replicas
@@ -216,7 +215,7 @@ def test_an_untuned_row_is_tuned_before_it_is_deployed(tmp_path, capsys):
     plan = read_results(tmp_path / "plan")
     [row] = plan.layouts
     guess = msgspec.structs.replace(row, tuned=False, qps=1e6, groups=deployment_of("1A").groups)
-    write_results(tmp_path / "plan", msgspec.structs.replace(plan, layouts=(guess,)))
+    write_json(tmp_path / "plan" / "results.json", msgspec.structs.replace(plan, layouts=(guess,)))
     capsys.readouterr()
     flags = ["--from", str(tmp_path / "plan"), "--target", "shell"]
     assert deployed(capsys, tmp_path / "out", *flags)["qps"] == row.qps
@@ -275,7 +274,7 @@ def test_a_published_config_deploys(tmp_path, capsys, test_data, model, device, 
 def test_only_a_rate_that_held_in_an_open_loop_is_written(deploy, changes, qps):
     sweep = read_results(Path(AWKWARD))
     row = msgspec.structs.replace(sweep.layouts[0], **changes)
-    write_results(Path(AWKWARD), msgspec.structs.replace(sweep, layouts=(row,)))
+    write_json(Path(AWKWARD) / "results.json", msgspec.structs.replace(sweep, layouts=(row,)))
     assert deploy()["qps"] == qps
 
 

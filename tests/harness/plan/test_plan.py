@@ -10,9 +10,10 @@ from msgspec import structs
 from harness.cli.tables import print_results
 from harness.models import PRESETS
 from harness.plan import progress
-from harness.results import Results, read_results, write_results
+from harness.results import Results, read_results
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Device
+from splitserve.files import write_json
 from tests.harness.mlperf.command import splitserve
 from tests.harness.plan.plans import (
     INTERACTIVE,
@@ -249,7 +250,7 @@ def test_a_plan_is_written_with_its_map_but_never_over_measurements(tmp_path):
     assert len(results.winner_map) == 12 and list(tmp_path.glob("*.html"))
     [cell] = (c for c in results.winner_map if (c.prompt_tokens, c.tpot_ms) == (222, 200))
     assert (cell.best, cell.tokens_per_s) == (results.best, results.layouts[0].tokens_per_s)
-    write_results(tmp_path, structs.replace(results, basis="measured"))
+    write_json(tmp_path / "results.json", structs.replace(results, basis="measured"))
     assert splitserve(*words).code == 2
     assert read_results(tmp_path).basis == "measured"
 

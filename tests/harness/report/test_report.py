@@ -18,9 +18,10 @@ from harness.report.entries import entries_of
 from harness.report.latency import latency_charts
 from harness.report.page import render_page
 from harness.report.tradeoff import tradeoff_chart
-from harness.results import write_results
 from splitserve.config.deployment import Bounds
 from splitserve.config.spec import Spec
+from splitserve.files import write_json
+from splitserve.output_folder import OutputFolder
 from tests.harness.report import made_up
 
 
@@ -182,9 +183,9 @@ def report(*args, cwd):
 
 
 def test_the_command_writes_beside_the_results_or_where_it_is_told(tmp_path):
-    write_results(tmp_path / "run", made_up.plan())
+    write_json(tmp_path / "run" / "results.json", made_up.plan())
     assert "Wrote run/report.html" in report("run", cwd=tmp_path).stdout
-    printed = report("--from", "run/results.json", "--out", "to/send", "--json", cwd=tmp_path)
+    printed = report("run/results.json", "--out", "to/send", "--json", cwd=tmp_path)
     page = tmp_path / json.loads(printed.stdout)["report"]
     assert page.read_bytes() == (tmp_path / "run/report.html").read_bytes()
     assert (page.parent / "layouts.csv").is_file()
@@ -212,7 +213,7 @@ _MEASURE = """<script>onload = () => document.body.textContent = JSON.stringify(
 def test_in_a_browser_no_page_is_wider_than_the_window(tmp_path):
     frames = []
     for shape, make in made_up.SHAPES.items():
-        write_report(make(), tmp_path / shape)
+        write_report(make(), OutputFolder(tmp_path / shape, "report"))
         frames += [
             f'<iframe name="{shape} {width}" src="{shape}/report.html" width="{width}"></iframe>'
             for width in (340, 730, 910, 1400)

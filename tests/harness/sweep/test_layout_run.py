@@ -1,7 +1,6 @@
 """What a sweep does around its trials, with no process started."""
 
 import itertools
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ import pytest
 from msgspec import structs
 
 from harness.mlperf.verdict import departures
-from harness.results import read_results
 from harness.sweep import layout_run, trial_runner
 from harness.sweep.candidates import Candidate
 from harness.sweep.deadline import Deadline
@@ -20,6 +18,7 @@ from router.workers.prefix_index import PromptBlocks
 from router.workers.selector import WorkerSelector
 from splitserve.config.spec import PoolSpec, Spec
 from splitserve.errors import RunFailed
+from splitserve.output_folder import OutputFolder
 from splitserve.policy.routing import PromptQueue
 from tests.deploy.deployments import deployment_of
 from tests.harness.mlperf.command import splitserve
@@ -62,7 +61,8 @@ def test_a_layout_that_had_started_is_not_said_not_to_have(
     monkeypatch.setattr(layout_run, "deployment_of", lambda *_: deployment_of("1P+1D"))
     spec = Spec(model=str(tiny_model), workload="12:4")
     candidate = Candidate("1P+1D", deployment_of("1P+1D"))
-    run = layout_run.LayoutRun(candidate, spec, load_workload(spec), tmp_path, print)
+    out = OutputFolder(tmp_path, "sweep")
+    run = layout_run.LayoutRun(candidate, spec, load_workload(spec), out, print)
     run.measure(Deadline(), 0)
     assert run.row().limited_by == f"{words}: decode-0 died: Killed"
 
@@ -82,20 +82,6 @@ def test_a_run_with_prefix_caching_in_any_pool_is_never_official(backend, keys):
     for change in ({"engine": keys}, {"prefill": PoolSpec(engine=keys)}):
         assert departures(structs.replace(spec, **change), workload) == ["prefix caching"]
     assert departures(spec, workload, prefix_caching=True) == ["prefix caching"]
-
-
-def test_a_sweep_stored_by_the_first_release_resumes_with_its_trials_and_settings(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/promises/format-1/sweep", tmp_path / "sweep")
-    before = read_results(folder)
-    outcome = splitserve("sweep", ROOT / "examples/demo.toml", "--budget", "1s", "--out", folder)
-    assert outcome.code == 0 and "Resuming: 6 finished trials" in outcome.err
-    for old, new in zip(before.layouts, read_results(folder).layouts, strict=True):
-        assert (new.layout, new.tokens_per_s, new.points) == (
-            old.layout,
-            old.tokens_per_s,
-            old.points,
-        )
-        assert [each.engine for each in new.groups] == [each.engine for each in old.groups]
 
 
 def test_a_closed_loop_over_replicas_is_refused_by_name(tmp_path):

@@ -11,7 +11,6 @@ from msgspec import structs
 
 from deploy.doctor import Findings
 from harness.mlperf.logs import read_summary
-from harness.mlperf.records import locked_folder
 from harness.mlperf.trial import TrialOptions
 from harness.results import read_results
 from harness.sweep import trial_runner
@@ -22,6 +21,7 @@ from harness.workload.load import load_workload
 from splitserve.config.deployment import Deployment
 from splitserve.config.spec import Spec
 from splitserve.files import read_json
+from splitserve.output_folder import OutputFolder
 from tests.harness.mlperf.command import command_line, splitserve
 
 # Prefill takes a third of a second, so a run of a few queries finds the limit with little CPU.
@@ -135,7 +135,7 @@ def test_a_finished_sweep_runs_nothing_and_a_changed_spec_is_refused(resumed):
     ):
         refused = splitserve(*words, *change)
         assert refused.code == 2 and message in refused.err
-    with locked_folder(folder):
+    with OutputFolder(folder, "sweep").locked():
         assert "another splitserve command" in splitserve(*words).err
     assert finished_trials(folder) == before
 

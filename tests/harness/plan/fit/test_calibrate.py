@@ -3,7 +3,6 @@ from msgspec import structs
 
 from harness.plan.api import plan
 from harness.plan.costs.calibration import Calibration, Correction, calibration_notes
-from harness.results import write_results
 from harness.workload.load import load_workload
 from splitserve.config.spec import Spec
 from splitserve.files import write_json
@@ -40,7 +39,7 @@ def slow_machine(tmp_path_factory):
     write_json(folder / "truth.json", truth)
     slow = structs.replace(SPEC, calibration=str(folder / "truth.json"))
     results = structs.replace(plan(slow, load_workload(SPEC)), basis="measured", spec=SPEC)
-    write_results(folder, results)
+    write_json(folder / "results.json", results)
     return folder, results
 
 
@@ -64,7 +63,7 @@ def test_a_closed_loop_on_another_engine_calibrates_too(slow_machine, tmp_path):
     spec = structs.replace(SPEC, backend="vllm", concurrency=16, min_duration_s=None)
     slow = structs.replace(spec, calibration=str(slow_machine[0] / "truth.json"))
     results = structs.replace(plan(slow, load_workload(spec)), basis="measured", spec=spec)
-    write_results(tmp_path, results)
+    write_json(tmp_path / "results.json", results)
     found = splitserve("calibrate", tmp_path, "--out", tmp_path, "--json").document
     assert found["backend"] == "vllm" and found["error_after"] < 0.04 < 0.15 < found["error_before"]
     [note] = calibration_notes(
@@ -101,7 +100,7 @@ def test_a_log_needs_the_deployment_that_made_it(test_data, tmp_path, flags, cau
 
 def test_what_is_not_a_measurement_is_refused_and_no_other_file_is_replaced(slow_machine, tmp_path):
     folder, results = slow_machine
-    write_results(tmp_path / "plan", structs.replace(results, basis="predicted"))
+    write_json(tmp_path / "plan" / "results.json", structs.replace(results, basis="predicted"))
     notes = tmp_path / "notes.txt"
     notes.write_text("mine")
     for words, cause in [
@@ -109,7 +108,7 @@ def test_what_is_not_a_measurement_is_refused_and_no_other_file_is_replaced(slow
         ((tmp_path / "plan",), "is a plan"),
         ((tmp_path,), "holds none of"),
         ((notes,), "notes.txt"),
-        ((folder, "--out", notes), "is not a calibration"),
+        ((folder, "--out", notes), "has no record of it"),
     ]:
         outcome = splitserve("calibrate", "--out", tmp_path / "new.json", *words)
         assert outcome.code == 2 and cause in outcome.err
