@@ -21,8 +21,7 @@ LEFT_OUT: dict[str, Callable[[Replay], str]] = {
     "lengths": lambda replay: replay.runs.workload.name,
     "layout": lambda replay: str(replay.layout),
 }
-# A little wider than the 80% that the range must hold, since the next results will be new again.
-_EDGE_QUANTILES = (0.075, 0.925)
+_EDGE_QUANTILES = (0.075, 0.925)  # a plan's range is the middle 85% of the left-out errors
 _LEAST_EDGE = 1.05  # the same run on another day can differ by this much
 
 
@@ -68,3 +67,17 @@ def edges_of(replays: Sequence[ServingReplay], errors: Sequence[Floats]) -> Edge
         return min(fast, round(1 / _LEAST_EDGE, 3)), max(slow, _LEAST_EDGE)
 
     return {kind: {each: edges(kind, each) for each in ALL_KERNELS} for kind in get_args(ModelKind)}
+
+
+def left_out_edges(
+    replays: Sequence[ServingReplay], way: str, errors: Sequence[Floats]
+) -> list[Edges]:
+    """For each replay, those found without any error of its GPU, lengths or layout."""
+    keys = np.array([LEFT_OUT[way](replay) for replay in replays])
+
+    def without(key: str) -> Edges:
+        kept = np.flatnonzero(keys != key).tolist()
+        return edges_of([replays[index] for index in kept], [each[kept] for each in errors])
+
+    found = {key: without(key) for key in set(keys)}
+    return [found[key] for key in keys]

@@ -8,7 +8,13 @@ import numpy as np
 
 from harness.plan.costs.fitted import fitted
 from harness.plan.fit import mlperf_table, serving_table
-from harness.plan.fit.cross_validation import LEFT_OUT, Published, left_out_constants
+from harness.plan.fit.cross_validation import (
+    LEFT_OUT,
+    Published,
+    errors_of,
+    left_out_constants,
+    left_out_edges,
+)
 from harness.plan.fit.fitting import Fitter
 from harness.plan.fit.peer import peer_figures
 from splitserve.errors import BadInput
@@ -25,12 +31,15 @@ def main() -> None:
         parser.error(str(error))
     serving = published.serving
     fitter, predictions = Fitter(published.replays, fitted().fit), []
+    constants = {way: left_out_constants(fitter, way, serving) for way in LEFT_OUT}
+    all_errors = [errors_of(serving, each) for each in constants.values()]
     for way in LEFT_OUT:
         _say(f"Leaving out each {way}")
-        constants = left_out_constants(fitter, way, serving)
-        predictions.append(serving_table.ours(f"{way} left out", serving, constants))
+        edges = left_out_edges(serving, way, all_errors)
+        predictions.append(serving_table.ours(f"{way} left out", serving, constants[way], edges))
     stored = [replay.constants_in(fitted().fit) for replay in serving]
-    predictions.append(serving_table.ours("in sample", serving, stored))
+    edges = [fitted().edges] * len(serving)
+    predictions.append(serving_table.ours("in sample", serving, stored, edges))
     if not args.no_peer:
         _say("Asking aiconfigurator-core")
         errors = np.array([peer_figures(replay) - replay.measured for replay in serving])

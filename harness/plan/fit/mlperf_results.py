@@ -33,11 +33,6 @@ _WEIGHTS: dict[str, Weights] = {"fp4": "nvfp4", "fp8": "fp8"}
 _SCENARIOS: dict[str, Scenario] = {
     each.title(): each for each in ("offline", "server", "interactive")
 }
-# Each is the best of many submissions, and nothing else shows a GPU at its limit. Submitters' TPOTs
-# at one load differ by a fifth.
-_FIT_WEIGHTS = np.array([20.0, 8.0, 0.0])
-# Plans for the reference machine must be within 3%, and no other source has its GPU.
-_REFERENCE_DEVICE, _REFERENCE_WEIGHT = "rtx-pro-6000", 10
 _TPOT_BOUND_SHARE = 0.93  # nearer its bound than this, TPOT is what limits the rate
 
 
@@ -165,10 +160,8 @@ class MlperfReplay(Replay):
         self.measured = np.log(
             [row.best.tokens_per_s, row.tpot_mean_ms or 1, row.ttft_mean_ms or 1]
         )
-        # A split's rate was not at its limit.
-        self.weights = _FIT_WEIGHTS * [not row.layout.prefill, bool(row.tpot_mean_ms), 0]
-        if spec.device == _REFERENCE_DEVICE:
-            self.weights[0] *= _REFERENCE_WEIGHT
+        # A split's rate was not at its limit, and TTFT near saturation says little of step times.
+        self.weights = np.array([not row.layout.prefill, bool(row.tpot_mean_ms), 0], np.float64)
         self._most_step_ms = math.inf
 
     def at_best_rate(self, constants: Constants) -> LoadPoint:

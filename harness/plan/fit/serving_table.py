@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.plan.costs.fitted import Constants
+from harness.plan.costs.calibration import Correction
+from harness.plan.costs.fitted import Constants, Edges
+from harness.plan.costs.gpu_machine import kind_of
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.cross_validation import errors_of
 from harness.plan.fit.serving_results import ServingReplay
@@ -27,13 +29,17 @@ class Predictions:
 
 
 def ours(
-    name: str, replays: Sequence[ServingReplay], constants: Sequence[Constants]
+    name: str,
+    replays: Sequence[ServingReplay],
+    constants: Sequence[Constants],
+    edges: Sequence[Edges],
 ) -> Predictions:
-    def is_in_range(replay: ServingReplay, each: Constants) -> bool:
-        high, low = (replay.simulated(each, edge)[0] for edge in replay.machine.edges)
+    def is_in_range(replay: ServingReplay, each: Constants, its_edges: Edges) -> bool:
+        factors = its_edges[kind_of(replay.machine.config)][replay.machine.kernels]
+        high, low = (replay.simulated(each, Correction.of(factor))[0] for factor in factors)
         return bool(low <= replay.measured[0] <= high)
 
-    held = np.array(list(map(is_in_range, replays, constants)), np.float64)
+    held = np.array(list(map(is_in_range, replays, constants, edges)), np.float64)
     return Predictions(name, errors_of(replays, constants), held)
 
 

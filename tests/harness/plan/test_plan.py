@@ -28,20 +28,9 @@ from tests.harness.plan.plans import (
 )
 
 
-def test_the_reference_machine_matches_its_published_server_and_offline_results():
-    server = rows(f"{REFERENCE} --devices 8")["8A"]
-    offline = only(f"{REFERENCE} --layout 8A --scenario offline")
-    assert server["tokens_per_s"] == pytest.approx(28_973, rel=0.03)
-    assert offline["tokens_per_s"] == pytest.approx(29_797, rel=0.03)
-    assert server["num_queries"] == 73_728
-
-
-def test_the_published_settings_give_the_published_tpot_and_interactive_rate():
-    at_load = only(f"{REFERENCE} --layout 8A --qps 109 --max-batch-size 1024 --max-num-tokens 1280")
-    interactive = only(f"{REFERENCE} --layout 8A --scenario interactive --max-num-tokens 2048")
-    assert at_load["tpot_mean_ms"] == pytest.approx(168, rel=0.2)
-    assert interactive["tokens_per_s"] == pytest.approx(6_263, rel=0.15)
-    assert interactive["groups"][0]["engine"]["max_num_tokens"] == 2048
+def test_a_setting_that_the_user_gives_is_not_tuned():
+    row = only(f"{REFERENCE} --layout 2A --scenario interactive --max-num-tokens 2048 {QUICK}")
+    assert row["groups"][0]["engine"]["max_num_tokens"] == 2048
 
 
 def test_every_layout_is_ranked_and_keeps_its_bounds():

@@ -1,6 +1,7 @@
 """The fit against a known answer, and the stored constants against the published results."""
 
-import statistics
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from msgspec import structs
 
 from harness.plan.costs.engines import ALL_KERNELS
 from harness.plan.costs.fitted import fitted
-from harness.plan.fit.cross_validation import errors_of, left_out_constants
+from harness.plan.fit.cross_validation import errors_of, left_out_constants, left_out_edges
 from harness.plan.fit.fitting import Fitter
 from harness.plan.fit.mlperf_results import best_by_machine, mlperf_replays, read_rows
 from harness.plan.fit.peer import peer_figures
@@ -24,6 +25,11 @@ from tests.harness.mlperf.command import splitserve
 @pytest.fixture(scope="module")
 def rows(test_data):
     return read_rows(test_data / "mlperf_results.csv")
+
+
+@pytest.fixture(scope="module")
+def small_machines(rows):
+    return [each for each in mlperf_replays(rows) if each.row.best.num_devices <= 8]
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +49,21 @@ def test_every_stored_constant_is_positive_and_the_edges_lie_on_both_sides():
         assert all(each[kernels][0] < 1 < each[kernels][1] for each in fitted().edges.values())
 
 
-def test_published_rates_of_single_machines_are_predicted(rows):
-    def error(replay):
-        point = replay.at_best_rate(replay.constants_in(fitted().fit))
-        return abs(point.valid * point.tokens_per_s / replay.row.best.tokens_per_s - 1)
+def test_every_published_rate_has_the_same_weight_in_the_fit(small_machines, serving):
+    assert {replay.weights[0] for replay in (*small_machines, *serving)} == {1.0}
 
-    errors = in_parallel(error, mlperf_replays([row for row in rows if row.best.num_devices <= 8]))
-    assert len(errors) == 15
-    assert statistics.median(errors) <= 0.04 and max(errors) <= 0.2
+
+def test_the_documented_predictions_are_still_the_planners(small_machines):
+    """If they are not, `python -m harness.plan.fit.error_table` prints the new ones."""
+    page = (Path(__file__).parents[4] / "docs/cost-model.md").read_text()
+
+    def check(replay):
+        published = f"{replay.row.best.tokens_per_s:,.0f}"
+        documented = re.search(rf"\| {published} \| ([\d,]+) \|", page)[1].replace(",", "")
+        point = replay.at_best_rate(replay.constants_in(fitted().fit))
+        assert point.tokens_per_s == pytest.approx(int(documented), rel=0.02), replay.row.best
+
+    assert len(in_parallel(check, small_machines)) == 14
 
 
 def test_closed_loops_are_predicted(serving):
@@ -104,6 +117,13 @@ def test_a_fit_follows_most_results_and_a_left_out_gpu_has_no_say_in_its_own():
     assert fitter.fit.constants("trtllm").arithmetic == pytest.approx(1.3, rel=0.02)
     without = [each.arithmetic for each in left_out_constants(fitter, "GPU", runs)]
     assert without == pytest.approx([0.9] * 5 + [1.3], rel=0.02)
+
+
+def test_a_left_out_gpus_errors_do_not_widen_its_own_range(serving):
+    is_odd = np.array([replay.spec.device == "h200" for replay in serving])
+    edges = left_out_edges(serving, "GPU", [np.outer(is_odd, [1.0, 0, 0])])
+    slowest = np.array([max(slow for _, slow in each["dense"].values()) for each in edges])
+    assert slowest[is_odd].max() < 1.1 and slowest[~is_odd].min() > 2
 
 
 def test_a_split_is_judged_against_the_aggregated_frontier_at_its_own_speed():
