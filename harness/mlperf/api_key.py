@@ -3,17 +3,22 @@
 import os
 
 from splitserve.errors import BadInput
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, api_keys
 
-KEY_VARIABLES = ("SPLITSERVE_API_KEY", "OPENAI_API_KEY")
+_OPENAI_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLES = (KEY_VARIABLE, KEY_FILE_VARIABLE, _OPENAI_VARIABLE)
 
 
 def api_key() -> str:
-    for name in KEY_VARIABLES:
-        if key := os.environ.get(name, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise BadInput(f"{name} must be printable ASCII")
-            return key
-    return ""
+    """The first of the keys that our own endpoint would check, or else OpenAI's variable."""
+    if keys := api_keys():
+        if path := os.environ.get(KEY_FILE_VARIABLE):  # the load generator runs in another folder
+            os.environ[KEY_FILE_VARIABLE] = os.path.abspath(path)
+        return keys[0]
+    key = os.environ.get(_OPENAI_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"{_OPENAI_VARIABLE} must be printable ASCII")
+    return key
 
 
 def without_key(message: str) -> str:

@@ -8,9 +8,10 @@ import msgspec
 
 from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import Bodies, Composition, StoredBody
+from harness.mlperf.requests import Header
 from harness.models import config_of
 from harness.workload.samples import Sample, samples_of
-from harness.workload.tokenizer import load_tokenizer
+from harness.workload.tokenizer import Tokenizer, load_tokenizer
 from harness.workload.workload import Workload
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
@@ -34,9 +35,21 @@ def write_bodies(
     except UnsupportedModel:
         vocab_size = load_tokenizer(spec).vocab_size
     samples, is_made_up = samples_of(workload, spec, vocab_size), workload.prompts is None
+    tokenizer = None if endpoint.takes_ids else load_tokenizer(spec)
+    # A workload that states its sharing is sent in its own order, whatever the rows are.
+    sent = range(min(len(rows), len(workload))) if workload.states_sharing else ()
+    longest = max((*rows, *sent), key=lambda row: workload.prompt_lens[row])
+    header = Header(
+        endpoint,
+        workload.prompt_lens[list(rows)].tolist(),
+        [workload.max_tokens(row) for row in rows],
+        endpoint.prompt_of(samples[longest].token_ids, tokenizer),
+        int(workload.prompt_lens[longest]),
+    )
+    file.write(msgspec.json.encode(header) + b"\n")
     shares = workload.prefixes is not None if is_made_up else workload.states_sharing
     if not (is_timed and (shares or endpoint.keeps_runs_apart)):
-        return _encoded(endpoint, spec, samples, rows, file, is_made_up)
+        return _encoded(endpoint, tokenizer, samples, rows, file, is_made_up)
     pickle.dump(workload, file)
     file.flush()
     return Composition(file.fileno(), list(rows), endpoint, vocab_size)
@@ -44,13 +57,12 @@ def write_bodies(
 
 def _encoded(
     endpoint: Endpoint,
-    spec: Spec,
+    tokenizer: Tokenizer | None,
     samples: Sequence[Sample],
     rows: Sequence[int],
     file: IO[bytes],
     is_made_up: bool,
 ) -> Bodies:
-    tokenizer = None if endpoint.takes_ids else load_tokenizer(spec)
     stored: dict[int, StoredBody] = {}
     left_out: set[int] = set()
     for row in dict.fromkeys(rows):

@@ -7,10 +7,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from harness.mlperf.answer import Answer
 from harness.mlperf.api_key import api_key, without_key
-from harness.mlperf.job import Bodies, ClientStats, Job, LatencyStats, Progress, RunEnd
-from harness.mlperf.requests import ComposedRequests, StoredRequests
-from harness.mlperf.stream import Answer, RequestFailed, complete
+from harness.mlperf.cuts import cut_by_probe, cut_in_answer
+from harness.mlperf.job import ClientStats, Job, Progress, RunEnd
+from harness.mlperf.requests import Request, open_requests
+from harness.mlperf.stream import RequestFailed, complete
+from harness.mlperf.tally import Tally, latency_stats
 
 _TICK_S = 0.05
 _TICKS_A_REPORT = 10
@@ -30,11 +33,7 @@ class LoadClient:
         self._job = job
         self._on_first_token = on_first_token
         self._on_done = on_done
-        self._requests = (
-            StoredRequests(job.bodies)
-            if isinstance(job.bodies, Bodies)
-            else ComposedRequests(job.bodies, job.spec)
-        )
+        self._requests = open_requests(job.bodies, job.spec)
         self._head = job.target.head(api_key())
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[ClientStats] = self._loop.create_future()
@@ -43,17 +42,30 @@ class LoadClient:
         self._held: deque[tuple[int, int, float]] = deque()
         self._open: dict[int, tuple[float, Answer]] = {}  # by query id, with when it was issued
         self._tasks: set[asyncio.Task[None]] = set()
-        self._ttfts_ms, self._tpots_ms, self._latencies_ms = array("d"), array("d"), array("d")
-        self._lags_ms, self._good_issued_s = array("d"), array("d")
+        self._tally = Tally(job.bounds)
+        self._lags_ms = array("d")
         self._counts: Counter[str] = Counter()
         self._first_refusal = ""
         self._start_s = self._last_issued_s = monotonic()
         self._last_done_s = self._last_issued_done_s = self._start_s
-        self._start_cpu_s = self._open_s = self._tails_s = 0.0
+        self._start_cpu_s = self._tails_s = 0.0
 
     @property
     def has_dropped(self) -> bool:
         return self._job.when_busy == "drop" and self._counts["refused"] > 0
+
+    async def check_longest_prompt(self) -> None:
+        """Before the first query. A server that counts our ids is checked in each answer."""
+        header = self._requests.header
+        if header.endpoint.prompt_count != "own":
+            return
+        prompt, num_tokens = header.longest_prompt, header.longest_prompt_len
+        try:
+            if cut := await cut_by_probe(header.endpoint, prompt, num_tokens, self._job.stall_s):
+                self.stop("failed", cut)
+        except RequestFailed as error:
+            ending: RunEnd = "refused" if error.is_refusal else "failed"
+            self.stop(ending, f"a prompt of {num_tokens:,} tokens failed: {error}")
 
     def issue(self, queries: Sequence[tuple[int, int]], issued_s: float) -> None:
         """Take (query id, sample) pairs, whose latency runs from `issued_s`."""
@@ -95,7 +107,17 @@ class LoadClient:
             task.add_done_callback(self._forget)
         self._counts["peak open"] = max(self._counts["peak open"], len(self._open))
         if self._is_closed and not self._open:
+            self._check_answers()
             self.drained.set()
+
+    def _check_answers(self) -> None:
+        if self._job.mode != "performance":
+            return
+        failure = self._tally.cut_answers()
+        if not self._job.closed_loop:  # whose figures stand whether or not they are within bounds
+            failure = failure or self._tally.unmeasured_tpot()
+        if failure:
+            self.stop("failed", failure)
 
     def _forget(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
@@ -106,11 +128,11 @@ class LoadClient:
         def on_first_token() -> None:
             self._on_first_token(query, answer)
             ttft_ms = (monotonic() - issued_s) * 1000
-            self._ttfts_ms.append(ttft_ms)
             self._counts["late first"] += bool(bounds and ttft_ms > bounds.ttft_ms)
 
         job, bounds = self._job, self._job.bounds
         request, was_refused = self._requests.next(sample), False
+        answer.max_tokens = request.max_tokens
         if request.answer_ids is not None:
             answer.keeps_content, answer.token_ids = True, request.answer_ids
         while answer.finish_reason is None:
@@ -129,37 +151,24 @@ class LoadClient:
                     break
                 await asyncio.sleep(_BUSY_WAIT_S)
         del self._open[query]
-        if answer.finish_reason is not None:
-            self._on_done(query, answer)
-            self._record(issued_s, answer, request.forced_tokens)
-        return self._send_held()
+        if answer.finish_reason is None:
+            return self._send_held()
+        self._record(issued_s, request, answer)
+        self._send_held()
+        # LoadGen must not hear the last answer of a failed run, or its log would say VALID.
+        return None if self.ended.done() else self._on_done(query, answer)
 
-    def _record(self, issued_s: float, answer: Answer, forced_tokens: int | None) -> None:
-        first_s, last_s = answer.first_token_s, answer.last_token_s
-        assert first_s is not None and last_s is not None
-        counts, bounds, num_tokens = self._counts, self._job.bounds, answer.num_tokens
+    def _record(self, issued_s: float, request: Request, answer: Answer) -> None:
+        last_s = answer.heard_s
         self._last_done_s = max(self._last_done_s, last_s)
         if issued_s == self._last_issued_s:
             self._last_issued_done_s = max(self._last_issued_done_s, last_s)
-        self._open_s += last_s - issued_s
         self._tails_s += monotonic() - last_s
-        self._latencies_ms.append((last_s - issued_s) * 1000)
-        counts["done"] += 1
-        counts["tokens"] += num_tokens
-        counts["wrong length"] += forced_tokens not in (None, num_tokens)
-        counts["cached"] += bool(answer.num_cached_tokens)
-        counts["cache reported"] += answer.num_cached_tokens is not None
-        counts["cached tokens"] += answer.num_cached_tokens or 0
-        counts["prompt tokens"] += answer.num_prompt_tokens
-        counts["uncounted"] += not answer.num_ids and answer.num_usage_tokens is None
-        tpot_ms = (last_s - first_s) * 1000 / max(num_tokens - 1, 1)
-        if num_tokens < 2:
-            counts["one token"] += 1
-        else:
-            self._tpots_ms.append(tpot_ms)
-            counts["late rest"] += bool(bounds and tpot_ms > bounds.tpot_ms)
-        if bounds and (first_s - issued_s) * 1000 <= bounds.ttft_ms and tpot_ms <= bounds.tpot_ms:
-            self._good_issued_s.append(issued_s)
+        self._tally.add(issued_s, request, answer)
+        if self._requests.header.endpoint.prompt_count == "ids" and (
+            cut := cut_in_answer(answer, request.num_prompt_tokens)
+        ):
+            self.stop("failed", cut)
 
     def _overdue_ms(self) -> list[float]:
         """The waits so far of requests that have no first token, and are late already."""
@@ -176,7 +185,8 @@ class LoadClient:
     def _check(self) -> Progress:
         """Stop a run that is too late to pass, or has stalled."""
         job, counts, now_s = self._job, self._counts, monotonic()
-        num_late = max(counts["late first"] + len(self._overdue_ms()), counts["late rest"])
+        num_late_first = counts["late first"] + len(self._overdue_ms())
+        num_late = max(num_late_first, self._tally.counts["late rest"])
         if job.max_late is not None and num_late > job.max_late:
             self.stop("hopeless")
         if heard_s := [answer.heard_s for _, answer in self._open.values()]:
@@ -187,7 +197,7 @@ class LoadClient:
                 self.stop("failed", f"a request stalled: nothing came for {job.stall_s:g} s")
         return Progress(
             elapsed_s=now_s - self._start_s,
-            num_done=counts["done"],
+            num_done=len(self._tally.timings),
             num_open=len(self._open),
             num_late=num_late,
             num_refused=counts["refused"],
@@ -196,64 +206,48 @@ class LoadClient:
 
     def _stats(self, ending: RunEnd, failure: str) -> ClientStats:
         now_s, counts, bounds = monotonic(), self._counts, self._job.bounds
+        tally, timings = self._tally, self._tally.timings
         elapsed_s = max(now_s - self._start_s, 1e-6)
+        latencies_ms = [each.latency_ms for each in timings]
         ttft = tpot = latency = None
         if bounds:
-            ttfts_ms = [*self._ttfts_ms, *self._overdue_ms()]
-            ttft = _latency_stats(ttfts_ms, bounds.percentile, bounds.ttft_ms)
-            tpot = _latency_stats(self._tpots_ms, bounds.percentile, bounds.tpot_ms)
-            latency = _latency_stats(self._latencies_ms, bounds.percentile)
-        lag = _latency_stats(self._lags_ms, 99)
-        open_s = self._open_s + sum(now_s - issued_s for issued_s, _ in self._open.values())
-        halfway_s = (self._start_s + self._last_issued_s) / 2
-        has_hit_rate = counts["cache reported"] and counts["prompt tokens"]
+            ttfts_ms = [each.ttft_ms for each in timings] + self._overdue_ms()
+            ttfts_ms += [
+                (answer.first_token_s - issued_s) * 1000
+                for issued_s, answer in self._open.values()
+                if answer.first_token_s is not None
+            ]
+            ttft = latency_stats(ttfts_ms, bounds.percentile, bounds.ttft_ms)
+            tpot = latency_stats(tally.tpots_ms(), bounds.percentile, bounds.tpot_ms)
+            latency = latency_stats(latencies_ms, bounds.percentile)
+        lag = latency_stats(self._lags_ms, 99)
+        open_s = sum(latencies_ms) / 1000 + sum(now_s - at_s for at_s, _ in self._open.values())
+        halfway_s, good_issued_s = (self._start_s + self._last_issued_s) / 2, tally.good_issued_s()
         return ClientStats(
             ending=ending,
-            failure=failure,
+            failure=failure or tally.corrections(),
             elapsed_s=elapsed_s,
             last_issued_s=self._last_issued_s - self._start_s,
             last_issued_done_s=self._last_issued_done_s - self._start_s,
             last_done_s=self._last_done_s - self._start_s,
             num_issued=counts["issued"],
-            num_done=counts["done"],
-            num_tokens=counts["tokens"],
+            num_done=len(timings),
+            num_tokens=tally.counts["tokens"],
             num_refused=counts["refused"],
             first_refusal=self._first_refusal,
-            num_good=len(self._good_issued_s),
-            num_good_in_second_half=sum(each > halfway_s for each in self._good_issued_s),
+            num_good=len(good_issued_s),
+            num_good_in_second_half=sum(each > halfway_s for each in good_issued_s),
             ttft=ttft,
             tpot=tpot,
             latency=latency,
-            mean_tail_ms=1000 * self._tails_s / max(counts["done"], 1),
+            mean_tail_ms=1000 * self._tails_s / max(len(timings), 1),
             peak_open=counts["peak open"],
             mean_open=open_s / elapsed_s,
-            num_one_token=counts["one token"],
-            num_wrong_length=counts["wrong length"],
-            num_cached=counts["cached"],
-            cache_hit_rate=counts["cached tokens"] / counts["prompt tokens"]
-            if has_hit_rate
-            else None,
-            num_uncounted=counts["uncounted"],
+            num_one_token=tally.counts["one token"],
+            num_wrong_length=tally.counts["wrong length"],
+            num_cached=tally.counts["cached"],
+            cache_hit_rate=tally.cache_hit_rate,
+            num_uncounted=tally.counts["uncounted"],
             cpu_share=(time.process_time() - self._start_cpu_s) / max(elapsed_s, 1.0),
             lag_p99_ms=lag.p99_ms if lag else 0.0,
         )
-
-
-def _latency_stats(
-    values_ms: Sequence[float], percentile: float, bound_ms: float = float("inf")
-) -> LatencyStats | None:
-    if not values_ms:
-        return None
-    ranked = sorted(values_ms)
-
-    def at(percent: float) -> float:
-        return ranked[int(len(ranked) * (percent / 100))]
-
-    return LatencyStats(
-        mean_ms=sum(ranked) / len(ranked),
-        median_ms=at(50),
-        p90_ms=at(90),
-        p99_ms=at(99),
-        at_percentile_ms=at(percentile),
-        num_late=sum(value > bound_ms for value in ranked),
-    )

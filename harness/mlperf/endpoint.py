@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec import structs
 
+from harness.mlperf.answer import Answer
 from harness.mlperf.api_key import api_key, without_key
 from harness.mlperf.listing import ROUTE_PATHS, Listing
-from harness.mlperf.stream import Answer, RequestFailed, Target, complete
+from harness.mlperf.stream import RequestFailed, Target, complete
 from splitserve.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
     from harness.workload.tokenizer import Tokenizer
 
 _PROBE_TIMEOUT_S = 120
+_PROBE_IDS = [100, 101, 102]
 _NO_SUCH_ROUTE = (404, 405)
 # Each server has its own way to ask for token ids, and some refuse the others' fields.
 _WAYS_TO_GET_IDS: tuple[dict[str, Any], ...] = (
     {"nvext": {"extra_fields": ["completion_token_ids"]}},  # Dynamo
-    {"return_token_ids": True},  # vLLM
+    {"return_token_ids": True},  # vLLM, SGLang
     {"detokenize": False},  # trtllm-serve
 )
 
@@ -32,6 +34,8 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     extra_fields: dict[str, Any] = {}
     takes_ids: bool = True
     gives_ids: bool = False
+    # What `usage.prompt_tokens` counts: the ids as they were sent, or the server's own tokens.
+    prompt_count: Literal["ids", "own"] | None = None
     limit_field: str = "max_tokens"
     # As MLPerf's reference does, ask that the first token not end the answer.
     takes_min_tokens: bool = False
@@ -97,7 +101,7 @@ def negotiate(listing: Listing, model: str, *, as_text: bool = False) -> Endpoin
                     break
                 continue
             if answer.num_ids or form.extra_fields == always:
-                return _with_options(structs.replace(form, gives_ids=bool(answer.num_ids)))
+                return _with_options(_as_answered(form, answer))
         refusals.append((target, refusal))
     # A route that exists has more to say than one that does not.
     target, refusal = min(refusals, key=lambda each: each[1].status in _NO_SUCH_ROUTE)
@@ -110,6 +114,13 @@ def _forms(plain: Endpoint, as_text: bool) -> Iterator[Endpoint]:
             yield structs.replace(plain, extra_fields=plain.extra_fields | way, takes_ids=takes_ids)
     if plain.is_chat:
         yield structs.replace(plain, takes_ids=False, limit_field="max_completion_tokens")
+
+
+def _as_answered(form: Endpoint, answer: Answer) -> Endpoint:
+    counted = answer.num_prompt_tokens
+    counts_ids = form.takes_ids and counted - len(_PROBE_IDS) in (0, 1)  # it may add a BOS token
+    prompt_count = "ids" if counts_ids else "own" if counted else None
+    return structs.replace(form, gives_ids=bool(answer.num_ids), prompt_count=prompt_count)
 
 
 def _with_options(endpoint: Endpoint) -> Endpoint:
@@ -148,14 +159,15 @@ async def ask(
     prompt: list[int] | str | None = None,
     max_tokens: int = 2,
     cache_salt: str | None = None,
+    timeout_s: float = _PROBE_TIMEOUT_S,
 ) -> Answer:
-    prompt = prompt or ([100, 101, 102] if endpoint.takes_ids else "One, two,")
-    answer = Answer(monotonic(), keeps_content=False)
+    prompt = prompt or (_PROBE_IDS if endpoint.takes_ids else "One, two,")
+    answer = Answer(monotonic(), max_tokens)
     head = endpoint.target.head(api_key())
     body = endpoint.body(prompt, max_tokens, ignore_eos=False, cache_salt=cache_salt)
     try:
-        async with asyncio.timeout(_PROBE_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             await complete(endpoint.target, head, body, answer, lambda: None, linger_s=0)
     except TimeoutError as error:
-        raise RequestFailed(f"no answer in {_PROBE_TIMEOUT_S} s") from error
+        raise RequestFailed(f"no answer in {timeout_s:g} s") from error
     return answer

@@ -20,9 +20,9 @@ import mlperf_loadgen as loadgen
 import msgspec
 import uvloop
 
+from harness.mlperf.answer import Answer
 from harness.mlperf.client import LoadClient
 from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClosedLoop, Job
-from harness.mlperf.stream import Answer
 
 
 def main() -> None:
@@ -58,8 +58,14 @@ async def _run(job: Job) -> None:
         responder = _Responder(job)
         client = LoadClient(job, responder.first_token, responder.done)
         issuing = _run_under_loadgen(job, client)
+
+    async def check_and_issue() -> None:
+        await client.check_longest_prompt()
+        if not client.ended.done():
+            await issuing
+
     tasks: list[asyncio.Future[Any]] = [
-        asyncio.ensure_future(work) for work in (issuing, client.watch(_send))
+        asyncio.ensure_future(work) for work in (check_and_issue(), client.watch(_send))
     ]
     await asyncio.wait([*tasks, client.ended], return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
@@ -150,7 +156,7 @@ class _Responder:
             _respond(loadgen.FirstTokenComplete, query, answer.token_ids[:1], 1)
 
     def done(self, query: int, answer: Answer) -> None:
-        token_ids = self._encode("".join(answer.texts)) if self._encode else answer.token_ids
+        token_ids = self._encode(answer.text) if self._encode else answer.token_ids
         _respond(loadgen.QuerySamplesComplete, query, token_ids, answer.num_tokens)
 
 

@@ -8,7 +8,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from harness.mlperf.api_key import KEY_VARIABLES, api_key
-from harness.mlperf.stream import Target, error_text
+from harness.mlperf.events import error_text
+from harness.mlperf.stream import Target
 from splitserve.errors import BadInput, RunFailed
 
 Route = Literal["completions", "chat"]
@@ -68,7 +69,7 @@ def served_name(listing: Listing, candidates: Sequence[str]) -> str:
         return found
     if len(listing.models) > 1:
         listed = ", ".join(model.id for model in listing.models[:20])
-        raise BadInput(f"the endpoint serves {listed}: choose with --served-model")
+        raise BadInput(f"the endpoint serves {listed}: choose with --served-model-name")
     return listing.models[0].id
 
 

@@ -11,6 +11,9 @@ REPLAYED = (
     "Unofficial: LoadGen's arrivals are always Poisson, so the trace was replayed without it, "
     "and judged by its rules."
 )
+_UNCOUNTED_PROMPTS = (
+    "The server reports no `prompt_tokens`, so a prompt that it cut short would go unnoticed."
+)
 
 _SATURATED_CPU_SHARE = 0.85
 _SATURATED_LAG_SHARE = 0.1  # of the TTFT bound
@@ -20,8 +23,8 @@ _LONG_TAIL_MS, _LONG_TAIL_SHARE = 20.0, 0.01  # the share is of the whole answer
 
 
 def on_prompts(endpoint: Endpoint, workload: Workload) -> list[str]:
-    """What a prefix cache could find in these requests, where that is not what they share."""
-    notes = []
+    """What may make prompts cheaper than they look: a cut, or a cache of what is not shared."""
+    notes = [] if endpoint.prompt_count else [_UNCOUNTED_PROMPTS]
     if workload.prompts is not None:
         notes.append(_on_repeats(endpoint))
     if workload.repeats_answers and not (endpoint.takes_ids and endpoint.gives_ids):
@@ -84,6 +87,11 @@ def on_late_ends(stats: ClientStats) -> list[str]:
         f"Streams ended {stats.mean_tail_ms:,.0f} ms after their last token. LoadGen's log counts "
         "that time; these figures do not, and were judged by its rules."
     ]
+
+
+def on_corrections(stats: ClientStats) -> list[str]:
+    """In a run that did not fail, `failure` says which latencies were not what they seemed."""
+    return [stats.failure] if stats.failure and stats.ending in ("finished", "hopeless") else []
 
 
 def on_answers(stats: ClientStats, *, expects_hits: bool) -> list[str]:

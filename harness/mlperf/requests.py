@@ -5,10 +5,12 @@ import pickle
 import random
 import secrets
 from collections import Counter
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+import msgspec
 import numpy as np
 
+from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import Bodies, Composition
 from harness.workload.samples import plain_ids
 from harness.workload.shared_prompts import SharedPrompts
@@ -18,14 +20,36 @@ from splitserve.config.spec import Spec
 NUM_TAG_TOKENS = 4
 
 
+class Header(msgspec.Struct, frozen=True):
+    """The first line of the file of bodies: what the answers' counts are held against."""
+
+    endpoint: Endpoint
+    prompt_lens: list[int]  # of each sample
+    max_tokens: list[int]
+    longest_prompt: list[int] | str
+    longest_prompt_len: int
+
+
 class Request(NamedTuple):
     body: bytes
-    forced_tokens: int | None  # the answer's length, under `ignore_eos`
+    num_prompt_tokens: int
+    max_tokens: int
+    is_forced: bool  # to `max_tokens`, by `ignore_eos`
     answer_ids: list[int] | None = None  # where to keep the answer, which a later turn repeats
 
 
+def open_requests(bodies: Bodies | Composition, spec: Spec) -> "StoredRequests | ComposedRequests":
+    with os.fdopen(bodies.fd, "rb", closefd=False) as file:
+        file.seek(0)
+        header = msgspec.json.decode(file.readline(), type=Header)
+        if isinstance(bodies, Bodies):
+            return StoredRequests(header, bodies)
+        return ComposedRequests(header, bodies, file, spec)
+
+
 class StoredRequests:
-    def __init__(self, bodies: Bodies) -> None:
+    def __init__(self, header: Header, bodies: Bodies) -> None:
+        self.header = header
         self._bodies = bodies
 
     def next(self, sample: int) -> Request:
@@ -35,18 +59,20 @@ class StoredRequests:
             # Unseeded on purpose: a later run must not find these prompts in the server's cache.
             fresh = random.choices(bodies.fresh_tokens, k=stored.num_fresh_tokens)
             body = b"".join((body[:at], *fresh, body[at:]))
-        return Request(body, stored.forced_tokens)
+        header, is_forced = self.header, stored.forced_tokens is not None
+        return Request(body, header.prompt_lens[sample], header.max_tokens[sample], is_forced)
 
 
 class ComposedRequests:
     """Encodes each request when it is due, since it depends on the run, the pass and answers."""
 
-    def __init__(self, composition: Composition, spec: Spec) -> None:
+    def __init__(
+        self, header: Header, composition: Composition, file: IO[bytes], spec: Spec
+    ) -> None:
         from harness.workload.tokenizer import load_tokenizer
 
-        with os.fdopen(composition.fd, "rb") as file:
-            file.seek(0)
-            self._workload: Workload = pickle.load(file)  # the parent's own, in a nameless file
+        self.header = header
+        self._workload: Workload = pickle.load(file)  # the parent's own, in a nameless file
         self._rows, self._endpoint = composition.rows, composition.endpoint
         self._plain_ids = plain_ids(composition.vocab_size)
         self._prompts = SharedPrompts(self._workload, composition.vocab_size)
@@ -72,4 +98,4 @@ class ComposedRequests:
             max_tokens = max(1, min(max_tokens, workload.longest_request - len(ids)))
         prompt = endpoint.prompt_of(ids, self._tokenizer)
         body = endpoint.body(prompt, max_tokens, workload.ignore_eos, cache_salt=salt)
-        return Request(body, max_tokens if workload.ignore_eos else None, answer_ids)
+        return Request(body, len(ids), max_tokens, workload.ignore_eos, answer_ids)

@@ -14,9 +14,10 @@ from typing import Any
 import httptools
 import msgspec
 
+from harness.mlperf.answer import Answer
+from harness.mlperf.events import BrokenStream, EventParser, error_text
+
 _MAX_EVENT_BYTES = 2**24
-_MAX_MESSAGE_CHARS = 300
-_BROKEN_FINISHES = ("error", "abort", "cancelled", "timeout")
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,28 +53,6 @@ class RequestFailed(Exception):
         return self.status is not None and self.status < 500 and self.status not in (408, 429)
 
 
-class Answer(msgspec.Struct, gc=False):
-    """Filled in as the stream arrives."""
-
-    heard_s: float  # when the last event came, or else when the request was sent
-    keeps_content: bool
-    first_token_s: float | None = None
-    last_token_s: float | None = None
-    token_ids: list[int] = []
-    texts: list[str] = []
-    num_ids: int = 0
-    num_chunks: int = 0
-    num_usage_tokens: int | None = None
-    num_prompt_tokens: int = 0  # 0 if `usage` does not say
-    num_cached_tokens: int | None = None
-    finish_reason: str | None = None
-
-    @property
-    def num_tokens(self) -> int:
-        """By the best evidence. Chunks are a lower bound, so they never flatter the server."""
-        return self.num_ids or self.num_usage_tokens or self.num_chunks
-
-
 async def complete(
     target: Target,
     head: bytes,
@@ -87,7 +66,7 @@ async def complete(
     The side that closes first holds its port for a minute, so the server has `linger_s` to do so.
     """
     loop = asyncio.get_running_loop()
-    reader = _Reader(answer, on_first_token, loop.create_future())
+    reader = _Reader(EventParser(answer, on_first_token), loop.create_future())
     tls: dict[str, Any] = {"ssl": _tls(), "server_hostname": target.host} if target.tls else {}
     try:
         transport, _ = await loop.create_connection(
@@ -109,82 +88,26 @@ async def complete(
         raise failure
 
 
-def error_text(body: bytes) -> str:
-    """The message in an error body of any of the usual shapes, on one printable line."""
-    try:
-        found = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        found = body.decode(errors="replace")
-    for key in ("error", "message", "detail"):
-        found = found.get(key) or found if isinstance(found, dict) else found
-    words = "".join(char if char.isprintable() else " " for char in str(found)).split()
-    return " ".join(words)[:_MAX_MESSAGE_CHARS]
-
-
 @cache
 def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-class _Delta(msgspec.Struct, gc=False):
-    """Of the chat route. The chunk that opens a stream has a role, and none of these."""
-
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-
-
-class _Choice(msgspec.Struct, gc=False):
-    text: str | None = None
-    delta: _Delta | None = None
-    token_ids: list[int] | None = None  # vLLM, trtllm-serve
-    finish_reason: str | None = None
-
-
-class _Nvext(msgspec.Struct, gc=False):
-    completion_token_ids: list[int] | None = None  # Dynamo
-
-
-class _PromptDetails(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-
-
-class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    nvext: _Nvext | None = None
-    usage: _Usage | None = None
-    error: Any = None
-    message: Any = None  # older vLLM's errors have no `error` key
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
-
-
 class _Reader(asyncio.Protocol):
-    """Parses the response as server-sent events. The `on_` methods are httptools' callbacks."""
+    """Hands the response's body to an `EventParser`. The `on_` methods are httptools' callbacks."""
 
-    def __init__(
-        self,
-        answer: Answer,
-        on_first_token: Callable[[], None],
-        ended: "asyncio.Future[RequestFailed | None]",
-    ) -> None:
+    def __init__(self, events: EventParser, ended: "asyncio.Future[RequestFailed | None]") -> None:
         self.ended = ended
-        self._answer = answer
-        self._on_first_token = on_first_token
+        self._events = events
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._status = 0
-        self._unread = b""
+        self._error_body = b""
+        self._read_s = 0.0  # one time for all the events of a read, since they arrived together
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None or self.ended.done():
             return
+        self._read_s = monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -199,74 +122,31 @@ class _Reader(asyncio.Protocol):
         self._status = self._parser.get_status_code()
 
     def on_body(self, body: bytes) -> None:
-        self._unread += body
-        if len(self._unread) > _MAX_EVENT_BYTES:
+        if self.ended.done():
+            return
+        if len(self._events.unread) + len(self._error_body) > _MAX_EVENT_BYTES:
             self._end(RequestFailed("the response is not a stream of events"))
-        elif self._status == 200:
-            *lines, self._unread = self._unread.split(b"\n")
-            for line in lines:
-                if self.ended.done():
-                    break
-                if line.startswith(b"data:"):
-                    self._on_event(line[5:].strip())
-                elif line.startswith(b"error:"):  # llama-server
-                    self._end(RequestFailed(f"error in the stream: {error_text(line[6:])}"))
+        elif self._status != 200:
+            self._error_body += body
+        else:
+            try:
+                self._events.feed(body, self._read_s)
+            except BrokenStream as error:
+                self._end(RequestFailed(str(error)))
+            if self._events.is_done:
+                self.on_message_complete()
 
     def on_message_complete(self) -> None:
         if self.ended.done():
-            return
-        if self._status not in (0, 200):
-            text = error_text(self._unread)
-            self._end(RequestFailed(f"HTTP {self._status}: {text}", self._status))
-        elif self._answer.finish_reason is None:
-            count = self._answer.num_tokens
-            self._end(RequestFailed(f"the stream ended unfinished, after {count} tokens"))
-        else:
-            if self._answer.first_token_s is None:
-                self._note_token()  # the whole answer was a hidden end-of-text token
-            self._end(None)
-
-    def _on_event(self, data: bytes) -> None:
-        if data == b"[DONE]":
-            return self.on_message_complete()
-        if not data:
             return None
-        chunk, answer = _decode_chunk(data), self._answer
-        if chunk.error or (chunk.message and not chunk.choices):
-            return self._end(RequestFailed(f"error in the stream: {error_text(data)}"))
-        answer.heard_s = monotonic()
-        if chunk.usage:
-            answer.num_usage_tokens = chunk.usage.completion_tokens
-            answer.num_prompt_tokens = chunk.usage.prompt_tokens or 0
-            if details := chunk.usage.prompt_tokens_details:
-                answer.num_cached_tokens = details.cached_tokens
-        choice = chunk.choices[0] if chunk.choices else _Choice()
-        if choice.finish_reason in _BROKEN_FINISHES:
-            return self._end(RequestFailed(f"the answer finished with {choice.finish_reason!r}"))
-        is_finishing = bool(choice.finish_reason) and answer.finish_reason is None
-        answer.finish_reason = choice.finish_reason or answer.finish_reason
-        delta = choice.delta
-        text = (
-            (delta.content or delta.reasoning_content or delta.reasoning) if delta else choice.text
-        )
-        token_ids = (chunk.nvext and chunk.nvext.completion_token_ids) or choice.token_ids or ()
-        if token_ids or text:
-            answer.num_chunks += 1
-            answer.num_ids += len(token_ids)
-            if answer.keeps_content:
-                answer.token_ids += token_ids
-                answer.texts.append(text or "")
-            self._note_token()
-        elif is_finishing and not answer.num_ids:
-            self._note_token()  # it may stand for an end-of-text token, which has no text
-        return None
-
-    def _note_token(self) -> None:
-        answer = self._answer
-        answer.last_token_s = answer.heard_s
-        if answer.first_token_s is None:
-            answer.first_token_s = answer.heard_s
-            self._on_first_token()
+        if self._status not in (0, 200):
+            text = error_text(self._error_body)
+            return self._end(RequestFailed(f"HTTP {self._status}: {text}", self._status))
+        try:
+            self._events.close(self._read_s)
+        except BrokenStream as error:
+            return self._end(RequestFailed(str(error)))
+        return self._end(None)
 
     def _end(self, failure: RequestFailed | None) -> None:
         if not self.ended.done():

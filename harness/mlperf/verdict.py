@@ -106,11 +106,11 @@ def judge(
     prefix_caching = prefix_caching or caches_prefixes(spec)
     late_ends = notes.on_late_ends(stats) if summary else []
     summary = None if late_ends else summary
-    ttft = _merged(stats.ttft, summary.ttft if summary else None, bounds)
+    corrections = notes.on_corrections(stats)
+    timed = None if corrections else summary
+    ttft = _merged(stats.ttft, timed.ttft if timed else None, bounds)
     # LoadGen gives a one-token answer a negative TPOT, which spoils its statistics.
-    tpot = _merged(
-        stats.tpot, summary.tpot if summary and not stats.num_one_token else None, bounds
-    )
+    tpot = _merged(stats.tpot, timed.tpot if timed and not stats.num_one_token else None, bounds)
     outcome, reason = _outcome(spec, stats, summary, ttft, tpot)
     if summary:
         tokens_per_s, completed_qps = summary.tokens_per_s, summary.completed_qps
@@ -140,7 +140,7 @@ def judge(
         num_refused=stats.num_refused,
         outcome=outcome,
         reason=reason,
-        notes=(*saturation, *irregular, *notes.on_backlog(summary), *replayed),
+        notes=(*saturation, *corrections, *irregular, *notes.on_backlog(summary), *replayed),
         official=not (departures(spec, workload) or prefix_caching or irregular or replayed),
         prefix_caching=prefix_caching,
         cache_hit_rate=None if is_uncached else stats.cache_hit_rate,
@@ -232,7 +232,7 @@ def _outcome(
     if stats.ending == "hopeless":
         return "too slow", f"{late}, so the run was stopped early"
     allowed = rules.max_late(count, bounds.percentile)
-    if summary.valid if summary else allowed is not None and num_late <= allowed:
+    if allowed is not None and num_late <= allowed and (summary is None or summary.valid):
         return "valid", f"{name} p{bounds.percentile:g} {at_percentile_ms:,.0f} of {bound_ms:g} ms"
     if allowed is None and at_percentile_ms <= bound_ms:
         needed = rules.min_queries(0, bounds.percentile)

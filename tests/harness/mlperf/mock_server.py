@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -36,6 +37,16 @@ class Mock:
     held: list[tuple] = field(default_factory=list)  # by that cache, each after its salt
     starts_with_special: bool = False  # a token that has no text unless that is asked for
     usage_delay_s: float = 0.0
+    delta: Callable[[str], dict] = lambda text: {"content": text}  # how a chat chunk holds its text
+    keep_alives: tuple[dict, ...] = ()  # deltas that are sent before the prefill
+    count_prompt: Callable = len  # its tokenizer and chat template
+    kept_prompt_tokens: int = 10**9  # it drops the rest in silence
+    prompt_token_s: float = 0.0
+    most_answer_tokens: int = 10**9
+    usage: Callable[[dict], dict] = lambda usage: usage  # what it makes of the true one
+    # A proxy lets so many events through, and then holds the rest until it has so many bytes.
+    unbuffered_events: int = 0
+    buffer_bytes: int = 0
     seen: set[tuple] = field(default_factory=set)
     url: str = ""
     requests: list[dict] = field(default_factory=list)  # but for the client's two-token probes
@@ -83,7 +94,7 @@ def _chunk(mock, body, ids, finish_reason, is_first):
     is_hidden = is_first and mock.starts_with_special and body.get("skip_special_tokens", True)
     text = "" if is_hidden else "w " * len(ids)
     choice = {"index": 0, "finish_reason": finish_reason}
-    choice |= {"delta": {"content": text}} if "messages" in body else {"text": text}
+    choice |= {"delta": mock.delta(text)} if "messages" in body else {"text": text}
     chunk = {"choices": [choice]}
     if mock.dialect == "dynamo" and "nvext" in body:
         chunk["nvext"] = {"completion_token_ids": ids}
@@ -96,23 +107,37 @@ def _chunk(mock, body, ids, finish_reason, is_first):
 
 async def _stream(mock, request, body, fault, prefill_slot):
     async def send(event):
-        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        nonlocal num_events
+        num_events += 1
+        held.append(f"data: {json.dumps(event)}\n\n".encode())
+        if num_events <= mock.unbuffered_events or sum(map(len, held)) >= mock.buffer_bytes:
+            await flush()
 
+    async def flush():
+        while held:
+            await response.write(held.pop(0))
+
+    held, num_events = [], 0
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
     if "messages" in body:
         await send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+        for delta in mock.keep_alives:
+            await send({"choices": [{"index": 0, "delta": delta}]})
     prompt = prompt_of(body)
+    num_prompt_tokens = min(mock.count_prompt(prompt), mock.kept_prompt_tokens)
     salt = body.get("cache_salt") if mock.heeds_salt else None
     block = salt, first_block(body)
     num_cached = _num_cached(mock, (salt, *prompt)) if mock.reports_hits else 0
     is_cached = mock.cached_prefill_s is not None and block in mock.seen
     mock.seen.add(block)
     async with prefill_slot if mock.serial else nullcontext():
-        await asyncio.sleep(mock.cached_prefill_s if is_cached else mock.prefill_s)
+        prefill_s = mock.prefill_s + mock.prompt_token_s * num_prompt_tokens
+        await asyncio.sleep(mock.cached_prefill_s if is_cached else prefill_s)
     count = 1 if fault == "one token" else body[mock.limit_field]
     ids = mock.answer or answer_to(prompt.encode() if isinstance(prompt, str) else prompt, count)
-    ids = ids[:count]
+    finish_reason = "stop" if len(ids) < count else "length"
+    ids = ids[: min(count, mock.most_answer_tokens)]
     count = len(ids)
     if mock.reports_hits:
         mock.held.append((salt, *prompt, *ids))
@@ -121,7 +146,7 @@ async def _stream(mock, request, body, fault, prefill_slot):
         if start and mock.token_s:
             await asyncio.sleep(mock.token_s * (end - start))
         await send(
-            _chunk(mock, body, ids[start:end], "length" if end == count else None, not start)
+            _chunk(mock, body, ids[start:end], finish_reason if end == count else None, not start)
         )
         if fault == "cut":
             return response
@@ -133,9 +158,10 @@ async def _stream(mock, request, body, fault, prefill_slot):
     if mock.dialect != "bare":
         cached = {"cached_tokens": 8 if fault == "cached" else num_cached}
         usage = {"completion_tokens": count, "prompt_tokens_details": cached}
-        usage["prompt_tokens"] = len(prompt)
+        usage["prompt_tokens"] = num_prompt_tokens
         await asyncio.sleep(mock.usage_delay_s if count > 2 else 0)
-        await send({"choices": [], "usage": usage})
+        await send({"choices": [], "usage": mock.usage(usage)})
+    await flush()
     await response.write(b"data: [DONE]\n\n")
     return response
 
