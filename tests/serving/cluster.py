@@ -146,7 +146,8 @@ def cluster(model, layout, *, deadlines=None, faults=False, benchmark=False, gro
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         (folder / "faults").mkdir()
-        added = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "FAULTS": f"{folder}/faults"}
+        paths = filter(None, [str(Path(__file__).parent / "faults"), os.environ.get("PYTHONPATH")])
+        added = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": f"{folder}/faults"}
         with mock.patch.dict(os.environ, added if faults else {}):
             running = stack.enter_context(launched(deployment, folder))
         try:
