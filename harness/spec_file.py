@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 import tomllib
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,12 @@ import msgspec
 from msgspec import inspect
 
 from harness.models import PRESETS
-from harness.text_file import open_bytes, text_file
+from harness.text_file import read_text
 from harness.workload.load import is_built_in
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import FORMAT
+from splitserve.files import FORMAT, MAX_DEPTH, check_depth
 
 MAX_SPEC_CHARACTERS = 100_000
 _SINGULARS = {"layout": "layouts", "column": "columns"}
@@ -31,6 +30,10 @@ _ALSO_ENGINE_KEYS = (
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _ASSIGNMENT = re.compile(r"(\s*[\w.-]+\s*=\s*)([^#]*?)\s*(#.*)?")
 _MAX_LINE_MENDED = 1000
+# Parsing takes time in proportion to the text's length, times the parts of a dotted key.
+_MAX_DOTS = 200  # in a line
+_MAX_PARSING = 2_000_000  # over all passes, of which each mended line needs one
+_HUGE_NUMBER = re.compile(r"\b0[xob]\w{1000}")  # which Python reads, and then refuses to print
 # No-break spaces, curly quotes and byte-order marks.
 _TYPOGRAPHY = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''", "\ufeff")
 
@@ -50,52 +53,55 @@ def read_spec(path: Path) -> Spec:
 
 
 def _read_text(path: Path) -> str:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise BadInput(f"spec {path} is a folder or a pipe: give a TOML file")
     try:
-        with open_bytes(path) as content:
-            _check_length(len(content.read(8 * MAX_SPEC_CHARACTERS)) // 4 - 1)  # 4 in UTF-32
-        source = text_file(path)
-        with source.open() as file:
-            text = file.read()
-        _check_length(len(text))
-        for number, line in enumerate(text.translate(_TYPOGRAPHY).split("\n"), 1):
-            if source.is_garbled(line.partition("#")[0]):
-                raise BadInput(f"line {number}: it is not in UTF-8: save the file as UTF-8")
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise BadInput(f"cannot read spec {path}: {reason}") from error
+        source, text = read_text(path, 4 * MAX_SPEC_CHARACTERS + 4)  # 4 bytes each in UTF-32
     except BadInput as error:
-        raise BadInput(f"spec {path}: {error}") from error
+        raise BadInput(f"cannot read spec {path}: {error}") from error
+    if len(text) > MAX_SPEC_CHARACTERS:
+        raise BadInput(f"spec {path} has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
     if not text.strip():
         raise BadInput(f"spec {path} is empty")
+    for number, line in enumerate(text.translate(_TYPOGRAPHY).split("\n"), 1):
+        where = f"spec {path}: line {number}"
+        if source.is_garbled(line.partition("#")[0]):
+            raise BadInput(f"{where}: it is not in UTF-8: save the file as UTF-8")
+        if _num_dots(line) > _MAX_DOTS:
+            raise BadInput(f"{where} has more than the limit of {_MAX_DOTS} dots")
+        if _HUGE_NUMBER.search(line):
+            raise BadInput(f"{where} has a number of more than 1,000 digits")
     return text
 
 
-def _check_length(num_characters: int) -> None:
-    if num_characters > MAX_SPEC_CHARACTERS:
-        raise BadInput(f"it has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
+def _num_dots(line: str) -> int:
+    return 0 if line.lstrip().startswith("#") else line.count(".")
 
 
 def _parse(text: str) -> dict[str, Any]:
     """Only a line that TOML refuses is mended, so a sound file means just what TOML says."""
     lines = text.split("\n")
+    mends_left = _MAX_PARSING // (len(text) * (1 + max(map(_num_dots, lines))))
     while True:
         try:
-            return tomllib.loads("\n".join(lines) + "\n")
-        except (RecursionError, ValueError) as error:
+            table = tomllib.loads("\n".join(lines) + "\n")
+            check_depth(table)
+            return table
+        except RecursionError as error:
+            raise BadInput(f"it is nested more than {MAX_DEPTH} deep") from error
+        except ValueError as error:
             at = re.search(r" \(at line (\d+), column \d+\)", str(error))
             if not at:
-                raise BadInput(f"it is not TOML: {error}") from error
+                is_toml = not isinstance(error, tomllib.TOMLDecodeError)
+                raise BadInput(str(error) if is_toml else f"it is not TOML: {error}") from error
             index = int(at[1]) - 1
             mended = _mend(lines[index])
-            if mended == lines[index] or lines[index] != text.split("\n")[index]:
+            was_mended = lines[index] != text.split("\n")[index]
+            if mended == lines[index] or was_mended or not mends_left:
                 shown = text.split("\n")[index].strip()[:80]
                 raise BadInput(
                     f"line {at[1]}, {shown!r}, is not TOML: {str(error)[: at.start()].lower()}. "
                     'Write each key once, like devices = 8 or layouts = ["8A", "3P+5D"]'
                 ) from error
-            lines[index] = mended
+            lines[index], mends_left = mended, mends_left - 1
 
 
 def _mend(line: str) -> str:

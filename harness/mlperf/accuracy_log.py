@@ -13,6 +13,7 @@ from harness.mlperf.logs import ACCURACY_FILE, read_log_text
 from splitserve.errors import BadInput
 
 MAX_ACCURACY_BYTES = 2**30
+_MAX_ANSWERS = 1_000_000
 CUT_MARK = "\n\n...\n\n"  # where MLPerf's own tool cuts a log for a submission
 
 TokenType = Literal["int32", "int64"]
@@ -61,6 +62,8 @@ def read_accuracy_log(path: Path, token_type: TokenType | None = None) -> list[E
     """Read a log, or the one in a folder. The width of its ids is found if it is not given."""
     path = path / ACCURACY_FILE if path.is_dir() else path
     text = read_log_text(path, MAX_ACCURACY_BYTES)
+    if text.count("{") > _MAX_ANSWERS:
+        raise BadInput(f"{path} has more than the limit of {_MAX_ANSWERS:,} answers")
     try:
         raws = msgspec.json.decode(text, type=list[_Raw])
     except (msgspec.MsgspecError, RecursionError) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from harness.text_file import text_file
+from harness.text_file import read_text
 from splitserve.errors import BadInput
 
 SUMMARY_FILE = "mlperf_log_summary.txt"
@@ -15,6 +15,8 @@ DETAIL_FILE = "mlperf_log_detail.txt"
 ACCURACY_FILE = "mlperf_log_accuracy.json"
 LOG_FILES = (SUMMARY_FILE, DETAIL_FILE, ACCURACY_FILE, "mlperf_log_trace.json")
 MAX_LOG_BYTES = 2**26
+_MAX_LOG_LINES = 1_000_000
+_MAX_LINE_CHARACTERS = 100_000
 _DETAIL_MARK = ":::mllog"
 _STATISTICS = ("50.00", "90.00", "99.00")
 # A detail log's key, and the line of a summary that holds the same figure.
@@ -81,16 +83,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 def read_log_text(path: Path, max_bytes: int) -> str:
     """A log's text, even after an editor or PowerShell has saved it again."""
     try:
-        if path.exists() and not path.is_file():
-            raise BadInput(f"{path} is a folder or a pipe: give a file")
-        if path.stat().st_size > max_bytes:
-            raise BadInput(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    try:
-        with path.open(encoding=text_file(path).encoding) as file:
-            return file.read()
-    except (BadInput, OSError, EOFError, UnicodeError) as error:
+        return read_text(path, max_bytes)[1]
+    except BadInput as error:
         raise BadInput(f"cannot read {path}: {error}") from error
 
 
@@ -130,7 +124,11 @@ class _Fields:
         self._path = path
         self.found: dict[str, tuple[int, str]] = {}
         self.num_errors = 0
-        for number, line in enumerate(text.lower().splitlines(), start=1):
+        if text.count("\n") > _MAX_LOG_LINES:
+            raise BadInput(f"{path} has more than the limit of {_MAX_LOG_LINES:,} lines")
+        for number, line in enumerate(text.lower().split("\n"), start=1):
+            if len(line) > _MAX_LINE_CHARACTERS:  # a list of samples, and none of our figures
+                continue
             line = line.strip()
             if line.startswith(_DETAIL_MARK):
                 name, value = self._detail(number, line.removeprefix(_DETAIL_MARK))

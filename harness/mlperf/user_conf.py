@@ -12,7 +12,7 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 _LOADGEN_NAMES = {"llama2-70b": "llama2-70b", "llama3.1-8b": "llama3_1-8b"}
-_SETTING = re.compile(r"([^.\s]+)\.([^.\s]+)\.(\w+)\s*=\s*([-+]?\d+\.?\d*(?:e[-+]?\d+)?)")
+_SETTING = re.compile(r"([^.\s]+)\.([^.\s]+)\.(\w+)\s*=\s*([-+]?\d++\.?\d*+(?:e[-+]?\d+)?)")
 # LoadGen's key: ours, and what its value is divided by.
 _SPEC_KEYS = {
     "min_duration": ("min_duration_s", 1000),

@@ -30,8 +30,8 @@ class Field(StrEnum):
 
 def plain_name(name: str) -> str:
     """`ContextTokens`, `context_tokens` and `Context tokens (count)` are one name."""
-    name = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r"\(.*?\)|\[.*?\]|[\W_]", "", name[:200])
+    name = unicodedata.normalize("NFKC", name[:200]).casefold()
+    return re.sub(r"\(.*?\)|\[.*?\]|[\W_]", "", name)
 
 
 def _names(*lists: str) -> tuple[str, ...]:

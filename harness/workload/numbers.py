@@ -1,11 +1,11 @@
 """Numbers as people write them: `1234`, `1,234`, `1.234,5`, `1 234`, `1.2e3`."""
 
 import re
-import unicodedata
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.text_file import normalized
 from harness.workload.columns import Column
 from harness.workload.context import MAX_TOKENS
 from harness.workload.workload import Lengths
@@ -46,7 +46,7 @@ class NumberReader:
         if text.count(_JOIN) >= len(column.cells):
             text = _JOIN.join(str(cell).replace(_JOIN, "") for cell in column.cells)
         if not text.isascii() or " " in text or "'" in text:
-            text = _SPACE_GROUP.sub("", unicodedata.normalize("NFKC", text))
+            text = _SPACE_GROUP.sub("", normalized("NFKC", text))
         if "." in text or "," in text:
             self._decimal = self._decimal or _decimal_mark(column, text, self._whole)
             if (group := "," if self._decimal == "." else ".") in text:

@@ -3,15 +3,22 @@
 import ast
 import json
 import re
-import unicodedata
 from typing import Any
 
 import numpy as np
 
+from harness.text_file import normalized
 from harness.workload.columns import STRUCTURED_NAMES, Batch, Column, Field, plain_name
 from harness.workload.context import MAX_TOKENS
-from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS, MAX_TOKEN_IDS, check_limit
+from harness.workload.limits import (
+    MAX_CHARACTERS,
+    MAX_MESSAGES,
+    MAX_PROMPTS,
+    MAX_TOKEN_IDS,
+    check_limit,
+)
 from harness.workload.workload import Lengths
+from splitserve.files import check_depth
 
 Chat = list[dict[str, Any]]
 Prompt = Lengths | str | Chat  # token ids, one user's words, or messages
@@ -28,6 +35,7 @@ _ROLES = {
 }
 _NO_PROMPT = np.empty(0, np.int32)
 _HALF_AN_EMOJI = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
+_MOST_PYTHON = 2_000_000  # characters: its parser takes hundreds of bytes for each
 _EXPECTED = "where text, chat messages or token ids should be"
 
 
@@ -36,6 +44,7 @@ class PromptReader:
         self.prompts: list[Prompt] = []
         self.references: list[str | None] = []
         self._num_characters = 0
+        self._num_messages = 0
         self._num_token_ids = 0
 
     def add(self, batch: Batch) -> None:
@@ -65,6 +74,8 @@ class PromptReader:
             if not len(cell):
                 return _NO_PROMPT
             if isinstance(cell[0], dict):
+                self._num_messages += len(cell)
+                check_limit(self._num_messages, MAX_MESSAGES, "messages")
                 chat = [self._message(each, column, index) for each in cell]
                 return chat if chat[0]["role"] == "system" else self._system(batch, index) + chat
             if plain_name(column.name) != "turns":
@@ -105,8 +116,13 @@ class PromptReader:
         text = self._text(content, column, index).strip()
         tool_use = {"tool_call_id": keys["tool_call_id"]} if keys.get("tool_call_id") else {}
         if isinstance(calls, list) and calls:
-            self._text(json.dumps(calls, default=str), column, index)  # counts toward the limit
             tool_use["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        if tool_use:
+            try:
+                check_depth(tool_use)
+            except ValueError as error:
+                raise column.refusal(index, f"but {error}") from error
+            self._text(json.dumps(tool_use, default=str), column, index)  # counts toward the limit
         return {"role": _ROLES[plain_name(role)], "content": text, **tool_use}
 
     def _token_ids(self, cell: Any, column: Column, index: int) -> Lengths:
@@ -138,7 +154,7 @@ class PromptReader:
         self._num_characters += len(cell)
         check_limit(self._num_characters, MAX_CHARACTERS, "characters of text")
         whole = _HALF_AN_EMOJI.sub("\ufffd", cell)
-        return unicodedata.normalize("NFC", whole).replace("\0", "")
+        return normalized("NFC", whole).replace("\0", "")
 
 
 def _with_parsed_arguments(call: Any) -> Any:
@@ -156,7 +172,7 @@ def _is_number(cell: Any) -> bool:
 
 def _parse_list(text: str) -> Any:
     """A list that a CSV cell holds, as JSON or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval) if len(text) <= _MOST_PYTHON else (json.loads,):
         try:
             return parse(text) if text.lstrip().startswith("[") else text
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):

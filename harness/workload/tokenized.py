@@ -6,6 +6,7 @@ import numpy as np
 
 from harness.models import PRESETS, checkpoint_of
 from harness.workload.context import Context
+from harness.workload.limits import in_parts
 from harness.workload.prompts import Chat, Prompt
 from harness.workload.table import Table
 from harness.workload.tokenizer import Tokenizer, load_tokenizer
@@ -73,8 +74,8 @@ def _rendered(table: Table, row: int, tokenizer: Tokenizer) -> str:
 def _encode(texts: list[str], tokenizer: Tokenizer) -> list[Lengths]:
     return [
         np.array(ids, np.int32)
-        for start in range(0, len(texts), _CHUNK)
-        for ids in tokenizer.encode_each(texts[start : start + _CHUNK])
+        for part in in_parts(texts, _CHUNK)
+        for ids in tokenizer.encode_each(part)
     ]
 
 

@@ -12,6 +12,7 @@ import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from harness.models import checkpoint_of
+from splitserve.config.model_config import read_json_object
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.hub import locate
@@ -124,10 +125,7 @@ class Tokenizer:
 
     def _settings(self, name: str) -> dict[str, Any]:
         path = self._folder / name
-        try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError) as error:
-            raise BadInput(f"cannot read {path}: {error}") from error
+        return read_json_object(path, "is damaged") if path.is_file() else {}
 
 
 def _to_json(value: object, **options: Any) -> str:

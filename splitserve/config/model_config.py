@@ -10,10 +10,11 @@ from msgspec import Meta
 
 from splitserve.config.spec import Count
 from splitserve.errors import BadInput
+from splitserve.files import check_depth, read_json_bytes
 
 Size = Annotated[int, Meta(ge=0, le=2**24)]
 
-_MOST_CONFIG_BYTES = 2**26
+_MOST_LAYERS = 4096
 # Other names for our fields.
 _ALIASES = {
     "num_local_experts": "num_routed_experts",
@@ -37,7 +38,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     architectures: tuple[str, ...] = ()
     model_type: str = ""
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=_MOST_LAYERS)]
     hidden_size: Count
     intermediate_size: Count
     num_attention_heads: Count
@@ -64,7 +65,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Size = 0
     first_k_dense_replace: Size = 0
     decoder_sparse_step: Count = 1
-    mlp_only_layers: tuple[int, ...] = ()
+    mlp_only_layers: Annotated[tuple[int, ...], Meta(max_length=_MOST_LAYERS)] = ()
 
     # Multi-head latent attention (MLA).
     kv_lora_rank: Size = 0
@@ -172,12 +173,11 @@ def language_model_keys(path: Path) -> dict[str, Any]:
 
 
 def read_json_object(path: Path, fault: str = "is not a model's config") -> dict[str, Any]:
+    content = read_json_bytes(path)
     try:
-        if path.stat().st_size > _MOST_CONFIG_BYTES:
-            raise BadInput(f"{path} is too large to be a model's config")
         # Python's own parser, since the configs that it wrote may hold Infinity.
-        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+        table = msgspec.convert(json.loads(content), dict[str, Any])
+        check_depth(table)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} {fault}: {error}") from error
+    return table

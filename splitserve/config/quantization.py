@@ -40,6 +40,7 @@ _SCHEMES: dict[str, Weights] = {
     "w-float4 a-float4": "nvfp4",
     "w-int8 a-int8": "int8",
 }
+_MOST_PATTERN_CHARACTERS = 500_000
 _NAMING_KEYS = {"quant_algo", "quant_method", "config_groups"}
 _OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
@@ -120,7 +121,7 @@ def read_quantization(source: Path) -> Quantization:
     )
     try:
         _matchers(unquantized)
-    except re.error as error:
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise BadInput(f"{source} names its unquantized modules wrongly: {error}") from error
     return Quantization(
         weights=_SCHEMES.get(name, "bf16"),
@@ -158,6 +159,9 @@ def _recorded_in_config(path: Path) -> Any:
 @cache
 def _matchers(patterns: tuple[str, ...]) -> tuple[frozenset[str], re.Pattern[str]]:
     """The plain names, of which there may be thousands, and one expression for the rest."""
+    expressions = (each for each in patterns if each.startswith("re:") or "*" in each)
+    if sum(map(len, expressions)) > _MOST_PATTERN_CHARACTERS:
+        raise ValueError(f"the patterns have more than {_MOST_PATTERN_CHARACTERS:,} characters")
     names, choices = set(), ["(?!)"]
     for pattern in patterns:
         name = pattern.replace("language_model.", "")

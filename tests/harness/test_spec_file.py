@@ -99,7 +99,7 @@ def test_a_damaged_spec_is_read_or_refused_and_never_crashes(read, at, junk):
         ("seed = 1\nlayouts = ['3P']", "line 2: layout '3P' needs one D or A pool"),
         ("seed = 1\nmodel = '北京的历史'".encode("gbk"), "line 2: it is not in UTF-8"),
         ("format = 2\nnew = 1", "has format 2"),
-        ("a = " + "[" * 5000, "not TOML"),
+        ("a = " + "[" * 5000, "nested more than 64 deep"),
         ("#" * (MAX_SPEC_CHARACTERS + 1), "limit of 100,000 characters"),
         ("\n", "is empty"),
     ],

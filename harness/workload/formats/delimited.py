@@ -18,7 +18,16 @@ from harness.workload.columns import (
     recognise,
     select,
 )
-from harness.workload.limits import MAX_FILE_BYTES, check_lines
+from harness.workload.limits import (
+    MAX_CELLS,
+    MAX_FILE_BYTES,
+    MAX_ROW_CHARACTERS,
+    PART_SIZE,
+    check_limit,
+    check_lines,
+    check_row,
+    lines_of,
+)
 from splitserve.errors import BadInput
 
 _SEPARATORS = ",;\t|"
@@ -55,8 +64,7 @@ def read_delimited(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
         found = select(header.names, chosen)
     except BadInput as error:
         raise BadInput(f"line {header.line}: {error}") from error
-    if Field.PROMPT not in found:  # a prompt may take many lines
-        check_lines(source)
+    check_lines(source, row_a_line=Field.PROMPT not in found)  # a prompt may take many lines
     end: tuple[list[int], list[list[str]]] = ([], [])
     for number, ((lines, rows), following) in enumerate(
         pairwise(chain(_rows(source, header), [end]))
@@ -73,43 +81,57 @@ def read_delimited(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
 
 
 def _possible_headers(source: TextFile) -> Iterator[Header]:
-    with source.open() as file:
-        for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1):
-            if not line.strip() or len(line) > _MAX_HEADER_CHARACTERS:
-                continue
-            for separator in [each for each in _SEPARATORS if each in line] or [_ONE_COLUMN]:
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                yield Header(number, separator, [cell.strip() for cell in cells])
+    for number, line in enumerate(islice(lines_of(source), _HEADER_WITHIN_LINES), 1):
+        if not line.strip() or len(line) > _MAX_HEADER_CHARACTERS:
+            continue
+        for separator in [each for each in _SEPARATORS if each in line] or [_ONE_COLUMN]:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            yield Header(number, separator, [cell.strip() for cell in cells])
 
 
 def _rows(source: TextFile, header: Header) -> Iterator[tuple[list[int], list[list[str]]]]:
     """Batches of rows that are as wide as the header and not blank, with their line numbers."""
     csv.field_size_limit(MAX_FILE_BYTES)
     width = len(header.names)
-    with source.open() as file:
-        below = islice(file, header.line, None)
-        reader = csv.reader(below, delimiter=header.separator, skipinitialspace=True, strict=True)
-        while True:
-            first = header.line + reader.line_num + 1
-            rows: list[list[str]] = []
-            try:
-                rows.extend(islice(reader, BATCH_ROWS))  # which keeps the rows before an error
-            except csv.Error as error:
-                raise BadInput(
-                    f"line {_starts(rows, first)[-1]}: a quote is not closed, or text follows it; "
-                    'put the whole cell in quotes, and write a quote inside it as ""'
-                ) from error
-            if not rows:
-                return
-            lines = list(range(first, header.line + reader.line_num + 1))
-            if len(lines) != len(rows):
-                lines = _starts(rows, first)[:-1]
-            if set(map(len, rows)) != {width} or not all(map(str.strip, map("".join, rows))):
-                filled = [i for i, row in enumerate(rows) if "".join(row).strip()]
-                rows = [_fit(rows[i], width, lines[i]) for i in filled]
-                lines = [lines[i] for i in filled]
-            if rows:
-                yield lines, rows
+    row_characters = num_cells = 0
+
+    def below() -> Iterator[str]:
+        nonlocal row_characters
+        for line in islice(lines_of(source), header.line, None):
+            row_characters += len(line)  # quotes let a row take many lines
+            if row_characters > MAX_ROW_CHARACTERS:
+                check_row(row_characters)
+            yield line
+
+    reader = csv.reader(below(), delimiter=header.separator, skipinitialspace=True, strict=True)
+    while True:
+        first = header.line + reader.line_num + 1
+        rows: list[list[str]] = []
+        size = 0
+        try:
+            for row in islice(reader, BATCH_ROWS):
+                rows.append(row)
+                size, row_characters = size + row_characters, 0
+                if size > PART_SIZE:
+                    break
+        except csv.Error as error:
+            raise BadInput(
+                f"line {_starts(rows, first)[-1]}: a quote is not closed, or text follows it; "
+                'put the whole cell in quotes, and write a quote inside it as ""'
+            ) from error
+        if not rows:
+            return
+        num_cells += max(sum(map(len, rows)), width * len(rows))
+        check_limit(num_cells, MAX_CELLS, "cells")
+        lines = list(range(first, header.line + reader.line_num + 1))
+        if len(lines) != len(rows):
+            lines = _starts(rows, first)[:-1]
+        if set(map(len, rows)) != {width} or not all(map(str.strip, map("".join, rows))):
+            filled = [i for i, row in enumerate(rows) if "".join(row).strip()]
+            rows = [_fit(rows[i], width, lines[i]) for i in filled]
+            lines = [lines[i] for i in filled]
+        if rows:
+            yield lines, rows
 
 
 def _starts(rows: list[list[str]], first: int) -> list[int]:

@@ -6,12 +6,12 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.text_file import WINDOWS_1252, TextFile, is_gzipped, open_bytes, text_file, undecodable
+from harness.text_file import WINDOWS_1252, TextFile, check_size, open_bytes, text_file, undecodable
 from harness.workload.columns import TEXT_FIELDS, Batch, Chosen, recognise
 from harness.workload.formats.delimited import find_header, read_delimited
 from harness.workload.formats.json_files import read_json_file
 from harness.workload.formats.records import batches_of
-from harness.workload.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
+from harness.workload.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit, check_lines, lines_of
 from splitserve.errors import BadInput
 
 _NOT_READ = {
@@ -29,7 +29,7 @@ _NUMBERS_ONLY = re.compile(r"[\d\s,;:.|-]+")
 def read_batches(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     num_rows = 0
     try:
-        _check_size(path)
+        check_size(path, MAX_FILE_BYTES)
         for batch in _reader(path, chosen, notes):
             size = len(next(iter(batch.values())).cells)
             num_rows += size
@@ -42,14 +42,6 @@ def read_batches(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch
         raise BadInput(f"it cannot be read: {error.strerror or error}") from error
     if not num_rows:
         raise BadInput("it has no requests")
-
-
-def _check_size(path: Path) -> None:
-    check_limit(path.stat().st_size, MAX_FILE_BYTES, "bytes")
-    if is_gzipped(path):
-        with open_bytes(path) as file:
-            while file.read(2**20):
-                check_limit(file.tell(), MAX_FILE_BYTES, "bytes when unpacked")
 
 
 def _reader(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
@@ -89,6 +81,7 @@ def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batc
         return read_json_file(source, chosen)
     if suffix in (".csv", ".tsv") or chosen or _is_table(source) or _NUMBERS_ONLY.fullmatch(text):
         return read_delimited(source, chosen)
+    check_lines(source, row_a_line=True)
     return batches_of(_prompt_lines(source), "line", chosen)
 
 
@@ -110,7 +103,6 @@ def _is_table(source: TextFile) -> bool:
 
 
 def _prompt_lines(source: TextFile) -> Iterator[tuple[int, str]]:
-    with source.open() as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield number, line.removesuffix("\n")
+    for number, line in enumerate(lines_of(source), 1):
+        if line.strip():
+            yield number, line.removesuffix("\n")

@@ -16,6 +16,7 @@ from splitserve.errors import BadInput
 # Nothing from these is loaded either. The list only tells a table from something else.
 _DATA_PACKAGES = ("pandas", "numpy", "pyarrow", "datetime", "pytz", "zoneinfo", "dateutil")
 _DATA_NAMES = ("slice", "bytearray", "object", "_reconstructor", "partial", "encode", "getattr")
+_MOST_MEMORY_BYTES = 3 * MAX_FILE_BYTES
 
 
 class Call:
@@ -51,11 +52,16 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def load_inert(path: Path) -> Any:
-    with open_bytes(path) as file, _memory_capped(8 * MAX_FILE_BYTES):
+    with open_bytes(path) as file, _memory_capped(_MOST_MEMORY_BYTES):
         try:
             return _InertUnpickler(file).load()
         except BadInput:
             raise
+        except MemoryError:
+            raise BadInput(
+                f"it is damaged, or needs more than the limit of {_MOST_MEMORY_BYTES:,} bytes of "
+                "memory: save the table as Parquet"
+            ) from None
         except Exception as error:  # a damaged pickle can raise anything at all
             reason = str(error)[:200] or type(error).__name__
             raise BadInput(f"it is a damaged pickle: {reason}") from error

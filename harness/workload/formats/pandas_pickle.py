@@ -11,13 +11,17 @@ from numpy.typing import NDArray
 from harness.workload.columns import Batch, Chosen, Column, select
 from harness.workload.formats.inert_pickle import Call, load_inert
 from harness.workload.formats.records import batches_of, records_in
-from harness.workload.limits import MAX_ROWS, check_limit
+from harness.workload.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
 from splitserve.errors import BadInput
+from splitserve.files import MAX_DEPTH
+
+_BYTES_A_VALUE, _BYTES_A_LIST = 6, 32  # about what a token id and a record take as text
 
 
 def read_pickle(path: Path, chosen: Chosen) -> Iterator[Batch]:
     content = load_inert(path)
     if not isinstance(content, Call):
+        _check_unpacked(content)
         yield from batches_of(enumerate(records_in(content, chosen), 1), "row", chosen)
         return
     try:
@@ -26,7 +30,22 @@ def read_pickle(path: Path, chosen: Chosen) -> Iterator[Batch]:
         raise BadInput(
             f"it holds {content!r} in a form that is not known here: save the table as Parquet"
         ) from error
+    _check_unpacked([column.cells for column in columns.values()])
     yield columns
+
+
+def _check_unpacked(content: Any) -> None:
+    """A pickle holds a repeated value once, and may even hold a list within itself."""
+    level, num_bytes = [content], 0
+    for _ in range(MAX_DEPTH):
+        num_bytes += sum(len(each) for each in level if isinstance(each, str | bytes | np.ndarray))
+        level = [each for each in level if isinstance(each, dict | list | tuple | set | frozenset)]
+        num_bytes += _BYTES_A_LIST * len(level) + _BYTES_A_VALUE * sum(map(len, level))
+        check_limit(num_bytes, MAX_FILE_BYTES, "bytes when unpacked")
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for some in inner for each in some if not isinstance(each, int | float)]
+    if level:
+        raise BadInput(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def _frame_columns(frame: Call, chosen: Chosen) -> Batch:

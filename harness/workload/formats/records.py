@@ -14,6 +14,7 @@ from harness.workload.columns import (
     recognise,
     select,
 )
+from harness.workload.limits import MAX_COLUMNS, MAX_VALUES, check_limit
 from splitserve.errors import BadInput
 
 Record = dict[str, Any]
@@ -26,9 +27,10 @@ def batches_of(items: Iterable[tuple[int, Any]], unit: str, chosen: Chosen) -> I
     while numbered := list(islice(items, BATCH_ROWS)):
         places, records = zip(*numbered, strict=True)
         if set(map(type, records)) != {dict} or _is_nested(records[0]):
-            flat = [(place, each) for place, item in numbered for each in _flatten(item)]
-            places, records = zip(*flat, strict=True)
+            places, records = zip(*_flattened(numbered), strict=True)
+        check_limit(max(map(len, records)), MAX_COLUMNS, "columns")
         names = [name for name in dict.fromkeys(chain(*records)) if isinstance(name, str)]
+        check_limit(len(names), MAX_COLUMNS, "columns")
         if not names:
             continue
         try:
@@ -48,6 +50,7 @@ def records_in(document: Any, chosen: Chosen) -> Iterable[Any]:
     """The records of a list, of an object around a list, or of an object of columns."""
     if not isinstance(document, dict):
         return document if isinstance(document, list | tuple) else [document]
+    check_limit(len(document), MAX_COLUMNS, "columns")
     names = [name for name in document if isinstance(name, str)]
     lists = [name for name in names if isinstance(document[name], list)]
     if {"columns", "data"} <= set(lists):  # pandas' `orient="split"`
@@ -88,6 +91,15 @@ def _is_nested(record: Record) -> bool:
     return "instances" in record or any(isinstance(value, dict) for value in record.values())
 
 
+def _flattened(numbered: list[tuple[int, Any]]) -> Iterator[tuple[int, Record]]:
+    num_values = 0
+    for place, item in numbered:
+        for record in _flatten(item):
+            num_values += len(record)  # each instance repeats the keys around it
+            check_limit(num_values, MAX_VALUES, "values in nested records")
+            yield place, record
+
+
 def _flatten(item: Any) -> Iterator[Record]:
     """`{"a": {"b": 1}}` gets a column `a.b`, and each of Self-Instruct's `instances` is a row."""
     if not isinstance(item, dict):
@@ -96,7 +108,7 @@ def _flatten(item: Any) -> Iterator[Record]:
     record: Record = {}
     for name, value in item.items():
         if isinstance(value, dict):
-            record |= {f"{name}.{inner}": each for inner, each in value.items()}
+            record |= {f"{name!s:.200}.{inner}": each for inner, each in value.items()}
         else:
             record[name] = value
     instances = record.get("instances")

@@ -5,13 +5,18 @@ import io
 import json
 import os
 import pickle
+import time
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.workload import limits
+from harness.workload.formats.json_files import _ItemCounter
 from splitserve.errors import BadInput
 from tests.harness.workload.official_shape import openorca_frame
 
@@ -35,6 +40,22 @@ def _gzip_bomb(path):
     path.write_bytes(gzip.compress(b"1" * 2**24) * (limits.MAX_FILE_BYTES // 2**24 + 1))
 
 
+def _repeated(head, unit, tail=b"", megabytes=48):
+    """Gzipped, and within the limit on a file's size."""
+    block = gzip.compress(unit * (4 * 2**20 // len(unit)), 1)
+    return gzip.compress(head) + block * (megabytes // 4) + gzip.compress(tail)
+
+
+def _one_text_many_times(path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(1000, np.int32), ["x" * 600_000])
+    nested = pa.StructArray.from_arrays([texts], ["prompt"])
+    pq.write_table(pa.table({"body": nested}), path, store_schema=False)
+
+
+def _keys(count):
+    return dict.fromkeys(map(str, range(count)), 1)
+
+
 @pytest.mark.parametrize(
     ("name", "write", "limit"),
     [
@@ -44,11 +65,36 @@ def _gzip_bomb(path):
         ("long.csv", lambda p: p.write_text("isl,osl\n" + "1,1\n" * 5_100_000), "5,000,000 rows"),
         ("many.txt", lambda p: p.write_text("Hi\n" * 200_001), "200,000 prompts"),
         ("wordy.txt", lambda p: p.write_text(("x" * 10**6 + "\n") * 65), "64,000,000 characters"),
+        ("tiny.json.gz", _repeated(b"[", b"1,", b"1]"), "5,000,000 rows"),
+        ("wrapped.json.gz", _repeated(b'{"data": [', b"{},", b"{}]}"), "20,000,000 values"),
+        ("record.json.gz", _repeated(b"[[", b"[],", b"1]]", 32), "32,000,000 characters in"),
+        ("line.jsonl.gz", _repeated(b'"a"\n"b"\n[', b"[],", b"1]"), "32,000,000 characters in"),
+        ("row.csv.gz", _repeated(b"prompt,x\n", b'"' + b"a" * 99 + b'\n",'), "32,000,000 char"),
+        ("blank.txt.gz", _repeated(b"Hi", b"\n"), "20,000,000 lines"),
+        ("keys.json", json.dumps([_keys(50_001)]), "50,000 columns"),
+        ("repeats.parquet", _one_text_many_times, "536,870,912 bytes when unpacked"),
+        ("repeats.pkl", pickle.dumps([[1] * 10**4] * 10**4), "536,870,912 bytes when unpacked"),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
 def test_more_than_a_limit_is_refused(load, name, write, limit):
     with pytest.raises(BadInput, match=f"more than the limit of {limit}"):
         load(name, write)
+
+
+def test_a_long_run_of_accents_takes_no_quadratic_time(load):
+    start_s = time.process_time()
+    with pytest.raises(BadInput, match="line 1, needs"):
+        load("accents.txt", "a" + "\u0301\u0316" * 300_000)
+    assert time.process_time() - start_s < 20  # sorted at once, they take minutes
+
+
+@pytest.mark.parametrize("name", ["calls.json", "calls.pkl"])
+def test_what_is_nested_too_deeply_is_refused(load, name):
+    calls = json.loads("[" * 200 + "]" * 200)
+    records = [{"messages": [{"role": "assistant", "tool_calls": calls}]}]
+    with pytest.raises(BadInput, match="nested more than 64 deep"):
+        load(name, pickle.dumps(records) if name.endswith("pkl") else json.dumps(records))
 
 
 SOUND = {
@@ -70,6 +116,13 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
     max_leaves=12,
 )
+
+
+@given(st.lists(JSON | st.text('\\",[]{}a'), min_size=1), st.integers(1, 9))
+def test_a_lists_items_are_counted_wherever_its_text_is_cut(items, size):
+    text, counter = json.dumps(items).encode(), _ItemCounter()
+    counts = [counter.add(text[at : at + size]) for at in range(0, len(text), size)]
+    assert counts[-1] == len(items)
 
 
 def assert_sound_or_refused(load, name, content):
