@@ -9,7 +9,12 @@ import msgspec
 from harness.plan.costs.engines import ENGINES
 from harness.plan.costs.fitted import fitted
 from splitserve.config.deployment import Bounds
-from splitserve.config.model_config import ModelConfig, config_file, read_model_config
+from splitserve.config.model_config import (
+    ModelConfig,
+    config_file,
+    language_model_keys,
+    read_model_config,
+)
 from splitserve.config.quantization import Quantization, read_quantization
 from splitserve.config.spec import KvDtype, Spec, Weights
 from splitserve.errors import BadInput
@@ -17,6 +22,16 @@ from splitserve.hub import locate
 
 DEFAULT_BOUNDS = Bounds(ttft_ms=2000, tpot_ms=200)
 DEFAULT_INTERACTIVE_BOUNDS = Bounds(ttft_ms=450, tpot_ms=40)
+
+# Where families of models keep their context's length. vLLM takes the least, as we do.
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "seq_length",
+    "max_seq_len",
+    "max_sequence_length",
+    "model_max_length",
+)
 
 
 class Preset(msgspec.Struct, frozen=True, kw_only=True):
@@ -122,6 +137,15 @@ def config_of(spec: Spec) -> ModelConfig:
     if spec.model in PRESETS:
         return PRESETS[spec.model].config
     return read_model_config(_config_source(spec))
+
+
+def stated_context(spec: Spec) -> int | None:
+    """The context in the model's config, even if its layers are of a kind that we cannot read."""
+    if spec.model in PRESETS:
+        return config_of(spec).max_position_embeddings
+    keys = language_model_keys(config_file(_config_source(spec)))
+    values = (keys.get(key) for key in _CONTEXT_KEYS)
+    return min((each for each in values if isinstance(each, int) and each > 1), default=None)
 
 
 def recorded_quantization(spec: Spec) -> Quantization:

@@ -13,6 +13,7 @@ from deploy.processes import check_front, part_of
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for, plan_layout
 from harness.plan.caching import for_mlperf_run
+from harness.plan.context_limit import with_context_limit
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
@@ -45,6 +46,7 @@ def resolve(
     if benchmark and workload:
         spec = for_mlperf_run(spec, workload)
     groups = groups or groups_for(spec, layout, workload)
+    groups = with_context_limit(spec, groups, workload if benchmark else None)
     is_planned = all(group.costs for group in groups)
     if not backend.runs_model and not is_planned:
         raise BadInput(f"{spec.model} cannot be planned on {spec.device}, so it cannot be emulated")
@@ -129,7 +131,8 @@ def replan(
             target, notes = resolve_as_planned(longer, layout, workload)
         except BadInput as error:
             raise BadInput(
-                f"{layout} could not hold the {running.max_seq_len} tokens now allowed: {error}"
+                f"{layout} could not hold the {running.max_seq_len} tokens now allowed: {error}. "
+                f"To change to it, serve with --max-seq-len {target.max_seq_len}"
             ) from error
         notes.append(f"the settings are planned with --max-seq-len {running.max_seq_len}, as now")
     for note in notes:

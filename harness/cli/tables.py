@@ -165,9 +165,11 @@ def _range(point: LoadPoint) -> str:
 
 
 def _settings(row: LayoutResult) -> str:
-    engines = (group.engine for group in row.groups)
-    limits = " + ".join(f"{each.max_batch_size}/{each.max_num_tokens}" for each in engines)
-    return limits + " h" * _holds(row)
+    limits = (
+        "engine's" if each.engine_chooses_limits else f"{each.max_batch_size}/{each.max_num_tokens}"
+        for each in (group.engine for group in row.groups)
+    )
+    return " + ".join(limits) + " h" * _holds(row)
 
 
 def _holds(row: LayoutResult) -> bool:

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from harness.models import bounds_of
 from harness.plan.caching import with_prefix_caching
+from harness.plan.context_limit import context_notes
 from harness.plan.costs.machines import Machine
 from harness.plan.explain import verdict
 from harness.plan.explain.cache_effect import cache_sentences
@@ -107,6 +108,7 @@ def results_of(answer: Answer, spec: Spec, machine: Machine, workload: Workload)
             *assumption_notes(spec, machine, workload),
             *answer.notes,
             *streaming_notes(spec, rows[0]),
+            *context_notes(spec, rows[0].groups),
         ),
         published=verdict.published_for(spec, workload, spec.devices),
         winner_map=answer.winner_map,

@@ -1,18 +1,19 @@
 """What the rest of the harness asks of the planner. numba is loaded only to simulate."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import OFFICIAL_DURATION_S
-from harness.models import config_of
+from harness.plan.context_limit import context_notes
 from harness.plan.costs.machines import machine_for
 from harness.plan.progress import reported
-from harness.plan.search.overrides import has_bounds, unplanned_groups
+from harness.plan.search.overrides import has_bounds
 from harness.plan.search.settings import Sizer
+from harness.plan.search.unplanned import unplanned_groups
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
@@ -29,7 +30,7 @@ OFFLINE_DURATION_S = 2400.0
 class PlannedLayout:
     groups: tuple[WorkerGroup, ...]
     row: LayoutResult | None = None  # None where nothing was simulated: the groups are untuned
-    notes: tuple[str, ...] = ()  # why not, where the user should know
+    notes: tuple[str, ...] = ()  # what the user should know of these settings
 
 
 def with_usual_length(spec: Spec) -> Spec:
@@ -51,12 +52,11 @@ def device_count(spec: Spec) -> int:
 def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[WorkerGroup, ...]:
     """Untuned settings and costs, with no simulation. A CPU is profiled the first time."""
     try:
-        machine = machine_for(spec)
+        return Sizer(spec, machine_for(spec), workload).groups(layout)
     except UnsupportedModel:
         if not backend_of(spec).serves_unplanned_models:
             raise
-        return unplanned_groups(spec, layout, workload, _context_of(spec))
-    return Sizer(spec, machine, workload).groups(layout)
+        return unplanned_groups(spec, layout, workload)
 
 
 def plan(
@@ -88,6 +88,13 @@ def plan_layout(
     caller's to check. Raises BadInput for a layout that cannot run, or a workload that the user
     named and that cannot be read or held.
     """
+    planned = _settings_of(spec, layout, workload, say)
+    return replace(planned, notes=(*planned.notes, *context_notes(spec, planned.groups)))
+
+
+def _settings_of(
+    spec: Spec, layout: Layout, workload: Workload | None, say: Say | None
+) -> PlannedLayout:
     from harness.workload.load import load_workload
 
     if workload is None and spec.workload:
@@ -95,7 +102,7 @@ def plan_layout(
     backend_of(spec).check_layout(spec, layout)
     untuned = groups_for(spec, layout, workload)
     if any(group.costs is None for group in untuned):
-        note = f"{spec.model} cannot be planned, so {layout} has cautious default settings"
+        note = f"{spec.model} cannot be planned, so {layout} has default settings"
         return PlannedLayout(untuned, notes=(note,))
     if workload is None and spec.device == "cpu" and not (has_bounds(spec) or spec.concurrency):
         return PlannedLayout(untuned)  # nothing to tune for, and a small model should start at once
@@ -124,10 +131,3 @@ def predict(
 
     runs = Runs(spec, workload, whole_trace=False)
     return runs.point(runs.run(groups, qps))
-
-
-def _context_of(spec: Spec) -> int | None:
-    try:
-        return config_of(spec).max_position_embeddings
-    except UnsupportedModel:
-        return None

@@ -53,9 +53,23 @@ class CpuMachine:
         return [WorkerShape("cpu", tp) for tp in (1, 2, 4, 8) if tp <= self._num_cores]
 
     def kv_tokens(
-        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+        self,
+        worker: WorkerShape,
+        max_num_tokens: int,
+        max_batch_size: int,
+        shape: Shape,
+        max_seq_len: int,
     ) -> float | None:
         return None
+
+    def request_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, shape: Shape, length: int
+    ) -> float:
+        """vLLM gives windowed layers blocks of their own, out of the same count."""
+        has_windows = any(map(self.config.window, range(self.config.num_hidden_layers)))
+        return length * (
+            2 if has_windows and ENGINES[self._spec.resolved_backend].pools_windows else 1
+        )
 
     def costs(self, layout: Layout, pool: Pool, shape: Shape) -> StepCosts:
         if pool.ep > 1 or pool.attention_dp > 1:

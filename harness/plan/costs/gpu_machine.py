@@ -55,7 +55,8 @@ class GpuMachine:
 
     def __init__(self, spec: Spec, config: ModelConfig) -> None:
         self.config, self.correction, self._spec = config, Correction(), spec
-        self.gpu, self.kernels = GPUS[spec.device], ENGINES[spec.resolved_backend].kernels
+        self._engine = ENGINES[spec.resolved_backend]
+        self.gpu, self.kernels = GPUS[spec.device], self._engine.kernels
         self.model = model_of(spec, config)
         if not self.gpu.can_run(weights_of(spec)):
             raise BadInput(
@@ -98,10 +99,28 @@ class GpuMachine:
         return self.correction.for_layout(layout).apply(costs)
 
     def kv_tokens(
-        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+        self,
+        worker: WorkerShape,
+        max_num_tokens: int,
+        max_batch_size: int,
+        shape: Shape,
+        max_seq_len: int,
     ) -> float | None:
-        free_bytes = max(self.model.free_bytes(worker, max_num_tokens, max_batch_size), 0)
+        entries = max_batch_size / worker.attention_dp * max_seq_len
+        free_bytes = self.model.free_bytes(worker, max_num_tokens, max_batch_size)
+        free_bytes = max(free_bytes - entries * self._engine.table_bytes, 0)
         return worker.attention_dp * free_bytes / self._token_bytes(worker, shape)
+
+    def request_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, shape: Shape, length: int
+    ) -> float:
+        token_bytes = whole = self.model.kv_bytes_per_token(worker, 1)
+        if self._engine.pools_windows:
+            # Two steps may be in flight, and their tokens leave a window only afterwards.
+            in_flight = 2 * max_num_tokens / worker.attention_dp
+            windowed = self.model.kv_bytes_per_token(worker, length) + whole * in_flight / length
+            token_bytes = min(whole, windowed)
+        return length * (token_bytes / self._token_bytes(worker, shape))
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, shape: Shape
@@ -120,7 +139,7 @@ class GpuMachine:
 
     def notes(self) -> list[str]:
         spec, notes = self._spec, []
-        if ENGINES[spec.resolved_backend].is_embedded:
+        if self._engine.is_embedded:
             notes.append(
                 "On a GPU the embedded engine is planned with TensorRT-LLM's kernel times."
             )
@@ -133,8 +152,7 @@ class GpuMachine:
 
     def _token_bytes(self, worker: WorkerShape, shape: Shape) -> float:
         """The embedded engine keeps the KV that has left a sliding window."""
-        keeps_all = ENGINES[self._spec.resolved_backend].is_embedded
-        return self.model.kv_bytes_per_token(worker, 1 if keeps_all else shape.held)
+        return self.model.kv_bytes_per_token(worker, 1 if self._engine.is_embedded else shape.held)
 
     def _precision_notes(self) -> list[str]:
         spec, held = self._spec, "others"

@@ -35,12 +35,22 @@ class Machine(Protocol):
         """Raises BadInput for a worker shape that the model does not allow."""
 
     def kv_tokens(
-        self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int, shape: Shape
+        self,
+        worker: WorkerShape,
+        max_num_tokens: int,
+        max_batch_size: int,
+        shape: Shape,
+        max_seq_len: int,
     ) -> float | None:
         """The KV tokens that would fill a worker's memory, over all its attention-dp ranks.
 
         0 if the weights do not fit, and None if the worker has no such fixed limit.
         """
+
+    def request_tokens(
+        self, worker: WorkerShape, max_num_tokens: int, shape: Shape, length: int
+    ) -> float:
+        """How many of those one request takes: its `length`, unless layers have windows."""
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, shape: Shape

@@ -13,8 +13,8 @@ from harness.plan.costs.gpu_costs import TILE_ROWS
 from harness.plan.costs.machines import Machine
 from harness.plan.costs.reuse import Reuse
 from harness.plan.costs.steady import Shape, average_step_ms, tokens_a_step
-from harness.plan.search.kv_pool import BatchLimits, DoesNotFit, KvPool, block_size_of, kv_pool
-from harness.plan.search.overrides import USUAL_SEQ_LEN, hold_choices, overrides_for
+from harness.plan.search.kv_pool import BatchLimits, DoesNotFit, WorkerMemory, block_size_of
+from harness.plan.search.overrides import hold_choices, overrides_for
 from harness.plan.search.token_budget import BUDGETS, best_budget, without_transfer
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
@@ -42,13 +42,14 @@ class Sizer:
                 f"--max-seq-len {spec.max_seq_len} is more than {spec.model}'s context "
                 f"of {context:,} tokens"
             )
-        self._needed = max(spec.max_seq_len or 2, workload.longest_request if workload else 2)
-        self._wanted = max(self._needed, 0 if spec.max_seq_len else min(context, USUAL_SEQ_LEN))
+        self._longest = workload.longest_request if workload else 2
+        self._least_seq_len = max(spec.max_seq_len or 0, self._longest)
         self._reuse = Reuse(workload, spec.seed) if workload else None
         if self._reuse:
             self.shape = self._reuse.whole  # step costs and memory do not depend on hits
         else:
-            prompt, output = (np.array([min(n, self._wanted // 2)]) for n in _USUAL_REQUEST)
+            half = max((spec.max_seq_len or context) // 2, 1)
+            prompt, output = (np.array([min(n, half)]) for n in _USUAL_REQUEST)
             self.shape = Shape.of(prompt, output)
         self._options: dict[_Worker, list[WorkerGroup]] = {}
         self._first_guesses: dict[tuple[_Worker, Shape], WorkerGroup] = {}
@@ -81,7 +82,8 @@ class Sizer:
                 for role in (Role.PREFILL, Role.DECODE):
                     pool = Pool.of(role, 1, worker)
                     budget = self.budgets(pool)[0]
-                    self._kv_pool(pool, self._allowed(pool, BatchLimits(budget, budget)))
+                    memory = self._memory(pool, self._allowed(pool, BatchLimits(budget, budget)))
+                    memory.kv_pool(self._longest, self._least_seq_len)
                 fitting.append(worker)
         return fitting
 
@@ -109,17 +111,19 @@ class Sizer:
 
     def with_limits(self, group: WorkerGroup, limits: BatchLimits) -> WorkerGroup:
         """Raises DoesNotFit if such steps would leave too little memory for the KV."""
-        return structs.replace(group, engine=self._engine(group.pool, limits))
+        limits, max_seq_len = self._allowed(group.pool, limits), self._least_seq_len
+        if not self.spec.max_seq_len:
+            max_seq_len = max(max_seq_len, self._memory(group.pool, limits).offered_context())
+        return structs.replace(group, engine=self._engine(group.pool, limits, max_seq_len))
 
-    def _engine(self, pool: Pool, wanted: BatchLimits) -> EngineSettings:
-        spec, limits = self.spec, self._allowed(pool, wanted)
-        kv = self._kv_pool(pool, limits)
+    def _engine(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> EngineSettings:
+        spec, kv = self.spec, self._memory(pool, limits).kv_pool(self._longest, max_seq_len)
         worker, num_kv_tokens = pool.shape(spec.device), kv.num_blocks * self.block_size
         shares = self.machine.memory_shares(worker, num_kv_tokens, self.shape) or (None, None)
         return EngineSettings(
             max_batch_size=limits.max_batch_size,
             max_num_tokens=limits.max_num_tokens,
-            max_seq_len=min(self._wanted, kv.num_blocks // pool.attention_dp * self.block_size),
+            max_seq_len=max_seq_len,
             block_size=self.block_size,
             num_blocks=kv.num_blocks,
             kv_fraction=kv.fraction,
@@ -144,15 +148,17 @@ class Sizer:
         batch = min(max(wanted.max_batch_size // ranks, 1) * ranks, self.batch_within(pool, budget))
         return BatchLimits(budget, given.max_batch_size or batch)
 
-    def _kv_pool(self, pool: Pool, limits: BatchLimits) -> KvPool:
+    def _memory(self, pool: Pool, limits: BatchLimits) -> WorkerMemory:
         in_effect = BatchLimits(limits.max_num_tokens, min(limits))
-        return kv_pool(self.spec, self.machine, pool, in_effect, self.shape, self._needed)
+        return WorkerMemory(self.spec, self.machine, pool, in_effect, self.shape)
 
     def _with_each_budget(self, pool: Pool, costs: StepCosts) -> list[WorkerGroup]:
+        """Their batches are not yet chosen, so they are spared a long context's tables."""
         options: list[WorkerGroup] = []
         for budget in self.budgets(pool):
+            limits = self._allowed(pool, BatchLimits(budget, self.most_batch_size(pool)))
             try:
-                engine = self._engine(pool, BatchLimits(budget, self.most_batch_size(pool)))
+                engine = self._engine(pool, limits, self._least_seq_len)
             except DoesNotFit:
                 if not options:
                     raise

@@ -87,7 +87,9 @@ def test_kv_is_sliced_only_down_to_one_head_and_a_latent_never(spec_of):
 def test_attention_dp_caches_more_and_makes_all_ranks_wait_for_one_prompt(spec_of):
     spec = spec_of(DEEPSEEK)
     sliced, spread = WorkerShape("b200", 8, 8), WorkerShape("b200", 1, 8, 8)
-    tokens = [machine_for(spec).kv_tokens(each, 8192, 256, SHAPE) for each in (sliced, spread)]
+    tokens = [
+        machine_for(spec).kv_tokens(each, 8192, 256, SHAPE, 8192) for each in (sliced, spread)
+    ]
     assert 6 < tokens[1] / tokens[0] < 8  # every rank holds all of attention's weights
     tep, dep = costs_of(spec, "1Atep8"), costs_of(spec, "1Adep8")
     one, eight = StepWork(4000, 4000**2 / 2), StepWork(8 * 4000, 8 * 4000**2 / 2)
