@@ -106,6 +106,10 @@ def test_deploy_writes_the_stored_settings(released, capsys):
         written = json.loads((out / "deployment.json").read_text())
         for stored, group in zip(results["layouts"][0]["groups"], written["groups"], strict=True):
             stored["engine"].pop("stream_interval")  # a sweep's may be coarser than a deployment's
+            assert group["engine"]["max_seq_len"] >= stored["engine"].pop("max_seq_len")
+            for key in ("num_blocks", "kv_share"):  # a longer limit's tables take from the pool
+                if pool := stored["engine"].pop(key, None):
+                    assert 0.99 * pool < group["engine"][key] <= pool
             assert_kept(stored, group)
     assert (out / "earlier-1/deployment.json").read_bytes() == earlier
 
