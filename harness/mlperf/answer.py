@@ -4,6 +4,7 @@ import msgspec
 
 # Chunks that follow each other faster than this were sent together: no engine's step is so short.
 BURST_GAP_S = 0.00025
+_LONGEST_WORD_BYTES = 24
 
 
 class Chunk(msgspec.Struct, gc=False):
@@ -12,7 +13,7 @@ class Chunk(msgspec.Struct, gc=False):
     at_s: float
     num_ids: int
     num_bytes: int
-    text: str  # empty unless the answer keeps its content, or the chunk is doubtful
+    text: str  # left out beside ids, unless the answer keeps its content
     is_doubtful: bool  # blank, or in a field that we do not know: perhaps only a keep-alive
 
 
@@ -79,7 +80,10 @@ class Answer(msgspec.Struct, gc=False):
         # Tokens differ in length, so the share of the text counts only where it is clearly more.
         share = sum(chunk.num_bytes for chunk in chunks[:count]) / max(self.num_bytes, 1)
         by_text = round(share * (total - self._num_hidden))
-        num_first = self._num_hidden + (by_text if by_text >= count + 2 else count)
+        first = chunks[0]
+        is_a_word = len(first.text.split()) <= 1 and first.num_bytes <= _LONGEST_WORD_BYTES
+        is_more = by_text >= count + 2 and not (count == 1 and is_a_word)
+        num_first = self._num_hidden + (by_text if is_more else count)
         return max(1, min(num_first, total - (len(chunks) - count)))
 
     def finish(self) -> None:

@@ -145,7 +145,7 @@ class EventParser:
         if unknown and not (text or was_finished):
             text, answer.has_only_content = unknown, False
         if token_ids or text:
-            kept = text if answer.keeps_content or is_doubtful else ""
+            kept = text if answer.keeps_content or not token_ids else ""
             chunk = Chunk(at_s, len(token_ids), len(text.encode()), kept, is_doubtful)
             answer.chunks.append(chunk)
             answer.num_ids += chunk.num_ids

@@ -37,10 +37,12 @@ class Timing(msgspec.Struct, gc=False):
 
     @property
     def held_tpot_ms(self) -> float:
-        """Of the tokens after the first piece. With none, the most that it can have been."""
+        """Of the tokens after the first piece, and never more than the whole time allows."""
+        most_ms = self.latency_ms / max(self.num_tokens - 1, 1)
         if self.is_one_piece:
-            return self.latency_ms / max(self.num_tokens - 1, 1)
-        return (self.latency_ms - self.ttft_ms) / (self.num_tokens - self.num_first_tokens)
+            return most_ms
+        num_later = self.num_tokens - self.num_first_tokens
+        return min((self.latency_ms - self.ttft_ms) / num_later, most_ms)
 
 
 class Tally:

@@ -124,9 +124,12 @@ def test_reasoning_that_is_counted_and_never_sent_came_before_the_first_token():
     assert (answer.num_tokens, answer.num_first_tokens) == (100, 81)
 
 
-@pytest.mark.parametrize(("first", "num_first"), [(" Certainly", 1), (" word" * 10, 10)])
-def test_a_first_chunk_holds_several_tokens_only_if_its_text_is_clearly_that_long(first, num_first):
-    events = [(1.0, chat({"content": first})), (2.0, chat({"content": " word" * 10}, "length"))]
+@pytest.mark.parametrize(
+    ("first", "later", "num_first"),
+    [(" Certainly", " word", 1), (" Understanding", "\n", 1), (" word" * 10, " word", 10)],
+)
+def test_a_first_chunk_holds_several_tokens_only_if_its_text_clearly_does(first, later, num_first):
+    events = [(1.0, chat({"content": first})), (2.0, chat({"content": later * 10}, "length"))]
     answer = parse([*events, (2.0, usage(num_first + 10))], num_first + 10)
     assert answer.num_first_tokens == num_first
 
