@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness.plan.costs.engines import ENGINES
-from harness.plan.costs.fitted import fitted
+from deploy.backends import backend_of
 from splitserve.config.deployment import Bounds
+from splitserve.config.engines import ENGINES
 from splitserve.config.model_config import (
     ModelConfig,
     config_file,
@@ -122,9 +122,16 @@ def kv_dtype_of(spec: Spec) -> KvDtype:
     return "fp8" if is_narrow else "bf16"
 
 
-def acceptance_of(spec: Spec) -> float:
-    """The chance that each further draft is kept, or 0 without speculation."""
-    return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0
+def with_prefix_caching(spec: Spec, *, default: bool = True) -> Spec:
+    """The spec with `prefix_caching` decided: by itself, by the user's engine keys, or `default`.
+
+    It is on wherever a deployment is planned or served. Results store the decided spec, so one
+    that they leave open is from before there was a cache, and is read with `default` off.
+    """
+    if spec.prefix_caching is not None:
+        return spec
+    by_keys = backend_of(spec).keys_cache_prefixes(spec)
+    return msgspec.structs.replace(spec, prefix_caching=default if by_keys is None else by_keys)
 
 
 def checkpoint_of(spec: Spec) -> str:

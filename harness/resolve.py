@@ -10,9 +10,9 @@ import msgspec
 
 from deploy.backends import backend_of
 from deploy.processes import check_front, part_of
+from harness.mlperf.rules import for_mlperf_run
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for, plan_layout
-from harness.plan.caching import for_mlperf_run
 from harness.plan.context_limit import with_context_limit
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
@@ -188,8 +188,7 @@ def has_sliding_window(spec: Spec) -> bool:
 
 def _bounds(spec: Spec, benchmark: bool) -> Bounds | None:
     """A server refuses requests in the name of its bounds, so it has none that nobody asked for."""
-    is_given = spec.ttft_ms or spec.tpot_ms or spec.scenario == "interactive"
-    if benchmark or (spec.scenario != "offline" and (is_given or spec.model in PRESETS)):
+    if benchmark or (spec.scenario != "offline" and (spec.has_bounds or spec.model in PRESETS)):
         return bounds_of(spec)
     return None
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from harness.plan.caching import with_prefix_caching
+from harness.models import with_prefix_caching
 from splitserve.config.deployment import Basis, Bounds, WorkerGroup
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -20,6 +21,7 @@ MAY_IMPORT = {
     "splitserve": set(),
 }
 MAY_NAME_A_BACKEND = ("deploy.backends", "router.handoff", "splitserve.engine.load")
+STEP_COSTS = "splitserve.policy.step_costs"  # a `Deployment` holds them
 SOCKETS_TENSORS_AND_CLOCKS = {"asyncio", "socket", "time", "torch", "dynamo", "aiohttp"}
 
 
@@ -68,6 +70,20 @@ def test_settings_and_policy_are_pure(package):
 def test_no_modules_import_each_other_in_a_circle():
     graph = {name: set(imports_of(tree)) & set(modules()) for name, tree in modules().items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_packages_import_each_other_in_a_circle():
+    """At every depth: an import counts between the two siblings in which its ends lie."""
+    graph = defaultdict(set)
+    for name, tree in modules().items():
+        for imported in set(imports_of(tree)) & set(modules()) - {STEP_COSTS}:
+            ends = name.split("."), imported.split(".")
+            for depth, (ours, theirs) in enumerate(zip(*ends, strict=False)):
+                if ours != theirs:
+                    graph[*ends[0][:depth], ours].add((*ends[0][:depth], theirs))
+                    break
+    assert ("harness", "mlperf") in graph["harness", "plan"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def backend_comparisons(tree):

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from splitserve.config.deployment import Basis, Deployment, Scheduling, WorkerGroup
+from splitserve.config.deployment import Basis, Deployment, WorkerGroup
+from splitserve.config.engines import ENGINES, EngineFacts
 from splitserve.config.layout import Layout
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import BackendName, Device, Spec
@@ -35,7 +36,6 @@ class Backend(ABC):
     title: ClassVar[str]  # as a sentence names it
     basis: ClassVar[Basis] = "measured"
     usual_startup_s: ClassVar[float]
-    scheduling: ClassVar[Scheduling] = Scheduling()  # what the simulator must do to match it
 
     # NVIDIA's image with the engine. None if the workers are ours, and run in our environment.
     image: ClassVar[str | None] = None
@@ -54,10 +54,10 @@ class Backend(ABC):
     takes_precision_from_checkpoint: ClassVar[bool] = False
     # The engine key for a share of the whole GPU, if it takes no share of what the weights leave.
     whole_memory_key: ClassVar[str | None] = None
-    has_hybrid: ClassVar[bool] = True  # a worker that takes hand-offs can also prefill
-    caches_handoffs: ClassVar[bool] = True  # a worker that takes hand-offs can have a prefix cache
-    # Prefill's token can go to the client at once. Otherwise it is always held, for decode's.
-    can_send_first_token_early: ClassVar[bool] = True
+
+    @property
+    def facts(self) -> EngineFacts:
+        return ENGINES[self.name]
 
     def device_kind(self, device: Device) -> Literal["cpu", "gpu"] | None:
         """What a worker is pinned to."""
@@ -99,7 +99,7 @@ class Backend(ABC):
 
     def layout_refusal(self, spec: Spec, layout: Layout) -> str | None:
         """Why this engine cannot run the layout, or None if it can."""
-        if layout.is_hybrid and not self.has_hybrid:
+        if layout.is_hybrid and not self.facts.decode_can_prefill:
             return (
                 f"{self.title}'s decode workers cannot prefill, so it has no hybrid such as "
                 f"{layout}: write D for A, or leave out the P pool"

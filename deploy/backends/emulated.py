@@ -1,14 +1,13 @@
 """Our workers with no model: each step and transfer lasts what the planner says."""
 
 from deploy.backends.builtin import BuiltinBackend
-from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
 
 
 class Emulated(BuiltinBackend):
     name = "emulated"
     title = "the emulated backend"
     basis = "emulated"
-    scheduling = Scheduling(overlaps_steps=True)  # as TensorRT-LLM, whose costs it has
     worker_requirements = frozenset({"nixl-cu12"})
     runs_model = False
 

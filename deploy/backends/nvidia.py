@@ -64,7 +64,7 @@ class NvidiaBackend(Backend):
     takes_precision_from_checkpoint = True
 
     def check_spec(self, spec: Spec) -> None:
-        if spec.hold_first_token is False and not self.can_send_first_token_early:
+        if spec.hold_first_token is False and not self.facts.keeps_first_token:
             raise BadInput(
                 f"--no-hold-first-token: with {self.title} every token comes from the decode worker"
             )
@@ -112,7 +112,7 @@ class NvidiaBackend(Backend):
 
     def _has_cache(self, deployment: Deployment, group: WorkerGroup) -> bool:
         takes_handoffs = deployment.layout.prefill and group.pool.role is not Role.PREFILL
-        return group.engine.prefix_caching and (self.caches_handoffs or not takes_handoffs)
+        return group.engine.prefix_caching and (self.facts.decode_can_cache or not takes_handoffs)
 
     def _sends_kv_events(self, deployment: Deployment, group: WorkerGroup) -> bool:
         is_turned_off = self.reuses_prefixes(group.engine.extra) is False

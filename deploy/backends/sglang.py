@@ -17,7 +17,7 @@ from deploy.backends.nvidia import (
     kv_events_endpoint,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
@@ -55,11 +55,7 @@ class Sglang(NvidiaBackend):
     framework = "sglang"
     module = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
-    scheduling = Scheduling(overlaps_steps=True, prefill_first=True)
     whole_memory_key = "mem_fraction_static"
-    has_hybrid = False
-    caches_handoffs = False  # SGLang calls that experimental, and refuses it with drafts
-    can_send_first_token_early = False  # every token comes from decode
 
     def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
         given = with_user_flags({}, engine_keys, {}).get("disable_radix_cache")

@@ -24,7 +24,7 @@ from deploy.backends.nvidia import (
     has_fp8_kv,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
 from splitserve.config.quantization import read_quantization
 from splitserve.config.spec import Device
@@ -63,7 +63,6 @@ class Trtllm(NvidiaBackend):
     framework = "trtllm"
     module = "tensorrt_llm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "tensorrt-llm": "1.3.0rc29"}  # noqa: RUF012
-    scheduling = Scheduling(overlaps_steps=True)
     # The engine spawns its ranks by MPI, which fails if it finds itself inside a Slurm step.
     unset_prefixes = ("SLURM_", "PMI_", "PMIX_")
     kept_variables = ("PMIX_HOSTNAME",)  # the cure for long host names under Open MPI 5

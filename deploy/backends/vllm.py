@@ -16,7 +16,7 @@ from deploy.backends.nvidia import (
     kv_events_endpoint,
     runtime_image,
 )
-from splitserve.config.deployment import Deployment, Scheduling, WorkerGroup
+from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
@@ -56,10 +56,8 @@ class Vllm(NvidiaBackend):
     framework = "vllm"
     module = "vllm"
     packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
-    scheduling = Scheduling(overlaps_steps=True, resamples_first_token=True)
     whole_memory_key = "gpu_memory_utilization"
     usual_startup_s = 120.0
-    can_send_first_token_early = False  # decode samples its own
 
     def block_multiple(self, device: Device) -> int:
         return 32 if device == "cpu" else 16

@@ -15,7 +15,7 @@ from harness.mlperf.accuracy import Accuracy, Reference
 from harness.mlperf.accuracy_log import answers_of, read_accuracy_log, verify_test06
 from harness.mlperf.external import connect_external
 from harness.mlperf.progress import to_stderr
-from harness.plan.caching import for_mlperf_run
+from harness.mlperf.rules import for_mlperf_run
 from harness.results import RESULTS_FILE, read_results
 from harness.sweep.accuracy_run import AccuracyRun
 from harness.sweep.deployment import Groups

@@ -12,8 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.models import PRESETS
-from harness.plan.search.overrides import has_bounds
+from harness.models import PRESETS, with_prefix_caching
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -86,7 +85,7 @@ def check_closed_loop(spec: Spec) -> None:
 
 def ignores_bounds(spec: Spec) -> bool:
     """In a closed loop, bounds that nobody asked for rule nothing out."""
-    return bool(spec.concurrency) and not has_bounds(spec)
+    return bool(spec.concurrency) and not spec.has_bounds
 
 
 def closed_loop_queries(spec: Spec) -> int:
@@ -94,6 +93,11 @@ def closed_loop_queries(spec: Spec) -> int:
     assert spec.concurrency
     usual = max(_QUERIES_A_CLIENT * spec.concurrency, _FEWEST_CLOSED_LOOP_QUERIES)
     return max(spec.min_queries or usual, spec.concurrency)
+
+
+def for_mlperf_run(spec: Spec, workload: Workload) -> Spec:
+    """MLPerf forbids reuse between queries. A workload that states its sharing is not MLPerf's."""
+    return with_prefix_caching(spec, default=workload.states_sharing)
 
 
 def is_replayed(spec: Spec, workload: Workload) -> bool:

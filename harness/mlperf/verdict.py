@@ -8,8 +8,7 @@ from deploy.backends import backend_of
 from harness.mlperf import notes, rules
 from harness.mlperf.job import ClientStats, LatencyStats
 from harness.mlperf.logs import Latencies, Summary
-from harness.models import PRESETS, bounds_of
-from harness.plan.caching import with_prefix_caching
+from harness.models import PRESETS, bounds_of, with_prefix_caching
 from harness.results import LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from harness.models import bounds_of
-from harness.plan.caching import with_prefix_caching
+from harness.models import bounds_of, with_prefix_caching
 from harness.plan.context_limit import context_notes
 from harness.plan.costs.machines import Machine
 from harness.plan.explain import verdict

@@ -11,7 +11,6 @@ from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.plan.context_limit import context_notes
 from harness.plan.costs.machines import machine_for
 from harness.plan.progress import reported
-from harness.plan.search.overrides import has_bounds
 from harness.plan.search.settings import Sizer
 from harness.plan.search.unplanned import unplanned_groups
 from harness.results import LayoutResult, LoadPoint, Results
@@ -104,7 +103,7 @@ def _settings_of(
     if any(group.costs is None for group in untuned):
         note = f"{spec.model} cannot be planned, so {layout} has default settings"
         return PlannedLayout(untuned, notes=(note,))
-    if workload is None and spec.device == "cpu" and not (has_bounds(spec) or spec.concurrency):
+    if workload is None and spec.device == "cpu" and not (spec.has_bounds or spec.concurrency):
         return PlannedLayout(untuned)  # nothing to tune for, and a small model should start at once
     devices = device_count(spec)
     if not spec.oversubscribe:

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from harness.mlperf.records import PERFORMANCE_FILE, TRIAL_FILE
-from harness.plan.caching import with_prefix_caching
+from harness.models import with_prefix_caching
 from harness.results import REPORT_FILES, RESULTS_FILE, LoadPoint
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup

@@ -5,6 +5,7 @@ from router.handoff.leased import EmulatedHandoff, LeasedHandoff
 from router.handoff.sglang import SglangHandoff
 from router.handoff.trtllm import TrtllmHandoff
 from router.handoff.vllm import VllmHandoff
+from splitserve.config.engines import ENGINES
 from splitserve.config.spec import BackendName
 
 _HANDOFFS: dict[BackendName, type[Handoff]] = {
@@ -17,4 +18,4 @@ _HANDOFFS: dict[BackendName, type[Handoff]] = {
 
 
 def handoff_for(backend: BackendName) -> Handoff:
-    return _HANDOFFS[backend]()
+    return _HANDOFFS[backend](ENGINES[backend])

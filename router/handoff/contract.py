@@ -7,6 +7,7 @@ A `Handoff` only builds requests and states facts; `router/request_flow.py` make
 
 from typing import ClassVar
 
+from splitserve.config.engines import EngineFacts
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Unreachable
@@ -28,14 +29,14 @@ class Handoff:
     has_heartbeat: ClassVar[bool] = False
     # Sampling depends only on seed and position, so every worker computes the same tokens.
     is_deterministic: ClassVar[bool] = False
-    # Decode continues from prefill's token and repeats it. Otherwise it samples its own.
-    keeps_first_token: ClassVar[bool] = True
     # Prefill waits for decode, so decode is called while prefill's stream is still open.
     is_concurrent: ClassVar[bool] = False
     # Prefill frees its KV only when decode fetches it, so decode is called even after a hang-up.
     needs_decode_call: ClassVar[bool] = True
-    # A decode worker can compute a prompt itself.
-    decode_can_prefill: ClassVar[bool] = True
+
+    def __init__(self, facts: EngineFacts) -> None:
+        self.keeps_first_token = facts.keeps_first_token
+        self.decode_can_prefill = facts.decode_can_prefill
 
     def instances_per_worker(self, shape: WorkerShape) -> int:
         """How many entries in discovery one worker is. Each has its share of the batch and KV."""

@@ -10,18 +10,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from router.handoff.contract import Handoff
+from splitserve.config.engines import EngineFacts
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body
 
 
 class SglangHandoff(Handoff):
     unmovable_options = (*Handoff.unmovable_options, "repetition_penalty")
-    keeps_first_token = False
     is_concurrent = True
     needs_decode_call = False
-    decode_can_prefill = False
 
-    def __init__(self) -> None:
+    def __init__(self, facts: EngineFacts) -> None:
+        super().__init__(facts)
         # Random starts keep apart the rooms of different workers and routers.
         self._rooms: dict[int, Iterator[int]] = defaultdict(
             lambda: itertools.count(secrets.randbits(62))

@@ -9,8 +9,6 @@ from splitserve.config.worker_shape import WorkerShape
 
 
 class VllmHandoff(Handoff):
-    keeps_first_token = False
-
     def instances_per_worker(self, shape: WorkerShape) -> int:
         """Dynamo's operator starts attention-dp so that each machine takes its own requests."""
         return shape.num_machines if shape.attention_dp > 1 else 1

@@ -159,3 +159,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def resolved_backend(self) -> BackendName:
         return self.backend or ("embedded" if self.device == "cpu" else "trtllm")
+
+    @property
+    def has_bounds(self) -> bool:
+        """Whether the user asked for any, beyond the defaults."""
+        return bool(self.ttft_ms or self.tpot_ms or self.scenario == "interactive")

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta, structs
 
 from harness.models import weights_of
-from harness.plan.costs.engines import ENGINES
 from splitserve.config.deployment import Basis
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout
 from splitserve.config.spec import BackendName, Device, Spec, Weights
 from splitserve.errors import BadInput

@@ -16,8 +16,8 @@ from harness.plan.costs.cpu_costs import (
     cpu_costs,
     profile_of,
 )
-from harness.plan.costs.engines import ENGINES
 from harness.plan.costs.steady import Shape, average_step_ms
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import Spec

@@ -7,8 +7,8 @@ from typing import Literal
 import msgspec
 from msgspec import structs
 
-from harness.plan.costs.engines import Kernels
-from splitserve.config.spec import Device, Scenario, Weights
+from splitserve.config.engines import Kernels
+from splitserve.config.spec import Device, Scenario, Spec, Weights
 from splitserve.files import read_json
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
@@ -79,3 +79,8 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True):
 @cache
 def fitted() -> Fitted:
     return read_json(FITTED_FILE, Fitted)
+
+
+def acceptance_of(spec: Spec) -> float:
+    """The chance that each further draft is kept, or 0 without speculation."""
+    return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0

@@ -2,16 +2,16 @@
 
 import contextlib
 
-from harness.models import PRESETS, acceptance_of, kv_dtype_of, recorded_quantization, weights_of
+from harness.models import PRESETS, kv_dtype_of, recorded_quantization, weights_of
 from harness.plan.costs.architectures import usual_quantization
 from harness.plan.costs.calibration import Correction
-from harness.plan.costs.engines import ENGINES
-from harness.plan.costs.fitted import ModelKind, fitted
+from harness.plan.costs.fitted import ModelKind, acceptance_of, fitted
 from harness.plan.costs.gpu_costs import gpu_costs
 from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.layers.layer import Placement
 from harness.plan.costs.steady import Shape, tokens_a_step
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig, UnsupportedModel
 from splitserve.config.spec import Spec

@@ -7,9 +7,9 @@ from harness.plan.costs.architectures import check_architecture
 from harness.plan.costs.calibration import Correction, read_calibration
 from harness.plan.costs.cpu_machine import CpuMachine
 from harness.plan.costs.cpu_machine import usual_cpu_tokens as usual_cpu_tokens
-from harness.plan.costs.engines import ENGINES
 from harness.plan.costs.gpu_machine import GpuMachine, model_of
 from harness.plan.costs.steady import Shape
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import Spec

@@ -1,7 +1,7 @@
 """What a reader should know about how a plan was made."""
 
-from harness.models import acceptance_of
 from harness.plan.costs.calibration import calibration_notes
+from harness.plan.costs.fitted import acceptance_of
 from harness.plan.costs.machines import Machine
 from harness.plan.search.rate import Rate
 from harness.plan.search.runs import Run, Runs

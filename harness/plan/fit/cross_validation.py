@@ -6,7 +6,6 @@ from typing import get_args
 
 import numpy as np
 
-from harness.plan.costs.engines import ALL_KERNELS, Kernels
 from harness.plan.costs.fitted import Constants, Edges, ModelKind
 from harness.plan.costs.gpu_machine import kind_of
 from harness.plan.costs.steady import Floats
@@ -14,6 +13,7 @@ from harness.plan.fit.fitting import Fitter
 from harness.plan.fit.mlperf_results import MlperfReplay, mlperf_replays, read_rows
 from harness.plan.fit.replay import Replay
 from harness.plan.fit.serving_results import ServingReplay, serving_replays
+from splitserve.config.engines import ALL_KERNELS, Kernels
 
 # Results that give the same answer here are left out together.
 LEFT_OUT: dict[str, Callable[[Replay], str]] = {

@@ -10,11 +10,11 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from harness.plan.costs.engines import ALL_KERNELS, Kernels
 from harness.plan.costs.fitted import Constants, Fit
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.replay import Replay
 from harness.plan.fit.robust_least_squares import Loss, robust_move
+from splitserve.config.engines import ALL_KERNELS, Kernels
 
 _NAMES = Constants.__struct_fields__
 # How far each constant's logarithm may plausibly lie from its default: for all engines, and then

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.models import acceptance_of, kv_dtype_of
+from harness.models import kv_dtype_of
+from harness.plan.costs.fitted import acceptance_of
 from harness.plan.costs.steady import Floats, tokens_a_step
 from harness.plan.fit.serving_results import ServingReplay
 from splitserve.config.layout import Pool

@@ -9,13 +9,13 @@ import numpy as np
 from msgspec import structs
 
 from harness.plan.costs.calibration import Correction
-from harness.plan.costs.engines import Kernels
 from harness.plan.costs.fitted import Constants
 from harness.plan.costs.steady import Floats
 from harness.plan.fit.closed_loop import estimate
 from harness.plan.fit.replay import Replay
 from harness.plan.search.runs import Runs
 from harness.workload.load import load_workload
+from splitserve.config.engines import Kernels
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import Count, Device, Fraction, Positive, Spec, Weights
 from splitserve.errors import BadInput

@@ -12,7 +12,7 @@ from harness.plan.progress import Progress
 from harness.plan.search.candidates import by_kind, complexity, neighbours
 from harness.plan.search.hybrids import NO_PROMPTS, as_split, local_share
 from harness.plan.search.kv_pool import BatchLimits, DoesNotFit
-from harness.plan.search.overrides import has_bounds, hold_choices
+from harness.plan.search.overrides import hold_choices
 from harness.plan.search.pruning import Estimator, most_promising
 from harness.plan.search.runs import Groups, Run, Runs
 from harness.plan.search.settings import Sizer
@@ -31,7 +31,7 @@ class ClosedLoopSearch:
         self.runs, self.sizer, self.concurrency = runs, sizer, concurrency
         self.found: dict[Layout, Run] = {}
         self.untuned: set[Layout] = set()  # they miss the bounds, and other settings were not tried
-        self.bounds_count = has_bounds(runs.spec)  # those that nobody asked for rule nothing out
+        self.bounds_count = runs.spec.has_bounds  # those that nobody asked for rule nothing out
         self._progress = progress
 
     def counts(self, layout: Layout) -> bool:

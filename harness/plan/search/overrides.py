@@ -26,17 +26,12 @@ def _merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def has_bounds(spec: Spec) -> bool:
-    """Whether the user asked for any, beyond the defaults."""
-    return bool(spec.ttft_ms or spec.tpot_ms or spec.scenario == "interactive")
-
-
 def hold_choices(spec: Spec) -> tuple[bool, ...]:
     """The values of `holds_first_token` that a split may have, the first guess first."""
     if spec.hold_first_token is not None:
         return (spec.hold_first_token,)
     backend = backend_of(spec)
-    if spec.router == "dynamo" or not backend.can_send_first_token_early:
+    if spec.router == "dynamo" or not backend.facts.keeps_first_token:
         return (True,)  # every token comes through decode
     # Published closed-loop runs hold it, and their tokens/s a user is then decode's alone.
     return (True, False) if spec.concurrency else (False, True)

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import structs
 
 from deploy.backends import backend_of
-from harness.models import acceptance_of, bounds_of, kv_dtype_of
+from harness.models import bounds_of, kv_dtype_of
 from harness.plan.caching import has_cache
+from harness.plan.costs.fitted import acceptance_of
 from harness.plan.costs.gpu_costs import TILE_ROWS
 from harness.plan.costs.machines import Machine
 from harness.plan.costs.reuse import Reuse
@@ -129,7 +130,7 @@ class Sizer:
             kv_fraction=kv.fraction,
             weights_share=shares[0],
             kv_share=shares[1],
-            scheduling=backend_of(spec).scheduling,
+            scheduling=backend_of(spec).facts.scheduling,
             stream_interval=self.machine.stream_interval(self.shape),
             prefix_caching=has_cache(spec, pool.role),
             kv_dtype=spec.kv_dtype if spec.device == "cpu" else kv_dtype_of(spec),

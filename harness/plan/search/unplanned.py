@@ -1,8 +1,9 @@
 """Settings for a model whose costs and memory are unknown."""
 
 from deploy.backends import backend_of
-from harness.models import acceptance_of, stated_context
+from harness.models import stated_context
 from harness.plan.caching import has_cache
+from harness.plan.costs.fitted import acceptance_of
 from harness.plan.search.overrides import hold_choices, overrides_for
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
@@ -51,7 +52,7 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
         num_blocks=given.kv_blocks
         or -(-max(_KV_TOKENS, _REQUESTS_HELD * max_seq_len) // block_size),
         kv_fraction=spec.kv_fraction or _KV_FRACTION,
-        scheduling=backend_of(spec).scheduling,
+        scheduling=backend_of(spec).facts.scheduling,
         stream_interval=spec.stream_interval or 1,
         prefix_caching=has_cache(spec, role),
         kv_dtype=spec.kv_dtype,

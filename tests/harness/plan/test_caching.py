@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.mlperf.rules import for_mlperf_run
 from harness.plan.api import groups_for
-from harness.plan.caching import for_mlperf_run
 from harness.resolve import resolve
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout

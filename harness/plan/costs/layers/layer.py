@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from harness.plan.costs.engines import Kernels
 from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES, Gpu
 from harness.plan.costs.steady import Floats, Shape
 from harness.plan.costs.tables import exchange
 from harness.plan.costs.tables.files import Source
 from harness.plan.costs.tables.products import gemm_ms
+from splitserve.config.engines import Kernels
 from splitserve.config.spec import Device, Weights
 from splitserve.config.worker_shape import WorkerShape
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from harness.plan.costs.engines import Kernels
 from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.steady import Floats
 from harness.plan.costs.tables.files import Source, curve, measured, where
+from splitserve.config.engines import Kernels
 
 LINK_EFFICIENCY = 0.7  # of a link's rate, as TensorRT-LLM's all-to-all reaches in the GB200 table
 _ALL_TO_ALL_MS = 0.02  # that table's time for one token, each way

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.plan.costs.engines import ALL_KERNELS, Kernels
 from harness.plan.costs.steady import Floats
+from splitserve.config.engines import ALL_KERNELS, Kernels
 
 Table = dict[str, NDArray[Any]]
 

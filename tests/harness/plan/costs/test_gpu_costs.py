@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from harness.plan.costs.engines import ALL_KERNELS
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.machines import machine_for, weights_gb
 from harness.plan.costs.steady import Shape
 from harness.plan.search.runs import Runs
 from harness.plan.search.settings import Sizer
 from harness.workload.load import load_workload
+from splitserve.config.engines import ALL_KERNELS
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 from splitserve.config.worker_shape import WorkerShape

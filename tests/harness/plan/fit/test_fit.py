@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from harness.plan.costs.engines import ALL_KERNELS
 from harness.plan.costs.fitted import fitted
 from harness.plan.fit.cross_validation import errors_of, left_out_constants, left_out_edges
 from harness.plan.fit.fitting import Fitter
@@ -18,6 +17,7 @@ from harness.plan.fit.robust_least_squares import Loss, least_error
 from harness.plan.fit.serving_results import ServingReplay, read_serving_rows
 from harness.plan.fit.split_choice import right_choices
 from harness.plan.parallel import in_parallel
+from splitserve.config.engines import ALL_KERNELS
 from splitserve.errors import BadInput
 from tests.harness.mlperf.command import splitserve
 
