@@ -28,6 +28,7 @@ from deploy.supervisor.supervisor import Supervisor
 from deploy.supervisor.worker_ports import open_addresses
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
+from splitserve.runtime.api_key import endpoint_keys
 from splitserve.runtime.dynamo_settings import check_services
 from splitserve.runtime.messages import DeploymentStatus
 
@@ -77,6 +78,8 @@ class Running:
 
 def check_machine(deployment: Deployment, parts: Collection[str] = PARTS) -> None:
     """Refuse what this machine cannot run, which is better known before a long download."""
+    if "router" in parts:
+        endpoint_keys(deployment.network)
     backend = backend_of(deployment)
     pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
     Devices(deployment, pools)

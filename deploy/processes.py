@@ -26,6 +26,7 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     defaults: dict[str, str] = {}  # more of it, which the user's own environment may override
     image: str | None = None  # NVIDIA's, or --worker-python; None for our image and our Python
     group: WorkerGroup | None = None  # None unless it is a worker
+    hung_s: float | None = None  # of NVIDIA's workers, which are asked on Dynamo's health route
 
 
 def config_files(deployment: Deployment) -> dict[str, str]:
@@ -62,6 +63,7 @@ def worker(
         defaults=backend.defaults(deployment.device),
         image=backend.image,
         group=group,
+        hung_s=backend.hung_s(deployment, group),
     )
 
 
@@ -103,6 +105,12 @@ def copies(deployment: Deployment, process: Process) -> list[Process]:
     count = network.routers if process.name == "router" else network.frontends
     names = [f"{process.name}-{index}" for index in range(count)] if count > 1 else [process.name]
     return [msgspec.structs.replace(process, name=name) for name in names]
+
+
+def watchdog_options(deployment: Deployment, process: Process) -> list[str]:
+    """What stands between `deploy/watchdog.py` and the process's own command."""
+    hung = [f"--hung-s={process.hung_s:g}"] if process.hung_s else []
+    return [f"--frozen-s={deployment.deadlines.frozen_s:g}", *hung]
 
 
 def check_front(spec: Spec) -> None:

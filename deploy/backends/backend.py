@@ -132,6 +132,10 @@ class Backend(ABC):
         """More of a worker's environment, which the user's own may override."""
         return {}
 
+    def hung_s(self, deployment: Deployment, group: WorkerGroup) -> float | None:
+        """How long a worker's health route may fail. None if it reports its own progress."""
+        return None
+
     def config_files(self, deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
         """The engine's own files, by name. They lie beside the deployment's."""
         return {}

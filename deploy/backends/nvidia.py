@@ -8,12 +8,17 @@ from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
+from splitserve.policy.step_costs import StepWork
 
 POD_KV_EVENTS_PORT = 5557
 TORCH_STORE_PORT = (
     "opens a random port on every address for torch's rendezvous store, which has no setting for "
     "its address"
 )
+_CANARY = "DYN_HEALTH_CHECK_ENABLED"
+# Generous guesses at how slowly a healthy worker may compute a prompt: with a plan, and without.
+_SLOWDOWN = 4
+_SLOWEST_TOKENS_PER_S = {"gpu": 500, "cpu": 5}
 
 
 def runtime_image(engine: str) -> str:
@@ -87,9 +92,11 @@ class NvidiaBackend(Backend):
     def environment(
         self, deployment: Deployment, group: WorkerGroup, address: Address | None
     ) -> dict[str, str]:
+        # A benchmark restarts nothing, and its workers serve only the load that is measured.
+        environment = {_CANARY: "false"} if deployment.benchmark else {}
         if address is None:
-            return {}
-        return {
+            return environment
+        return environment | {
             "GLOO_SOCKET_IFNAME": address.interface,
             "NCCL_SOCKET_IFNAME": address.interface,
             # As under Dynamo's operator: /health passes once the worker takes requests.
@@ -101,11 +108,24 @@ class NvidiaBackend(Backend):
             "PYTHONSAFEPATH": "1",  # `-P`, in a form that Python 3.10 ignores rather than refuses
             # A process that renames itself would overwrite its environment, by which we find it.
             "SPT_NOENV": "1",
-            # With this on, /health also needs one-token requests to succeed, which finds a hung
-            # engine. Dynamo allows them 3 s, less than a first step or a long prompt's may take.
-            "DYN_HEALTH_CHECK_ENABLED": "false",
-            "DYN_HEALTH_CHECK_REQUEST_TIMEOUT": "120",
+            # A worker that has sent nothing for a while gives itself a one-token request, with no
+            # hand-off. If that times out, /health fails until the worker next sends any token.
+            _CANARY: "true",
+            "DYN_CANARY_WAIT_TIME": "5",
+            "DYN_HEALTH_CHECK_REQUEST_TIMEOUT": "30",
         } | ({} if device == "cpu" else GPU_DEFAULTS)
+
+    def hung_s(self, deployment: Deployment, group: WorkerGroup) -> float:
+        """A canary also times out in a queue, so a busy worker must have time to end a prompt."""
+        longest = group.engine.max_seq_len
+        if group.costs:
+            work = StepWork(longest, longest**2 / 2, num_rank_prefill_tokens=longest)
+            prompt_s = _SLOWDOWN * group.costs.step_ms(work) / 1000
+        else:
+            prompt_s = (
+                longest / _SLOWEST_TOKENS_PER_S["cpu" if deployment.device == "cpu" else "gpu"]
+            )
+        return max(deployment.deadlines.hung_s, round(prompt_s))
 
     def fixed_at_start(self, deployment: Deployment, group: WorkerGroup) -> object:
         return self.arguments(deployment, group, "", None), self.config_files(deployment, group)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from deploy.backends import backend_of
 from deploy.supervisor.process import Launch, Process
+from deploy.watchdog import POLL_S, Vitals, is_stopped
 from splitserve.config.deployment import Deadlines, Deployment, WorkerGroup
 from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.runtime.child import RESTARTED
 from splitserve.runtime.messages import Poll, Report
 
-_POLL_S = 1.0
-_STARTING_POLL_S = {"control": 0.05, "health": 0.25}
+_STARTING_POLL_S, _NVIDIA_STARTING_POLL_S = 0.05, 0.25
 _FIRST_BACK_OFF_S = 0.1
 _LONGEST_BACK_OFF_S = 30.0
 # A child that has served this long has ended its run of crashes.
@@ -54,7 +54,15 @@ class Child:
         return self._stopping.is_set()
 
     async def ask(self, poll: Poll) -> Report | None:
-        return await self.process.ask(poll, _POLL_S) if self.process else None
+        return await self.process.ask(poll) if self.process else None
+
+    def state_in(self, report: Report | None) -> str:
+        if report is None:
+            return "silent"
+        if report.ready:
+            return "ready"
+        is_stalled = report.worker.state == "stalled" if report.worker else not self._launch.is_ours
+        return "stalled" if is_stalled else "waiting"
 
     async def stop(self, drain_s: float) -> None:
         """Let it finish its requests for so long. A later call can shorten the time."""
@@ -94,57 +102,55 @@ class Child:
         watch = asyncio.create_task(self._until_frozen(process))
         others = [asyncio.create_task(event.wait()) for event in (process.exited, self._stopping)]
         await asyncio.wait([watch, *others], return_when=asyncio.FIRST_COMPLETED)
-        is_frozen = watch.done()
+        fault = watch.result() if watch.done() else None
         for task in (watch, *others):
             task.cancel()
-        if self._stopping.is_set() and self.state == "ready":
+        may_be_busy = self.state == "stalled" and not launch.is_ours
+        if self._stopping.is_set() and (self.state == "ready" or may_be_busy):
             await self._drain(process)
         self.process = None
         await process.end()
         if self._stopping.is_set():
             return None
-        return self._explain(process, is_frozen)
+        return self._explain(process, fault)
 
     async def _drain(self, process: Process) -> None:
         self.state, began = "draining", time.monotonic()
         if self._drain_s:
             process.terminate()
         while time.monotonic() - began < self._drain_s and not process.exited.is_set():
-            if process.is_stopped():
+            if is_stopped(process.pid):
                 return
             await asyncio.sleep(0.02)
 
-    async def _until_frozen(self, process: Process) -> None:
-        """Loading may take any time. Silence is counted in polls, in case we were stopped too."""
-        unwell_s, has_answered = 0.0, False
-        while unwell_s < self._settings.deadlines.frozen_s:
+    async def _until_frozen(self, process: Process) -> str:
+        launch, fault = self._launch, None
+        vitals = Vitals(self._settings.deadlines.frozen_s, launch.hung_s)
+        starting_poll_s = _STARTING_POLL_S if launch.is_ours else _NVIDIA_STARTING_POLL_S
+        while fault is None:
             began = time.monotonic()
-            report = await process.ask(Poll(), _POLL_S)
-            has_answered |= report is not None
-            is_stalled = bool(report and report.worker and report.worker.state == "stalled")
-            if report and report.ready:
-                self.state, self._has_served = "ready", True
-                self._ready_at = self._ready_at or time.monotonic()
-            elif self._ready_at:
-                self.state = "stalled" if is_stalled else "waiting" if report else "silent"
-            period_s = _POLL_S if self._ready_at else _STARTING_POLL_S[self._launch.probe]
+            report = await process.ask(Poll())
+            state = self.state_in(report)
+            if state == "ready":
+                self._ready_at, self._has_served = self._ready_at or time.monotonic(), True
+            if self._ready_at:
+                self.state = state
+            period_s = POLL_S if self._ready_at else starting_poll_s
             await asyncio.sleep(max(began + period_s - time.monotonic(), 0))
-            is_unwell = is_stalled or (report is None and (has_answered or process.is_stopped()))
-            unwell_s = unwell_s + min(time.monotonic() - began, _POLL_S) if is_unwell else 0
+            is_well = None if report is None else state != "stalled"
+            fault = vitals.fault(process.pid, is_well, time.monotonic() - began)
+        return fault
 
-    def _explain(self, process: Process, is_frozen: bool) -> SplitserveError:
+    def _explain(self, process: Process, fault: str | None) -> SplitserveError:
         code, where = process.exit_code or 0, f"(see {process.log.path})"
-        if is_frozen:
-            return RunFailed(
-                f"{self.name} froze for {self._settings.deadlines.frozen_s:g} s {where}"
-            )
+        if fault:
+            return RunFailed(f"{self.name} {fault} {where}")
         if code < 0:
             hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             return RunFailed(f"{self.name} died: {signal.strsignal(-code)}{hint} {where}")
         if code == 0:
             return RunFailed(f"{self.name} exited {where}")
-        is_ours = self._launch.probe == "control"
-        kind = BadInput if is_ours and code == BadInput.exit_code else RunFailed
+        kind = BadInput if self._launch.is_ours and code == BadInput.exit_code else RunFailed
         return kind(f"{self.name} failed: {process.log.last_error()} {where}")
 
 

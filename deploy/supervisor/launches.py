@@ -80,7 +80,7 @@ class Launches:
             launch,
             environment=environment,
             cores=tuple(map(int, devices)) if kind == "cpu" else (),
-            probe="health" if process.image else "control",
+            hung_s=process.hung_s,
         )
 
     def _launch(self, process: processes.Process, python: str) -> Launch:

@@ -11,16 +11,16 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from deploy.supervisor.logs import Log, start_log_writer
 from deploy.supervisor.reaper import MARK, kill_marked
+from deploy.watchdog import POLL_S, ask_dynamo
 from splitserve.errors import BadInput
 from splitserve.runtime.child import CONTROL_FD, MAX_CONTROL_BYTES
 from splitserve.runtime.messages import Poll, Report
-from splitserve.runtime.ports import http_get, reserve_system_port
+from splitserve.runtime.ports import reserve_system_port
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,12 @@ class Launch:
     environment: dict[str, str]
     cores: tuple[int, ...] = ()  # none: any
     descriptors: tuple[int, ...] = ()
-    # How to ask after it: our own control socket, or Dynamo's health route.
-    probe: Literal["control", "health"] = "control"
+    # How long Dynamo's health route may fail. Our own processes have a control socket instead.
+    hung_s: float | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.hung_s is None
 
 
 class Process:
@@ -56,10 +60,10 @@ class Process:
         environment, descriptors = launch.environment | {MARK: self._mark}, launch.descriptors
         ours, theirs = socket.socketpair()
         self._resources.enter_context(ours)
-        if launch.probe == "control":
+        if launch.is_ours:
             environment[CONTROL_FD] = str(theirs.fileno())
             descriptors += (theirs.fileno(),)
-        elif launch.probe == "health":
+        else:
             self._port = self._resources.enter_context(reserve_system_port()).getsockname()[1]
             environment["DYN_SYSTEM_PORT"] = str(self._port)
         self._log_writer = start_log_writer(self.log.path)
@@ -91,13 +95,13 @@ class Process:
         self._resources.callback(self._writer.transport.abort)
         self._tasks.append(asyncio.create_task(self._read_answers(reader)))
 
-    async def ask(self, poll: Poll, timeout_s: float) -> Report | None:
-        """None if it does not answer in time, or is unwell."""
-        if self._launch.probe == "health":
-            is_well = await http_get(self._port, "/health", timeout_s) is not None
-            return Report(ready=True) if is_well else None
+    async def ask(self, poll: Poll) -> Report | None:
+        """None if it does not answer in time."""
+        if not self._launch.is_ours:
+            is_well = await asyncio.to_thread(ask_dynamo, self._port)
+            return None if is_well is None else Report(ready=is_well)
         try:
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(POLL_S):
                 answer: asyncio.Future[Report] = asyncio.Future()
                 # A child that is still loading reads nothing, so polls must not pile up.
                 if self._answers and poll.deployment is None:
@@ -108,11 +112,6 @@ class Process:
                 return await asyncio.shield(answer)
         except OSError:
             return None
-
-    def is_stopped(self) -> bool:
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0] == "T"
-        return False
 
     def terminate(self) -> None:
         self._popen.terminate()

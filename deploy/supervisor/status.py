@@ -80,9 +80,7 @@ async def _ask(child: Child) -> Report | None:
 def _state_of(child: Child, report: Report | None) -> str:
     if child.state in ("starting", "draining", "down"):
         return child.state
-    if report is None:
-        return "silent"
-    return report.worker.state if report.worker else "ready" if report.ready else "waiting"
+    return report.worker.state if report and report.worker else child.state_in(report)
 
 
 def _pid_of(child: Child) -> int | None:

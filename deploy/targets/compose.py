@@ -8,7 +8,7 @@ the KV would cross by TCP.
 from pathlib import Path
 from typing import Any
 
-from deploy import processes, topology
+from deploy import processes, topology, watchdog
 from deploy.processes import Process
 from deploy.supervisor.launches import reachable
 from deploy.targets.containers import (
@@ -17,8 +17,8 @@ from deploy.targets.containers import (
     MODEL_DIR,
     STARTUP_S,
     downloads,
+    frontend_check,
     grace_period_s,
-    http_check,
     in_container,
     literal,
     to_yaml,
@@ -30,7 +30,7 @@ from deploy.targets.machines import uses_gpus
 from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment
-from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, needs_key
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.runtime.dynamo_settings import CREDENTIALS, dynamo_environment
 
 FILE = "compose.yaml"
@@ -38,8 +38,13 @@ FILE = "compose.yaml"
 _HEADING = """\
 {title}, written by `splitserve deploy`.
 Start it with `docker compose up --build`. Secrets come from that command's environment."""
+_WATCHDOG = "watchdog.py"
 _MAX_OPEN_FILES = 1_048_576
 _FIRST_HEALTH_PORT = 18100  # on loopback; Dynamo takes none above 32767
+_GET = (  # our image has no curl
+    "import sys, urllib.request as web; "
+    "web.build_opener(web.ProxyHandler({})).open(sys.argv[1], None, 4)"
+)
 
 Service = dict[str, Any]
 
@@ -55,6 +60,7 @@ class _ComposeFile:
         self._deployment, self._model_folder = in_container(deployment)
         self._options = options
         self.configs = processes.config_files(self._deployment)
+        self.configs[_WATCHDOG] = Path(watchdog.__file__).read_text()  # NVIDIA's image lacks it
         self._downloads = downloads(deployment)
 
     def document(self) -> dict[str, Any]:
@@ -71,14 +77,14 @@ class _ComposeFile:
                 service = self._front(process, _FIRST_HEALTH_PORT + index)
                 services[name] = service | {"depends_on": [*behind]}
             behind = names
-        sources = {"hub_token": "HF_TOKEN", "api_key": KEY_VARIABLE}
-        used = {name for service in services.values() for name in service.get("secrets", ())}
-        secrets = {name: {"environment": sources[name]} for name in sorted(used)}
+        secrets = {"api_keys": {"file": f"${{{KEY_FILE_VARIABLE}:-/dev/null}}"}}
+        if self._downloads:
+            secrets["hub_token"] = {"environment": "HF_TOKEN"}
         return {
             "name": deployment.network.namespace,
             "services": services,
             "volumes": {"cache": {}},
-            **({"secrets": secrets} if secrets else {}),
+            "secrets": secrets,
         }
 
     def _download(self) -> Service:
@@ -89,7 +95,7 @@ class _ComposeFile:
         return service | {"build": ".", "restart": "no"}
 
     def _worker(self, worker: Process, gpus: tuple[str, ...], health_port: int) -> Service:
-        service = self._service(worker)
+        service = self._watched(worker)
         service |= {"ipc": "host", "pid": "host", "cap_add": ["SYS_PTRACE"]}
         service["ulimits"] |= {"memlock": -1, "stack": 64 * 2**20}
         if gpus:
@@ -100,15 +106,26 @@ class _ComposeFile:
         return _with_dynamo_health(service, health_port)
 
     def _front(self, process: Process, health_port: int) -> Service:
-        service, network = self._service(process), self._deployment.network
+        service, network = self._watched(process), self._deployment.network
         if process.name == "router":
             return _with_dynamo_health(service, health_port)
-        if needs_key(network):
-            service["environment"][KEY_FILE_VARIABLE] = "/run/secrets/api_key"
-            service["secrets"] = [*service.get("secrets", ()), "api_key"]
-        host = reachable(network.host)
-        check = http_check(network.port, "/health", host, with_key=needs_key(network))
+        # Both are optional, and Compose refuses to make a secret of a variable that is not set.
+        service["environment"] |= {
+            KEY_VARIABLE: None,
+            KEY_FILE_VARIABLE: f"${{{KEY_FILE_VARIABLE}:+/run/secrets/api_keys}}",
+        }
+        service["secrets"] = [*service.get("secrets", ()), "api_keys"]
+        check = frontend_check(network.port, "/health", reachable(network.host))
         return service | _healthcheck(check)
+
+    def _watched(self, process: Process) -> Service:
+        """Docker restarts a container that ends, and only labels one that is unhealthy."""
+        service, options = (
+            self._service(process),
+            processes.watchdog_options(self._deployment, process),
+        )
+        service["command"][:0] = ["python3", f"{CONFIG_DIR}/{_WATCHDOG}", *options]
+        return service
 
     def _service(self, process: Process) -> Service:
         resources = resources_of(process, self._deployment, self._options.footprint)
@@ -161,7 +178,7 @@ def _with_dynamo_health(service: Service, port: int) -> Service:
         "DYN_SYSTEM_PORT": str(port),
         "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]',
     }
-    return service | _healthcheck(http_check(port, "/health"))
+    return service | _healthcheck(["python3", "-c", _GET, f"http://127.0.0.1:{port}/health"])
 
 
 def _healthcheck(command: list[str]) -> Service:

@@ -18,11 +18,11 @@ STARTUP_S = 7200  # for a worker to load and compile: the allowance of Dynamo's 
 
 # After the drain, NVIDIA's workers take up to 30 s to finish transfers and 30 s to clean up.
 _AFTER_DRAIN_S = 60
-_GET = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=4)"
+# It goes around any proxy that Docker's settings name, which would otherwise be sent the key.
 _GET_WITH_KEY = (
     "import sys, urllib.request as web; from splitserve.runtime.api_key import api_keys; "
-    "key = {'Authorization': 'Bearer ' + api_keys()[0]}; "
-    "web.urlopen(web.Request(sys.argv[1], None, key), None, 4)"
+    "key = {'Authorization': 'Bearer ' + key for key in api_keys()[:1]}; "
+    "web.build_opener(web.ProxyHandler({})).open(web.Request(sys.argv[1], None, key), None, 4)"
 )
 
 
@@ -31,12 +31,10 @@ def grace_period_s(deployment: Deployment) -> int:
     return round(deployment.deadlines.drain_s) + _AFTER_DRAIN_S
 
 
-def http_check(
-    port: int, path: str, host: str = "127.0.0.1", *, with_key: bool = False
-) -> list[str]:
-    """A command that succeeds if the route does. Our image has no curl."""
+def frontend_check(port: int, path: str, host: str = "127.0.0.1") -> list[str]:
+    """A command that succeeds if the route does, with a key if the container has any."""
     address = f"[{host}]" if ":" in host else host
-    return ["python3", "-c", _GET_WITH_KEY if with_key else _GET, f"http://{address}:{port}{path}"]
+    return ["python3", "-c", _GET_WITH_KEY, f"http://{address}:{port}{path}"]
 
 
 def downloads(deployment: Deployment) -> bool:

@@ -1,16 +1,17 @@
 """The pod of each component on Kubernetes. Dynamo's operator merges its own defaults into it."""
 
+import math
 from typing import Any
 
-from deploy.processes import Process
+from deploy.processes import Process, watchdog_options
 from deploy.targets.containers import (
     CONFIG_DIR,
     HUB_HOME,
     MODEL_DIR,
     STARTUP_S,
     downloads,
+    frontend_check,
     grace_period_s,
-    http_check,
     literal,
 )
 from deploy.targets.download import download_arguments
@@ -27,6 +28,7 @@ KEY_SECRET = "splitserve-api-key"
 HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
 
 _SYSTEM_PORT = 9090  # where the operator has a worker answer probes
+_UNWELL_S = 30  # before a probe fails
 _GPU = "nvidia.com/gpu"
 _RACK_CLAIM = "compute-domain-channel"
 _RACK_NVLINK = {
@@ -79,24 +81,26 @@ class Pods:
 
         They have no key, and `/live` is a 503 until workers have loaded.
         """
-        with_key = needs_key(self._deployment.network)
         alive, ready = (
-            {"exec": {"command": http_check(SERVICE_PORT, path, with_key=with_key)}}
+            {"exec": {"command": frontend_check(SERVICE_PORT, path)}}
             for path in ("/v1/models", "/health")
         )
-        main = self._main(frontend) | _probes(alive, ready, 600)
+        main = self._watched(frontend) | _probes(alive, ready, 600, _UNWELL_S)
         main["lifecycle"] = _BEFORE_STOP
-        if with_key:
-            key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
-            main["env"].append({"name": KEY_VARIABLE, "valueFrom": key})
+        keys = {
+            "name": KEY_SECRET,
+            "key": "key",
+            "optional": not needs_key(self._deployment.network),
+        }
+        main["env"].append({"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": keys}})
         return self._pod(main)
 
     def router(self, router: Process) -> dict[str, Any]:
-        return self._pod(self._main(router) | _worker_probes())
+        return self._pod(self._watched(router) | _worker_probes())
 
     def worker(self, worker: Process, group: WorkerGroup) -> dict[str, Any]:
         deployment = self._deployment
-        main = self._main(worker) | _worker_probes()
+        main = self._watched(worker) | _worker_probes(worker.hung_s)
         pod = self._pod(main)
         if worker.image:
             # NVIDIA's workers leave discovery, wait this long, and then cut their streams.
@@ -144,6 +148,17 @@ class Pods:
             "terminationGracePeriodSeconds": grace_period_s(self._deployment),
         }
 
+    def _watched(self, process: Process) -> Container:
+        """Dynamo's own threads answer the probes of ours, even if its Python is stuck.
+
+        NVIDIA's workers are left to the probes, since the operator rewrites their commands.
+        """
+        main = self._main(process)
+        if not process.image:
+            options = watchdog_options(self._deployment, process)
+            main["args"][:0] = ["-P", "-m", "deploy.watchdog", *options, "python3"]
+        return main
+
     def _main(self, process: Process) -> Container:
         settings = process.defaults | process.environment
         if self.downloads:
@@ -172,16 +187,22 @@ class Pods:
         return container
 
 
-def _worker_probes() -> dict[str, Any]:
+def _worker_probes(hung_s: float | None = None) -> dict[str, Any]:
     """The operator's routes. Its own liveness probe would restart a worker after one slow reply."""
     alive, ready = (
         {"httpGet": {"path": path, "port": _SYSTEM_PORT}} for path in ("/live", "/health")
     )
-    return _probes(alive, ready, STARTUP_S)
+    return _probes(alive, ready, STARTUP_S, hung_s or _UNWELL_S)
 
 
-def _probes(alive: dict[str, Any], ready: dict[str, Any], startup_s: int) -> dict[str, Any]:
-    timing = {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3}
+def _probes(
+    alive: dict[str, Any], ready: dict[str, Any], startup_s: int, unwell_s: float
+) -> dict[str, Any]:
+    timing = {
+        "periodSeconds": 10,
+        "timeoutSeconds": 5,
+        "failureThreshold": math.ceil(unwell_s / 10),
+    }
     return {
         "startupProbe": alive | timing | {"failureThreshold": startup_s // 10},
         "livenessProbe": alive | timing,

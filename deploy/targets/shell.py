@@ -22,9 +22,11 @@ _SECRETS = (KEY_VARIABLE, KEY_FILE_VARIABLE)
 _START = """\
 #!/usr/bin/env bash
 # {title}, written by `splitserve deploy`.
-# It runs until SIGINT or SIGTERM. If a process ends, it stops the others and exits with 1.
+# It runs until SIGINT or SIGTERM. A process that freezes is restarted.
+# If one ends, this stops the others and exits with 1.
 # shellcheck disable=SC2016  # what is in single quotes is meant literally
 set -euo pipefail
+[[ ${{{key_file}:-/}} == /* ]] || {key_file}=$PWD/${key_file}
 cd -- "$(dirname -- "${{BASH_SOURCE[0]}}")"
 """
 _FUNCTIONS = """\
@@ -35,7 +37,8 @@ names=()
 start() {
     local name=$1
     shift
-    setsid setpriv --pdeathsig TERM "$@" > >(trap '' INT TERM; exec sed -u "s/^/[$name] /") 2>&1 &
+    setsid setpriv --pdeathsig TERM "$python" -P -m deploy.watchdog "$@" \\
+        > >(trap '' INT TERM; exec sed -u "s/^/[$name] /") 2>&1 &
     pids+=("$!")
     names+=("$name")
 }
@@ -79,7 +82,7 @@ def shell_files(deployment: Deployment) -> dict[str, str]:
         deployment = msgspec.structs.replace(deployment, checkpoint=f"./{EMULATED_MODEL}")
     workers = processes.workers(deployment, ".")
     sections = [
-        _START.format(title=title_of(deployment)),
+        _START.format(title=title_of(deployment), key_file=KEY_FILE_VARIABLE),
         _settings(deployment, len(workers)),
         _preparation(deployment),
         _FUNCTIONS,
@@ -147,21 +150,26 @@ def _starts(deployment: Deployment, workers: list[processes.Process]) -> str:
     for index, worker in enumerate(workers):
         devices = f'"${{devices[{index}]}}"'
         variables = [f"CUDA_VISIBLE_DEVICES={devices}"] if kind == "gpu" else []
-        lines.append(_start(worker, variables, f"taskset -c {devices} " if kind == "cpu" else ""))
+        pinning = f"taskset -c {devices} " if kind == "cpu" else ""
+        lines.append(_start(deployment, worker, variables, pinning))
     for process in processes.front(deployment, "."):
         variables = [f"{name}=${{{name}:-}}" for name in _SECRETS if process.name == "frontend"]
-        lines += [_start(each, variables, "") for each in processes.copies(deployment, process)]
+        for each in processes.copies(deployment, process):
+            lines.append(_start(deployment, each, variables, ""))
     return _text(lines)
 
 
-def _start(process: processes.Process, variables: list[str], pinning: str) -> str:
+def _start(
+    deployment: Deployment, process: processes.Process, variables: list[str], pinning: str
+) -> str:
     assignments = [
         *(f"{name}=${{{name}:-{_quoted(value)}}}" for name, value in process.defaults.items()),
         *(f"{name}={shlex.quote(value)}" for name, value in process.environment.items()),
         *variables,
     ]
     python = '"$worker_python"' if process.image else '"$python"'
-    command = f"start {process.name} {pinning}{python} {shlex.join(process.arguments)}"
+    start = f"start {process.name} {shlex.join(processes.watchdog_options(deployment, process))}"
+    command = f"{start} {pinning}{python} {shlex.join(process.arguments)}"
     return " \\\n    ".join([*assignments, command])
 
 

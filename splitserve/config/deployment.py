@@ -138,7 +138,8 @@ class Network(msgspec.Struct, frozen=True, kw_only=True):
 class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
     heartbeat_s: float = 0.5
     silence_s: float = 3.0  # without a heartbeat, before the router goes around a worker
-    frozen_s: float = 8.0  # without an answer, before the supervisor restarts a process
+    frozen_s: float = 8.0  # without an answer, before a process is restarted
+    hung_s: float = 120.0  # the same for an NVIDIA engine whose canary fails; see `Backend.hung_s`
     call_s: float = 2.0  # for a prefill worker to answer a claim, renewal or release
     read_s: float = 10.0  # for a transfer
     lease_s: float = 10.0  # before a lease that nobody renews is swept

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from deploy.launch import launched
-from splitserve.config.deployment import Network
+from splitserve.config.deployment import Deadlines, Network
 from tests.deploy.deployments import deployment_of
 from tests.deploy.endpoint import stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
@@ -36,7 +36,6 @@ def running(tmp_path_factory, tiny_model, kv_folder):
     with pytest.MonkeyPatch.context() as patch:
         install_nvidia_smi(folder, patch)
         patch.setenv("DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS", "0")
-        patch.setenv("DYN_HEALTH_CHECK_ENABLED", "true")
         patch.setenv("DYN_CANARY_WAIT_TIME", "1")
         patch.setenv("DYN_HEALTH_CHECK_REQUEST_TIMEOUT", "3")
         deployment = deployment_of(
@@ -44,6 +43,7 @@ def running(tmp_path_factory, tiny_model, kv_folder):
             engine={"extra": {"kv_folder": str(kv_folder)}},
             checkpoint=str(tiny_model),
             network=Network(port=0),
+            deadlines=Deadlines(hung_s=3),
             worker_python=write_python(folder, "trtllm_python"),
         )
         with launched(deployment, folder) as running:
@@ -102,7 +102,8 @@ def test_streams_move_off_a_decode_worker_that_ends(running, how):
     until(lambda: running.status().workers[1].restarts > before.workers[1].restarts)
 
 
-def test_a_worker_whose_engine_hangs_stops_being_ready(running, kv_folder):
+def test_a_worker_whose_engine_hangs_is_restarted(running, kv_folder):
     until(lambda: running.status().ready)
     (kv_folder.parent / f"hang-{running.status().workers[0].pid}").touch()
-    until(lambda: running.status().workers[0].state != "ready", 30)
+    until(lambda: running.status().workers[0].state == "stalled", 30)
+    until(lambda: running.status().workers[0].restarts, 30)

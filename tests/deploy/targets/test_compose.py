@@ -9,9 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
+from deploy import watchdog
 from deploy.backends import trtllm
 from deploy.targets.containers import CONFIG_DIR
 from deploy.targets.image import EMULATED_MODEL_DIR
@@ -23,11 +25,9 @@ from splitserve.errors import BadInput
 from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.runtime.ports import reserve_system_port
 from tests.deploy.deployments import AWKWARD, deployment_of
-from tests.deploy.endpoint import tokens, until
+from tests.deploy.endpoint import Refused, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo
 from tests.deploy.targets.written import ENGINES, IMAGE, two_free_ports, written
-
-HUB_TOKEN = ("HF_TOKEN", "HF_TOKEN_PATH")
 
 pytestmark = pytest.mark.skipif(
     shutil.which("docker-compose") is None, reason="docker-compose is not on PATH"
@@ -46,6 +46,14 @@ def services_of(deployment, folder):
     return project_of(deployment, folder)["services"]
 
 
+def watched(service):
+    """The command that the service's watchdog runs."""
+    python, script, *rest = service["command"]
+    [mount] = [each for each in service["volumes"] if each["target"] == script]
+    assert Path(mount["source"]).read_text() == Path(watchdog.__file__).read_text()
+    return rest[rest.index(python) :]
+
+
 def gpus_of(services):
     visible = (each["environment"].get("CUDA_VISIBLE_DEVICES") for each in services.values())
     return sorted(filter(None, visible))
@@ -60,7 +68,7 @@ def test_each_worker_gets_its_files_and_a_command_that_dynamo_reads(tmp_path, la
         for index in range(group.pool.count):
             service = services.pop(f"{group.pool.role}-{index}")
             assert service["image"] == trtllm.Trtllm.image
-            parsed = parse_with_dynamo(service["command"][1:])
+            parsed = parse_with_dynamo(watched(service)[1:])
             assert parsed.served_model_name == AWKWARD
             mounted = {volume["target"]: volume["source"] for volume in service["volumes"]}
             assert mounted[parsed.model] == deployment.checkpoint
@@ -84,21 +92,29 @@ def test_gpus_follow_the_links_if_this_machine_has_them(tmp_path, monkeypatch, c
     assert gpus_of(services_of(deployment_of("1Ptp2+3Dtp2"), tmp_path / "out")) == expected
 
 
-def test_beyond_loopback_the_frontend_alone_gets_the_key_and_as_a_secret(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "network", [Network(), Network(host="0.0.0.0"), Network(host="0.0.0.0", no_auth=True)]
+)
+def test_the_frontend_alone_gets_the_keys_that_are_set_at_its_start(tmp_path, monkeypatch, network):
+    def given():
+        """By service: the variable, and the file on the host that it is told to read."""
+        project, found = project_of(deployment_of("1P+1D", network=network), tmp_path), {}
+        for name, service in project["services"].items():
+            secrets = {
+                each["target"]: project["secrets"][each["source"]] for each in service["secrets"]
+            }
+            environment = service["environment"]
+            assert secrets.pop(environment["HF_TOKEN_PATH"])["environment"] == "HF_TOKEN"
+            assert not secrets or name == "frontend"
+            path = environment.get(KEY_FILE_VARIABLE)
+            found[name] = environment.get(KEY_VARIABLE), path and secrets[path]["file"]
+        return {name: keys for name, keys in found.items() if any(keys)}
+
+    assert given() == {}
     monkeypatch.setenv(KEY_VARIABLE, "the key")
-    monkeypatch.setenv("HF_TOKEN", "the token")
-    project = project_of(deployment_of("1P+1D", network=Network(host="0.0.0.0")), tmp_path)
-    services = project["services"]
-    assert "the key" not in json.dumps(services) and "the token" not in json.dumps(services)
-    for name, service in services.items():
-        expected = [HUB_TOKEN] + [(KEY_VARIABLE, KEY_FILE_VARIABLE)] * (name == "frontend")
-        found = {
-            project["secrets"][secret["source"]]["environment"]: secret["target"]
-            for secret in service["secrets"]
-        }
-        assert found == {source: service["environment"][path] for source, path in expected}
-    opted_out = deployment_of("1P+1D", network=Network(host="0.0.0.0", no_auth=True))
-    assert KEY_VARIABLE not in json.dumps(project_of(opted_out, tmp_path))
+    monkeypatch.setenv(KEY_FILE_VARIABLE, "/etc/my keys")
+    assert given() == {"frontend": ("the key", "/etc/my keys")}
+    assert "the key" not in (tmp_path / "compose.yaml").read_text()
 
 
 def test_a_rehearsal_needs_neither_gpus_nor_nvidias_image(tmp_path, tiny_model):
@@ -131,7 +147,7 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
     workers = {name for name in services if name not in ("router", "frontend")}
     for name in workers:
         worker = services[name]
-        assert worker["command"][:3] == ["python3", "-m", f"dynamo.{engine}"]
+        assert watched(worker)[:3] == ["python3", "-m", f"dynamo.{engine}"]
         assert (worker["ipc"], worker["pid"], worker["cap_add"]) == ("host", "host", ["SYS_PTRACE"])
         assert f":{worker['environment']['DYN_SYSTEM_PORT']}/" in worker["healthcheck"]["test"][-1]
         assert worker["depends_on"]["download"]["condition"] == "service_completed_successfully"
@@ -148,13 +164,17 @@ def test_each_frontend_and_router_is_a_service(tmp_path):
     assert len({services[name]["environment"]["DYN_SYSTEM_PORT"] for name in routers}) == 2
 
 
-def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_path):
+def test_the_services_pass_their_health_checks_check_keys_and_outlive_a_freeze(
+    tmp_path, monkeypatch
+):
     """Each service's own command and environment, as a local process with local paths and ports."""
     port = two_free_ports()
-    # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
-    spec = Spec(model="llama3.1-8b", device="h100", backend="emulated", host="127.1", port=port)
-    services = services_of(resolve(spec, parse_layout("1A")), tmp_path)
-    (tmp_path / "api_key").write_text("the key\n")
+    spec = Spec(model="llama3.1-8b", device="h100", backend="emulated", port=port)
+    with monkeypatch.context() as of_compose:
+        of_compose.setenv(KEY_FILE_VARIABLE, str(tmp_path / "api_keys"))
+        services = services_of(resolve(spec, parse_layout("1A")), tmp_path)
+    (tmp_path / "api_keys").write_text("a key\nthe key\n")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{port + 1}")  # Docker may add one
     with contextlib.ExitStack() as stack:
         local = {CONFIG_DIR: tmp_path, "/run/secrets": tmp_path, "/cache": tmp_path}
         local[EMULATED_MODEL_DIR] = tmp_path / "emulated-model"
@@ -168,12 +188,12 @@ def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_pat
 
         def environment(service):
             return os.environ | {
-                name: here(value) for name, value in service["environment"].items()
+                name: here(value) for name, value in service["environment"].items() if value
             }
 
         def start(service):
-            command = [sys.executable, *map(here, service["command"][1:])]
-            return stack.enter_context(subprocess.Popen(command, env=environment(service)))
+            command = [sys.executable if w == "python3" else here(w) for w in service["command"]]
+            return stack.enter_context(psutil.Popen(command, env=environment(service)))
 
         def is_healthy(service):
             command = [sys.executable, *map(here, service["healthcheck"]["test"][2:])]
@@ -186,7 +206,14 @@ def test_the_services_pass_their_health_checks_and_serve_with_the_secret(tmp_pat
         settings.write_text(settings.read_text().replace(EMULATED_MODEL_DIR, model))
         assert start(services.pop("download")).wait() == 0
         assert not any(map(is_healthy, services.values()))
-        for service in services.values():
-            stack.callback(start(service).kill)
+        started = {name: start(service) for name, service in services.items()}
+        for process in started.values():
+            stack.callback(process.terminate)
         until(lambda: all(map(is_healthy, services.values())))
-        assert len(tokens(f"http://127.0.0.1:{port}", spec.model, [7] * 20, 3, "the key")) == 3
+        [frozen] = started["frontend"].children()
+        frozen.suspend()
+        until(lambda: not frozen.is_running() and is_healthy(services["frontend"]))
+        url = f"http://127.0.0.1:{port}"
+        assert len(tokens(url, spec.model, [7] * 20, 3, "the key")) == 3
+        with pytest.raises(Refused, match="401"):
+            tokens(url, spec.model, [7] * 20, 3)

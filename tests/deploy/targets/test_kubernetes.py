@@ -103,7 +103,9 @@ def test_other_pods_reach_only_the_frontend_which_has_the_key(tmp_path):
     _, components, _, policy = applied(deployment_of("3P+5D"), tmp_path)
     [frontend] = components["frontend"].pod["containers"]
     [key] = [each for each in frontend["env"] if each["name"] == KEY_VARIABLE]
-    assert key["valueFrom"]["secretKeyRef"]["name"] == "splitserve-api-key"
+    secret = {"name": "splitserve-api-key", "key": "key", "optional": False}
+    assert key["valueFrom"]["secretKeyRef"] == secret
+    assert json.dumps([each.pod for each in components.values()]).count(secret["name"]) == 1
     assert "127.0.0.1:8000/" in frontend["readinessProbe"]["exec"]["command"][-1]
     selected = policy["spec"]["podSelector"]["matchLabels"]
     assert all(each.pod_template["metadata"]["labels"] == selected for each in components.values())
@@ -111,14 +113,15 @@ def test_other_pods_reach_only_the_frontend_which_has_the_key(tmp_path):
     assert from_anywhere == [{"ports": [{"port": 8000}]}]
 
 
-def test_without_auth_the_frontend_itself_listens_on_the_pods_address(tmp_path):
+def test_without_auth_the_key_is_optional(tmp_path):
     deployment = deployment_of("8A", network=Network(no_auth=True), router="dynamo")
     _, components, config, _ = applied(deployment, tmp_path)
     assert set(components) == {"frontend", "aggregated"}
     [frontend] = components["frontend"].pod["containers"]
     assert frontend["image"] == IMAGE
     assert "127.0.0.1:8000/" in frontend["livenessProbe"]["exec"]["command"][-1]
-    assert KEY_VARIABLE not in environment_of(frontend)
+    [key] = [each for each in frontend["env"] if each["name"] == KEY_VARIABLE]
+    assert key["valueFrom"]["secretKeyRef"]["optional"]  # and checked if it is there
     assert '"host": "0.0.0.0"' in config["data"]["deployment.json"]
 
 
@@ -136,17 +139,18 @@ def test_our_pods_pass_their_probes_and_the_frontend_outlives_a_slow_load(tmp_pa
         # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
         stored["network"] |= {"host": "127.1", "port": port}
         settings.write_text(json.dumps(stored | {"checkpoint": model}))
-        environment[KEY_VARIABLE] = "the key"
+        environment[KEY_VARIABLE] = "a key\nthe key\n"
 
         def here(words):
-            ported = (word.replace("8000", str(port)) for word in words)
+            ported = (
+                w.replace("8000", str(port)) if w != "python3" else sys.executable for w in words
+            )
             return [sys.executable, *(word.replace(CONFIG_DIR, str(tmp_path)) for word in ported)]
 
         def start(name, **added):
             command = here(components[name].main["args"])
-            stack.callback(
-                stack.enter_context(subprocess.Popen(command, env=environment | added)).kill
-            )
+            process = stack.enter_context(subprocess.Popen(command, env=environment | added))
+            stack.callback(process.terminate)
 
         def passes(probe):
             return not subprocess.run(
@@ -216,6 +220,9 @@ def test_every_container_has_resources_and_probes_and_its_pod_time_to_drain(tmp_
     assert gib(decode.main["resources"]["limits"]["memory"]) > host_copy_gib + gib(
         decode.shared_memory_size
     )
+    for probe in (decode.main[name] for name in PROBES[1:]):  # a queue can fail a canary
+        assert probe["periodSeconds"] * probe["failureThreshold"] == deployment.deadlines.hung_s
+    assert all("deploy.watchdog" in components[n].main["args"] for n in ("frontend", "router"))
     environment = environment_of(decode.main)
     assert environment["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] == "30"
     assert not {"127.0.0.1", "lo"} & set(environment.values())  # other pods must reach it

@@ -12,7 +12,7 @@ import pytest
 
 from harness.cli.main import main
 from splitserve.config.deployment import Network
-from splitserve.runtime.api_key import KEY_VARIABLE
+from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.endpoint import Refused, models, stream, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, write_python
@@ -48,7 +48,14 @@ def have_ended(processes):
     return all(map(has_ended, processes))
 
 
-def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch):
+def is_sleep(process):
+    """The launcher's own, which comes and goes."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name() in ("sleep", "bash")
+    return True
+
+
+def test_a_rehearsal_checks_keys_restarts_a_frozen_worker_and_drains(tmp_path, launch, monkeypatch):
     port, key = two_free_ports(), "a 'secret' key"
     monkeypatch.setenv("HF_TOKEN", key)
     # To us a name is not loopback, so this needs a key; the resolver reads it as 127.0.0.1.
@@ -69,14 +76,20 @@ def test_a_rehearsal_serves_with_a_key_and_drains(tmp_path, launch, monkeypatch)
     assert launch(folder, **{KEY_VARIABLE: ""}).wait(30) == 1
     assert KEY_VARIABLE in (tmp_path / "output").read_text()
 
-    launcher, url = launch(folder, **{KEY_VARIABLE: key}), f"http://127.0.0.1:{port}"
+    (tmp_path / "keys").write_text(f"# two tenants\nanother tenant\n{key}\n")
+    launcher = launch(folder, **{KEY_FILE_VARIABLE: str(tmp_path / "keys").lstrip("/")})  # relative
+    url = f"http://127.0.0.1:{port}"
     until(lambda: all(models(url, key) == ["llama2-70b"] for _ in range(30)))  # by both frontends
-    children = launcher.children(recursive=True)
+    children = [each for each in launcher.children(recursive=True) if not is_sleep(each)]
     pids = {child.pid for child in children}
     listening = [each for each in psutil.net_connections() if each.pid in pids and not each.raddr]
     assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
     with pytest.raises(Refused, match="401"):
         tokens(url, "llama2-70b", [7] * 50, 5, "another key")
+    [frozen] = [child for child in children if "decode" in child.cmdline()]
+    frozen.suspend()
+    until(lambda: have_ended([frozen]), 30)
+    children += launcher.children(recursive=True)
     under_way = stream(url, "llama2-70b", [7] * 50, 30, key)
     launcher.send_signal(signal.SIGTERM)
     assert len(list(under_way)) == 30
@@ -107,9 +120,11 @@ def test_embedded_workers_get_a_core_each_and_end_with_a_killed_launcher(
     port = two_free_ports()
     flags = ["--model", str(model), "--layout", "1P+1D", "--oversubscribe", "--port", str(port)]
     assert main(["deploy", *flags, "--target", "shell", "--out", str(tmp_path / "out")]) == 0
-    launcher, url = launch(tmp_path / "out"), f"http://127.0.0.1:{port}"
-    assert until(lambda: models(url)) == [str(model)]
-    assert len(tokens(url, str(model), [7] * 50, 10)) == 10
+    launcher, url = launch(tmp_path / "out", **{KEY_VARIABLE: "key"}), f"http://127.0.0.1:{port}"
+    assert until(lambda: models(url, "key")) == [str(model)]
+    assert len(tokens(url, str(model), [7] * 50, 10, "key")) == 10
+    with pytest.raises(Refused, match="401"):  # on loopback too
+        tokens(url, str(model), [7] * 50, 10)
     children = launcher.children(recursive=True)
     cores = []
     for child in children:
