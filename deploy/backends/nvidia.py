@@ -1,14 +1,17 @@
 """What NVIDIA's workers share, whichever engine they wrap."""
 
+import json
 from pathlib import Path
 
 from deploy.backends.backend import DYNAMO_VERSION, GPU_DEFAULTS, Address, Backend
+from deploy.backends.engine_keys import flatten
 from deploy.checkpoint import check_precision
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 from splitserve.policy.step_costs import StepWork
+from splitserve.runtime.identity import LABEL_VARIABLE, settings_of, weights_of
 
 POD_KV_EVENTS_PORT = 5557
 TORCH_STORE_PORT = (
@@ -16,6 +19,8 @@ TORCH_STORE_PORT = (
     "its address"
 )
 _CANARY = "DYN_HEALTH_CHECK_ENABLED"
+# The engines' own keys that change what a KV block holds.
+_KV_KEYS = ("dtype", "kv_cache_dtype", "kv_cache_config.dtype", "revision")
 # Generous guesses at how slowly a healthy worker may compute a prompt: with a plan, and without.
 _SLOWDOWN = 4
 _SLOWEST_TOKENS_PER_S = {"gpu": 500, "cpu": 5}
@@ -38,9 +43,7 @@ def endpoint(deployment: Deployment, group: WorkerGroup) -> str:
 
 
 def has_fp8_kv(deployment: Deployment, group: WorkerGroup) -> bool:
-    if group.engine.kv_dtype:
-        return group.engine.kv_dtype == "fp8"
-    return deployment.weights in ("nvfp4", "fp8")
+    return deployment.kv_dtype(group) == "fp8"
 
 
 def handoff_timeout_s(deployment: Deployment) -> int:
@@ -61,6 +64,15 @@ def kv_events_endpoint(host: str, port: int) -> str:
 
 def flag_words(flag: str, value: str) -> list[str]:
     return [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+
+
+def _label(deployment: Deployment) -> str:
+    """What the router must know of a worker, beyond its model card, to let it join."""
+    extra = flatten(deployment.groups[-1].engine.extra)  # one pool's, so that all have one label
+    given = {key.lstrip("-").replace("-", "_"): value for key, value in extra}
+    keys = ", ".join(f"{key}={given[key]}" for key in _KV_KEYS if key in given)
+    identity = settings_of(deployment) | weights_of(deployment.checkpoint)
+    return json.dumps(identity | {"choice of engine keys": keys or "none"})
 
 
 class NvidiaBackend(Backend):
@@ -94,6 +106,8 @@ class NvidiaBackend(Backend):
     ) -> dict[str, str]:
         # A benchmark restarts nothing, and its workers serve only the load that is measured.
         environment = {_CANARY: "false"} if deployment.benchmark else {}
+        if deployment.router == "splitserve":
+            environment[LABEL_VARIABLE] = _label(deployment)
         if address is None:
             return environment
         return environment | {

@@ -190,8 +190,11 @@ class Supervisor:
 
     def _describe_wait(self, waiting: Sequence[Child], waited_s: float) -> str:
         loading = [child for child in waiting if child in self._workers]
-        if not loading:
-            return f"{waited_s:.0f} s: waiting for the workers of {self.deployment.layout} to join"
-        tail = loading[0].process.log.tail if loading[0].process else ()
-        latest = f"; {loading[0].name}: {tail[-1][:160]}" if tail else ""
-        return f"{waited_s:.0f} s: {len(loading)} of {len(self._workers)} workers loading{latest}"
+        if loading:
+            wait = f"{len(loading)} of {len(self._workers)} workers loading"
+        else:
+            wait = f"waiting for the workers of {self.deployment.layout} to join"
+        for child in (loading or self._routers)[:1]:  # a router's log says whom it has refused
+            if child.process and child.process.log.tail:
+                wait += f"; {child.name}: {child.process.log.tail[-1][:200]}"
+        return f"{waited_s:.0f} s: {wait}"

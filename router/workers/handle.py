@@ -9,6 +9,7 @@ from router.workers.load import Load
 from router.workers.step_timers import DecodeTimer, PrefillTimer
 from splitserve.policy.routing import PromptQueue
 from splitserve.runtime.dynamo_adapter import EndpointClient
+from splitserve.runtime.identity import Identity
 from splitserve.runtime.messages import WorkerStatus
 
 
@@ -19,6 +20,9 @@ class WorkerHandle:
     own: Load = field(default_factory=Load)  # from this router's requests
     others: Load | None = None  # from other routers', if there are any
     status: WorkerStatus | None = None  # its last heartbeat; NVIDIA's workers send none
+    identity: Identity | None = None  # set while it is accepted
+    is_refused: bool = False
+    joined_at: float = field(default_factory=time.monotonic)
     heard_at: float = field(default_factory=time.monotonic)
     host_lag_ms: float = 0.0  # how late the router's own timers have been firing
     is_usable: bool = False

@@ -14,17 +14,19 @@ from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
 from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
+from splitserve.runtime.identity import Identity, difference, identity_in, identity_of
 from splitserve.runtime.messages import (
     CacheChanges,
-    Fingerprint,
     Release,
     StatusQuery,
     WorkerStatus,
 )
+from splitserve.runtime.model_cards import ModelCards
 from splitserve.runtime.multiplex import client_of_our_workers
 
 _TICK_S = 0.1
 _LAG_TICKS = 20  # over which lateness is averaged
+_CARD_S = 2.0
 _COMPONENTS = ("prefill", "backend")
 
 _log = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ class WorkerRegistry:
         self._endpoints: dict[tuple[str, str], EndpointClient] = {}
         self._listeners: dict[WorkerHandle, asyncio.Task[None]] = {}
         self._background = BackgroundTasks()
-        self._fingerprint: Fingerprint | None = None
+        self._identity: Identity = {}
+        self._cards: list[ModelCards] = []
         self.refusals: deque[str] = deque(maxlen=16)
 
     def __iter__(self) -> Iterator[WorkerHandle]:
@@ -77,10 +80,16 @@ class WorkerRegistry:
             is_ours = self._has_heartbeat and path[1] != "status"
             connect = client_of_our_workers if is_ours else Runtime.client
             self._endpoints[path] = await connect(runtime, ".".join((namespace, *path)))
+        self._identity = identity_of(self._deployment)
+        if not self._has_heartbeat:
+            endpoints = (runtime.endpoint(f"{namespace}.{name}.generate") for name in _COMPONENTS)
+            self._cards = [ModelCards(endpoint) for endpoint in endpoints]
         lag_ms = 0.0
         while True:
             for component in _COMPONENTS:
                 self._refresh(component)
+            if self._cards:
+                self._judge_cards()
             slept_at = time.monotonic()
             await asyncio.sleep(_TICK_S)
             # Time in which this process was stalled does not count as a worker's silence.
@@ -125,7 +134,8 @@ class WorkerRegistry:
             is_lost = time.monotonic() - worker.heard_at > patience_s or state == "stalled"
             if is_lost:
                 worker.abort_calls()
-            worker.is_usable = is_listed and not is_lost and (state == "ready" or not has_heartbeat)
+            is_ready = state == "ready" if has_heartbeat else _has_passed(worker)
+            worker.is_usable = is_listed and is_ready and not is_lost
             if not is_listed and not worker.deadlines:
                 del workers[worker.instance_id]
                 if has_heartbeat:
@@ -148,29 +158,56 @@ class WorkerRegistry:
                     if beat is None:
                         break
                     status = msgspec.convert(beat, WorkerStatus)
-                    if worker.status is None and (refusal := self._refusal_of(status)):
-                        return await self._refuse(client, worker, refusal)
+                    if not worker.identity and (refusal := self._judge(worker, _identity(status))):
+                        return await self._dismiss(client, worker, refusal)
                     worker.status, worker.heard_at = status, time.monotonic()
             except (Unavailable, TimeoutError):
                 pass
             finally:
                 call.stop()
-            worker.status, worker.is_usable = None, False
+            worker.status, worker.identity, worker.is_usable = None, None, False
             await asyncio.sleep(2 * _TICK_S)
 
-    def _refusal_of(self, status: WorkerStatus) -> str | None:
-        """The first worker to join sets what the others must match."""
-        assert status.fingerprint
-        if self._fingerprint is None or not any(worker.status for worker in self):
-            self._fingerprint = status.fingerprint
-        return status.fingerprint.difference(self._fingerprint)
+    def _judge_cards(self) -> None:
+        """NVIDIA's workers cannot be told to leave, so one that was refused is judged again."""
+        waiting = [worker for worker in self if worker.identity is None]
+        if not waiting:
+            return
+        cards = {key: card for each in self._cards for key, card in each.by_instance().items()}
+        found = {w: identity_in(cards[w.instance_id]) for w in waiting if w.instance_id in cards}
+        # A router that has just started meets them all at once, and goes with the majority.
+        identities = list(found.values())
+        for worker in sorted(found, key=lambda worker: -identities.count(found[worker])):
+            self._judge(worker, found[worker])
 
-    async def _refuse(self, client: EndpointClient, worker: WorkerHandle, refusal: str) -> None:
-        self.refusals.append(f"worker {worker.instance_id:x} was refused: {refusal}")
-        _log.error("%s", self.refusals[-1])
+    def _judge(self, worker: WorkerHandle, identity: Identity) -> str | None:
+        """Why it is refused. A router has no weights, so the first worker's set the standard."""
+        standards = [(other.identity, "the other workers'") for other in self if other.identity]
+        for expected, whose in (*standards, (self._identity, "the router's")):
+            if refusal := difference(identity, expected, whose):
+                if not worker.is_refused:
+                    worker.is_refused = True
+                    self.refusals.append(f"worker {worker.instance_id:x} was refused: {refusal}")
+                    _log.error("%s", self.refusals[-1])
+                return refusal
+        worker.identity = identity
+        return None
+
+    async def _dismiss(self, client: EndpointClient, worker: WorkerHandle, refusal: str) -> None:
         with contextlib.suppress(Unavailable):
             call_s = self._deployment.deadlines.call_s
             await client.ask(worker.instance_id, StatusQuery(refusal=refusal), dict, call_s)
+
+
+def _has_passed(worker: WorkerHandle) -> bool:
+    """A card comes with its worker. One that does not is judged when it comes, if it ever does."""
+    is_overdue = time.monotonic() - worker.joined_at > _CARD_S
+    return worker.identity is not None or (is_overdue and not worker.is_refused)
+
+
+def _identity(status: WorkerStatus) -> Identity:
+    assert status.fingerprint
+    return status.fingerprint.as_identity() | (status.identity or {})
 
 
 async def _follow_cache(client: EndpointClient, worker: WorkerHandle) -> None:

@@ -191,5 +191,8 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     def shape(self, group: WorkerGroup) -> WorkerShape:
         return group.pool.shape(self.device)
 
+    def kv_dtype(self, group: WorkerGroup) -> KvDtype:
+        return group.engine.kv_dtype or ("fp8" if self.weights in ("nvfp4", "fp8") else "bf16")
+
     def group(self, role: Role) -> WorkerGroup:
         return next(group for group in self.groups if group.pool.role is role)

@@ -4,6 +4,7 @@ import msgspec
 
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Role
+from splitserve.runtime.identity import Identity, difference
 from splitserve.runtime.transfer import PeerInfo
 
 
@@ -16,12 +17,11 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
     weights: str
     weights_digest: str
 
+    def as_identity(self) -> Identity:
+        return {name: str(getattr(self, name)) for name in self.__struct_fields__}
+
     def difference(self, expected: "Fingerprint") -> str | None:
-        for field in self.__struct_fields__:
-            ours, theirs = getattr(self, field), getattr(expected, field)
-            if ours != theirs:
-                return f"its {field} is {ours}, but the other workers' is {theirs}"
-        return None
+        return difference(self.as_identity(), expected.as_identity(), "the other workers'")
 
 
 class KvLease(msgspec.Struct, frozen=True, kw_only=True):
@@ -104,6 +104,7 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     generated_tokens: int | None = None
     step_s: float | None = None
     fingerprint: Fingerprint | None = None
+    identity: Identity | None = None  # the rest of what the router compares when it joins
 
 
 class StageTimes(msgspec.Struct, frozen=True, kw_only=True):

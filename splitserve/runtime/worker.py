@@ -20,6 +20,7 @@ from splitserve.runtime.cache_events import CacheFollower, KvEvents
 from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.generation import SequenceBuilder
+from splitserve.runtime.identity import identity_of
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.multiplex import MultiplexedEndpoint
 from splitserve.runtime.requests import Request, read_request
@@ -49,6 +50,7 @@ class Worker(ABC):
             weights=deployment.weights,
             weights_digest=self.runner.weights_digest,
         )
+        self._identity = identity_of(deployment)
         self.instance_id = 0
         self._endpoint: Endpoint | None = None  # set once the worker is announced
         self._in_flight = 0
@@ -153,5 +155,6 @@ class Worker(ABC):
             generated_tokens=engine.generated_tokens,
             step_s=engine.step_s,
             fingerprint=self.fingerprint,
+            identity=self._identity,
         )
         return self.with_handoff_counters(status)

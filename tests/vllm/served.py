@@ -117,7 +117,11 @@ def counters_of(worker):
         if sample.name.startswith("vllm:") and not sample.name.endswith("_created"):
             name = sample.labels.get("source") or sample.name.removeprefix("vllm:")
             found[name] += sample.value
+            if name == "request_prompt_tokens_bucket" and float(sample.labels["le"]) == 1:
+                found["canaries"] += sample.value  # or a test's own prompts of one token
     assert "kv_cache_usage_perc" in found
+    for name in ("local_compute", "generation_tokens_total"):
+        found[name] -= found["canaries"]
     return found
 
 

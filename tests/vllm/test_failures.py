@@ -65,6 +65,28 @@ async def test_the_only_decode_worker_is_killed_in_mid_stream(split, expected):
     assert_recovers(split, killed)
 
 
+def engine_core_of(worker):
+    [core] = [process for process in family_of(worker) if "EngineCor" in process.name()]
+    return core
+
+
+async def test_a_hung_engine_is_restarted_and_a_slow_one_is_not(split, expected):
+    """With the default times. To its canary, a paused engine looks like one with a queue."""
+    prompt, answer = expected[0]
+    prefill, decode = before = split.workers()
+    slow, hung = map(engine_core_of, before)
+    for core in (slow, hung):
+        core.suspend()
+    task, _ = split.begin(prompt, 60)
+    await until(lambda: {worker.state for worker in split.workers()} == {"stalled"}, 60)
+    await asyncio.sleep(60)
+    slow.resume()
+    assert await task == answer
+    assert_recovers(split, [hung])
+    restarts = [worker.restarts for worker in split.workers()]
+    assert restarts == [prefill.restarts, decode.restarts + 1]
+
+
 def test_a_hybrid_answers_with_kv_from_either_worker(deployment, tokenizer):
     deployment.resplit("1P+1A")
     deployment.assert_answers_the_openai_client()

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.serving.cluster import until
-from tests.vllm.served import MODEL, family_of, prose
+from tests.vllm.served import MODEL, eventually, family_of, prose
 
 # SmolLM2-135M in fp32: 30 layers of K and V, with 3 heads of 64.
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
@@ -33,6 +33,13 @@ async def test_the_kv_comes_over_nixl_and_is_not_recomputed(split, tokenizer):
     assert decode["nixl_bytes_transferred_sum"] == 4 * BLOCK * KV_BYTES_PER_TOKEN
     assert (decode["external_kv_transfer"], decode["local_compute"]) == (4 * BLOCK, 0)
     assert decode["generation_tokens_total"] == 4
+
+
+def test_idle_workers_answer_canaries_that_hold_and_move_no_kv(split):
+    before = {role: split.counters(role) for role in ("prefill", "decode")}
+    eventually(lambda: all((split.counters(role) - before[role])["canaries"] for role in before))
+    split.assert_nothing_is_held()
+    assert not (split.counters("decode") - before["decode"])["nixl_bytes_transferred_count"]
 
 
 async def test_greedy_answers_equal_one_workers(split, reference, tokenizer):

@@ -8,6 +8,7 @@ from deploy import processes
 from deploy.backends import BACKENDS
 from harness.cli.main import main
 from splitserve.errors import BadInput
+from splitserve.runtime.identity import LABEL_VARIABLE
 from tests.deploy.deployments import deployment_of, planned
 from tests.deploy.nvidia import install_nvidia_smi
 
@@ -77,7 +78,7 @@ def test_the_ranks_of_all_replicas_have_side_channels_of_their_own_on_loopback()
     firsts = [int(each["VLLM_NIXL_SIDE_CHANNEL_PORT"]) - 5600 for each in settings]
     assert firsts == [0, 2, 4, 8]
     assert {each["VLLM_NIXL_SIDE_CHANNEL_HOST"] for each in settings} == {"127.0.0.1"}
-    assert not any(pod.environment for pod in processes.pools(deployment, "."))
+    assert all([*pod.environment] == [LABEL_VARIABLE] for pod in processes.pools(deployment, "."))
 
 
 @pytest.mark.parametrize(
