@@ -18,7 +18,8 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from deploy.backends import backend_of
+from deploy.backends import backend_of, shares_virtual_memory
+from deploy.doctor.sharing import check_sharing
 from deploy.processes import PARTS, fleet, part_of
 from deploy.supervisor import reaper
 from deploy.supervisor.child import ChildSettings
@@ -27,9 +28,10 @@ from deploy.supervisor.state_folder import StateFolder
 from deploy.supervisor.supervisor import Supervisor
 from deploy.supervisor.worker_ports import open_addresses
 from splitserve.config.deployment import Deployment
+from splitserve.config.worker_shape import RACK_DEVICES
 from splitserve.errors import BadInput
 from splitserve.runtime.api_key import endpoint_keys
-from splitserve.runtime.dynamo_settings import check_services
+from splitserve.runtime.dynamo_settings import check_services, rdma_ports
 from splitserve.runtime.messages import DeploymentStatus
 
 T = TypeVar("T")
@@ -83,6 +85,9 @@ def check_machine(deployment: Deployment, parts: Collection[str] = PARTS) -> Non
     backend = backend_of(deployment)
     pools = [pool for pool in fleet(deployment).pools if part_of(pool) in parts]
     Devices(deployment, pools)
+    on_gpus = pools and backend.device_kind(deployment.device) == "gpu"
+    if on_gpus and deployment.layout.prefill and not deployment.benchmark:
+        _check_kv_path(deployment, has_both_pools=len(pools) > 1)
     if not (pools and backend.image):
         return
     remedy = (
@@ -93,6 +98,23 @@ def check_machine(deployment: Deployment, parts: Collection[str] = PARTS) -> Non
             raise BadInput(f"cannot run {python}: {remedy}")
     elif not importlib.util.find_spec(backend.module):
         raise BadInput(f"{sys.executable} has no {backend.module}: {remedy}")
+
+
+def _check_kv_path(deployment: Deployment, *, has_both_pools: bool) -> None:
+    """Refuse a split whose KV would take a path that no plan prices, which gives no error."""
+    if not has_both_pools:
+        if deployment.network.advertise and not (rdma_ports() or os.environ.get("UCX_NET_DEVICES")):
+            raise BadInput(
+                "this machine has no RDMA port, so the KV would cross over TCP, far slower than "
+                "planned: use aggregated workers, or accept that by naming an interface in "
+                "UCX_NET_DEVICES"
+            )
+    elif deployment.device not in RACK_DEVICES and any(
+        group.costs and shares_virtual_memory(deployment, group) for group in deployment.groups
+    ):
+        check = check_sharing()
+        if check.state != "ok":
+            raise BadInput(f"{check.detail}. {check.remedy}")
 
 
 @contextlib.contextmanager

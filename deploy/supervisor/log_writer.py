@@ -46,6 +46,10 @@ def _write(path: str, text: bytes) -> None:
 
 
 def main(path: str) -> None:
+    os.umask(0o077)  # an engine may log anything
+    for earlier in (path, f"{path}.1"):
+        with contextlib.suppress(OSError):
+            os.chmod(earlier, 0o600)
     os.set_blocking(1, False)
     for pipe in (0, 1):
         with contextlib.suppress(OSError):  # a user's pipes have a limit in total

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import stat
 from pathlib import Path
 from typing import IO, Self
 
@@ -11,6 +12,7 @@ from deploy.supervisor.control import SOCKET, Obey, serve_control
 from splitserve.errors import BadInput
 
 _LOCK = ".lock"
+_PRIVATE = 0o700
 _CHECK_S = 1.0
 
 
@@ -49,9 +51,20 @@ class StateFolder:
         except OSError:
             return False
 
+    def _make_folders(self) -> None:
+        """For their owner alone. A folder that serves other ends too keeps its mode."""
+        self._path.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        self.log_dir.mkdir(_PRIVATE, exist_ok=True)
+        status = self._path.stat()
+        is_shared = status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX
+        if not is_shared and set(os.listdir(self._path)) <= {_LOCK, SOCKET, self.log_dir.name}:
+            for folder in (self._path, self.log_dir):
+                folder.chmod(_PRIVATE)
+        (self._path / _LOCK).touch(0o600)
+
     def _take_lock(self) -> IO[str]:
         try:
-            self.log_dir.mkdir(parents=True, exist_ok=True)
+            self._make_folders()
             lock = (self._path / _LOCK).open("a")
         except OSError as error:
             raise BadInput(f"cannot use {self._path} for a deployment: {error.strerror}") from error

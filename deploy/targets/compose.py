@@ -89,7 +89,7 @@ class _ComposeFile:
 
     def _download(self) -> Service:
         """It runs first, which also gives a new volume the owner that our image has for it."""
-        arguments = download_arguments(self._deployment.checkpoint)
+        arguments = download_arguments(self._deployment.checkpoint, CONFIG_DIR)
         service = self._service(Process(name="download", arguments=arguments))
         del service["pull_policy"]
         return service | {"build": ".", "restart": "no"}

@@ -5,7 +5,7 @@ from deploy.targets.containers import downloads
 from deploy.targets.machines import spanning_groups, uses_gpus
 from deploy.targets.options import TargetOptions
 from splitserve.config.deployment import Deployment
-from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
+from splitserve.config.worker_shape import gpus_per_machine
 
 
 def title_of(deployment: Deployment) -> str:
@@ -38,16 +38,8 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
             "the weights go to a ReadWriteMany volume of the default storage class: if that has "
             "none, give --storage-class or --weights-claim"
         )
-    spans = bool(spanning_groups(deployment))
-    if spans:
+    if spanning_groups(deployment):
         notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
-    in_one_rack = spans and deployment.device in RACK_DEVICES
-    crosses_pods = uses_gpus(deployment) and (spans or deployment.layout.prefill is not None)
-    if crosses_pods and not (in_one_rack or options.worker_resources):
-        notes.append(
-            "without RDMA, GPUs in different pods talk over TCP, far slower than planned: name "
-            "your cluster's devices, as in --worker-resource rdma/ib=1"
-        )
     if (
         deployment.replicas > 1
         and deployment.router == "splitserve"

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from deploy.backends import backend_of
 from deploy.processes import Process, watchdog_options
 from deploy.targets.containers import (
     CONFIG_DIR,
@@ -106,8 +107,9 @@ class Pods:
             # NVIDIA's workers leave discovery, wait this long, and then cut their streams.
             drain_s = f"{deployment.deadlines.drain_s:g}"
             main["env"] += env_list({"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": drain_s})
-        if self.downloads:
-            download = Process(name="download", arguments=download_arguments(deployment.checkpoint))
+        if backend_of(deployment).runs_model:
+            arguments = download_arguments(deployment.checkpoint, CONFIG_DIR)
+            download = Process(name="download", arguments=arguments)
             pod["initContainers"] = [self._main(download) | {"name": download.name}]
         devices = dict(self._options.worker_resources)
         if uses_gpus(deployment):

@@ -122,7 +122,7 @@ def _preparation(deployment: Deployment) -> str:
             "# Each worker's devices, chosen from those of the machine that this runs on.",
             f'assigned=$("$python" -P -m deploy.targets.devices {arguments})',
             'mapfile -t devices <<<"$assigned"',
-            f'"$python" {shlex.join(download_arguments(deployment.checkpoint))}',
+            f'"$python" {shlex.join(download_arguments(deployment.checkpoint, "."))}',
         ]
     )
 

@@ -18,6 +18,7 @@ from deploy.targets.options import TargetOptions
 from deploy.targets.write import Target, on_target, target_files, write_files
 from harness.cli import flags
 from harness.cli.deploy_settings import chosen_layout, footprint_of, settings_for, with_checkpoint
+from harness.cli.links import check_pod_links, has_gpu_handoffs, over_network
 from harness.mlperf.user_conf import user_conf
 from harness.resolve import resolve
 from harness.results import LayoutResult, Results, read_results
@@ -63,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--worker-resource",
         action="append",
         metavar="NAME=N",
-        help="a further resource for each pod of a worker, such as rdma/ib=1 (repeatable)",
+        help="a resource for each pod of a worker; a split needs RDMA: rdma/ib=1 (repeatable)",
     )
 
 
@@ -73,8 +74,17 @@ def run(args: argparse.Namespace) -> int:
     spec = flags.spec_from(args, structs.replace(results.spec, layouts=()) if results else None)
     layout = chosen_layout(spec, results)
     spec = structs.replace(spec, layouts=(str(layout),))
-    planned = settings_for(spec, layout, results)
-    notes = list(planned.notes)
+    resources = dict(each.split("=") for each in args.worker_resource or ())
+    notes: list[str] = []
+    on_cluster = args.target == "kubernetes"
+    crosses_pods = on_cluster and has_gpu_handoffs(spec, layout)
+    if crosses_pods and args.spec_key_link not in (None, "network"):
+        raise BadInput(f"--link {spec.link}: on Kubernetes the KV can only cross the network")
+    if on_cluster:
+        check_pod_links(spec, layout, resources)
+        spec = over_network(spec, layout, notes)
+    planned = settings_for(spec, layout, results, crosses_pods=crosses_pods)
+    notes += planned.notes
     deployment = with_checkpoint(resolve(spec, layout, groups=planned.groups), notes)
     deployment = on_target(deployment, args.target)
     if args.storage_class and not downloads(deployment):
@@ -87,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
         footprint=footprint_of(spec, deployment),
         storage_class=args.storage_class,
         weights_claim=args.weights_claim,
-        worker_resources=dict(each.split("=") for each in args.worker_resource or ()),
+        worker_resources=resources,
     )
     files = target_files(deployment, args.target, options)
     planned_qps = _rate(spec, planned.row, notes)
@@ -96,7 +106,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         notes.append("there is no rate for LoadGen's user.conf: give one with --qps")
     notes += _streaming_notes(spec, deployment)
-    on_cluster = args.target == "kubernetes"
     notes += cluster_notes(deployment, options) if on_cluster else one_machine_notes(deployment)
     folder = args.out.expanduser()
     write_files(folder, files)
@@ -180,7 +189,7 @@ def _next_steps(deployment: Deployment, target: Target, folder: Path, image: str
         return shlex.quote(str(folder.absolute() / name))
 
     has_key = needs_key(deployment.network)
-    steps = [f"export {KEY_VARIABLE}=..."] if has_key else []
+    steps = [f"export {KEY_VARIABLE}=...  # a key a line"] if has_key else []
     if target == "shell":
         return [*steps, path(shell.FILE)]
     if downloads(deployment):

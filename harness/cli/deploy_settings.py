@@ -43,7 +43,9 @@ def chosen_layout(spec: Spec, results: Results | None) -> Layout:
     return parse_layout(results.best)
 
 
-def settings_for(spec: Spec, layout: Layout, results: Results | None) -> PlannedLayout:
+def settings_for(
+    spec: Spec, layout: Layout, results: Results | None, *, crosses_pods: bool
+) -> PlannedLayout:
     """Those that `results` hold, if they still apply; else those that `plan` gives."""
     check_runnable(spec, layout)
     if results is None:
@@ -56,6 +58,8 @@ def settings_for(spec: Spec, layout: Layout, results: Results | None) -> Planned
         why = f"{', '.join(sorted(changed))} changed, so the settings are planned afresh"
     elif not stored:
         why = f"--from has no settings for {layout}, so they are planned afresh"
+    elif crosses_pods and stored[0].basis == "measured":
+        why = f"the sweep ran {layout} on one machine's links, so it is planned afresh"
     elif stored[0].basis == "predicted" and stored[0].tuned is False:
         why = f"--from has only untuned settings for {layout}, so they are planned afresh"
     else:
@@ -83,7 +87,7 @@ def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
     if backend.takes_precision_from_checkpoint and unquantised and deployment.weights != "bf16":
         notes.append(
             f"{checkpoint} holds 16-bit weights, but the settings are for {deployment.weights}: "
-            "before you start this, write it again with a quantised --checkpoint "
+            "this will not start until you write it again with a quantised --checkpoint "
             "(docs/deploying.md says how to get one)"
         )
     return deployment

@@ -92,10 +92,8 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
     for key in dict.fromkeys(keys):
         options: dict[str, Any] = {"action": _LastValue, "dest": _PREFIX + key, "default": None}
         options |= _options(fields[key])
-        if key == "no_auth":  # its negation is taken, but would only confuse in the help
+        if key == "no_auth":  # it has no negation
             options["action"] = "store_true"
-            hidden: dict[str, Any] = options | {"action": "store_false", "help": argparse.SUPPRESS}
-            parser.add_argument("--no-no-auth", **hidden)
         parser.add_argument(_flag(key), **options)
 
 

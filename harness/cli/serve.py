@@ -19,6 +19,7 @@ from harness.cli.flags import (
     add_state_dir_argument,
     spec_from,
 )
+from harness.cli.links import over_network
 from harness.plan.api import device_count
 from harness.resolve import localize, replan, resolve_as_planned
 from splitserve.config.layout import Layout, parse_layout
@@ -57,7 +58,11 @@ def run(args: argparse.Namespace) -> int:
         from harness.workload.load import load_workload
 
         workload = load_workload(spec)
-    deployment, notes = resolve_as_planned(spec, layout, workload, parts)
+    notes: list[str] = []
+    if spec.advertise and not spec.link:
+        spec = over_network(spec, layout, notes)
+    deployment, plan_notes = resolve_as_planned(spec, layout, workload, parts)
+    notes += plan_notes
     check_machine(deployment, parts)
     if parts != ("router",):
         notes += backend_of(spec).open_ports(layout)

@@ -137,7 +137,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     # The network.
     host: Annotated[str, _doc("address of the endpoint")] = "127.0.0.1"
     port: Annotated[Port, _doc("port of the endpoint; 0 takes a free one")] = 8000
-    no_auth: Annotated[bool, _doc("listen beyond loopback without an API key")] = False
+    no_auth: Annotated[bool, _doc("start beyond loopback even if no API key is set")] = False
     share_cache_between_users: Annotated[
         bool, _doc("let the end users of one API key share cached prefixes")
     ] = False

@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 
 from splitserve.config.deployment import Deployment
-from splitserve.errors import RunFailed, SplitserveError
+from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.files import read_json
 from splitserve.hub import locate
 from splitserve.runtime.dynamo_settings import dynamo_environment
@@ -133,6 +133,8 @@ def _set_dynamo_defaults(deployment: Deployment) -> None:
         discovery_dir = Path(tempfile.gettempdir()) / f"splitserve-discovery-{os.getuid()}"
         for name, value in dynamo_environment(deployment.network, discovery_dir).items():
             os.environ.setdefault(name, value)
+    if os.environ["DYN_DISCOVERY_BACKEND"] == "file" and "DYN_FILE_KV" in os.environ:
+        _make_private(Path(os.environ["DYN_FILE_KV"]))
     defaults = {
         "DYN_REQUEST_PLANE": deployment.network.request_plane,
         "DYN_LOG": ",".join(["warn", *(f"{target}=off" for target in _REPEATING_LOGS)]),
@@ -144,6 +146,14 @@ def _set_dynamo_defaults(deployment: Deployment) -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def _make_private(folder: Path) -> None:
+    """Whoever can read discovery finds the workers, and whoever can write it is sent prompts."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise BadInput(f"the discovery folder {folder} is another user's: set DYN_FILE_KV")
+    folder.chmod(0o700)
 
 
 async def _live(service: Service, deployment: Deployment) -> None:

@@ -124,8 +124,12 @@ def _interface_of(address: str) -> str:
     raise BadInput(f"--advertise {address}: no interface of this machine has that IPv4 address")
 
 
+def rdma_ports() -> list[str]:
+    """This machine's, as UCX names them."""
+    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
+    return [f"{port.parent.parent.name}:{port.name}" for port in ports]
+
+
 def _kv_devices(interface: str) -> str:
     """Between machines: the user's choice, or every RDMA port beside the advertised interface."""
-    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-    found = [f"{port.parent.parent.name}:{port.name}" for port in ports]
-    return os.environ.get("UCX_NET_DEVICES") or ",".join([*found, interface])
+    return os.environ.get("UCX_NET_DEVICES") or ",".join([*rdma_ports(), interface])

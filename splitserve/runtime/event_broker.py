@@ -1,7 +1,8 @@
 """Carries Dynamo's events, such as those of KV caches, on a machine that has no NATS.
 
 Without a broker each publisher would listen on every interface. This one listens on two Unix
-sockets of the abstract namespace, in a thread of whichever process wants the events.
+sockets of the abstract namespace, in a thread of whichever process wants the events. Such sockets
+have no mode, so it turns other users away itself.
 """
 
 import hashlib
@@ -39,6 +40,8 @@ def _relay(publishers_address: str, subscribers_address: str) -> None:
     context.setsockopt(zmq.SNDHWM, _MOST_WAITING)
     while True:
         with context.socket(zmq.XSUB) as publishers, context.socket(zmq.XPUB) as subscribers:
+            for each in (publishers, subscribers):  # events hold prompts
+                each.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
             try:
                 publishers.bind(publishers_address)
                 subscribers.bind(subscribers_address)

@@ -1,11 +1,10 @@
-"""A command line that worked with a release works with every later one."""
+"""A command line that worked with a release works later, unless the changelog says otherwise."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from harness.cli.flags import spec_from
 from harness.cli.main import parse_arguments
 
 FLAGS = json.loads((Path(__file__).parent / "format-1/flags.json").read_text())
@@ -30,12 +29,16 @@ def test_every_released_flag_is_taken_with_every_choice(command):
             assert parse_arguments([command, *words]).command == command
 
 
-def test_no_no_auth_overrides_the_spec_but_is_not_in_the_help(tmp_path, capsys):
-    (spec := tmp_path / "spec.toml").write_text("no_auth = true")
-    assert spec_from(parse_arguments(["serve", str(spec)])).no_auth
-    assert not spec_from(parse_arguments(["serve", str(spec), "--no-no-auth"])).no_auth
-    assert spec_from(parse_arguments(["serve", "--no-auth"])).no_auth
-    with pytest.raises(SystemExit):
-        parse_arguments(["serve", "--help"])
-    shown = capsys.readouterr().out
-    assert "--no-auth" in shown and "--no-no-auth" not in shown
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve --no-no-auth",
+        "deploy --target shell --out 1 --no-no-auth",
+        "serve --served-model 1",  # nor as the start of --served-model-name
+    ],
+)
+def test_a_removed_flag_is_refused_by_name(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_arguments(line.split())
+    flag = [word for word in line.split() if word.startswith("--")][-1]
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err

@@ -108,6 +108,7 @@ def test_what_an_engine_cannot_do_is_refused_by_name(flags, cause, capsys):
         (8, "--layout 1Atp16", "--target kubernetes"),
         (8, "--layout 1A --kv-fraction 0.5", "--engine gpu_memory_utilization"),
         (8, "--layout 1A", "has no vllm"),
+        (8, "--layout 1A --host 0.0.0.0", "needs an API key"),
         (8, "--layout 1A --worker-python /nowhere/python", "cannot run /nowhere/python"),
     ],
 )

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from deploy.supervisor.control import ask_supervisor
+from deploy.supervisor.state_folder import StateFolder
 from deploy.supervisor.worker_ports import open_addresses
 from harness.cli.main import main
 from tests.deploy.endpoint import tokens, until
@@ -72,6 +73,22 @@ def test_service_outlives_its_state_folder_which_comes_back(server, folder):
     until(lambda: ask_supervisor(folder / "state").workers[-1].restarts > worker.restarts)
     until(lambda: ask_supervisor(folder / "state").ready)
     assert len(tokens(server.status["url"], MODEL, [5] * 10, 5)) == 5
+
+
+def test_only_its_owner_can_read_what_it_keeps(server, folder):
+    worker = psutil.Process(ask_supervisor(folder / "state").workers[0].pid)
+    kept = [folder / "state", *(folder / "state").rglob("*"), Path(worker.environ()["DYN_FILE_KV"])]
+    assert {"control.sock", "decode-0.log"} <= {path.name for path in kept}
+    assert [path for path in kept if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize(("name", "mode"), [(".lock", 0o700), ("notes.txt", 0o755)])
+def test_an_open_state_folder_is_closed_unless_it_has_other_uses(tmp_path, name, mode):
+    tmp_path.chmod(0o755)
+    (tmp_path / name).touch()
+    with StateFolder(tmp_path):
+        modes = [path.stat().st_mode & 0o777 for path in (tmp_path, tmp_path / "logs")]
+    assert modes == [mode, 0o700]
 
 
 def test_children_can_log_without_end_while_the_supervisor_is_stopped(server, folder):

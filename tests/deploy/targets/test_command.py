@@ -23,6 +23,7 @@ from tests.deploy.deployments import AWKWARD, deployment_of
 from tests.deploy.targets.written import written
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
+RDMA = ["--worker-resource", "rdma/ib=1"]
 
 
 @pytest.fixture
@@ -67,11 +68,12 @@ def engine(name):
 
 @pytest.mark.parametrize("target", ["shell", "compose", "kubernetes"])
 def test_the_winner_keeps_its_settings_and_its_rate(deploy, target):
-    summary = deploy("--target", target)
-    assert (summary["layout"], summary["qps"], summary["basis"]) == ("3P+5D", 101.5, "measured")
+    layout, qps = ("8A", 90.0) if target == "kubernetes" else ("3P+5D", 101.5)
+    summary = deploy("--target", target, *(["--layout", layout] if target == "kubernetes" else []))
+    assert (summary["layout"], summary["qps"], summary["basis"]) == (layout, qps, "measured")
     assert summary["files"] == sorted(path.name for path in Path("out").glob("[!.]*"))
-    assert engine("decode")["max_batch_size"] == 77
-    assert "llama2-70b.Server.target_qps = 101.5\n" in Path("out/user.conf").read_text()
+    assert engine("aggregated" if layout == "8A" else "decode")["max_batch_size"] == 77
+    assert f"llama2-70b.Server.target_qps = {qps}\n" in Path("out/user.conf").read_text()
     assert any("--image" in note for note in summary["notes"]) == (target == "kubernetes")
 
 
@@ -131,6 +133,13 @@ def test_a_relative_python_is_found_from_the_launchers_folder(deploy, tmp_path):
         (["--target", "kubernetes", "--weights-claim", "My Claim"], "--weights-claim"),
         (["--target", "kubernetes", "--worker-resource", "rdma"], "rdma/ib=1"),
         (["--target", "kubernetes", "--worker-resource", "nvidia.com/gpu=2"], "the layout"),
+        (["--target", "kubernetes"], "3P+5D needs RDMA"),
+        (["--target", "kubernetes", "--link", "network"], "needs RDMA"),
+        (["--target", "kubernetes", "--worker-resource", "a.io/default-lib=1"], "needs RDMA"),
+        (["--target", "kubernetes", "--layout", "1P+1A"], "needs RDMA"),
+        (["--target", "kubernetes", "--layout", "1Atp16"], "needs RDMA"),
+        (["--target", "kubernetes", "--device", "gb200"], "needs RDMA"),
+        (["--target", "kubernetes", *RDMA, "--link", "pcie"], "only cross the network"),
         (["--checkpoint", "y" * 300], "not a folder"),
         (["--replicas", "1000"], "8000 workers"),
         (["--port", "0"], "--port"),
@@ -190,9 +199,10 @@ def test_an_unchanged_spec_writes_the_same_bytes_and_touches_no_file(deploy, tar
     def state():
         return {path: (path.read_bytes(), path.stat().st_ino) for path in Path("out").iterdir()}
 
-    deploy("--target", target)
+    chosen = ["--target", target, "--layout", "8A" if target == "kubernetes" else "3P+5D"]
+    deploy(*chosen)
     before = state()
-    flags = ["--from", AWKWARD, "--target", target, "--out", "out"]
+    flags = ["--from", AWKWARD, *chosen, "--out", "out"]
     command = [sys.executable, "-c", "from harness.cli.main import main; main()", "deploy", *flags]
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(EXAMPLES.parent)}
     assert b"Wrote" in subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)
@@ -222,12 +232,32 @@ def test_an_untuned_row_is_tuned_before_it_is_deployed(tmp_path, capsys):
     assert read_json(tmp_path / "out/deployment.json", Deployment).groups == row.groups
 
 
+def test_a_split_on_kubernetes_has_the_networks_figures_wherever_it_comes_from(tmp_path, capsys):
+    flags = [*SMALL, "--device", "h200", "--layout", "1P+1D"]
+    rows = {}
+    for link in ("nvlink", "network"):
+        assert main(["plan", *flags, "--link", link, "--out", str(tmp_path / link)]) == 0
+        [rows[link]] = read_results(tmp_path / link).layouts
+    assert rows["nvlink"].groups != rows["network"].groups
+    # A sweep's workers share a machine, whatever its spec says.
+    on_one_machine = msgspec.structs.replace(rows["nvlink"], basis="measured", qps=1e6)
+    sweep = msgspec.structs.replace(read_results(tmp_path / "network"), layouts=(on_one_machine,))
+    write_json(tmp_path / "sweep" / "results.json", sweep)
+    capsys.readouterr()
+    for source in (flags, *(["--from", str(tmp_path / name)] for name in (*rows, "sweep"))):
+        summary = deployed(capsys, tmp_path / "out", *source, "--target", "kubernetes", *RDMA)
+        assert (summary["qps"], summary["basis"]) == (rows["network"].qps, "predicted")
+        stored = read_json(tmp_path / "out/deployment.json", Deployment)
+        assert stored.groups == rows["network"].groups
+
+
 def test_a_fleet_is_deployed_as_it_was_sized(tmp_path, capsys):
     offers = ["--offer", "h100:2.5", "--offer", "h200:30", "--qps", "200", "--spare", "1"]
+    offers += ["--link", "network"]
     assert main(["size", *SMALL, *offers, "--out", str(tmp_path / "size"), "--json"]) == 0
     fleets = {each["device"]: each for each in json.loads(capsys.readouterr().out)["offers"]}
     for device, choice in (("h100", []), ("h200", ["--device", "h200"])):
-        flags = ["--from", str(tmp_path / "size"), "--target", "kubernetes", *choice]
+        flags = ["--from", str(tmp_path / "size"), "--target", "kubernetes", *RDMA, *choice]
         summary = deployed(capsys, tmp_path / device, *flags)
         assert summary["layout"] == fleets[device]["layout"] and summary["qps"] > 200
         assert not any("afresh" in note for note in summary["notes"])
@@ -259,7 +289,8 @@ def test_a_published_config_deploys(tmp_path, capsys, test_data, model, device, 
     flags = ["--model", str(test_data / "serving/configs" / model), "--checkpoint", "owner/name"]
     flags += ["--device", device, "--layout", layout, "--backend", backend, *SMALL[2:]]
     flags += ["--speculation", "mtp3"] if model.startswith("DeepSeek") else []
-    assert deployed(capsys, tmp_path, *flags, "--target", "kubernetes")["basis"] == "predicted"
+    flags += ["--target", "kubernetes", *RDMA]
+    assert deployed(capsys, tmp_path, *flags)["basis"] == "predicted"
     assert f"dynamo.{backend}" in (tmp_path / "kubernetes.yaml").read_text()
 
 

@@ -156,6 +156,23 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
     assert set(services["router"]["depends_on"]) == workers
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "router.frontend --deployment {0}/deployment.json --port {2}",
+        "deploy.proxy 127.0.0.1 {1} {2}",
+    ],
+)
+def test_the_first_releases_containers_end_at_once_in_this_image(tmp_path, tiny_model, command):
+    """On Compose and on Kubernetes its frontend had no key, and a proxy before it did."""
+    port = two_free_ports()
+    network = Network(port=port)
+    written(deployment_of("1A", checkpoint=str(tiny_model), network=network), "shell", tmp_path)
+    words = [word.format(tmp_path, port, port + 1) for word in command.split()]
+    done = subprocess.run([sys.executable, "-P", "-m", *words], capture_output=True, timeout=60)
+    assert done.returncode and re.search(b"arguments: --port|No module named", done.stderr)
+
+
 def test_each_frontend_and_router_is_a_service(tmp_path):
     network = Network(nats="nats://127.0.0.1:4222", frontends=2, routers=2)
     services = services_of(deployment_of("1A", network=network), tmp_path)
@@ -210,6 +227,7 @@ def test_the_services_pass_their_health_checks_check_keys_and_outlive_a_freeze(
         for process in started.values():
             stack.callback(process.terminate)
         until(lambda: all(map(is_healthy, services.values())))
+        assert (tmp_path / "discovery").stat().st_mode & 0o777 == 0o700
         [frozen] = started["frontend"].children()
         frozen.suspend()
         until(lambda: not frozen.is_running() and is_healthy(services["frontend"]))

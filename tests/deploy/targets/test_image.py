@@ -10,7 +10,7 @@ from tests.deploy.targets.written import written
 _LIST_IMPORTS = """
 import sys
 import aiohttp, huggingface_hub  # imported only when they are needed
-import router.service, router.http.service
+import deploy.targets.download, router.service, router.http.service
 print(router.__file__)
 print(*{name.partition(".")[0] for name in sys.modules})
 """

@@ -148,6 +148,7 @@ def test_nvidias_worker_gets_its_gpus_and_its_failure_stops_the_rest(
         engine={"extra": {"fail_with": "CUDA out of memory"}},
         model=AWKWARD,
         checkpoint=str(tiny_model),
+        weights="bf16",
         network=Network(port=two_free_ports()),
         worker_python=write_python(tmp_path / AWKWARD, "mocker_python"),
     )
@@ -181,6 +182,16 @@ def test_replicas_that_the_machine_cannot_hold_start_nothing(tmp_path, launch, m
     assert (tmp_path / "output").read_text() == "6P+10D needs 16 devices, and this machine has 8\n"
 
 
+def test_weights_of_another_precision_than_the_plans_start_nothing(
+    tmp_path, launch, monkeypatch, tiny_model
+):
+    install_nvidia_smi(tmp_path, monkeypatch)
+    deployment = deployment_of("1A", checkpoint=str(tiny_model), weights="nvfp4")
+    assert launch(written(deployment, "shell", tmp_path / "out")).wait(30) == 1
+    [line] = (tmp_path / "output").read_text().splitlines()
+    assert "holds bf16 weights, but the settings are for nvfp4" in line
+
+
 def test_a_worker_gets_the_users_settings_but_not_the_key_or_slurms(
     tmp_path, launch, monkeypatch, tiny_model
 ):
@@ -192,7 +203,7 @@ def test_a_worker_gets_the_users_settings_but_not_the_key_or_slurms(
     worker.chmod(0o755)
     network = Network(port=two_free_ports())
     deployment = deployment_of(
-        "1A", checkpoint=str(tiny_model), worker_python=str(worker), network=network
+        "1A", checkpoint=str(tiny_model), weights="bf16", worker_python=str(worker), network=network
     )
     passed = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "off", "PMIX_HOSTNAME": "short"}
     withheld = {KEY_VARIABLE: "the key", "SLURM_NTASKS": "8", "PMIX_RANK": "0"}
