@@ -194,7 +194,7 @@ def test_an_accuracy_run_does_not_replace_its_own_reference(commands, tmp_path, 
 
 def test_edits_to_a_deployment_survive_and_so_does_a_file_of_another_target(commands, tmp_path):
     def deploy(target):
-        return lambda: commands("deploy", tmp_path, "--target", target)
+        return lambda: commands("deploy", tmp_path, "--target", target, "--layout", "1A")
 
     assert deploy("shell")().code == 0
     put(tmp_path / "compose.yaml", b"mine")
