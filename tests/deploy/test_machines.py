@@ -35,7 +35,7 @@ class Deployment:
         self.first, self.second = two_machines(folder)
         self.doors = [
             (f"http://{self.first.address}:8000", KEY),
-            ("http://127.0.0.1:8000", None),
+            ("http://127.0.0.1:8000", KEY),
         ]
 
     def start(self):
@@ -159,9 +159,10 @@ def test_tokens_are_exact_through_either_router_and_the_kv_crosses_the_cable(bot
 
 
 @pytest.mark.parametrize("key", [None, "a wrong key"])
-def test_a_wrong_key_is_refused(both, key):
+@pytest.mark.parametrize("door", [0, 1])
+def test_a_wrong_key_is_refused(both, door, key):
     with pytest.raises(Refused, match=r"401.*invalid_api_key"):
-        both.ask(tokens, 0, 5, key=key)
+        both.ask(tokens, door, 5, key=key)
 
 
 def test_each_router_sees_the_load_of_the_other(both, expected):
