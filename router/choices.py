@@ -7,31 +7,60 @@ is routed, and moved after a failure, by itself.
 import asyncio
 import functools
 
+from tokenizers import Tokenizer
+
+from router.call_guard import guard_calls
 from router.gate_note import apply_gate_note
 from router.request_flow import serve_request
 from router.state import RouterState
-from router.thoughts import ThoughtCloser
-from splitserve.engine.grammar import check_grammar
+from router.thoughts import close_thought
+from splitserve.engine.grammar import GrammarChecker
 from splitserve.errors import BadInput
+from splitserve.parsers import parsers_of
 from splitserve.runtime.dynamo_adapter import Body, Send
+from splitserve.runtime.requests import token_view
+
+# These bound the memory that one request takes: each choice has its own copy of the prompt, and
+# the frontend keeps an answer that is not streamed.
+MAX_PROMPT_TOKENS = 2**20
+MAX_UNSTREAMED_ENTRIES = 2**18
 
 
-async def serve_choices(
-    state: RouterState, thoughts: ThoughtCloser, body: Body, send: Send
-) -> None:
-    note = apply_gate_note(body)
-    options = body.get("sampling_options") or {}
-    if guided := options.get("guided_decoding"):
-        # An engine might take a bad schema for a failure of its own, or leave part of it out.
+class Choices:
+    def __init__(self, state: RouterState) -> None:
+        self._state = state
+        self._parsers = parsers_of(state.deployment)
+        self._tokenizer = Tokenizer.from_file(f"{state.deployment.checkpoint}/tokenizer.json")
+        self._grammars = GrammarChecker()
+
+    async def serve(self, body: Body, send: Send) -> None:
+        note = apply_gate_note(body)
+        options = body.get("sampling_options") or {}
+        count, guided = options.get("n") or 1, options.get("guided_decoding")
         try:
-            await check_grammar(guided)
+            if count > 1 and count * len(token_view(body["token_ids"])) > MAX_PROMPT_TOKENS:
+                raise BadInput(f"n times the prompt is over {MAX_PROMPT_TOKENS:,} tokens")
+            # An engine might take a bad schema for a failure of its own, or leave part of it out.
+            if guided:
+                await self._grammars.check(guided)
         except BadInput:
-            state.counters.refusals["invalid"] += 1
+            self._state.counters.refusals["invalid"] += 1
             raise
-        if note.closes_thought:
-            send = thoughts.close(body, send)
-    if (count := options.get("n") or 1) == 1:
-        return await serve_request(state, body, send)
+        num_top = (body.get("output_options") or {}).get("logprobs")
+        if not note.is_streamed and (num_top is not None or note.num_choices > 1):
+            share = MAX_UNSTREAMED_ENTRIES * count // max(note.num_choices, count)
+            send = _limited(share // (1 + (num_top or 0)), send)
+        if note.may_call:
+            send = guard_calls(self._parsers.tool_call, self._tokenizer, body, send)
+        if guided and note.closes_thought and self._parsers.reasoning:
+            send = close_thought(self._tokenizer, body, send)
+        if count == 1:
+            await serve_request(self._state, body, send)
+        else:
+            await _serve_each(self._state, body, send, count)
+
+
+async def _serve_each(state: RouterState, body: Body, send: Send, count: int) -> None:
     tasks = [
         asyncio.create_task(
             serve_request(state, _choice(body, index), functools.partial(_send_as, index, send))
@@ -45,6 +74,20 @@ async def serve_choices(
             if not task.cancelling():
                 task.cancel()
         await asyncio.wait(tasks)
+
+
+def _limited(num_tokens: int, send: Send) -> Send:
+    def send_within_limit(chunk: Body) -> None:
+        nonlocal num_tokens
+        num_tokens -= len(chunk["token_ids"])
+        if num_tokens < 0:
+            raise BadInput(
+                f"this answer has over {MAX_UNSTREAMED_ENTRIES:,} tokens and top_logprobs in all: "
+                "set stream, or ask for fewer"
+            )
+        send(chunk)
+
+    return send_within_limit
 
 
 def _choice(body: Body, index: int) -> Body:

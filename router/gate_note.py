@@ -8,6 +8,9 @@ from splitserve.runtime.dynamo_adapter import Body
 
 PREFIX = "splitserve:"
 NO_LIMIT = 2**20  # the largest `max_tokens` that Dynamo takes
+# Text that the router adds to an answer and the gate removes: see `router/call_guard.py`. No JSON
+# may hold the control character, and the noncharacter before it is never in real text.
+MARK = "\ufdd0\x00"
 
 
 class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,6 +22,9 @@ class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
     # A constraint that Dynamo's request has no field for, in XGrammar's format.
     structural_tag: dict[str, Any] | None = None
     closes_thought: bool = False  # see `router/thoughts.py`
+    may_call: bool = False  # it has tools, and the model chooses whether to call one
+    num_choices: int = 1  # `n` times the prompts
+    is_streamed: bool = False
 
     def annotation(self) -> str:
         return PREFIX + msgspec.json.encode(self).decode()
@@ -33,6 +39,8 @@ def apply_gate_note(body: Body) -> GateNote:
     if not (annotations and annotations[-1].startswith(PREFIX)):
         return _NO_NOTE
     note = msgspec.json.decode(annotations.pop().removeprefix(PREFIX), type=GateNote)
+    if note.num_choices > 1:
+        body["num_choices"] = note.num_choices
     if note.structural_tag:
         body["sampling_options"]["guided_decoding"] = {"structural_tag": note.structural_tag}
     if note.max_tokens:

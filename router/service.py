@@ -1,16 +1,14 @@
 """The router process. To Dynamo's frontend it looks like one aggregated worker."""
 
 import asyncio
-import functools
 import logging
 
 import msgspec
 
-from router.choices import serve_choices
+from router.choices import Choices
 from router.metrics import RouterMetrics
 from router.other_routers import check_other_routers
 from router.state import RouterState
-from router.thoughts import ThoughtCloser
 from router.workers.pool_speed import PoolSpeed
 from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
@@ -65,8 +63,7 @@ class Router:
             await check_other_routers(routers, metrics.instance_id, deployment)
         self._is_open = True
         path = f"{deployment.network.router_namespace}.router.generate"
-        serve = functools.partial(serve_choices, self._state, ThoughtCloser(deployment))
-        endpoint = runtime.serve(path, serve)
+        endpoint = runtime.serve(path, Choices(self._state).serve)
         await endpoint.announce(deployment, None)
         self._endpoint = endpoint
         _log.info("routing for %s", deployment.layout)

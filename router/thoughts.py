@@ -4,12 +4,8 @@ Engines apply a grammar from the first token on. The model could then never writ
 the frontend would take the whole answer for reasoning.
 """
 
-from pathlib import Path
-
 from tokenizers import Tokenizer
 
-from splitserve.config.deployment import Deployment
-from splitserve.parsers import parsers_of
 from splitserve.runtime.dynamo_adapter import Body, Send
 from splitserve.runtime.requests import token_view, with_tokens
 
@@ -17,27 +13,19 @@ _OPEN, _CLOSE = "<think>", "</think>"
 _TAIL_TOKENS = 8  # of a prompt: enough for the opening tag and some whitespace
 
 
-class ThoughtCloser:
-    def __init__(self, deployment: Deployment) -> None:
-        path = Path(deployment.checkpoint) / "tokenizer.json"
-        is_needed = parsers_of(deployment).reasoning and path.is_file()
-        self._tokenizer = Tokenizer.from_file(str(path)) if is_needed else None
+def close_thought(tokenizer: Tokenizer, body: Body, send: Send) -> Send:
+    """The tag joins the prompt for the workers, and opens each choice for the frontend."""
+    tail = list(token_view(body["token_ids"])[-_TAIL_TOKENS:])
+    if not tokenizer.decode(tail, skip_special_tokens=False).rstrip().endswith(_OPEN):
+        return send
+    closing = tokenizer.encode(_CLOSE, add_special_tokens=False).ids
+    body["token_ids"] = with_tokens(body["token_ids"], closing)
+    begun: set[int] = set()
 
-    def close(self, body: Body, send: Send) -> Send:
-        """The tag joins the prompt for the workers, and opens each choice for the frontend."""
-        if (tokenizer := self._tokenizer) is None:
-            return send
-        tail = list(token_view(body["token_ids"])[-_TAIL_TOKENS:])
-        if not tokenizer.decode(tail, skip_special_tokens=False).rstrip().endswith(_OPEN):
-            return send
-        closing = tokenizer.encode(_CLOSE, add_special_tokens=False).ids
-        body["token_ids"] = with_tokens(body["token_ids"], closing)
-        begun: set[int] = set()
+    def send_after_closing(chunk: Body) -> None:
+        if chunk["index"] not in begun:
+            begun.add(chunk["index"])
+            send({"token_ids": closing, "index": chunk["index"]})
+        send(chunk)
 
-        def send_after_closing(chunk: Body) -> None:
-            if chunk["index"] not in begun:
-                begun.add(chunk["index"])
-                send({"token_ids": closing, "index": chunk["index"]})
-            send(chunk)
-
-        return send_after_closing
+    return send_after_closing

@@ -13,6 +13,15 @@ class BadInput(SplitserveError):
     exit_code = 2
 
 
+class ContextFull(BadInput):
+    """A request is too long. Clients know that by these words, which are OpenAI's and Dynamo's."""
+
+    PREFIX = "This model's maximum context length is "
+
+    def __init__(self, max_seq_len: int, excess: str) -> None:
+        super().__init__(f"{self.PREFIX}{max_seq_len} tokens (max_seq_len), and {excess}")
+
+
 class RunFailed(SplitserveError):
     """The input was fine, but a process or a measurement failed."""
 

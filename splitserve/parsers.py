@@ -11,7 +11,23 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 HERMES = "hermes"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # of Hermes's format
 _OFF = "none"
+
+# The parsers that can make up a call. For those of JSON, see `router/call_guard.py`.
+TAGGED_PARSERS = (HERMES, "qwen25")
+JSON_PARSERS = (
+    *TAGGED_PARSERS,
+    "default",
+    "jamba",
+    "llama3_json",
+    "mistral",
+    "nemotron_deci",
+    "phi4",
+)
+# This one closes a cut call too, unless the frontend is told to use its second version.
+NEEDS_VERSION_2 = "qwen3_coder"
+_SAME_FORMAT: dict[str | None, str] = {"nemotron_nano": NEEDS_VERSION_2}  # which has no second
 
 # A parser, and the marks that a template in its format holds. The first to match is chosen.
 _TOOL_CALL_MARKS = (
@@ -47,6 +63,7 @@ def parsers_of(deployment: Deployment) -> Parsers:
     """What our router tells Dynamo's frontend to use."""
     usual = parsers_for(Path(deployment.checkpoint))
     tool_call = deployment.tool_call_parser or usual.tool_call
+    tool_call = _SAME_FORMAT.get(tool_call, tool_call)
     reasoning = deployment.reasoning_parser or usual.reasoning
     return Parsers(*(None if name == _OFF else name for name in (tool_call, reasoning)))
 

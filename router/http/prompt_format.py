@@ -1,6 +1,5 @@
 """What the checkpoint says about prompts: its vocabulary, special tokens and chat template."""
 
-import asyncio
 import contextlib
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,21 @@ class PromptFormat:
         self.is_our_router = parsers is not None
         self.parsers = parsers or Parsers()
         self.shows_tools = shows_tools(self._template)
-        self._tokenizer: Tokenizer | None = None  # kept only if it adds special tokens to text
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._adds_special_tokens = bool(self._tokenizer.encode("").ids)
         self._vocab_size: int | None = None
-        if (folder / "tokenizer.json").is_file():
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-            self._tokenizer = tokenizer if tokenizer.encode("").ids else None
         with contextlib.suppress(UnsupportedModel):  # NVIDIA's engines serve more than we can read
             self._vocab_size = read_model_config(folder).vocab_size
 
     def template_mentions(self, word: str) -> bool:
         """Some models have no template, and Dynamo formats them itself. Then any word passes."""
         return not self._template or word in self._template
+
+    def reads_effort(self, field: str) -> bool:
+        """Dynamo also turns a request's effort into the template's switch for thinking."""
+        return self.template_mentions(field) or self.template_mentions("thinking")
 
     def check_token_ids(self, prompt: Any) -> None:
         """Dynamo refuses an id outside the vocabulary too, but gives no cause."""
@@ -46,13 +47,16 @@ class PromptFormat:
                             f"of {self._vocab_size}"
                         )
 
-    async def with_special_tokens(self, prompt: Any) -> Any:
+    def count_tokens(self, text: str) -> int:
+        """Only the batch calls let other threads run meanwhile."""
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    def with_special_tokens(self, prompt: Any) -> Any:
         """Text as token ids, if the tokenizer puts a BOS before it. Dynamo would leave that out."""
         texts = prompt if isinstance(prompt, list) else [prompt]
-        if not (self._tokenizer and texts and all(isinstance(text, str) for text in texts)):
+        if not (self._adds_special_tokens and {*map(type, texts)} == {str}):
             return prompt
-        encodings = await asyncio.to_thread(self._tokenizer.encode_batch_fast, texts)
-        batch = [_with_one_bos(each) for each in encodings]
+        batch = [_with_one_bos(each) for each in self._tokenizer.encode_batch_fast(texts)]
         return batch if isinstance(prompt, list) else batch[0]
 
 

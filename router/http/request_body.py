@@ -11,12 +11,11 @@ import msgspec
 from router.gate_note import NO_LIMIT, PREFIX, GateNote
 from router.http.chat_messages import Json, dicts_in, rewrite_message
 from router.http.prompt_format import PromptFormat
-from router.http.responses import check_responses_request
+from router.http.responses import rewrite_responses_request
 from router.http.tools import GUIDED_FIELDS, rewrite_tools, schema_of
 from splitserve.errors import BadInput
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-_BYTES_PER_TOKEN = 64  # far more than text needs, even with every character escaped
 
 # Each dropped field, with the values besides empty ones that ask for nothing.
 _DROPPED: dict[str, tuple[object, ...]] = {
@@ -37,17 +36,13 @@ _NVEXT = ("extra_fields", "annotations", "ignore_eos", "token_data", "cache_salt
 _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "safety_identifier": (),
     "prompt_cache_key": (),
+    "client_metadata": (),
     "prompt_cache_retention": ("in_memory",),
     "prompt_cache_options": ({}, {"mode": "implicit"}),
     "verbosity": ("medium",),
     "stop": ([], ""),
     "functions": ([],),
 }
-
-
-def max_body_bytes(max_seq_len: int) -> int:
-    """Tokenizing is slow, so a body that no prompt of legal length could fill is not read."""
-    return 2**20 + max_seq_len * _BYTES_PER_TOKEN
 
 
 def read_json(body: bytes) -> Json:
@@ -59,7 +54,7 @@ def read_json(body: bytes) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
+def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
     """The body for Dynamo. Values of the wrong type are left for it to name."""
     _refuse_dropped(path, request)
     _respell(request)
@@ -80,9 +75,9 @@ async def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
             del request["response_format"]
         prompts.check_token_ids(request.get("prompt"))
         if request.pop("add_special_tokens", True) and "prompt" in request:
-            request["prompt"] = await prompts.with_special_tokens(request["prompt"])
+            request["prompt"] = prompts.with_special_tokens(request["prompt"])
     else:
-        check_responses_request(request, prompts)
+        rewrite_responses_request(request, prompts)
     if prompts.is_our_router:
         _add_note(path, request, structural_tag)
     return msgspec.json.encode(request)
@@ -116,9 +111,24 @@ def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
         is_unlimited = limit not in request
         max_tokens = request.setdefault(limit, NO_LIMIT)
     closes_thought = path != COMPLETIONS and _is_guided(request)
-    note = GateNote(max_tokens, is_unlimited, structural_tag, closes_thought)
+    note = GateNote(
+        max_tokens,
+        is_unlimited,
+        structural_tag,
+        closes_thought,
+        may_call=bool(request.get("tools")) and request.get("tool_choice", "auto") == "auto",
+        num_choices=_num_choices(request),
+        is_streamed=request.get("stream") is True,
+    )
     if isinstance(nvext := request.setdefault("nvext", {}), dict):
         nvext["annotations"] = [*(nvext.get("annotations") or ()), note.annotation()]
+
+
+def _num_choices(request: Json) -> int:
+    count, prompt = request.get("n"), request.get("prompt")
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    num_prompts = len(request["prompt"]) if is_batch else 1
+    return num_prompts * (max(count, 1) if isinstance(count, int) else 1)
 
 
 def _is_guided(request: Json) -> bool:
@@ -166,5 +176,5 @@ def _refuse_unused_by_template(request: Json, prompts: PromptFormat) -> None:
             if not prompts.template_mentions(name):
                 raise BadInput(f"{field}.{name} is not used by this model's chat template")
     for name in request.keys() & {"reasoning_effort", "thinking"}:
-        if not (prompts.template_mentions(name) or prompts.template_mentions("thinking")):
+        if not prompts.reads_effort(name):
             raise BadInput(f"{name} is not used by this model's chat template")

@@ -10,8 +10,10 @@ from typing import TypeVar
 import msgspec
 
 from router.http.gate import Gate
+from router.http.inner_tls import InnerTls
 from router.http.prompt_format import PromptFormat
-from router.http.request_body import max_body_bytes
+from router.http.tenants import Tenants
+from router.http.upstream import UpstreamPool
 from router.metrics import RouterMetrics, render
 from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
@@ -20,11 +22,12 @@ from splitserve.runtime.api_key import endpoint_keys
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
-from splitserve.runtime.ports import http_get, listen, reserve_port, send_without_delay
+from splitserve.runtime.ports import listen, reserve_port, send_without_delay
 
 T = TypeVar("T")
 
 _SCRAPE_S = 1.0
+_LAST_WORDS_S = 1.0  # for the errors that end cut answers to leave
 
 
 class Frontend:
@@ -36,20 +39,40 @@ class Frontend:
         self._port: int = self._reserved.getsockname()[1]
         parsers = None if deployment.router == "dynamo" else parsers_of(deployment)
         prompts = PromptFormat(Path(deployment.checkpoint), parsers)
-        limit = max_body_bytes(deployment.max_seq_len)
-        self._gate = Gate(self._port, deployment.model, prompts, limit, self._metrics, keys)
+        self._tls = InnerTls() if keys else None
+        self._upstreams = UpstreamPool(self._port, self._tls.client if self._tls else None)
+        tenants = Tenants(keys, users_share=deployment.network.share_cache_between_users)
+        self._gate = Gate(
+            self._upstreams,
+            deployment.model,
+            prompts,
+            deployment.max_seq_len,
+            self._metrics,
+            tenants,
+        )
         self._server: asyncio.Server | None = None
         self._workers: list[EndpointClient] = []
         self._routers: list[EndpointClient] = []
 
     async def run(self) -> None:
         runtime = Runtime(self._deployment.network)
-        await run_together(runtime.serve_http(self._deployment, self._port), self._open(runtime))
+        http = runtime.serve_http(
+            self._deployment, self._port, self._tls.path if self._tls else None
+        )
+        await run_together(http, self._open(runtime))
 
     async def drain(self) -> None:
         self._gate.is_open = False
         if self._server:
             self._server.close()
+        try:
+            await self._until_idle()
+        finally:  # if the time is up, the remaining clients are told so
+            self._upstreams.abort_all()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._until_idle(), _LAST_WORDS_S)
+
+    async def _until_idle(self) -> None:
         while self._gate.is_busy:
             await asyncio.sleep(0.05)
 
@@ -65,7 +88,7 @@ class Frontend:
         for component in ("prefill", "backend"):
             path = f"{network.worker_namespace}.{component}.status"
             self._workers.append(await runtime.client(path))
-        while await http_get(self._port, "/v1/models", _SCRAPE_S) is None:
+        while await self._upstreams.get("/v1/models", _SCRAPE_S) is None:
             await asyncio.sleep(0.02)
         send_without_delay()
         if is_restart():  # clients that wait in the backlog are better served late than refused
@@ -89,14 +112,14 @@ class Frontend:
 
     async def _until_listed(self) -> None:
         while True:
-            listing = await http_get(self._port, "/v1/models", _SCRAPE_S)
+            listing = await self._upstreams.get("/v1/models", _SCRAPE_S)
             if listing and msgspec.json.decode(listing).get("data"):
                 return
             await asyncio.sleep(0.05)
 
     async def _metrics(self) -> bytes:
         dynamo, workers, routers = await asyncio.gather(
-            http_get(self._port, "/metrics", _SCRAPE_S),
+            self._upstreams.get("/metrics", _SCRAPE_S),
             _ask_all(self._workers, WorkerStatus),
             _ask_all(self._routers, RouterMetrics),
         )

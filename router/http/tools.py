@@ -4,18 +4,19 @@ Dynamo renders tools through the chat template, parses calls, and turns a forced
 a schema. It would drop the tools of a template that has none, and `strict` under `auto`.
 """
 
+import itertools
 import json
 
 from router.http.chat_messages import Json, dicts_in, text_of
 from router.http.prompt_format import PromptFormat
+from router.http.tool_references import separate_references
 from splitserve.errors import BadInput
-from splitserve.parsers import HERMES
+from splitserve.parsers import CALL_CLOSE, CALL_OPEN, HERMES
 
 GUIDED_FIELDS = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _INSTRUCTION = (
     "You can call these functions:\n{functions}\n\nTo call one, write\n"
-    f'{_OPEN}\n{{{{"name": <its name>, "arguments": <a JSON object>}}}}\n{_CLOSE}\n\n'
+    f'{CALL_OPEN}\n{{{{"name": <its name>, "arguments": <a JSON object>}}}}\n{CALL_CLOSE}\n\n'
 )
 
 
@@ -37,6 +38,8 @@ def rewrite_tools(request: Json, prompts: PromptFormat) -> Json | None:
             raise BadInput(f"this model's chat template shows no tools in the format of {parser}")
     if not prompts.shows_tools and isinstance(request.get("messages"), list):
         request["messages"] = _in_plain_text(request["messages"], offered)
+    if choice == "required":
+        separate_references(offered)
     return _structural_tag(request, offered, parser) if offered and choice == "auto" else None
 
 
@@ -44,16 +47,16 @@ def _narrow_to_allowed(request: Json) -> None:
     """Dynamo lacks the choice `allowed_tools`, which comes to the same as offering fewer."""
     match request.get("tool_choice"):
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
-            tools, names = dicts_in(request.get("tools")), [*map(_name_of, allowed)]
-            if not names or any(name not in map(_name_of, tools) for name in names):
+            tools, names = dicts_in(request.get("tools")), {*map(_name_of, allowed)}
+            if not names or not names <= {*map(_name_of, tools)}:
                 raise BadInput("tool_choice.allowed_tools must name some of tools, and no others")
             request["tools"] = [tool for tool in tools if _name_of(tool) in names]
             request["tool_choice"] = mode
 
 
-def _name_of(tool: object) -> object:
+def _name_of(tool: object) -> str | None:
     match tool:
-        case {"function": {"name": name}}:
+        case {"function": {"name": str(name)}}:
             return name
     return None
 
@@ -63,19 +66,12 @@ def _in_plain_text(messages: list[Json], functions: list[Json]) -> list[Json]:
     if len(dicts_in(messages)) < len(messages):  # for Dynamo to refuse
         return messages
     written: list[Json] = []
-    follows_result = False
-    for message in messages:
-        is_result = message.get("role") == "tool"
-        if is_result:
-            result = f"<tool_response>\n{text_of(message)}\n</tool_response>"
-            if follows_result:  # some templates insist that the roles take turns
-                result = f"{written.pop()['content']}\n{result}"
-            message = {"role": "user", "content": result}
-        elif calls := message.pop("tool_calls", None):
-            lines = [text_of(message), *map(_call_text, calls if isinstance(calls, list) else [0])]
-            message["content"] = "\n".join(filter(None, lines))
-        written.append(message)
-        follows_result = is_result
+    for is_result, run in itertools.groupby(messages, lambda each: each.get("role") == "tool"):
+        if is_result:  # one message, since some templates insist that the roles take turns
+            results = (f"<tool_response>\n{text_of(each)}\n</tool_response>" for each in run)
+            written.append({"role": "user", "content": "\n".join(results)})
+        else:
+            written += map(_with_calls_as_text, run)
     if functions and written:
         listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
         if written[0].get("role") not in ("system", "developer", "user"):
@@ -84,15 +80,22 @@ def _in_plain_text(messages: list[Json], functions: list[Json]) -> list[Json]:
     return written
 
 
+def _with_calls_as_text(message: Json) -> Json:
+    if calls := message.pop("tool_calls", None):
+        lines = [text_of(message), *map(_call_text, calls if isinstance(calls, list) else [0])]
+        message["content"] = "\n".join(filter(None, lines))
+    return message
+
+
 def _call_text(call: object) -> str:
     match call:
         case {"function": {"name": str(name), "arguments": str(arguments)}}:
-            return f"{_call_begin(name)}{arguments}}}\n{_CLOSE}"
+            return f"{_call_begin(name)}{arguments}}}\n{CALL_CLOSE}"
     raise BadInput("each of a message's tool_calls needs a function's name and arguments, as text")
 
 
 def _call_begin(name: object) -> str:
-    return f'{_OPEN}\n{{"name": {json.dumps(name)}, "arguments": '
+    return f'{CALL_OPEN}\n{{"name": {json.dumps(name)}, "arguments": '
 
 
 def _structural_tag(request: Json, functions: list[Json], parser: str | None) -> Json | None:
@@ -112,13 +115,13 @@ def _structural_tag(request: Json, functions: list[Json], parser: str | None) ->
             "type": "tag",
             "begin": _call_begin(each.get("name")),
             "content": _json_of((each.get("strict") and each.get("parameters")) or None),
-            "end": f"}}\n{_CLOSE}",
+            "end": f"}}\n{CALL_CLOSE}",
         }
         for each in functions
     ]
     form = {
         "type": "triggered_tags",
-        "triggers": [_OPEN],
+        "triggers": [CALL_OPEN],
         "tags": tags,
         "at_least_one": schema is not None,
     }

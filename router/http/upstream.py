@@ -1,7 +1,9 @@
 """Connections to Dynamo's HTTP server on loopback. Each carries one request at a time."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Callable
 from typing import cast
 
 import httptools
@@ -29,25 +31,30 @@ class Upstream(asyncio.Protocol):
         while not self.status:
             await self._wait()
 
-    def take(self) -> bytes:
-        """What has come of the body."""
-        data = bytes(self._unread)
-        self._unread.clear()
-        return data
+    def take_events(self) -> bytes:
+        """The whole server-sent events that have come."""
+        events, end, rest = self._unread.rpartition(b"\n\n")
+        self._unread = rest
+        return bytes(events + end)
 
     async def read_all(self, write: Callable[[bytes], None] | None = None) -> bytes:
-        """The rest of the body. `write` is handed it as it comes, all but its last part."""
+        """The rest of the body. `write` is handed its events as they come, all but the last."""
         self._write = write
         while not self.is_complete:
             await self._wait()
-        return self.take()
+        body, self._unread = bytes(self._unread), bytearray()
+        return body
+
+    def abort(self) -> None:
+        """Dynamo then cancels the request."""
+        self._transport.abort()
 
     def finish(self) -> bool:
-        """Whether another request may follow. If not, closing cancels this one."""
+        """Whether another request may follow. If not, the connection is closed."""
         self._write = None
         if self.is_complete and not (self._unread or self.is_closed):
             return True
-        self._transport.abort()
+        self.abort()
         return False
 
     async def _wait(self) -> None:
@@ -73,7 +80,7 @@ class Upstream(asyncio.Protocol):
         if self.is_complete or not self._write:
             self._wake()
         elif self._unread:
-            self._write(self.take())
+            self._write(self.take_events())
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in _RELAYED_HEADERS:
@@ -94,18 +101,45 @@ class Upstream(asyncio.Protocol):
 
 
 class UpstreamPool:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, tls: ssl.SSLContext | None = None) -> None:
+        self._address = "127.0.0.1", port
+        self._tls = tls
         self._idle: list[Upstream] = []
+        self._taken: set[Upstream] = set()
+        self.num_taken = 0  # with those that are still connecting
 
-    async def take(self) -> Upstream:
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[Upstream]:
+        self.num_taken += 1
+        try:
+            upstream = await self._connected()
+            self._taken.add(upstream)
+            try:
+                yield upstream
+            finally:
+                self._taken.remove(upstream)
+                upstream.is_closed |= len(self._idle) >= _MAX_IDLE
+                if upstream.finish():
+                    self._idle.append(upstream)
+        finally:
+            self.num_taken -= 1
+
+    async def get(self, path: str, timeout_s: float) -> bytes | None:
+        """The body of a 200, or None."""
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(timeout_s), self.take() as upstream:
+                await upstream.send(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
+                body = await upstream.read_all()
+                return body if upstream.status == 200 else None
+        return None
+
+    def abort_all(self) -> None:
+        for upstream in self._taken:
+            upstream.abort()
+
+    async def _connected(self) -> Upstream:
         while self._idle:
             if not (upstream := self._idle.pop()).is_closed:
                 return upstream
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(Upstream, "127.0.0.1", self._port))[1]
-
-    def give_back(self, upstream: Upstream) -> None:
-        upstream.is_closed |= len(self._idle) >= _MAX_IDLE
-        if upstream.finish():
-            self._idle.append(upstream)
+        return (await loop.create_connection(Upstream, *self._address, ssl=self._tls))[1]

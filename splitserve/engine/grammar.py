@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from numpy.typing import NDArray
 
 from splitserve.errors import BadInput
@@ -17,16 +18,20 @@ from splitserve.errors import BadInput
 T = TypeVar("T")
 Json = dict[str, Any]
 
-MAX_GRAMMAR_BYTES = 2**18
+MAX_GRAMMAR_BYTES = 2**20
+_MAX_OBJECTS = 10_000  # each takes about 10 kB to compile
 _MAX_KEYS = 1000  # the time to compile grows with the square of an object's properties
 # llguidance follows `$ref`s by recursion, and an overflow would end the process. This stack holds
-# the longest chain that fits the limit above.
+# the longest chain that fits the limits above.
 _STACK_BYTES = 2**28
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Masks are computed within a step, so a request's choices share these: the work for one token,
+# which other streams wait for, and the lexer's states, which are memory.
+_STEP_FUEL, _LEXER_STATES = 800_000, 100_000
 _MAX_CAUSE_LENGTH = 300
 # With free whitespace, a small model may write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Else a fixed text such as `</tool_call>` is forced in pieces, though the model has a token for it.
+# Else a fixed text such as `</tool_call>` is forced in pieces, though the model has a token for it,
+# and all 300,000 bytes that `a{300000}` forces are worked out in one step.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 
 
@@ -52,6 +57,7 @@ class Grammar:
 
 class GrammarCompiler:
     def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._compiling = _SharedWork[LLMatcher]()
         self._tokenizer: LLTokenizer | None = None
         # Not on first use: this holds the interpreter lock throughout, and streams would stall.
         try:
@@ -59,30 +65,59 @@ class GrammarCompiler:
         except ValueError as error:
             self._failure = str(error)
 
-    async def compile(self, guided: Json, eos_ids: frozenset[int]) -> Grammar:
+    async def compile(self, guided: Json, eos_ids: frozenset[int], num_choices: int = 1) -> Grammar:
         if not eos_ids:
             raise BadInput("guided decoding needs a model that has an end-of-sequence token")
         if guided.get("grammar") is not None:
             raise BadInput("guided_grammar is not supported by the embedded engine")
         if (tokenizer := self._tokenizer) is None:
             raise BadInput(f"guided decoding cannot use this model's tokenizer: {self._failure}")
-        matcher = await _on_a_deep_stack(
-            lambda: LLMatcher(tokenizer, _grammar_of(guided), log_level=0, limits=_LIMITS)
+        limits = _limits(num_choices)
+        matcher = await self._compiling.run(
+            guided,
+            num_choices,
+            lambda: LLMatcher(tokenizer, _grammar_of(guided), log_level=0, limits=limits),
         )
         if matcher.is_error():
             raise grammar_error(matcher.get_error())
-        return Grammar(matcher, tokenizer.eos_token, eos_ids)
+        return Grammar(matcher.deep_copy(), tokenizer.eos_token, eos_ids)
 
 
-async def check_grammar(guided: Json) -> None:
-    """Refuse a constraint that is wrong, or that could be met only in part."""
-    if guided.get("grammar") is not None:  # each engine has a dialect of its own
-        return
-    cause = await _on_a_deep_stack(
-        lambda: LLMatcher.validate_grammar(_grammar_of(guided), limits=_LIMITS)
+class GrammarChecker:
+    def __init__(self) -> None:
+        self._checking = _SharedWork[str]()
+
+    async def check(self, guided: Json) -> None:
+        """Refuse a constraint that is wrong, or that could be met only in part."""
+        if guided.get("grammar") is not None:  # each engine has a dialect of its own
+            return
+        cause = await self._checking.run(
+            guided, 1, lambda: LLMatcher.validate_grammar(_grammar_of(guided), limits=_limits(1))
+        )
+        if cause:
+            raise grammar_error(cause)
+
+
+class _SharedWork(Generic[T]):
+    """A request's choices arrive together, and wait for one compilation of their grammar."""
+
+    def __init__(self) -> None:
+        self._under_way: dict[bytes, asyncio.Future[T]] = {}
+
+    async def run(self, guided: Json, num_choices: int, work: Callable[[], T]) -> T:
+        key = msgspec.json.encode([guided, num_choices])
+        if key not in self._under_way:
+            self._under_way[key] = _on_a_deep_stack(work)
+            self._under_way[key].add_done_callback(lambda _: self._under_way.pop(key))
+        return await asyncio.shield(self._under_way[key])
+
+
+def _limits(num_choices: int) -> LLParserLimits:
+    return LLParserLimits(
+        step_lexer_fuel=min(LLParserLimits().step_lexer_fuel, _STEP_FUEL // num_choices),
+        max_lexer_states=_LEXER_STATES // num_choices,
+        verbose_errors=False,
     )
-    if cause:
-        raise grammar_error(cause)
 
 
 def grammar_error(cause: str) -> BadInput:
@@ -96,20 +131,26 @@ def grammar_error(cause: str) -> BadInput:
 
 
 def _grammar_of(guided: Json) -> str:
-    if len(text := json.dumps(guided)) > MAX_GRAMMAR_BYTES:
-        raise grammar_error(f"it is over the limit of {MAX_GRAMMAR_BYTES:,} bytes")
-    json.loads(text, object_hook=_check_width)
+    _check_size(guided)
     if (regex := guided.get("regex")) is not None:
-        return LLMatcher.grammar_from_regex(regex)
-    if choices := guided.get("choice"):
-        return "start: " + " | ".join(map(_literal, choices))
-    if (tag := guided.get("structural_tag")) is not None:
-        return "\n".join([_ANY_SPELLING, *_rules("start", tag["format"]), r"TEXT: /(.|\n)*/"])
-    return f"start: {_json_rule(guided.get('json'))}"
+        rules = [f"start: /{regex_to_lark(regex)}/"]
+    elif choices := guided.get("choice"):
+        rules = ["start: CHOICE", "CHOICE: " + " | ".join(map(_literal, choices))]
+    elif (tag := guided.get("structural_tag")) is not None:
+        rules = [*_rules("start", tag["format"]), r"TEXT: /(.|\n)*/"]
+    else:
+        rules = [f"start: {_json_rule(guided.get('json'))}"]
+    return "\n".join([_ANY_SPELLING, *rules])
 
 
-def _check_width(part: Json) -> None:
-    if len(part) > _MAX_KEYS:
+def _check_size(guided: Json) -> None:
+    if len(text := msgspec.json.encode(guided)) > MAX_GRAMMAR_BYTES:
+        raise grammar_error(f"it is over the limit of {MAX_GRAMMAR_BYTES:,} bytes")
+    widths: list[int] = []
+    json.loads(text, object_hook=lambda part: widths.append(len(part)))
+    if len(widths) > _MAX_OBJECTS:
+        raise grammar_error(f"it has over {_MAX_OBJECTS:,} objects")
+    if max(widths) > _MAX_KEYS:
         raise grammar_error(f"an object in it has over {_MAX_KEYS:,} keys")
 
 
@@ -161,11 +202,11 @@ def _is_plain_tag(token: Json) -> bool:
     return not token["special"] and token["content"].isascii() and token["content"][:1] == "<"
 
 
-async def _on_a_deep_stack(work: Callable[[], T]) -> T:
+def _on_a_deep_stack(work: Callable[[], T]) -> asyncio.Future[T]:
     usual, thread = threading.stack_size(_STACK_BYTES), ThreadPoolExecutor(1, "grammar")
     try:
         future = thread.submit(work)
     finally:
         threading.stack_size(usual)
         thread.shutdown(wait=False)
-    return await asyncio.wrap_future(future)
+    return asyncio.wrap_future(future)

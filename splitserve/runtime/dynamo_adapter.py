@@ -220,14 +220,20 @@ class Runtime:
         """Dynamo's own object, for its classes that follow or publish KV events."""
         return self._endpoint(path)
 
-    async def serve_http(self, deployment: Deployment, port: int) -> None:
-        """Run the OpenAI frontend on loopback, for ever."""
+    async def serve_http(self, deployment: Deployment, port: int, pem_path: str | None) -> None:
+        """Run the OpenAI frontend on loopback, for ever.
+
+        With a certificate and key in `pem_path`, it answers only a client that has the same.
+        """
         stock = deployment.router == "dynamo"
         network = deployment.network
         arguments = dynamo.EntrypointArgs(
             dynamo.EngineType.Dynamic,
             http_host="127.0.0.1",
             http_port=port,
+            tls_cert_path=pem_path,
+            tls_key_path=pem_path,
+            tls_client_ca_cert_path=pem_path,
             # Unscoped, the frontend would find the workers too, and go around our router.
             namespace=network.worker_namespace if stock else network.router_namespace,
             router_config=start_frontend_routing(deployment),

@@ -68,7 +68,7 @@ class SequenceBuilder:
         if self._compiler is None and stop_ids != eos_ids:
             raise BadInput("an emulated engine cannot hold back stop_token_ids until min_tokens")
         if guided and self._compiler:
-            grammar = await self._compiler.compile(guided, eos_ids)
+            grammar = await self._compiler.compile(guided, eos_ids, request.num_choices)
         return SequenceLogits(options, tokens, request.num_answered, stop_ids, grammar)
 
 

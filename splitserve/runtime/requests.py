@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from splitserve.errors import BadInput
+from splitserve.errors import BadInput, ContextFull
 
 BYPASS = "x-bypass-remote-prefill"
 # The value at which an option changes nothing.
@@ -60,6 +60,7 @@ class Request(msgspec.Struct, frozen=True):
     output_options: dict[str, Any] = {}
     eos_token_ids: list[int] = []
     num_answered: int = 0  # of the last `token_ids`: an answer that was begun elsewhere
+    num_choices: int = 1  # of the client's request, of which this is one
     extra_args: dict[str, Any] | None = None
     prefill_result: dict[str, Any] | None = None
     prompt_embeds: Any = None
@@ -85,10 +86,8 @@ class Request(msgspec.Struct, frozen=True):
         if not prompt:
             raise BadInput("the prompt is empty")
         if prompt + (wanted or 1) > max_seq_len:
-            raise BadInput(
-                f"the prompt's {prompt} tokens plus {wanted or 1} for the answer are over the "
-                f"limit of {max_seq_len} tokens (max_seq_len)"
-            )
+            excess = f"the prompt's {prompt} tokens plus {wanted or 1} for the answer are more"
+            raise ContextFull(max_seq_len, excess)
         return wanted or max_seq_len - prompt
 
     def check_min_tokens(self, max_tokens: int) -> None:

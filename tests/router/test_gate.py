@@ -18,12 +18,16 @@ from aiohttp import web
 from router.http.connection import MAX_UNSENT_BYTES
 from router.http.gate import Gate
 from router.http.hold_off import HOLD_OFF_S, HoldOff
+from router.http.limits import max_body_bytes
 from router.http.prompt_format import PromptFormat
+from router.http.tenants import Tenants
+from router.http.upstream import UpstreamPool
 from splitserve.errors import CannotMove, Overloaded
 from splitserve.runtime.ports import listen
 from tests.serving.cluster import until
 
-LIMIT = 2**20 + 5
+MAX_SEQ_LEN = 100
+LIMIT = max_body_bytes(MAX_SEQ_LEN)
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
 EVENTS = {"content-type": "text/event-stream"}
 
@@ -41,7 +45,8 @@ async def gated(handler, *keys):
     await runner.setup()
     inner, outer = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
     await web.SockSite(runner, inner).start()
-    gate = Gate(inner.getsockname()[1], "m", gated.prompts, LIMIT, metrics=None, keys=keys)
+    upstreams = UpstreamPool(inner.getsockname()[1])
+    gate = Gate(upstreams, "m", gated.prompts, MAX_SEQ_LEN, None, Tenants(keys))
     gate.is_open = True
     server = await gate.listen(outer)
     try:
@@ -75,7 +80,7 @@ async def test_a_reader_that_stops_is_cut_off_and_delays_nobody():
         await response.prepare(request)
         try:
             while sent < 100 * MAX_UNSENT_BYTES:
-                await response.write(bytes(2**16))
+                await response.write(bytes(2**16) + b"\n\n")
                 sent += 2**16
         finally:
             cut.set()
@@ -100,14 +105,14 @@ def test_split_pipelined_and_half_closed_requests_are_answered_in_order(run):
         return await echo(request)
 
     def draw(rng, number):
-        body = b'{"user":"%s"}' % (b"%d" % number * rng.randint(1, 7))
+        body = b'{"model":"%s"}' % (b"%d" % number * rng.randint(1, 7))
         chunked = b"transfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
         return rng.choice(
             [
                 (raw(body), b"200", body),
                 (HEAD + chunked, b"200", body),
                 (raw(gzip.compress(body), b"content-encoding: gzip\r\n"), b"200", body),
-                (raw(b'{"suffix":"x"}'), b"400", b'"code":400}'),
+                (raw(b'{"suffix":"x"}'), b"400", b'"code":null}}'),
                 (b"HEAD /v1/models HTTP/1.1\r\nhost: x\r\n\r\n", b"200", b"\r\n\r\n"),
             ]
         )
@@ -160,14 +165,14 @@ async def test_a_cut_stream_does_not_look_whole():
     async def cut(request):
         response = web.StreamResponse(headers=EVENTS)
         await response.prepare(request)
-        await response.write(b"data: 1\n\n")
+        await response.write(b"data: 1\n\ndata: {")
         request.transport.close()
         return response
 
-    async with gated(cut) as (_, address):
-        with pytest.raises(aiohttp.ClientError):
-            async with post(address) as got:
-                await got.read()
+    async with gated(cut) as (_, address), post(address) as got:
+        first, last = (await got.text()).strip().split("\n\n")
+    assert first == "data: 1"
+    assert json.loads(last.removeprefix("data: "))["error"]["code"] == 503
 
 
 @pytest.mark.parametrize("version", [aiohttp.HttpVersion10, aiohttp.HttpVersion11])
@@ -200,7 +205,7 @@ async def test_an_answer_that_cannot_move_is_a_503_that_says_why():
         return web.json_response({"message": message}, status=400)
 
     async with gated(refuse) as (_, address), post(address) as got:
-        assert (got.status, (await got.json())["message"]) == (503, message)
+        assert (got.status, (await got.json())["error"]["message"]) == (503, message)
 
 
 async def test_an_offer_of_http2_is_ignored():
@@ -265,7 +270,7 @@ async def test_a_refused_client_is_heard_out_but_not_for_ever(monkeypatch):
 
 
 async def test_a_stream_that_would_run_out_of_files_is_a_503(monkeypatch):
-    monkeypatch.setattr("router.http.gate.resource.getrlimit", lambda kind: (260, 260))
+    monkeypatch.setattr("router.http.connection.resource.getrlimit", lambda kind: (260, 260))
     asked, may_answer = asyncio.Event(), asyncio.Event()
 
     async def held(request):
@@ -282,6 +287,57 @@ async def test_a_stream_that_would_run_out_of_files_is_a_503(monkeypatch):
         may_answer.set()
         assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
         writer.close()
+
+
+@pytest.mark.parametrize("sent", [b"", HEAD, raw(b"{}")[:-1]])
+async def test_slow_senders_give_way_when_files_run_short(monkeypatch, sent):
+    monkeypatch.setattr("router.http.connection.resource.getrlimit", lambda kind: (280, 280))
+    async with gated(echo) as (_, address):
+        slow = []
+        for _ in range(60):
+            slow.append(await asyncio.open_connection(*address))
+            slow[-1][1].write(sent)
+        async with post(address) as got:
+            assert got.status == 200
+        with contextlib.suppress(ConnectionError):
+            assert await asyncio.wait_for(slow[0][0].read(), 10) == b""
+        slow[-1][1].write(raw(b"{}")[len(sent) :])
+        assert (await slow[-1][0].readline()).startswith(b"HTTP/1.1 200")
+        for _, writer in slow:
+            writer.close()
+
+
+async def test_unfinished_bodies_are_held_only_up_to_a_total(monkeypatch):
+    monkeypatch.setattr("router.http.connection.MAX_UNFINISHED_BYTES", 2500)
+    request = raw(b"{}".ljust(1000))
+    async with gated(echo) as (gate, address):
+        senders = []
+        for count in (1, 2, 3):
+            senders.append(await asyncio.open_connection(*address))
+            senders[-1][1].write(request[:-1])
+            await until(lambda count=count: count == 3 or gate.num_requests == count)
+        with contextlib.suppress(ConnectionError):
+            assert await asyncio.wait_for(senders[0][0].read(), 10) == b""
+        for reader, writer in senders[1:]:
+            writer.write(request[-1:])
+            assert (await reader.readline()).startswith(b"HTTP/1.1 200")
+            writer.close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"tools": [{}] * 15_000}, "tools has 15,000 items, over the limit of 2,048"),
+        ({"messages": [{}] * 20_000}, "messages has 20,000 items"),
+        ({"stop": ["a", "b" * 5000]}, "a stop string is over the limit"),
+        ({"metadata": [[]] * 200_000}, "context_length_exceeded"),
+        ({"prompt": "1" * 300_000}, "context_length_exceeded"),
+        ({"cache_salt": 5}, "cache_salt must be a string"),
+    ],
+)
+async def test_a_request_that_would_hold_up_the_others_is_refused(fields, named):
+    async with gated(echo) as (_, address), post(address, json.dumps(fields)) as got:
+        assert got.status == 400 and named in await got.text()
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/models", "/metrics", "/health", "/"])
@@ -351,7 +407,7 @@ async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):
         for _ in range(3):
             async with post(address) as got:
                 assert (got.status, got.headers["retry-after"]) == (429, "1")
-                assert (await got.json())["message"] == message
+                assert (await got.json())["error"]["message"] == message
     assert seen == [b"{}"]
 
 

@@ -26,8 +26,8 @@ def with_bos(tiny_model, tmp_path_factory):
     return PromptFormat(folder), tokenizer
 
 
-async def rewritten(path, prompts, **fields):
-    return json.loads(await rewrite(path, read_json(json.dumps(fields).encode()), prompts))
+def rewritten(path, prompts, **fields):
+    return json.loads(rewrite(path, read_json(json.dumps(fields).encode()), prompts))
 
 
 @pytest.mark.parametrize(
@@ -51,17 +51,17 @@ async def rewritten(path, prompts, **fields):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ],
 )
-async def test_what_dynamo_would_drop_is_refused_by_name(with_bos, fields, named):
+def test_what_dynamo_would_drop_is_refused_by_name(with_bos, fields, named):
     with pytest.raises(BadInput, match=named):
-        await rewritten(CHAT, with_bos[0], **fields)
+        rewritten(CHAT, with_bos[0], **fields)
 
 
-async def test_values_that_ask_for_nothing_pass(with_bos):
+def test_values_that_ask_for_nothing_pass(with_bos):
     fields = {"tools": [TOOL], "tool_choice": "none", "store": False, "modalities": ["text"]}
-    assert await rewritten(CHAT, with_bos[0], **fields) == fields
+    assert rewritten(CHAT, with_bos[0], **fields) == fields
 
 
-async def test_text_gets_its_tokenizers_bos_once_and_nothing_else_does(with_bos, tiny_model):
+def test_text_gets_its_tokenizers_bos_once_and_nothing_else_does(with_bos, tiny_model):
     prompts, tokenizer = with_bos
     ids, bos = tokenizer.encode("One, two").ids, tokenizer.id_to_token(BOS)
     assert ids[0] == BOS
@@ -71,16 +71,16 @@ async def test_text_gets_its_tokenizers_bos_once_and_nothing_else_does(with_bos,
         (["One, two"] * 2, [ids] * 2),
         ([7, 8], [7, 8]),
     ]:
-        assert (await rewritten(COMPLETIONS, prompts, prompt=prompt))["prompt"] == expected
-    plain = await rewritten(COMPLETIONS, prompts, prompt="a", add_special_tokens=False)
-    assert plain == await rewritten(COMPLETIONS, PromptFormat(tiny_model), prompt="a")
+        assert (rewritten(COMPLETIONS, prompts, prompt=prompt))["prompt"] == expected
+    plain = rewritten(COMPLETIONS, prompts, prompt="a", add_special_tokens=False)
+    assert plain == rewritten(COMPLETIONS, PromptFormat(tiny_model), prompt="a")
     assert plain == {"prompt": "a"}
 
 
 @pytest.mark.parametrize("prompt", [[5, 320], [-1], [[5], [2**40]]])
-async def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
+def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
     with pytest.raises(BadInput, match="outside the vocabulary of 320"):
-        await rewritten(COMPLETIONS, with_bos[0], prompt=prompt)
+        rewritten(COMPLETIONS, with_bos[0], prompt=prompt)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,8 @@ async def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
         ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
     ],
 )
-async def test_other_spellings_become_dynamos(with_bos, fields, expected):
-    assert await rewritten(CHAT, with_bos[0], **fields) == expected
+def test_other_spellings_become_dynamos(with_bos, fields, expected):
+    assert rewritten(CHAT, with_bos[0], **fields) == expected
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ async def test_other_spellings_become_dynamos(with_bos, fields, expected):
         ({"tools": [{"type": "function", "name": "f"}]}, "tools"),
     ],
 )
-async def test_what_dynamo_would_drop_from_a_response_is_refused(with_bos, fields, named):
+def test_what_dynamo_would_drop_from_a_response_is_refused(with_bos, fields, named):
     plain = {"input": "Hi", "truncation": "disabled", "include": [], "store": False}
-    assert await rewritten("/v1/responses", with_bos[0], **plain) == plain
+    assert rewritten("/v1/responses", with_bos[0], **plain) == plain
     with pytest.raises(BadInput, match=named):
-        await rewritten("/v1/responses", with_bos[0], **plain | fields)
+        rewritten("/v1/responses", with_bos[0], **plain | fields)

@@ -1,6 +1,5 @@
 """What the model is shown of tools, and what holds its calls to their schemas."""
 
-import asyncio
 import contextlib
 import json
 import shutil
@@ -29,8 +28,8 @@ def plain(tiny_model):
     return PromptFormat(tiny_model, Parsers("hermes"))
 
 
-async def rewritten(prompts, path=CHAT, /, **fields):
-    return json.loads(await rewrite(path, read_json(json.dumps(fields).encode()), prompts))
+def rewritten(prompts, path=CHAT, /, **fields):
+    return json.loads(rewrite(path, read_json(json.dumps(fields).encode()), prompts))
 
 
 def call_text(name, arguments):
@@ -50,8 +49,8 @@ def call_text(name, arguments):
         ],
     ],
 )
-async def test_a_template_without_tools_gets_them_as_text(plain, turn):
-    messages = (await rewritten(plain, messages=[user("When?"), *turn], tools=TOOLS))["messages"]
+def test_a_template_without_tools_gets_them_as_text(plain, turn):
+    messages = (rewritten(plain, messages=[user("When?"), *turn], tools=TOOLS))["messages"]
     assert json.dumps(TIDE) in messages[0]["content"] and messages[0]["content"].endswith("When?")
     assert messages[1:] == [
         {"role": "assistant", "content": call_text("tide", '{"pier": 2}')},
@@ -59,25 +58,25 @@ async def test_a_template_without_tools_gets_them_as_text(plain, turn):
     ]
 
 
-async def test_only_the_allowed_tools_are_offered(plain):
+def test_only_the_allowed_tools_are_offered(plain):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [WIND]}}
-    request = await rewritten(plain, tools=[*TOOLS, WIND], tool_choice=choice)
+    request = rewritten(plain, tools=[*TOOLS, WIND], tool_choice=choice)
     assert request["tools"] == [WIND] and request["tool_choice"] == "required"
     with pytest.raises(BadInput, match="allowed_tools"):
-        await rewritten(plain, tools=TOOLS, tool_choice=choice)
+        rewritten(plain, tools=TOOLS, tool_choice=choice)
 
 
-async def test_what_another_format_cannot_enforce_is_refused(tmp_path, tiny_model):
+def test_what_another_format_cannot_enforce_is_refused(tmp_path, tiny_model):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     with pytest.raises(BadInput, match="shows no tools in the format of mistral"):
-        await rewritten(PromptFormat(folder, Parsers("mistral")), tools=TOOLS)
+        rewritten(PromptFormat(folder, Parsers("mistral")), tools=TOOLS)
     (folder / "chat_template.jinja").write_text("{{ tools }}")
     prompts = PromptFormat(folder, Parsers("mistral"))
     asked = {"messages": [user("When?")], "tools": TOOLS}
-    assert (await rewritten(prompts, **asked)).items() >= asked.items()
+    assert (rewritten(prompts, **asked)).items() >= asked.items()
     for fields in ({"tools": [STRICT]}, {"response_format": {"type": "json_object"}}):
         with pytest.raises(BadInput, match="neither response_format nor a strict tool"):
-            await rewritten(prompts, **asked | fields)
+            rewritten(prompts, **asked | fields)
 
 
 @pytest.mark.parametrize(
@@ -98,9 +97,7 @@ async def test_what_another_format_cannot_enforce_is_refused(tmp_path, tiny_mode
 )
 async def test_strict_tools_and_a_format_are_enforced(plain, tagged, schema, text, is_allowed):
     tokenizer, compiler = tagged
-    request = await rewritten(
-        plain, tools=[STRICT, WIND], response_format=schema and format_of(schema)
-    )
+    request = rewritten(plain, tools=[STRICT, WIND], response_format=schema and format_of(schema))
     body = {"sampling_options": {}, "stop_conditions": request} | request["nvext"]
     apply_gate_note(body)
     grammar = await compiler.compile(body["sampling_options"]["guided_decoding"], frozenset([2]))
@@ -135,4 +132,4 @@ def test_any_json_is_passed_on_or_refused(plain, fields, messages):
     for path in (CHAT, COMPLETIONS):
         with contextlib.suppress(BadInput):
             asked = {"messages": messages, "tools": [STRICT]} | fields
-            assert isinstance(asyncio.run(rewritten(plain, path, **asked)), dict)
+            assert isinstance(rewritten(plain, path, **asked), dict)

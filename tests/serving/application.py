@@ -33,7 +33,8 @@ BAD_SCHEMAS = [
     ({"type": "string", "pattern": "("}, "unclosed group"),
     ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
     ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-    ({"description": "x" * 300_000}, "over the limit of 262,144 bytes"),
+    ({"description": "x" * 2**20}, "over the limit of 1,048,576 bytes"),
+    ({"anyOf": [{}] * 10_000}, "over 10,000 objects"),
     ({"properties": dict.fromkeys(range(1001), True)}, "over 1,000 keys"),
 ]
 
@@ -184,3 +185,49 @@ def check_bad_schemas(client, model):
             client.chat.completions.create(
                 model=model, messages=[user("Hi")], response_format=format_of(schema), stream=True
             )
+
+
+def check_cut_calls(client, model):
+    messages = [*_earlier_turn(7, "09:05"), *_earlier_turn(4, "11:50")]
+    messages.append(user("When is high tide at pier 2?"))
+    asked = {"model": model, "messages": messages, "tools": _STRICT, "temperature": 0}
+    found = []
+    for max_tokens in range(8, 34, 2):
+        answer = answer_of(client, stream=max_tokens % 4 == 0, max_tokens=max_tokens, **asked)
+        calls = [each.function for each in answer.message.tool_calls or ()]
+        found.append([(each.name, json.loads(each.arguments)) for each in calls])
+    whole = [("tide", {"pier": 2})]
+    assert (found[0], found[-1]) == ([], whole) and all(each in ([], whole) for each in found)
+
+
+def check_references(client, model):
+    def parameters(reference, **more):
+        properties = {"a": {"const": 1}, "unit": {"$ref": reference}}
+        fixed = {"type": "object", "required": ["a", "unit"], "additionalProperties": False}
+        return fixed | {"properties": properties} | more
+
+    celsius, knots = {"Unit": {"enum": ["celsius"]}}, {"Unit": {"enum": ["knots"]}}
+    identified = {"$id": "https://example.com/oven", "$defs": celsius}
+    for schemas in (
+        [parameters("#/definitions/Unit", definitions=celsius)],
+        [parameters("#/$defs/Unit", **{"$defs": each}) for each in (celsius, knots)],
+        [parameters("#/properties/a")],
+        [parameters("https://example.com/oven#/$defs/Unit", **identified)],
+    ):
+        named = {f"set{index}": schema for index, schema in enumerate(schemas)}
+        functions = [{"name": name, "parameters": schema} for name, schema in named.items()]
+        for seed in range(2 * len(schemas) - 1):
+            answer = answer_of(
+                client,
+                stream=False,
+                model=model,
+                messages=[user("Set the oven.")],
+                tools=[{"type": "function", "function": each} for each in functions],
+                tool_choice="required",
+                parallel_tool_calls=False,
+                temperature=2,
+                seed=seed,
+                max_tokens=60,
+            )
+            call = answer.message.tool_calls[0].function
+            jsonschema.validate(json.loads(call.arguments), named[call.name])

@@ -41,3 +41,11 @@ def test_a_two_turn_tool_conversation(client, name):
     application.check_tool_conversation(
         client, DEFAULT_MODEL, **application.TOOL_CONVERSATIONS[name]
     )
+
+
+def test_a_strict_call_that_is_cut_anywhere_is_no_call(client):
+    application.check_cut_calls(client, DEFAULT_MODEL)
+
+
+def test_each_tools_references_are_its_own(client):
+    application.check_references(client, DEFAULT_MODEL)

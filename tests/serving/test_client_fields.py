@@ -87,3 +87,48 @@ def test_each_form_of_a_message_gives_the_prompt_of_the_usual_form(client, split
         return found.usage.prompt_tokens, found.choices
 
     assert answer(message) == answer(usual)
+
+
+def test_what_a_coding_agent_adds_to_a_response_changes_nothing(client, split):
+    asked = {"model": split.spec.model, "input": "Hi", "max_output_tokens": 4, "temperature": 0}
+    added = {"store": False, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "k"}
+    added |= {"reasoning": {"summary": "auto"}, "extra_body": {"client_metadata": {"window": "1"}}}
+    plain = client.responses.create(**asked)
+    assert client.responses.create(**asked, **added).output_text == plain.output_text
+    echoed = [user("Hi"), *(item.model_dump() for item in plain.output), user("Go on")]
+    assert client.responses.create(**asked | {"input": echoed}).usage.output_tokens
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1}', '{"path": "/srv', ""])
+def test_a_client_may_echo_whatever_it_was_sent(client, split, arguments):
+    """With every null, the fields of other servers, and a streamed call that was cut short."""
+    asked = {"model": split.spec.model, "max_tokens": 2}
+    sent = client.chat.completions.create(messages=[user("Hi")], **asked).choices[0].message
+    call = CALL | {"index": 0, "function": {"name": "f", "arguments": arguments, "parsed": None}}
+    others = {"annotations": [], "reasoning": "So", "provider_specific_fields": {"refusal": None}}
+    echoed = sent.model_dump() | others | {"tool_calls": [call]}
+    messages = [user("Hi"), echoed, {"role": "tool", "tool_call_id": "1", "content": "x"}]
+    assert client.chat.completions.create(messages=messages, **asked).usage.completion_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "cause", "code"),
+    [
+        ({"logit_bias": {"5": 3}}, "logit_bias", None),  # the gate's
+        ({"temperature": 9}, "emperature", None),  # Dynamo's
+        ({"min_tokens": 9, "max_tokens": 2}, "min_tokens", None),  # the router's
+        ({"guided_grammar": "root"}, "guided_grammar", None),  # a worker's
+        ({"model": "another"}, "not found", "model_not_found"),
+        ({"max_tokens": 32_000}, "maximum context length is", "context_length_exceeded"),
+        ({"messages": [user("1" * 9000)]}, "maximum context length", "context_length_exceeded"),
+    ],
+)
+def test_a_refusal_has_openais_form_whoever_made_it(client, split, fields, cause, code, stream):
+    with pytest.raises(openai.APIStatusError) as refused:
+        client.chat.completions.create(
+            model=split.spec.model, messages=[user("Hi")], stream=stream, extra_body=fields
+        )
+    [(key, error)] = refused.value.response.json().items()
+    assert (key, error.keys()) == ("error", {"message", "type", "param", "code"})
+    assert cause in error["message"] and refused.value.code == code
