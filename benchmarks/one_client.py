@@ -62,8 +62,11 @@ def chain(length):
 def real_model_cases():
     words = [f"word {n} here" for n in range(55_000)]
     return {
-        "15,000 tools, all allowed": (CHAT, allowing(tools(15_000, 0)[:7000])),
-        "2,048 tools, all allowed": (CHAT, allowing(tools(2048, 0))),
+        "15,000 tools, all allowed": (
+            CHAT,
+            allowing([{"function": {"name": f"t{n}"}} for n in range(15_000)]),
+        ),
+        "1,536 tools, all allowed": (CHAT, allowing(tools(1536, 0))),
         "60 tools, required": (CHAT, {"tools": tools(60, 4), "tool_choice": "required"}),
         "`a{300000}`, n 8": (CHAT, {"guided_regex": "a{300000}", "n": 8}),
         "`a{100000}`, n 32": (CHAT, {"guided_regex": "a{100000}", "n": 32}),

@@ -10,7 +10,8 @@ from router.http.chat_messages import Json
 from router.http.prompt_format import PromptFormat
 from splitserve.errors import BadInput, ContextFull
 
-MAX_ITEMS = {"tools": 2048, "messages": 16_384, "input": 16_384, "stop_token_ids": 1024}
+# Dynamo takes no more tools, but only says so once the gate has worked through them.
+MAX_ITEMS = {"tools": 1536, "messages": 16_384, "input": 16_384, "stop_token_ids": 1024}
 MAX_STOP_LENGTH = 4096
 _BYTES_PER_TOKEN = 64  # far more than text needs, even with every character escaped
 _PIECE_LENGTH = 2**15

@@ -327,7 +327,7 @@ async def test_unfinished_bodies_are_held_only_up_to_a_total(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{}] * 15_000}, "tools has 15,000 items, over the limit of 2,048"),
+        ({"tools": [{}] * 15_000}, "tools has 15,000 items, over the limit of 1,536"),
         ({"messages": [{}] * 20_000}, "messages has 20,000 items"),
         ({"stop": ["a", "b" * 5000]}, "a stop string is over the limit"),
         ({"metadata": [[]] * 200_000}, "context_length_exceeded"),
