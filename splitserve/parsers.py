@@ -1,12 +1,12 @@
 """Which of Dynamo's parsers find a model's tool calls and reasoning, by its chat template."""
 
-import json
 import re
 from pathlib import Path
 
 import msgspec
 
 from splitserve.config.deployment import Deployment
+from splitserve.config.model_config import read_json_object
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -71,8 +71,8 @@ def parsers_of(deployment: Deployment) -> Parsers:
 def parsers_for(folder: Path) -> Parsers:
     """A template that has no tools gets them from `router/http/tools.py`, in Hermes's format."""
     if not (template := chat_template(folder)):
-        config = json.loads((folder / "config.json").read_bytes())
-        name = _BY_MODEL_TYPE.get(config.get("model_type"))
+        config = read_json_object(folder / "config.json")
+        name = _BY_MODEL_TYPE.get(config.get("model_type", ""))
         return Parsers(name, name)
     tool_call = _first_match(_TOOL_CALL_MARKS, template) if shows_tools(template) else HERMES
     return Parsers(tool_call, _first_match(_REASONING_MARKS, template))
@@ -95,7 +95,7 @@ def chat_template(folder: Path) -> str:
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text(encoding="utf-8")
     if (path := folder / "tokenizer_config.json").is_file():
-        return str(json.loads(path.read_bytes()).get("chat_template") or "")
+        return str(read_json_object(path).get("chat_template") or "")
     return ""
 
 

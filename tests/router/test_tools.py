@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from router.gate_note import apply_gate_note
 from router.http.prompt_format import PromptFormat
 from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
-from splitserve.engine.grammar import GrammarCompiler
+from splitserve.engine.grammar import GrammarChecker, GrammarCompiler
 from splitserve.errors import BadInput
 from splitserve.parsers import Parsers
 from tests.serving.application import PIER, TIDE, TOOLS, format_of, user
@@ -133,3 +133,14 @@ def test_any_json_is_passed_on_or_refused(plain, fields, messages):
         with contextlib.suppress(BadInput):
             asked = {"messages": messages, "tools": [STRICT]} | fields
             assert isinstance(rewritten(plain, path, **asked), dict)
+
+
+async def test_hundreds_of_described_tools_fit_the_limit_and_more_bytes_do_not(plain):
+    functions = [TIDE | {"name": f"t{n}", "strict": True} for n in range(400)]
+    functions = [each | {"parameters": PIER | {"description": "x" * 2000}} for each in functions]
+    request = rewritten(plain, tools=[{"function": each} for each in functions])
+    body = {"sampling_options": {}, "stop_conditions": request} | request["nvext"]
+    apply_gate_note(body)
+    await GrammarChecker().check(body["sampling_options"]["guided_decoding"])
+    with pytest.raises(BadInput, match="over the limit of 1,048,576 bytes"):
+        await GrammarChecker().check({"json": {"description": "x" * 2**20}})

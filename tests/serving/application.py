@@ -33,7 +33,6 @@ BAD_SCHEMAS = [
     ({"type": "string", "pattern": "("}, "unclosed group"),
     ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
     ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-    ({"description": "x" * 2**20}, "over the limit of 1,048,576 bytes"),
     ({"anyOf": [{}] * 10_000}, "over 10,000 objects"),
     ({"properties": dict.fromkeys(range(1001), True)}, "over 1,000 keys"),
 ]
