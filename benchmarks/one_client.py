@@ -2,7 +2,8 @@
 
 `1P+1D` serves SmolLM2 with default settings, and then an emulated model with a context of 131,072
 tokens. A plain stream runs beside each request. Its longest gap between two chunks is set beside
-its longest gap alone, and memory is each process's peak over what it held before the request.
+its longest gap alone, and memory is each process's peak over what it held before the request. The
+KV pools are filled first: they are planned memory, which the system only hands over on first use.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ import aiohttp
 
 from benchmarks.table import Row, record
 from splitserve.config.spec import DEFAULT_MODEL
-from tests.serving.application import format_of, user
+from tests.serving.application import ANIMAL, format_of, user
 from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 
@@ -60,7 +61,7 @@ def chain(length):
 
 
 def real_model_cases():
-    words = [f"word {n} here" for n in range(55_000)]
+    words = [f"word {n} here" for n in range(30_000)]
     return {
         "15,000 tools, all allowed": (
             CHAT,
@@ -72,8 +73,15 @@ def real_model_cases():
         "`a{100000}`, n 32": (CHAT, {"guided_regex": "a{100000}", "n": 32}),
         "An explosive pattern": (CHAT, {"guided_regex": "(.*a.{200}){20}", "max_tokens": 300}),
         "The same, n 128": (CHAT, {"guided_regex": "(.*a.{200}){20}", "n": 128}),
-        "A pattern of 1 MB": (CHAT, {"guided_regex": "|".join(f".*{w}.*" for w in words[:45_000])}),
-        "55,000 choices": (CHAT, {"guided_choice": words}),
+        "A pattern of 400 kB": (
+            CHAT,
+            {"guided_regex": "|".join(f".*{w}.*" for w in words[:20_000])},
+        ),
+        "30,000 choices": (CHAT, {"guided_choice": words}),
+        "A small schema, n 128": (
+            CHAT,
+            {"response_format": format_of(ANIMAL), "n": 128, "max_tokens": 40},
+        ),
         "A schema of 70 kB, n 16": (CHAT, {"response_format": objects(100, 25), "n": 16}),
         "A schema of 9,000 fields, n 128": (CHAT, {"response_format": objects(9, 1000), "n": 128}),
         "A chain of 9,900 references": (CHAT, {"response_format": chain(9900)}),
@@ -147,9 +155,10 @@ async def send(served, route, body):
 async def slow_senders(served):
     host, port = served.url.removeprefix("http://").split(":")
     head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
-    with contextlib.ExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         for _ in range(5000):
             _, writer = await asyncio.open_connection(host, port)
+            stack.push_async_callback(writer.wait_closed)
             stack.callback(writer.close)
             writer.write(head + b"content-length: 100\r\n\r\n{")
         body = {"model": served.deployment.model, "prompt": "Hi", "max_tokens": 2}
@@ -178,8 +187,13 @@ async def measure(served, label, cases, basis):
 
 async def main():
     with cluster(DEFAULT_MODEL, "1P+1D") as served:
+        [pool_tokens] = {
+            each.engine.num_blocks * each.engine.block_size for each in served.deployment.groups
+        }
+        for seed in range(pool_tokens // 500 + 1):
+            await served.complete(prompt_of(500, seed), 2)
         rows = await measure(served, "SmolLM2", real_model_cases(), "measured")
-    with cluster("llama3.1-8b", "1P+1D", stream_interval=1, **LONG) as served:
+    with cluster("llama3.1-8b", "1P+1D", stream_interval=1, ttft_ms=60_000, **LONG) as served:
         rows += await measure(served, "Long context", long_context_cases(), "emulated")
     record("one_client", rows)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -38,8 +39,12 @@ _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 class Grammar:
     """Where one answer stands in its grammar. `failure` is set if it cannot go on."""
 
-    def __init__(self, matcher: LLMatcher, own_eos_id: int, eos_ids: frozenset[int]) -> None:
-        self._matcher, self._own_eos_id, self._eos_ids = matcher, own_eos_id, list(eos_ids)
+    def __init__(
+        self, compiled: asyncio.Future[LLMatcher], own_eos_id: int, eos_ids: frozenset[int]
+    ) -> None:
+        self._compiled = compiled  # held, so that the request's later choices find it
+        self._matcher = compiled.result().deep_copy()
+        self._own_eos_id, self._eos_ids = own_eos_id, list(eos_ids)
         self.failure: str | None = None
 
     def allowed_after(self, token_ids: list[int]) -> NDArray[np.bool_]:
@@ -73,14 +78,14 @@ class GrammarCompiler:
         if (tokenizer := self._tokenizer) is None:
             raise BadInput(f"guided decoding cannot use this model's tokenizer: {self._failure}")
         limits = _limits(num_choices)
-        matcher = await self._compiling.run(
+        compiled = self._compiling.start(
             guided,
             num_choices,
             lambda: LLMatcher(tokenizer, _grammar_of(guided), log_level=0, limits=limits),
         )
-        if matcher.is_error():
+        if (matcher := await asyncio.shield(compiled)).is_error():
             raise grammar_error(matcher.get_error())
-        return Grammar(matcher.deep_copy(), tokenizer.eos_token, eos_ids)
+        return Grammar(compiled, tokenizer.eos_token, eos_ids)
 
 
 class GrammarChecker:
@@ -91,25 +96,24 @@ class GrammarChecker:
         """Refuse a constraint that is wrong, or that could be met only in part."""
         if guided.get("grammar") is not None:  # each engine has a dialect of its own
             return
-        cause = await self._checking.run(
+        checked = self._checking.start(
             guided, 1, lambda: LLMatcher.validate_grammar(_grammar_of(guided), limits=_limits(1))
         )
-        if cause:
+        if cause := await asyncio.shield(checked):
             raise grammar_error(cause)
 
 
 class _SharedWork(Generic[T]):
-    """A request's choices arrive together, and wait for one compilation of their grammar."""
+    """A request's choices share one compilation of their grammar, for as long as any holds it."""
 
     def __init__(self) -> None:
-        self._under_way: dict[bytes, asyncio.Future[T]] = {}
+        self._held: WeakValueDictionary[bytes, asyncio.Future[T]] = WeakValueDictionary()
 
-    async def run(self, guided: Json, num_choices: int, work: Callable[[], T]) -> T:
+    def start(self, guided: Json, num_choices: int, work: Callable[[], T]) -> asyncio.Future[T]:
         key = msgspec.json.encode([guided, num_choices])
-        if key not in self._under_way:
-            self._under_way[key] = _on_a_deep_stack(work)
-            self._under_way[key].add_done_callback(lambda _: self._under_way.pop(key))
-        return await asyncio.shield(self._under_way[key])
+        if (future := self._held.get(key)) is None:
+            future = self._held[key] = _on_a_deep_stack(work)
+        return future
 
 
 def _limits(num_choices: int) -> LLParserLimits:
@@ -122,11 +126,13 @@ def _limits(num_choices: int) -> LLParserLimits:
 
 def grammar_error(cause: str) -> BadInput:
     """A cause may quote much of the schema, and then its end says what is wrong."""
-    cause, half = " ".join(cause.split()), _MAX_CAUSE_LENGTH // 2
+    cause, half = " ".join(cause.replace("<non-verbose/>", "").split()), _MAX_CAUSE_LENGTH // 2
     if len(cause) > _MAX_CAUSE_LENGTH:
         cause = f"{cause[:half]} ... {cause[-half:]}"
     if cause.startswith("NoExtension"):
         cause = "no text matches it"
+    if cause.startswith("lexer error"):
+        cause = f"it is too complex to follow, at least for this `n` ({cause})"
     return BadInput(f"the schema or pattern cannot be used: {cause}")
 
 
