@@ -77,13 +77,14 @@ def real_model_cases():
             CHAT,
             {"guided_regex": "|".join(f".*{w}.*" for w in words[:20_000])},
         ),
-        "30,000 choices": (CHAT, {"guided_choice": words}),
+        "30,000 choices, n 7": (CHAT, {"guided_choice": words, "n": 7}),
         "A small schema, n 128": (
             CHAT,
             {"response_format": format_of(ANIMAL), "n": 128, "max_tokens": 40},
         ),
         "A schema of 70 kB, n 16": (CHAT, {"response_format": objects(100, 25), "n": 16}),
-        "A schema of 9,000 fields, n 128": (CHAT, {"response_format": objects(9, 1000), "n": 128}),
+        "A schema of 9,000 fields, n 16": (CHAT, {"response_format": objects(9, 1000), "n": 16}),
+        "A schema of 1,000 fields, n 128": (CHAT, {"response_format": objects(1, 1000), "n": 128}),
         "A chain of 9,900 references": (CHAT, {"response_format": chain(9900)}),
         "n 128 with top_logprobs": (
             CHAT,

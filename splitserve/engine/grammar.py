@@ -20,6 +20,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_GRAMMAR_BYTES = 2**20
+_MAX_BYTES_OF_CHOICES = 2**22  # each choice has its own copy of the lexer
 _MAX_OBJECTS = 10_000  # each takes about 10 kB to compile
 _MAX_KEYS = 1000  # the time to compile grows with the square of an object's properties
 # llguidance follows `$ref`s by recursion, and an overflow would end the process. This stack holds
@@ -77,6 +78,8 @@ class GrammarCompiler:
             raise BadInput("guided_grammar is not supported by the embedded engine")
         if (tokenizer := self._tokenizer) is None:
             raise BadInput(f"guided decoding cannot use this model's tokenizer: {self._failure}")
+        if num_choices * len(msgspec.json.encode(guided)) > _MAX_BYTES_OF_CHOICES:
+            raise grammar_error(f"`n` times its size is over {_MAX_BYTES_OF_CHOICES:,} bytes")
         limits = _limits(num_choices)
         compiled = self._compiling.start(
             guided,

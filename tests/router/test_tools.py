@@ -144,3 +144,14 @@ async def test_hundreds_of_described_tools_fit_the_limit_and_more_bytes_do_not(p
     await GrammarChecker().check(body["sampling_options"]["guided_decoding"])
     with pytest.raises(BadInput, match="over the limit of 1,048,576 bytes"):
         await GrammarChecker().check({"json": {"description": "x" * 2**20}})
+
+
+async def test_a_long_fixed_text_is_not_worked_out_in_advance_and_choices_share_limits(tagged):
+    tokenizer, compiler = tagged
+    ends, [letter] = frozenset([2]), tokenizer.encode("a").ids
+    grammar = await compiler.compile({"regex": "a{100000000}"}, ends, 32)
+    assert grammar.allowed_after([]).nonzero()[0].tolist() == [letter] and not grammar.failure
+    large = {"json": {"description": "x" * 100_000}}
+    await compiler.compile(large, ends, 40)
+    with pytest.raises(BadInput, match="`n` times its size"):
+        await compiler.compile(large, ends, 50)
