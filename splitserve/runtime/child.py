@@ -35,10 +35,11 @@ MAX_CONTROL_BYTES = 2**26
 LAST_ARRIVALS_S = 0.3
 _UNLISTED_S = 3
 
-# Each of these says again what the frontend has already logged about a refused request.
-_REPEATING_LOGS = (
-    "dynamo_llm::http::service::metrics",
-    "dynamo_llm::http::service::service_v2",
+# Dynamo's messages about a request quote its schema, its fields and its answer. So of the code that
+# sees requests, only what concerns models and workers is logged. The client is told the rest.
+_DYNAMO_LOG = (
+    "warn,dynamo_llm=off,dynamo_parsers=off,dynamo_parsers_v2=off,dynamo_renderer=off,"
+    "dynamo_llm::discovery=warn,dynamo_llm::model_card=warn,mm_routing=off"
 )
 
 _log = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ def _set_dynamo_defaults(deployment: Deployment) -> None:
         _make_private(Path(os.environ["DYN_FILE_KV"]))
     defaults = {
         "DYN_REQUEST_PLANE": deployment.network.request_plane,
-        "DYN_LOG": ",".join(["warn", *(f"{target}=off" for target in _REPEATING_LOGS)]),
+        "DYN_LOG": _DYNAMO_LOG,
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
         # Where RUST_BACKTRACE is set, every refusal would otherwise capture and log a stack.
         "RUST_LIB_BACKTRACE": "0",
