@@ -57,7 +57,6 @@ def _list_of(convert: Callable[[str], float]) -> Callable[[str], list[float]]:
 
 def add_endpoint_arguments(parser: argparse.ArgumentParser, max_streams: int | None) -> None:
     parser.epilog = f"An API key is read from {' or '.join(KEY_VARIABLES)}."
-    parser.add_argument("--served-model", metavar="NAME", help="the endpoint's name for the model")
     parser.add_argument(
         "--max-streams",
         type=positive,
@@ -119,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
     for count in concurrencies:
         check_closed_loop(structs.replace(spec, concurrency=count))
     spec = structs.replace(spec, concurrency=None)
-    endpoint, spec = connect_external(args.url, spec, args.served_model, args.route, to_stderr)
+    endpoint, spec = connect_external(args.url, spec, None, args.route, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
         if conf_qps and not (rates or concurrencies or args.start_qps):

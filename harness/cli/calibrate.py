@@ -18,15 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources = "a sweep's or bench's folder, or a LoadGen summary or detail log"
     parser.add_argument("results", nargs="*", type=Path, help=sources)
     parser.add_argument(
-        "--from",
-        dest="sources",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="PATH",
-        help="the same, as a flag (repeatable)",
-    )
-    parser.add_argument(
         "--out",
         type=Path,
         default=Path("calibration.json"),
@@ -40,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from harness.plan.fit.calibrating import calibrate
     from harness.plan.fit.measurements import read_measurements
 
-    paths = [*args.results, *args.sources]
+    paths = args.results
     if args.spec and args.spec.suffix.lower() != ".toml":
         paths, args.spec = [args.spec, *paths], None
     if not paths:

@@ -12,15 +12,11 @@ from splitserve.output_folder import OutputFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
+    parser.add_argument(
         "results",
         nargs="?",
         type=Path,
         help="the --out folder of a plan or sweep, or what its --json printed",
-    )
-    source.add_argument(
-        "--from", dest="source", type=Path, metavar="DIR", help="the same, as `deploy` takes it"
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where to write (default: beside the results)"
@@ -29,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source: Path = args.results or args.source or args.out or Path()
+    source: Path = args.results or args.out or Path()
     if source.is_dir() and not (source / RESULTS_FILE).exists():
         raise BadInput(
             f"{source.resolve()} has no {RESULTS_FILE}: "
