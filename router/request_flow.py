@@ -228,9 +228,13 @@ class RequestFlow:
         """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
         state, handoff = self._state, self._handoff
         request = handoff.decode_request(body, disaggregated_params)
-        retries = Retries(time.monotonic() + state.deployment.deadlines.lease_s)
+        expires_at = time.monotonic() + state.deployment.deadlines.lease_s
+        retries = Retries(expires_at)
         while True:
             decodes = await state.workers.wait_for_decode_workers()
+            # Our workers check a lease. vLLM would read whatever the blocks hold by now.
+            if not handoff.has_heartbeat and time.monotonic() > expires_at:
+                raise Unreachable("its KV may have expired while there was no decode worker")
             worker = state.selector.for_handoff(self._blocks, decodes)
             try:
                 return await self._decode(worker, request, len(self._answer) - num_before)

@@ -82,7 +82,7 @@ def _of_run(args: argparse.Namespace) -> Accuracy:
     out = _run_folder(args)
     endpoint = layout = groups = None
     if args.url:
-        endpoint, spec = connect_external(args.url, spec_from(args), None, "completions", to_stderr)
+        endpoint, spec = connect_external(args.url, spec_from(args), "completions", to_stderr)
     else:
         spec, layout, groups = _what_to_start(args)
     if not backend_of(spec).runs_model:

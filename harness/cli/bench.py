@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
     for count in concurrencies:
         check_closed_loop(structs.replace(spec, concurrency=count))
     spec = structs.replace(spec, concurrency=None)
-    endpoint, spec = connect_external(args.url, spec, None, args.route, to_stderr)
+    endpoint, spec = connect_external(args.url, spec, args.route, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
         if conf_qps and not (rates or concurrencies or args.start_qps):

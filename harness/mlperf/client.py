@@ -225,7 +225,8 @@ class LoadClient:
         halfway_s, good_issued_s = (self._start_s + self._last_issued_s) / 2, tally.good_issued_s()
         return ClientStats(
             ending=ending,
-            failure=failure or tally.corrections(),
+            failure=failure,
+            corrections=tally.corrections(),
             elapsed_s=elapsed_s,
             last_issued_s=self._last_issued_s - self._start_s,
             last_issued_done_s=self._last_issued_done_s - self._start_s,

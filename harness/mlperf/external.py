@@ -11,13 +11,10 @@ from splitserve.config.spec import DEFAULT_MODEL, Spec
 from splitserve.errors import BadInput
 
 
-def connect_external(
-    url: str, spec: Spec, served_model: str | None, route: Route | None, say: Say
-) -> tuple[Endpoint, Spec]:
+def connect_external(url: str, spec: Spec, route: Route | None, say: Say) -> tuple[Endpoint, Spec]:
     """If the spec names no model, it takes the endpoint's, so that token ids mean the same."""
     listing = list_models(url, route)
-    name = served_model or spec.served_model_name
-    name = name or served_name(listing, [spec.model, checkpoint_of(spec)])
+    name = spec.served_model_name or served_name(listing, [spec.model, checkpoint_of(spec)])
     if checkpoint_of(spec) != DEFAULT_MODEL:
         return negotiate(listing, name), spec
     roots = [model.root for model in listing.models if model.id == name and model.root]

@@ -98,6 +98,7 @@ class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     ending: RunEnd
     failure: str = ""
+    corrections: str = ""  # which latencies were not what they seemed
     # Times run from the first query.
     elapsed_s: float
     last_issued_s: float

@@ -90,8 +90,7 @@ def on_late_ends(stats: ClientStats) -> list[str]:
 
 
 def on_corrections(stats: ClientStats) -> list[str]:
-    """In a run that did not fail, `failure` says which latencies were not what they seemed."""
-    return [stats.failure] if stats.failure and stats.ending in ("finished", "hopeless") else []
+    return [stats.corrections] if stats.corrections and not stats.failure else []
 
 
 def on_answers(stats: ClientStats, *, expects_hits: bool) -> list[str]:

@@ -188,6 +188,9 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
         can_follow = self.router == "splitserve" or self.stock_mode in ("kv", "kv-conditional")
         return can_follow and any(group.engine.prefix_caching for group in self.groups)
 
+    def device_of(self, group: WorkerGroup) -> Device:
+        return group.pool.device or self.device
+
     def shape(self, group: WorkerGroup) -> WorkerShape:
         return group.pool.shape(self.device)
 

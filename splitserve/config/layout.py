@@ -1,7 +1,8 @@
-"""How devices are divided among workers: `3P+5D`, `8A`, `2P+3Dtp2`, `2P+6A`, `1Adep8`."""
+"""How devices are divided among workers: `3P+5D`, `8A`, `2P+3Dtp2`, `2P+6A`, `2P@h100+3D@h200`."""
 
 import re
 from enum import StrEnum
+from typing import get_args
 
 import msgspec
 
@@ -10,7 +11,8 @@ from splitserve.config.worker_shape import WorkerShape, suffix_of
 from splitserve.errors import BadInput
 
 MAX_WORKERS = 1024
-_POOL = re.compile(r"\+?(\d{1,4})([pda])(?:(tp|tep|dep)(\d{1,2}))?", re.ASCII)
+_POOL = re.compile(r"\+?(\d{1,4})([pda])(?:(tp|tep|dep)(\d{1,2}))?(?:@([\w-]+))?", re.ASCII)
+_GPUS: dict[str, Device] = {name: name for name in get_args(Device) if name != "cpu"}
 
 
 class Role(StrEnum):
@@ -29,26 +31,26 @@ class Role(StrEnum):
 
 
 class Pool(msgspec.Struct, frozen=True):
-    """`count` workers of one role and shape.
-
-    A layout names no device, so a pool stores the rest of a `WorkerShape`, as flat keys.
-    """
+    """`count` workers of one role and shape, which is stored as flat keys."""
 
     role: Role
     count: int
     tp: int = 1
     ep: int = 1
     attention_dp: int = 1
+    device: Device | None = None  # named only where there are several kinds
 
     @classmethod
     def of(cls, role: Role, count: int, shape: WorkerShape) -> "Pool":
         return cls(role, count, shape.tp, shape.ep, shape.attention_dp)
 
     def __str__(self) -> str:
-        return f"{self.count}{self.role.letter}{self.suffix}"
+        kind = f"@{self.device}" if self.device else ""
+        return f"{self.count}{self.role.letter}{self.suffix}{kind}"
 
     def shape(self, device: Device) -> WorkerShape:
-        return WorkerShape(device, self.tp, self.ep, self.attention_dp)
+        """`device` is the kind of a pool that names none."""
+        return WorkerShape(self.device or device, self.tp, self.ep, self.attention_dp)
 
     @property
     def suffix(self) -> str:
@@ -85,10 +87,13 @@ class Layout(msgspec.Struct, frozen=True):
         return self.prefill is not None and self.decode.role is Role.AGGREGATED
 
 
-def _pool(role: Role, count: int, kind: str | None, size: int) -> Pool:
+def _pool(role: Role, count: int, kind: str | None, size: int, gpu: str | None) -> Pool:
+    if gpu and gpu not in _GPUS:
+        raise BadInput(f"a layout has the unknown GPU @{gpu[:40]}: choose {', '.join(_GPUS)}")
+    device = _GPUS[gpu] if gpu else None
     if kind == "dep":
-        return Pool(role, count, ep=size, attention_dp=size)
-    return Pool(role, count, tp=size, ep=size if kind == "tep" else 1)
+        return Pool(role, count, ep=size, attention_dp=size, device=device)
+    return Pool(role, count, tp=size, ep=size if kind == "tep" else 1, device=device)
 
 
 def parse_layout(text: str) -> Layout:
@@ -97,7 +102,7 @@ def parse_layout(text: str) -> Layout:
     if not matches or compact[0] == "+" or "".join(m[0] for m in matches) != compact:
         raise BadInput(f"cannot read layout {text!r}: write it like 8A, 3P+5D, 2P+3Dtp2 or 1Adep8")
     roles = {role.letter.lower(): role for role in Role}
-    pools = [_pool(roles[m[2]], int(m[1]), m[3], int(m[4] or 1)) for m in matches]
+    pools = [_pool(roles[m[2]], int(m[1]), m[3], int(m[4] or 1), m[5]) for m in matches]
     if any(pool.num_devices < 1 for pool in pools):
         raise BadInput(f"layout {text!r} has a zero in it: leave out a pool that has no workers")
     if sum(pool.count for pool in pools) > MAX_WORKERS:

@@ -47,10 +47,10 @@ def api_keys() -> tuple[str, ...]:
 
 def _keys_in(text: str, source: str) -> list[str]:
     """A key a line. A comment would be a key that anyone can guess, so it is left out."""
-    keys = []
+    keys, is_lone_key = [], source == KEY_VARIABLE and "\n" not in text.strip()
     for number, line in enumerate(text.splitlines(), 1):
         key = line.strip()
-        if not key or (key.startswith("#") and source != KEY_VARIABLE):
+        if not key or (key.startswith("#") and not is_lone_key):
             continue
         if not (key.isascii() and key.isprintable()):
             raise BadInput(

@@ -35,6 +35,9 @@ def test_every_released_flag_is_taken_with_every_choice(command):
         "serve --no-no-auth",
         "deploy --target shell --out 1 --no-no-auth",
         "serve --served-model 1",  # nor as the start of --served-model-name
+        "bench --url 1 --served-model 1",
+        "report --from 1",
+        "calibrate --from 1",
     ],
 )
 def test_a_removed_flag_is_refused_by_name(line, capsys):

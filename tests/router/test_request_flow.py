@@ -204,3 +204,18 @@ async def test_an_answer_that_vllm_could_not_resume_fails_with_the_cause(option,
     with pytest.raises(CannotMove, match=f"worker .* failed.*{option[:6]}"):
         await served.ask(8, sampling_options={option: value})
     assert served.tokens == [13, 14, 15] and not served.decodes[1].requests
+
+
+async def test_kv_that_may_have_expired_is_computed_again_and_not_handed_to_vllm():
+    async def prefill_while_decode_restarts(request):
+        if len(served.prefills[0].requests) == 1:
+            worker.is_usable = False
+            asyncio.get_running_loop().call_later(0.1, setattr, worker, "is_usable", True)
+        yield {"token_ids": [99], "disaggregated_params": {"n": len(served.prefills[0].requests)}}
+
+    prefills, deadlines = [prefill_while_decode_restarts], Deadlines(lease_s=0.05)
+    served = FakeDeployment("vllm", "1P+1D", prefills, [decode], deadlines=deadlines)
+    [worker] = served.state.workers.decode_workers()
+    assert await served.ask(2) == [13, 14]
+    [request] = served.decodes[0].requests
+    assert request["prefill_result"]["disaggregated_params"] == {"n": 2}

@@ -174,3 +174,5 @@ def test_beyond_loopback_a_key_is_needed_and_no_auth_waives_only_that(monkeypatc
     assert endpoint_keys(Network(host="0.0.0.0", no_auth=True)) == ()
     monkeypatch.setenv(KEY_VARIABLE, "a key")
     assert endpoint_keys(Network(host="0.0.0.0", no_auth=True)) == ("a key",)
+    monkeypatch.setenv(KEY_VARIABLE, "# as in a Secret\nred\nblue\n")
+    assert endpoint_keys(Network()) == ("red", "blue")

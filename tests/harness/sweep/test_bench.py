@@ -83,7 +83,7 @@ def test_prompts_that_must_repeat_get_a_note_and_a_cache_is_found(bench, cached_
 @pytest.mark.parametrize(("base", "tail"), [("/v3", "/v3"), ("/team/v1", "/team"), ("", "")])
 def test_the_routes_are_found_under_any_base_path(base, tail):
     with serving(base=base) as mock:
-        endpoint, _ = connect_external(mock.url + tail, Spec(model="any"), None, None, print)
+        endpoint, _ = connect_external(mock.url + tail, Spec(model="any"), None, print)
     assert endpoint.target.path == f"{base}/completions"
 
 
@@ -103,10 +103,8 @@ def test_an_answer_ends_with_its_last_token_and_not_with_its_usage(bench):
 
 def test_a_model_under_an_alias_is_asked_for_by_it_and_has_its_roots_tokenizer(tiny_model):
     with serving(model="prod", root=str(tiny_model)) as mock:
-        endpoint, spec = connect_external(mock.url, Spec(), None, None, pytest.fail)
-        named, _ = connect_external(
-            mock.url, Spec(model="m", served_model_name="a"), None, None, print
-        )
+        endpoint, spec = connect_external(mock.url, Spec(), None, pytest.fail)
+        named, _ = connect_external(mock.url, Spec(model="m", served_model_name="a"), None, print)
     assert (endpoint.model, endpoint.takes_ids, spec.model) == ("prod", True, str(tiny_model))
     assert named.model == "a"
 
@@ -126,7 +124,7 @@ def test_a_chat_only_server_is_measured_and_its_opening_chunk_is_no_token(bench)
 )
 def test_where_both_routes_exist_the_url_or_the_flag_chooses(tail, route, is_chat):
     with serving(routes=("/completions", "/chat/completions")) as mock:
-        endpoint, _ = connect_external(mock.url + tail, Spec(model="any"), None, route, print)
+        endpoint, _ = connect_external(mock.url + tail, Spec(model="any"), route, print)
     assert endpoint.is_chat == is_chat
 
 

@@ -53,3 +53,12 @@ def test_a_suffix_gives_one_workers_shape(suffix, shape):
     assert layout.decode.shape("h200") == shape
     assert layout.num_devices == 8 + 3 * shape.num_gpus
     assert str(layout) == f"2Pdep4+3D{suffix}"
+
+
+def test_a_pool_may_name_its_kind_of_gpu():
+    layout = parse_layout("2ptp2@H100 + 3D@rtx-pro-6000")
+    assert str(layout) == "2Ptp2@h100+3D@rtx-pro-6000"
+    assert [pool.shape("b200").device for pool in layout.pools] == ["h100", "rtx-pro-6000"]
+    assert parse_layout("2A").decode.shape("b200").device == "b200"
+    with pytest.raises(BadInput, match="unknown GPU @h300"):
+        parse_layout("2A@h300")
