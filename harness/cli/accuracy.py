@@ -25,6 +25,7 @@ from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json, to_json
+from splitserve.host import require_linux
 from splitserve.output_folder import OutputFolder
 
 
@@ -79,6 +80,8 @@ def _of_log(args: argparse.Namespace, spec: Spec) -> Accuracy:
 
 
 def _of_run(args: argparse.Namespace) -> Accuracy:
+    if not args.url:
+        require_linux("starting a layout", "score an endpoint with --url, or a log with --log")
     out = _run_folder(args)
     endpoint = layout = groups = None
     if args.url:

@@ -9,6 +9,7 @@ import sys
 from importlib.metadata import version
 
 from splitserve.errors import SplitserveError
+from splitserve.host import require_linux
 
 COMMANDS = {
     "plan": "predict each layout's best valid rate, with no GPU",
@@ -25,6 +26,8 @@ COMMANDS = {
     "calibrate": "fit the planner to your own measurements",
     "doctor": "check this machine, and say how to mend each fault",
 }
+# These start, ask or describe a deployment on this machine.
+_ON_LINUX = ("sweep", "serve", "status", "resplit", "submission", "doctor")
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -51,6 +54,9 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = parse_arguments(sys.argv[1:] if argv is None else argv)
+        if args.command in _ON_LINUX:
+            instead = "run it there. Here you can plan, size, report, bench and deploy"
+            require_linux(f"`splitserve {args.command}`", instead)
         exit_code: int = args.run(args)
         sys.stdout.flush()
     except SplitserveError as error:

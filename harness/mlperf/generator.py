@@ -24,12 +24,15 @@ from harness.mlperf.answer import Answer
 from harness.mlperf.client import LoadClient
 from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClosedLoop, Job
 
+_MACOS_OPEN_MAX = 10_240  # its hard limit is infinite, which it may refuse as a soft one
+
 
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    num_files = _MACOS_OPEN_MAX if most_files == resource.RLIM_INFINITY else most_files
+    resource.setrlimit(resource.RLIMIT_NOFILE, (num_files, most_files))
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     uvloop.run(_run(job))

@@ -1,7 +1,6 @@
 """ROUGE as MLPerf computes it: stemmed F-measures, and their plain mean times 100."""
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -12,6 +11,7 @@ import numpy as np
 from harness.mlperf.accuracy_log import Ids
 from harness.workload.tokenizer import Tokenizer
 from splitserve.errors import BadInput
+from splitserve.host import num_usable_cores
 
 _METRICS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _PAIRS_A_PROCESS = 500  # fewer are scored before another process has started
@@ -95,7 +95,7 @@ def _sentence_a_line(text: str) -> str:
 
 def _score_all(pairs: list[tuple[str, str]]) -> list[list[float]]:
     """`rouge-score` is pure Python, and MLPerf's data would take one core many minutes."""
-    num_processes = min(len(os.sched_getaffinity(0)), len(pairs) // _PAIRS_A_PROCESS)
+    num_processes = min(num_usable_cores(), len(pairs) // _PAIRS_A_PROCESS)
     if num_processes < 2:
         return _score_each(pairs)
     parts = [pairs[start : start + 100] for start in range(0, len(pairs), 100)]

@@ -3,7 +3,7 @@
 import pickle
 import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -72,8 +72,10 @@ def _memory_capped(num_bytes: int) -> Iterator[None]:
     """One damaged index makes the unpickler fill a table of up to 64 GB; this makes that fail."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     cap = psutil.Process().memory_info().vms + num_bytes
-    resource.setrlimit(resource.RLIMIT_AS, (cap if soft < 0 else min(cap, soft), hard))
+    with suppress(ValueError):  # macOS may refuse any such limit
+        resource.setrlimit(resource.RLIMIT_AS, (cap if soft < 0 else min(cap, soft), hard))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
