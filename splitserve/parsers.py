@@ -13,6 +13,23 @@ from splitserve.errors import BadInput
 HERMES = "hermes"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # of Hermes's format
 _OFF = "none"
+# Written out for `deploy` on a machine without Dynamo. A test holds them equal to Dynamo's.
+DYNAMOS_PARSERS = {
+    "tool-call": (
+        "deepseek-v4 deepseek_v3 deepseek_v3_1 deepseek_v3_2 deepseek_v4 deepseek_v41 deepseekv4 "
+        "default gemma-4 gemma4 glm45 glm47 harmony hermes inkling jamba kimi-k3 kimi_k2 kimi_k25 "
+        "kimi_k3 llama3_json minimax-m3 minimax-m3-nom minimax_m2 minimax_m3 minimax_m3_nom "
+        "mistral muse muse_glimmer nemotron_deci nemotron_nano phi4 pythonic qwen25 qwen3 "
+        "qwen3_coder"
+    ),
+    "reasoning": (
+        "basic deepseek-v4 deepseek_r1 deepseek_v3 deepseek_v3_1 deepseek_v3_2 deepseek_v4 "
+        "deepseek_v41 deepseekv4 gemma-4 gemma4 glm45 glm47 gpt_oss granite inkling kimi kimi-k3 "
+        "kimi_k2 kimi_k25 kimi_k3 minimax-m3 minimax_append_think minimax_m2 minimax_m3 mistral "
+        "muse muse_glimmer nemotron3 nemotron_deci nemotron_nano nemotron_v3 qwen3 qwen3_coder "
+        "step3"
+    ),
+}
 
 # The parsers that can make up a call. For those of JSON, see `router/call_guard.py`.
 TAGGED_PARSERS = (HERMES, "qwen25")
@@ -84,11 +101,8 @@ def check_parsers(spec: Spec) -> None:
             continue
         if spec.router == "dynamo":
             raise BadInput(f"--{kind}-parser needs our router: leave out --router dynamo")
-        from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
-
-        known = get_reasoning_parser_names() if kind == "reasoning" else get_tool_parser_names()
-        if name not in known:
-            raise BadInput(f"--{kind}-parser {name}: choose {_OFF}, {', '.join(sorted(known))}")
+        if name not in (known := DYNAMOS_PARSERS[kind].split()):
+            raise BadInput(f"--{kind}-parser {name}: choose {_OFF}, {', '.join(known)}")
 
 
 def chat_template(folder: Path) -> str:

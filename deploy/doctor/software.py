@@ -18,7 +18,7 @@ from splitserve.config.spec import Spec
 # The frontend, the router and the load generator each hold up to two for a stream, and eight GPUs
 # carry about 5,000 streams.
 _ENOUGH_DESCRIPTORS = 16384
-_PIN = re.compile(r"([\w.-]+)==([\w.]+)")
+_PIN = re.compile(r"([\w.-]+)==([\w.]+)(; sys_platform == .linux.)?")
 # Importing an engine takes many seconds, so only its metadata is read.
 _LIST_VERSIONS = """
 import sys

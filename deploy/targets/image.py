@@ -61,12 +61,12 @@ def image_files(deployment: Deployment) -> dict[str, str | bytes]:
 
 
 def _requirements(deployment: Deployment) -> str:
-    """Our dependencies at the versions installed here. splitserve itself is on no index."""
+    """Our dependencies at their pins, or else as installed here. splitserve is on no index."""
     required = (line for line in metadata.requires("splitserve") or () if "extra ==" not in line)
-    names = [re.split(r"[^\w.-]", line, maxsplit=1)[0] for line in required]
+    pins = re.findall(r"^([\w.-]+)(?:==([\w.]+))?", "\n".join(required), re.MULTILINE)
     return "".join(
-        f"{name}=={metadata.version(name).partition('+')[0]}\n"
-        for name in names
+        f"{name}=={pin or metadata.version(name).partition('+')[0]}\n"
+        for name, pin in pins
         if name not in _left_out(deployment)
     )
 

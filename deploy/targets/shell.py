@@ -13,6 +13,7 @@ from deploy.targets.describe import title_of
 from deploy.targets.download import download_arguments
 from deploy.targets.image import EMULATED_MODEL
 from splitserve.config.deployment import Deployment
+from splitserve.host import IS_LINUX
 from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, needs_key
 from splitserve.runtime.dynamo_settings import dynamo_environment
 
@@ -94,7 +95,8 @@ def shell_files(deployment: Deployment) -> dict[str, str]:
 
 
 def _settings(deployment: Deployment, num_workers: int) -> str:
-    lines = [f"python=${{SPLITSERVE_PYTHON:-{_quoted(sys.executable)}}}"]
+    python = sys.executable if IS_LINUX else "python3"  # or else it runs on another machine
+    lines = [f"python=${{SPLITSERVE_PYTHON:-{_quoted(python)}}}"]
     if backend_of(deployment).image:
         given = os.path.expanduser(deployment.worker_python or "")
         if "/" in given:  # the launcher runs in its own folder

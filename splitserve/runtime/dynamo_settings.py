@@ -87,8 +87,9 @@ def own_address(network: Network) -> tuple[str, str]:
             f"--etcd {network.etcd} is beyond loopback: give --advertise the IPv4 address at "
             "which the other machines reach this one"
         )
-    address = network.advertise or _LOOPBACK
-    return address, _interface_of(address)
+    if not network.advertise:
+        return _LOOPBACK, "lo"  # as Linux names it, whichever system writes the deployment
+    return network.advertise, _interface_of(network.advertise)
 
 
 def _addresses(service: str, urls: str) -> list[tuple[str, int]]:

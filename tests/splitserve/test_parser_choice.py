@@ -57,3 +57,12 @@ def test_the_spec_overrides_the_choice(tiny_model):
 def test_a_parser_that_would_not_be_used_is_refused(keys, message):
     with pytest.raises(BadInput, match=message):
         check_parsers(Spec(**keys))
+
+
+def test_the_names_that_are_accepted_are_dynamos():
+    from dynamo import _core
+
+    assert {kind: names.split() for kind, names in parsers.DYNAMOS_PARSERS.items()} == {
+        "tool-call": sorted(_core.get_tool_parser_names()),
+        "reasoning": sorted(_core.get_reasoning_parser_names()),
+    }
