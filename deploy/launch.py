@@ -109,8 +109,10 @@ def _check_kv_path(deployment: Deployment, *, has_both_pools: bool) -> None:
                 "planned: use aggregated workers, or accept that by naming an interface in "
                 "UCX_NET_DEVICES"
             )
-    elif deployment.device not in RACK_DEVICES and any(
-        group.costs and shares_virtual_memory(deployment, group) for group in deployment.groups
+    elif any(
+        group.costs and shares_virtual_memory(deployment, group)
+        for group in deployment.groups
+        if deployment.device_of(group) not in RACK_DEVICES
     ):
         check = check_sharing()
         if check.state != "ok":

@@ -38,12 +38,25 @@ def config_files(deployment: Deployment) -> dict[str, str]:
 
 
 def fleet(deployment: Deployment) -> Layout:
-    """The layout with all its replicas, whose workers stand in the same pools behind one router."""
+    """The layout with all its replicas, whose workers stand in the same pools behind one router.
+
+    If one pool names its kind of GPU, both do.
+    """
+    names_kinds = any(pool.device for pool in deployment.layout.pools)
     pools = [
-        msgspec.structs.replace(pool, count=pool.count * deployment.replicas)
-        for pool in deployment.layout.pools
+        msgspec.structs.replace(
+            group.pool,
+            count=group.pool.count * deployment.replicas,
+            device=deployment.device_of(group) if names_kinds else None,
+        )
+        for group in deployment.groups
     ]
     return Layout(pools[0] if len(pools) > 1 else None, pools[-1])
+
+
+def shares_devices(deployment: Deployment) -> bool:
+    """Whether the layout is larger than the devices, as only --oversubscribe allows."""
+    return deployment.layout.num_devices > deployment.num_devices
 
 
 def part_of(pool: Pool) -> str:
@@ -60,7 +73,7 @@ def worker(
         name=name,
         arguments=backend.arguments(deployment, group, config_dir, address),
         environment=backend.environment(deployment, group, address),
-        defaults=backend.defaults(deployment.device),
+        defaults=backend.defaults(deployment.device_of(group)),
         image=backend.image,
         group=group,
         hung_s=backend.hung_s(deployment, group),

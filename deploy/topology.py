@@ -4,9 +4,10 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from itertools import combinations, cycle, islice, product
+from itertools import combinations, cycle, groupby, islice, product
 
-from splitserve.config.layout import Layout
+from splitserve.config.layout import Pool, Role
+from splitserve.config.spec import Device
 from splitserve.errors import BadInput
 
 # The link between two GPUs, by their names in CUDA_VISIBLE_DEVICES.
@@ -64,6 +65,18 @@ def gpu_indices() -> dict[str, str]:
     return found
 
 
+def is_of_kind(product: str, device: Device) -> bool:
+    """`product` is a GPU's name in `nvidia-smi`, such as NVIDIA H100 80GB HBM3."""
+    return bool(re.search(rf"\b{device.replace('-', '[- ]')}\b", product, re.IGNORECASE))
+
+
+def gpus_of_kind(device: Device) -> list[str]:
+    listing = nvidia_smi("--query-gpu=index,name", "--format=csv,noheader") or ""
+    products = dict(re.findall(r"^(\d+), *([^,\n]+)", listing, re.MULTILINE))
+    indices = gpu_indices()
+    return [name for name, index in indices.items() if is_of_kind(products.get(index, ""), device)]
+
+
 def parse_topology(text: str) -> dict[tuple[str, str], str]:
     """The links in the matrix of `nvidia-smi topo -m`, by GPU index."""
     columns: list[str] = []
@@ -99,32 +112,51 @@ def distance(link: str | None) -> int:
     return _PCIE_DISTANCE.get(link or "", _PCIE_DISTANCE["SYS"])
 
 
-def assign_gpus(layout: Layout) -> list[tuple[str, ...]]:
-    """Each worker's GPUs on this machine, prefill workers first."""
-    gpus = visible_gpus()
-    if not gpus:
+def assign_gpus(
+    pools: Sequence[Pool], planned: Device, *, may_share: bool = False
+) -> list[tuple[str, ...]]:
+    """Each worker's GPUs on this machine, in the order of the pools.
+
+    A pool that names a kind gets only that. The others get the `planned` kind if there is enough
+    of it, and else whatever is there.
+    """
+    if not visible_gpus():
         raise BadInput(
-            f"layout {layout} needs GPUs, and nvidia-smi shows none that CUDA_VISIBLE_DEVICES "
-            "allows: run `splitserve doctor`, or rehearse with --backend emulated"
+            f"layout {_joined(pools)} needs GPUs, and nvidia-smi shows none that "
+            "CUDA_VISIBLE_DEVICES allows: run `splitserve doctor`, or rehearse with "
+            "--backend emulated"
         )
-    return place(layout, gpus, read_links())
+    assigned = []
+    for named, alike in groupby(pools, lambda pool: pool.device):
+        group, gpus = list(alike), gpus_of_kind(named or planned)
+        needed = sum(pool.num_devices for pool in group)
+        if len(gpus) < needed and not named:
+            gpus = visible_gpus()
+        elif len(gpus) < (1 if may_share else needed):
+            raise BadInput(
+                f"{_joined(group)} needs {needed} {named}, and this machine shows {len(gpus)}: "
+                "check CUDA_VISIBLE_DEVICES, or run each pool on machines of its own kind, with "
+                "`serve --only` or `deploy --target kubernetes`"
+            )
+        assigned += place(group, gpus, read_links())
+    return assigned
 
 
-def place(layout: Layout, gpus: Sequence[str], links: Links) -> list[tuple[str, ...]]:
+def place(pools: Sequence[Pool], gpus: Sequence[str], links: Links) -> list[tuple[str, ...]]:
     """Put tensor-parallel groups on the best links, and then prefill near decode.
 
     Any prefill worker may hand off to any decode worker, so every such pair counts.
     """
-    sizes = [pool.devices_per_worker for pool in layout.pools for _ in range(pool.count)]
+    sizes = [pool.devices_per_worker for pool in pools for _ in range(pool.count)]
     if max(sizes) > len(gpus):
         raise BadInput(
-            f"a worker of {layout} needs {max(sizes)} GPUs of its own, and there are {len(gpus)}: "
-            "one that spans machines needs `splitserve deploy --target kubernetes`"
+            f"a worker of {_joined(pools)} needs {max(sizes)} GPUs of its own, and there are "
+            f"{len(gpus)}: one that spans machines needs `splitserve deploy --target kubernetes`"
         )
     if sum(sizes) > len(gpus) or not links:
         return _cut(list(islice(cycle(gpus), sum(sizes))), sizes)
     apart = {(a, b): distance(links.get((a, b))) for a in gpus for b in gpus}
-    num_prefill = layout.prefill.num_devices if layout.prefill else 0
+    num_prefill = sum(pool.num_devices for pool in pools if pool.role is Role.PREFILL)
 
     def cost(order: list[str]) -> tuple[int, int]:
         within = (pair for group in _cut(order, sizes) for pair in combinations(group, 2))
@@ -134,6 +166,10 @@ def place(layout: Layout, gpus: Sequence[str], links: Links) -> list[tuple[str, 
     starts = (_nearest_first(first, gpus, apart) for first in gpus)
     best = min((_improved(order, cost) for order in starts), key=cost)
     return [tuple(sorted(group, key=gpus.index)) for group in _cut(best, sizes)]
+
+
+def _joined(pools: Sequence[Pool]) -> str:
+    return "+".join(map(str, pools))
 
 
 def _cut(order: list[str], sizes: list[int]) -> list[tuple[str, ...]]:

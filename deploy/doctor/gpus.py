@@ -1,13 +1,20 @@
 """Checks of the driver, the GPUs and the links between them, all from `nvidia-smi`."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from deploy.doctor.findings import Check, Gpu
-from deploy.topology import distance, gpu_indices, nvidia_smi, parse_topology, read_links
+from deploy.topology import (
+    distance,
+    gpu_indices,
+    is_of_kind,
+    nvidia_smi,
+    parse_topology,
+    read_links,
+)
 from splitserve.config.layout import parse_layout
-from splitserve.config.spec import Spec
+from splitserve.config.spec import Device, Spec
 
 _OLDEST_DRIVER = 580  # CUDA 13, which NVIDIA's images are built on
 _IDLE_MEMORY_MIB = 2048
@@ -65,8 +72,8 @@ def _check_driver(version: str) -> Check:
 
 def _check_inventory(spec: Spec, gpus: tuple[Gpu, ...]) -> Check:
     found = _inventory(gpus)
-    sizes = [parse_layout(layout).num_devices for layout in spec.layouts]
-    wanted = max(sizes, default=spec.devices or 1)
+    layouts = list(map(parse_layout, spec.layouts))
+    wanted = max((layout.num_devices for layout in layouts), default=spec.devices or 1)
     if wanted > len(gpus) and not spec.oversubscribe and not spec.etcd:
         return Check(
             "gpus",
@@ -74,8 +81,24 @@ def _check_inventory(spec: Spec, gpus: tuple[Gpu, ...]) -> Check:
             f"the spec needs {wanted}, and there are {found}",
             "Check CUDA_VISIBLE_DEVICES, or lower --devices and the layout.",
         )
-    kind = re.compile(r"\b" + spec.device.replace("-", "[- ]") + r"\b", re.IGNORECASE)
-    if not all(kind.search(gpu.name) for gpu in gpus):
+    present = Counter(
+        kind for kind in get_args(Device) for gpu in gpus if is_of_kind(gpu.name, kind)
+    )
+    named = [layout for layout in layouts if any(pool.device for pool in layout.pools)]
+    for layout in named:
+        needed = Counter(
+            pool.device or spec.device for pool in layout.pools for _ in range(pool.num_devices)
+        )
+        # Workers may share GPUs, and with etcd other machines run a part.
+        lacking = set(needed) - set(present) if spec.oversubscribe else set(needed - present)
+        if lacking and not (spec.etcd and set(needed) & set(present)):
+            return Check(
+                "gpus",
+                "fault",
+                f"{layout} needs more {' and '.join(sorted(lacking))}, and there are {found}",
+                "Check CUDA_VISIBLE_DEVICES, or run each pool on machines of its own kind.",
+            )
+    if not named and present[spec.device] < min(wanted, len(gpus)):
         return Check(
             "gpus",
             "warning",

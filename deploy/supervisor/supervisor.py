@@ -16,6 +16,7 @@ from deploy.supervisor.resplit import RunningWorker, moves
 from deploy.supervisor.status import status_of
 from deploy.supervisor.worker_ports import free_ports
 from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.layout import Pool
 from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.runtime.messages import DeploymentStatus, Poll
 from splitserve.runtime.ports import listen
@@ -105,6 +106,9 @@ class Supervisor:
             raise BadInput(
                 "this machine runs only part of the layout: start or stop workers by hand"
             )
+        if fleet(self.deployment).decode.device and not fleet(target).decode.device:
+            raise BadInput(f"{layout} names its kinds of GPU, so name those of {target.layout} too")
+        Devices(target, fleet(target).pools)  # refuses a kind of GPU that this machine lacks
         if target.router == "dynamo" and bool(layout.prefill) != bool(target.layout.prefill):
             raise BadInput(
                 f"Dynamo's stock router cannot go from {layout} to {target.layout} while serving"
@@ -113,18 +117,23 @@ class Supervisor:
     async def _become(self, target: Deployment) -> None:
         if not target.layout.prefill:
             await self._adopt(target)  # no more hand-offs from now on
-        old = list(self._workers)
+        old, layout = list(self._workers), fleet(target)
         running = [
-            RunningWorker(child.group.pool.role, len(child.devices), child.can_stay_in(target))
+            RunningWorker(
+                child.group.pool.role,
+                len(child.devices),
+                child.can_stay_in(target),
+                target.device_of(child.group) if layout.decode.device else None,
+            )
             for child in old
         ]
-        for move in moves(running, fleet(target), len(self._devices.names)):
+        for move in moves(running, layout, len(self._devices.names())):
             if not self._is_serving:
                 raise RunFailed("the deployment is stopping")
             if isinstance(move, int):
                 await self._remove_worker(old[move])
             else:
-                await self._add_worker(target, target.group(move.role))
+                await self._add_worker(target, move)
         await self._adopt(target)
         await self._until_ready(self._front)
 
@@ -133,9 +142,9 @@ class Supervisor:
         self._launches.adopt(deployment)
         await asyncio.gather(*(router.ask(Poll(deployment)) for router in self._routers))
 
-    async def _add_worker(self, deployment: Deployment, group: WorkerGroup) -> None:
-        devices = self._devices.take(group.pool, (child.devices for child in self._workers))
-        child = self._start_worker(deployment, group, devices)
+    async def _add_worker(self, deployment: Deployment, pool: Pool) -> None:
+        devices = self._devices.take(pool, (child.devices for child in self._workers))
+        child = self._start_worker(deployment, deployment.group(pool.role), devices)
         self._settings.progress(f"starting {child.name}")
         try:
             await self._until_ready([child])

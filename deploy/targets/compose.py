@@ -30,6 +30,7 @@ from deploy.targets.machines import uses_gpus
 from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment
+from splitserve.errors import BadInput
 from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.runtime.dynamo_settings import CREDENTIALS, dynamo_environment
 
@@ -187,13 +188,20 @@ def _healthcheck(command: list[str]) -> Service:
 
 
 def _gpus(deployment: Deployment) -> list[tuple[str, ...]]:
-    """By this machine's links if it has the GPUs; else in index order."""
-    fleet, num_gpus = processes.fleet(deployment), deployment.num_devices * deployment.replicas
+    """By this machine's links if it has the GPUs; else in index order, if they are of one kind."""
+    pools = processes.fleet(deployment).pools
+    num_gpus = deployment.num_devices * deployment.replicas
     if not uses_gpus(deployment):
-        return [()] * sum(pool.count for pool in fleet.pools)
-    if len(topology.visible_gpus()) >= num_gpus:
-        return topology.assign_gpus(fleet)
-    return topology.place(fleet, [str(index) for index in range(num_gpus)], {})
+        return [()] * sum(pool.count for pool in pools)
+    if pools[0].device and not topology.visible_gpus():
+        raise BadInput(
+            f"a Compose file names GPUs by index, so write {deployment.layout} on the machine that "
+            "has them, or use --target shell, which finds each kind when it starts"
+        )
+    if pools[0].device or len(topology.visible_gpus()) >= num_gpus:
+        may_share = processes.shares_devices(deployment)
+        return topology.assign_gpus(pools, deployment.device, may_share=may_share)
+    return topology.place(pools, [str(index) for index in range(num_gpus)], {})
 
 
 def _read_only(source: str, target: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from deploy.backends import backend_of
 from deploy.targets.containers import downloads
-from deploy.targets.machines import spanning_groups, uses_gpus
+from deploy.targets.machines import GPU_PRODUCTS, PRODUCT_LABEL, spanning_groups, uses_gpus
 from deploy.targets.options import TargetOptions
 from splitserve.config.deployment import Deployment
 from splitserve.config.worker_shape import gpus_per_machine
@@ -16,14 +16,13 @@ def title_of(deployment: Deployment) -> str:
 def one_machine_notes(deployment: Deployment) -> list[str]:
     notes = backend_of(deployment).open_ports(deployment.layout)
     num_gpus = min(deployment.layout.num_devices, deployment.num_devices) * deployment.replicas
-    if uses_gpus(deployment) and num_gpus > gpus_per_machine(deployment.device):
+    kinds = list(dict.fromkeys(map(deployment.device_of, deployment.groups)))
+    if uses_gpus(deployment) and (len(kinds) > 1 or num_gpus > gpus_per_machine(kinds[0])):
+        gpus = " and ".join(kinds) if len(kinds) > 1 else num_gpus
         other = "use --target kubernetes"
         if deployment.replicas > 1:
             other += ", or write --replicas 1 and start that on each"
-        notes = [
-            *notes,
-            f"this needs {num_gpus} GPUs in one machine: for several machines, {other}",
-        ]
+        notes = [*notes, f"this needs {gpus} GPUs in one machine: for several machines, {other}"]
     return notes
 
 
@@ -38,6 +37,10 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
             "the weights go to a ReadWriteMany volume of the default storage class: if that has "
             "none, give --storage-class or --weights-claim"
         )
+    if uses_gpus(deployment):
+        kinds = dict.fromkeys(map(deployment.device_of, deployment.groups))
+        products = " and ".join(" or ".join(GPU_PRODUCTS[kind]) for kind in kinds)
+        notes.append(f"workers start only on nodes whose {PRODUCT_LABEL} is {products}")
     if spanning_groups(deployment):
         notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
     if (

@@ -3,9 +3,11 @@
 import argparse
 import os
 import sys
+from typing import get_args
 
 from deploy.topology import assign_gpus, place
 from splitserve.config.layout import parse_layout
+from splitserve.config.spec import Device
 from splitserve.errors import BadInput
 
 
@@ -13,12 +15,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=("cpu", "gpu"))
     parser.add_argument("layout")
+    parser.add_argument(
+        "--device", choices=get_args(Device), default="cpu", help="the planned kind"
+    )
     parser.add_argument("--exclusive", action="store_true", help="let no two workers share one")
     args = parser.parse_args()
     try:
         layout = parse_layout(args.layout)
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-        assigned = place(layout, cores, {}) if args.kind == "cpu" else assign_gpus(layout)
+        if args.kind == "cpu":
+            assigned = place(layout.pools, cores, {})
+        else:
+            assigned = assign_gpus(layout.pools, args.device, may_share=not args.exclusive)
     except BadInput as error:
         sys.exit(str(error))
     found = len({device for devices in assigned for device in devices})

@@ -1,7 +1,23 @@
-"""How a worker's GPUs are spread over machines."""
+"""Which machines a worker runs on, and how its GPUs are spread over them."""
 
 from deploy.backends import backend_of
 from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.spec import Device
+
+# NVIDIA's GPU Feature Discovery, a part of its GPU Operator, labels each node with the name that
+# nvidia-smi prints. These are the variants that the plans are of: an H100 PCIe is slower.
+PRODUCT_LABEL = "nvidia.com/gpu.product"
+GPU_PRODUCTS: dict[Device, tuple[str, ...]] = {
+    "rtx-pro-6000": ("NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition",),
+    "l40s": ("NVIDIA-L40S",),
+    "a100": ("NVIDIA-A100-SXM4-80GB",),
+    "h100": ("NVIDIA-H100-80GB-HBM3",),
+    "h200": ("NVIDIA-H200",),
+    "b200": ("NVIDIA-B200",),
+    "b300": ("NVIDIA-B300-SXM6-AC", "NVIDIA-B300-SXM6-PC"),
+    "gb200": ("NVIDIA-GB200",),
+    "gb300": ("NVIDIA-GB300",),
+}
 
 
 def uses_gpus(deployment: Deployment) -> bool:

@@ -2,13 +2,15 @@
 
 import msgspec
 
+from splitserve.config.spec import Device
+
 
 class Footprint(msgspec.Struct, frozen=True, kw_only=True):
     """The sizes that volumes and memory limits follow from."""
 
     checkpoint_gb: float
-    # One GPU's memory. On a CPU, a whole worker's weights and KV.
-    device_memory_gb: float
+    # One GPU's memory, for each kind. On a CPU, a whole worker's weights and KV.
+    device_memory_gb: dict[Device, float]
 
 
 class TargetOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -17,10 +17,17 @@ from deploy.targets.containers import (
 )
 from deploy.targets.download import download_arguments
 from deploy.targets.image import CACHE_DIR
-from deploy.targets.machines import devices_per_machine, spanning_groups, uses_gpus
+from deploy.targets.machines import (
+    GPU_PRODUCTS,
+    PRODUCT_LABEL,
+    devices_per_machine,
+    spanning_groups,
+    uses_gpus,
+)
 from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.spec import Device
 from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
@@ -45,9 +52,11 @@ Container = dict[str, Any]
 
 def joins_rack(deployment: Deployment, group: WorkerGroup) -> bool:
     """Whether its pods claim NVLink between machines, which one pod on each machine may do."""
-    if deployment.device not in RACK_DEVICES or not spanning_groups(deployment):
+    device = deployment.device_of(group)
+    spanning = map(deployment.device_of, spanning_groups(deployment))
+    if device not in RACK_DEVICES or device not in spanning:
         return False
-    return 2 * devices_per_machine(deployment, group) > gpus_per_machine(deployment.device)
+    return 2 * devices_per_machine(deployment, group) > gpus_per_machine(device)
 
 
 def env_list(settings: dict[str, str]) -> list[dict[str, Any]]:
@@ -114,6 +123,7 @@ class Pods:
         devices = dict(self._options.worker_resources)
         if uses_gpus(deployment):
             devices[_GPU] = str(devices_per_machine(deployment, group))
+            pod["affinity"] = _on_nodes_of(deployment.device_of(group))
             pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
             # To pin memory for RDMA, and to share GPU memory between processes.
             main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK", "SYS_PTRACE"]}}
@@ -187,6 +197,12 @@ class Pods:
                 "seccompProfile": {"type": "RuntimeDefault"},
             }
         return container
+
+
+def _on_nodes_of(device: Device) -> dict[str, Any]:
+    is_planned = {"key": PRODUCT_LABEL, "operator": "In", "values": list(GPU_PRODUCTS[device])}
+    nodes = {"nodeSelectorTerms": [{"matchExpressions": [is_planned]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": nodes}}
 
 
 def _worker_probes(hung_s: float | None = None) -> dict[str, Any]:

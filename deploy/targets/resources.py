@@ -29,7 +29,7 @@ def resources_of(process: Process, deployment: Deployment, footprint: Footprint)
     if process.group is None or kind is None:
         return LIGHT
     count = devices_per_machine(deployment, process.group)
-    device_gib = gib(footprint.device_memory_gb)
+    device_gib = gib(footprint.device_memory_gb[deployment.device_of(process.group)])
     if kind == "cpu":
         memory_gib = device_gib + _RUNTIME_GIB
         return Resources(

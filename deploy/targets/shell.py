@@ -116,9 +116,9 @@ def _preparation(deployment: Deployment) -> str:
     kind = backend_of(deployment).device_kind(deployment.device)
     if kind is None:
         return ""
-    arguments = f"{kind} {processes.fleet(deployment)}"
-    if kind == "gpu" and deployment.layout.num_devices <= deployment.num_devices:
-        arguments += " --exclusive"  # it was not written with --oversubscribe
+    arguments = f"{kind} {processes.fleet(deployment)} --device {deployment.device}"
+    if kind == "gpu" and not processes.shares_devices(deployment):
+        arguments += " --exclusive"
     return _text(
         [
             "# Each worker's devices, chosen from those of the machine that this runs on.",

@@ -32,10 +32,10 @@ def on_target(deployment: Deployment, target: Target) -> Deployment:
     if network.port == 0:
         raise BadInput("--port 0: clients must know the port, so give one")
     if spanning := spanning_groups(deployment):
+        device = deployment.device_of(spanning[0])
         raise BadInput(
             f"--target {target} runs on one machine, and a worker of {spanning[0].pool} spans "
-            f"several, of {gpus_per_machine(deployment.device)} {deployment.device} each: "
-            "use --target kubernetes"
+            f"several, of {gpus_per_machine(device)} {device} each: use --target kubernetes"
         )
     if (count := sum(pool.count for pool in fleet(deployment).pools)) > MAX_WORKERS:
         raise BadInput(

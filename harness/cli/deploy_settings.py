@@ -94,16 +94,20 @@ def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
 
 
 def footprint_of(spec: Spec, deployment: Deployment) -> Footprint:
-    memory_gb = _UNKNOWN_CPU_WORKER_GB if spec.device == "cpu" else GPUS[spec.device].memory_gb
+    memory_gb = {
+        kind: _UNKNOWN_CPU_WORKER_GB if kind == "cpu" else GPUS[kind].memory_gb
+        for kind in map(deployment.device_of, deployment.groups)
+    }
     try:
         size_gb = weights_gb(spec)
     except BadInput:  # all that is known of such a model is that the smallest worker holds it
-        count = min(deployment.shape(group).num_gpus or 1 for group in deployment.groups)
-        return Footprint(checkpoint_gb=count * memory_gb, device_memory_gb=memory_gb)
-    if spec.device == "cpu":
+        shapes = map(deployment.shape, deployment.groups)
+        size_gb = min((shape.num_gpus or 1) * memory_gb[shape.device] for shape in shapes)
+        return Footprint(checkpoint_gb=size_gb, device_memory_gb=memory_gb)
+    if deployment.device == "cpu":
         num_tokens = max(g.engine.num_blocks * g.engine.block_size for g in deployment.groups)
         kv_gb = 4 * config_of(spec).kv_values_per_token * num_tokens / 1e9  # in fp32
-        memory_gb = 2 * size_gb + kv_gb  # the weights are there twice while they load
+        memory_gb["cpu"] = 2 * size_gb + kv_gb  # the weights are there twice while they load
     return Footprint(checkpoint_gb=size_gb, device_memory_gb=memory_gb)
 
 

@@ -24,7 +24,8 @@ def over_network(spec: Spec, layout: Layout, notes: list[str]) -> Spec:
     """The spec of a layout whose prefill and decode workers are in different pods or machines."""
     if not has_gpu_handoffs(spec, layout):
         return spec
-    link = spec.link or GPUS[spec.device].usual_link(layout.num_devices)
+    [device, *others] = {pool.shape(spec.device).device for pool in layout.pools}
+    link = spec.link or ("network" if others else GPUS[device].usual_link(layout.num_devices))
     if link == "network":
         return spec
     notes.append(
@@ -38,8 +39,8 @@ def check_pod_links(spec: Spec, layout: Layout, resources: Iterable[str]) -> Non
     """A pod sees only its own GPUs. Without RDMA it would reach the others over TCP."""
     if backend_of(spec).device_kind(spec.device) != "gpu":
         return
-    spans = any(pool.shape(spec.device).num_machines > 1 for pool in layout.pools)
-    if not layout.prefill and (not spans or spec.device in RACK_DEVICES):
+    shape = layout.decode.shape(spec.device)
+    if not layout.prefill and (shape.num_machines == 1 or shape.device in RACK_DEVICES):
         return
     if not any(spec.link == "network" or _RDMA_NAME.search(name) for name in resources):
         raise BadInput(

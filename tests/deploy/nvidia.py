@@ -62,13 +62,22 @@ def two_sockets(a, b):
 
 
 def install_nvidia_smi(
-    folder, monkeypatch, *, count=8, link=two_sockets, driver="590.44", used_mib=0, reads="OK"
+    folder,
+    monkeypatch,
+    *,
+    count=8,
+    link=two_sockets,
+    driver="590.44",
+    used_mib=0,
+    reads="OK",
+    products=("NVIDIA RTX PRO 6000 Blackwell Server Edition",),
 ):
-    name = "NVIDIA RTX PRO 6000 Blackwell Server Edition"
+    """The GPUs are of the `products` in turn."""
     answers = {
         "--query-gpu=index,uuid*": "".join(f"{i}, GPU-{i}abc-def\n" for i in range(count)),
         "--query-gpu=index,name*": "".join(
-            f"{i}, {name}, {driver}, 97887, {used_mib}, Enabled\n" for i in range(count)
+            f"{i}, {products[i % len(products)]}, {driver}, 97887, {used_mib}, Enabled\n"
+            for i in range(count)
         ),
         '"topo -m"': matrix(link, count),
         '"topo -p2p r"': matrix(lambda a, b: reads, count),

@@ -10,8 +10,8 @@ from splitserve.errors import BadInput
 from tests.deploy.nvidia import install_nvidia_smi, matrix, two_sockets
 
 
-def assigned(layout):
-    return [tuple(map(int, gpus)) for gpus in assign_gpus(parse_layout(layout))]
+def assigned(layout, planned="rtx-pro-6000"):
+    return [tuple(map(int, gpus)) for gpus in assign_gpus(parse_layout(layout).pools, planned)]
 
 
 def test_the_matrix_is_read_without_its_nics_and_underlining():
@@ -62,7 +62,7 @@ def test_placement_is_as_good_as_an_exhaustive_search(shuffle, text):
         across = product(order[:num_prefill], order[num_prefill:])
         return sum(map(apart.get, within)), sum(map(apart.get, across))
 
-    chosen = [gpu for gpus in place(layout, list("012345"), links) for gpu in gpus]
+    chosen = [gpu for gpus in place(layout.pools, list("012345"), links) for gpu in gpus]
     assert len(set(chosen)) == layout.num_devices
     assert cost(chosen) == min(map(cost, permutations("012345", layout.num_devices)))
 

@@ -2,9 +2,10 @@ from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from deploy.supervisor.resplit import RunningWorker, moves
-from splitserve.config.layout import Role, parse_layout
+from splitserve.config.layout import Layout, Role, parse_layout
 from tests.layouts import layouts
 
 
@@ -51,3 +52,30 @@ def test_when_every_worker_gets_new_settings_no_pool_is_ever_short_of_more_than_
         role, change = (workers_of(old)[move][0], -1) if isinstance(move, int) else (move.role, 1)
         running[role] += change
         assert running[Role.PREFILL] >= 1 and running[Role.DECODE] >= 5
+
+
+KINDS = st.sampled_from(["h100", "h200"])
+
+
+@given(layouts(), layouts(), st.lists(KINDS, min_size=4, max_size=4))
+def test_no_kind_of_gpu_is_ever_used_beyond_the_old_or_the_new_layout(old, new, kinds):
+    def on(layout, kinds):
+        return [replace(p, device=kind) for p, kind in zip(layout.pools, kinds, strict=False)]
+
+    def needs(pools):
+        return Counter(pool.device for pool in pools for _ in range(pool.num_devices))
+
+    before, after = on(old, kinds), on(new, kinds[2:])
+    running = [
+        RunningWorker(pool.role, pool.devices_per_worker, False, pool.device)
+        for pool in before
+        for _ in range(pool.count)
+    ]
+    used = needs(before)
+    for move in moves(running, Layout(after[0] if new.prefill else None, after[-1]), 1000):
+        if isinstance(move, int):
+            used[running[move].device] -= running[move].num_devices
+        else:
+            used[move.device] += move.devices_per_worker
+        assert used <= needs(before) | needs(after)
+    assert used == needs(after)

@@ -1,16 +1,19 @@
 """Writes a deployment's files as `splitserve deploy` does."""
 
 import socket
+from typing import get_args
 
 from deploy.targets.options import Footprint, TargetOptions
 from deploy.targets.write import on_target, target_files, write_files
+from splitserve.config.spec import Device
 
 IMAGE = "registry.example.com/splitserve:7"
 ENGINES = ("trtllm", "vllm", "sglang")
+MEMORY_GB = dict.fromkeys(get_args(Device), 100) | {"l40s": 48}
 
 
 def written(deployment, target, folder, **options):
-    footprint = Footprint(checkpoint_gb=40, device_memory_gb=100)
+    footprint = Footprint(checkpoint_gb=40, device_memory_gb=MEMORY_GB)
     options = TargetOptions(image=IMAGE, footprint=footprint, **options)
     write_files(folder, target_files(on_target(deployment, target), target, options))
     return folder
