@@ -14,8 +14,8 @@ from msgspec import structs
 from benchmarks.hybrid import best_of_each_kind, cell_spec
 from benchmarks.reference import emulated
 from benchmarks.table import Row, record
-from harness.plan.search.rate import FINAL_PRECISION, best_rate
-from harness.plan.search.runs import Runs
+from harness.plan.from_spec.questions import load_of
+from harness.plan.loads.run import FINAL
 from harness.sweep.rate_search import search_url
 from harness.sweep.search import nearest_miss
 from harness.workload.load import load_workload
@@ -29,8 +29,8 @@ def main():
     plans = best_of_each_kind(cell)
     spec = structs.replace(cell, min_duration_s=TRIAL_S, precision=PRECISION)
     workload = load_workload(spec)
-    runs = Runs(spec, workload)
-    rates = [best_rate(runs, one.groups, precision=FINAL_PRECISION, short=False) for one in plans]
+    load = load_of(spec, workload)
+    rates = [load.most(one.groups, FINAL) for one in plans]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         urls = [stack.enter_context(emulated(one, tpot_ms=TPOT_MS)).url for one in plans]
@@ -57,7 +57,7 @@ def main():
     valid_qps = [each.best.target_qps if each.best else 0.0 for each in found]
     failed_qps = [nearest_miss(each.trials).target_qps for each in found[:-1]]
     rows = [
-        row(measure, [runs.tokens_per_s(rate.run) for rate in rates], 0, "predicted"),
+        row(measure, [load.tokens_per_s(rate) for rate in rates], 0, "predicted"),
         row(measure, [each.best.tokens_per_s if each.best else 0 for each in found], 0, "emulated"),
         row(
             "... its valid queries/s, over the lowest at which each rival failed",

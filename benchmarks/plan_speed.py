@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.reference import REFERENCE, planned
 from benchmarks.table import Row, record, skip
 from harness.models import bounds_of
-from harness.plan.search.runs import Runs
+from harness.plan.from_spec.questions import load_of
 from harness.plan.simulator.run import simulate
 from harness.workload.load import load_workload
 from tests.harness.plan.simulator.real_cluster import RealCluster
@@ -55,7 +55,7 @@ WITH_PREFIXES = (
 def simulator_row(layout):
     workload, bounds = load_workload(REFERENCE), bounds_of(REFERENCE)
     result = planned(layout, workload)
-    queries = Runs(REFERENCE, workload).run(result.groups, result.qps).queries
+    queries = load_of(REFERENCE, workload).run(result.groups, result.qps).queries
     times_s = [_seconds(lambda: simulate(result.groups, bounds, queries)) for _ in range(9)]
     ours = len(queries.arrivals_ms) / np.median(times_s)
     first = queries.first(_PEER_QUERIES)

@@ -2,8 +2,8 @@
 
 from deploy.backends import backend_of
 from deploy.doctor import Findings, examine
-from harness.plan.costs.machines import machine_for
-from harness.plan.search.overrides import overrides_for
+from harness.plan.from_spec.machines import machine_for
+from harness.plan.from_spec.questions import overrides_for
 from harness.resolve import has_sliding_window
 from splitserve.config.layout import Role, parse_layout
 from splitserve.config.spec import Spec

@@ -13,7 +13,7 @@ from deploy.processes import check_front, part_of
 from harness.mlperf.rules import for_mlperf_run
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import device_count, groups_for, plan_layout
-from harness.plan.context_limit import with_context_limit
+from harness.plan.from_spec.context_limit import with_context_limit
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout

@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from harness.plan.fit.calibrating import calibrate
-    from harness.plan.fit.measurements import read_measurements
+    from harness.plan.calibrate.calibrating import calibrate
+    from harness.plan.calibrate.measurements import read_measurements
 
     paths = args.results
     if args.spec and args.spec.suffix.lower() != ".toml":

@@ -37,6 +37,21 @@ class RunRules(msgspec.Struct, frozen=True, kw_only=True):
     min_queries: int
     whole_passes: bool  # rounded up to whole passes of the data, as MLPerf's own runs are
 
+    def offline_length(self, workload: Workload, expected_qps: float) -> int:
+        return self.at_least(int(OFFLINE_SLACK * expected_qps * self.min_duration_s), workload)
+
+    def server_length(self, workload: Workload, qps: float, seed: int) -> int:
+        expected = qps * self.min_duration_s
+        if workload.arrivals_s is not None or expected > MAX_QUERIES:
+            return self.at_least(math.ceil(expected) + 1, workload)
+        # Up to the first query that is scheduled after the minimum duration.
+        arrivals_s = poisson_arrivals_s(seed, qps, int(expected + 8 * expected**0.5) + 32)
+        return self.at_least(int(np.searchsorted(arrivals_s, self.min_duration_s)) + 1, workload)
+
+    def at_least(self, count: int, workload: Workload) -> int:
+        count = max(count, self.min_queries)
+        return math.ceil(count / len(workload)) * len(workload) if self.whole_passes else count
+
 
 def passes_early_stopping(num_late: int, num_queries: int, percentile: float) -> bool:
     """Whether so few late queries show, with 99% confidence, that the percentile is in bounds."""
@@ -51,6 +66,8 @@ def passes_early_stopping(num_late: int, num_queries: int, percentile: float) ->
 @cache
 def min_queries(num_late: int, percentile: float) -> int:
     """The shortest run in which `num_late` late queries still pass."""
+    if not num_late:  # without scipy, which a server would load for this alone
+        return int(math.log(_RISK) / math.log(percentile / 100)) + 1
     enough = math.ceil(8 * (num_late + 1) / (1 - percentile / 100))
     return bisect_left(
         range(enough), True, key=lambda n: passes_early_stopping(num_late, n, percentile)
@@ -91,8 +108,12 @@ def ignores_bounds(spec: Spec) -> bool:
 def closed_loop_queries(spec: Spec) -> int:
     """The fewest queries of a closed loop. Its clients go on until `min_duration_s` too."""
     assert spec.concurrency
-    usual = max(_QUERIES_A_CLIENT * spec.concurrency, _FEWEST_CLOSED_LOOP_QUERIES)
-    return max(spec.min_queries or usual, spec.concurrency)
+    return queries_of_clients(spec.concurrency, spec.min_queries)
+
+
+def queries_of_clients(concurrency: int, min_queries: int | None) -> int:
+    usual = max(_QUERIES_A_CLIENT * concurrency, _FEWEST_CLOSED_LOOP_QUERIES)
+    return max(min_queries or usual, concurrency)
 
 
 def for_mlperf_run(spec: Spec, workload: Workload) -> Spec:
@@ -128,17 +149,9 @@ def run_rules(spec: Spec, workload: Workload) -> RunRules:
 def run_length(spec: Spec, workload: Workload, qps: float) -> int:
     """How many queries a run at this rate has. In Offline, `qps` is the rate expected."""
     rules = run_rules(spec, workload)
-    expected = qps * rules.min_duration_s
     if spec.scenario == "offline":
-        count = int(OFFLINE_SLACK * qps * rules.min_duration_s)
-    elif workload.arrivals_s is not None or expected > MAX_QUERIES:
-        count = math.ceil(expected) + 1
-    else:  # up to the first query that is scheduled after the minimum duration
-        arrivals_s = poisson_arrivals_s(spec.seed, qps, int(expected + 8 * expected**0.5) + 32)
-        count = int(np.searchsorted(arrivals_s, rules.min_duration_s)) + 1
-    count = max(count, rules.min_queries)
-    num_samples = len(workload.prompt_lens)
-    return math.ceil(count / num_samples) * num_samples if rules.whole_passes else count
+        return rules.offline_length(workload, qps)
+    return rules.server_length(workload, qps, spec.seed)
 
 
 def poisson_arrivals_s(seed: int, qps: float, count: int) -> NDArray[np.float64]:

@@ -8,11 +8,12 @@ from msgspec import structs
 from deploy.backends import backend_of
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import OFFICIAL_DURATION_S
-from harness.plan.context_limit import context_notes
-from harness.plan.costs.machines import machine_for
+from harness.plan.from_spec.context_limit import context_notes
+from harness.plan.from_spec.questions import load_of, question_of
+from harness.plan.from_spec.unplanned import unplanned_groups
+from harness.plan.planning import make_plan
 from harness.plan.progress import reported
-from harness.plan.search.settings import Sizer
-from harness.plan.search.unplanned import unplanned_groups
+from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
@@ -51,7 +52,7 @@ def device_count(spec: Spec) -> int:
 def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[WorkerGroup, ...]:
     """Untuned settings and costs, with no simulation. A CPU is profiled the first time."""
     try:
-        return Sizer(spec, machine_for(spec), workload).groups(layout)
+        return EngineSettingsChooser(question_of(spec, workload)).groups(layout)
     except UnsupportedModel:
         if not backend_of(spec).serves_unplanned_models:
             raise
@@ -70,8 +71,6 @@ def plan(
 
     With the spec's `concurrency`, each in that closed loop. `say` hears of long work.
     """
-    from harness.plan.planning import make_plan
-
     with reported(say) as progress:
         return make_plan(
             with_usual_length(spec), workload, device_count(spec), qps, with_map, progress
@@ -126,7 +125,5 @@ def predict(
 
     Of a trace, it replays as much as a live trial at that rate would.
     """
-    from harness.plan.search.runs import Runs
-
-    runs = Runs(spec, workload, whole_trace=False)
-    return runs.point(runs.run(groups, qps))
+    load = load_of(structs.replace(spec, concurrency=None), workload, whole_trace=False)
+    return load.point(load.run(groups, qps))

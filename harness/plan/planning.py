@@ -1,35 +1,47 @@
-"""From a question to a plan's results."""
+"""From a spec to a plan's results."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from harness.plan.answers import (
-    Answer,
-    best_rate_answer,
-    closed_loop_answer,
-    given_rate_answer,
-    results_of,
-)
-from harness.plan.checks import check_load, check_settings, named_layouts
-from harness.plan.costs.machines import machine_for
-from harness.plan.explain.cache_effect import has_hits, without_cache
+from harness.models import with_prefix_caching
+from harness.plan.explain import verdict
+from harness.plan.explain.cache_effect import cache_sentences, has_hits, without_cache
 from harness.plan.explain.nearest_bounds import nearest_bounds
-from harness.plan.explain.nearest_fit import roomier_machines, smallest_worker_words
-from harness.plan.explain.notes import search_notes
+from harness.plan.explain.notes import run_notes, search_notes
+from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.explain.winner_map import winner_map
-from harness.plan.progress import Progress
-from harness.plan.rows import failed_row
-from harness.plan.search.candidates import can_run, layouts_of
-from harness.plan.search.closed_loop import ClosedLoopSearch
-from harness.plan.search.kv_pool import DoesNotFit
-from harness.plan.search.layout_search import LayoutSearch
-from harness.plan.search.runs import Runs
-from harness.plan.search.settings import Sizer
-from harness.results import Results
+from harness.plan.from_spec.checks import check_load, check_settings, named_layouts
+from harness.plan.from_spec.context_limit import context_notes
+from harness.plan.from_spec.nearest_fit import roomier_machines, smallest_worker_words
+from harness.plan.from_spec.notes import assumption_notes, published_for, streaming_notes
+from harness.plan.from_spec.questions import question_of
+from harness.plan.progress import Progress, in_parallel
+from harness.plan.question import Question
+from harness.plan.rows import failed_row, row_at_most_load, row_at_rate
+from harness.plan.search.candidates import KINDS, Candidates, kind_of
+from harness.plan.search.most_load import ranked, try_all
+from harness.plan.search.streaming import with_stream_interval
+from harness.plan.search.trials import Trials
+from harness.results import LayoutResult, MapCell, Results, WithoutCache
 from harness.workload.workload import Workload
-from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.layout import Layout, Pool, Role, parse_layout
 from splitserve.config.spec import Spec
+
+_NUM_CURVES = 4  # of the leaders, beside the best of each kind
+
+
+@dataclass
+class Answer:
+    rows: list[LayoutResult]  # best first
+    verdict: str
+    has_best: bool = False
+    contenders: tuple[str, ...] = ()
+    advice: list[str] = field(default_factory=list)  # goes before the other notes
+    notes: list[str] = field(default_factory=list)
+    winner_map: tuple[MapCell, ...] = ()
+    without_cache: WithoutCache | None = None
 
 
 def make_plan(
@@ -42,60 +54,119 @@ def make_plan(
 ) -> Results:
     named = named_layouts(spec, num_devices)
     check_load(spec, qps)
-    machine = machine_for(spec)
+    question = question_of(spec, workload)
     check_settings(spec)
-    runs, sizer = Runs(spec, workload), Sizer(spec, machine, workload)
-    wanted = named or layouts_of(spec, num_devices, sizer.fitting_shapes)
-    misfits = _misfits(sizer, workload, named or ([] if wanted else [_widest(sizer, num_devices)]))
-    layouts = [layout for layout in wanted if layout not in misfits]
 
-    if not layouts:
-        answer = Answer([], f"No layout can run: {next(iter(misfits.values()))}.")
-    elif spec.concurrency:
-        loop = ClosedLoopSearch(runs, sizer, spec.concurrency, progress)
-        (loop.try_each if named else loop.try_best)(layouts)
-        progress.stage = "simulating the ranges, and other concurrencies"
-        answer = closed_loop_answer(loop, are_named=bool(named))
-    else:
-        search = LayoutSearch(runs, sizer, progress)
-        (search.try_each if named else search.try_best)(layouts)
-        progress.stage = (
-            "simulating lighter loads" if qps is None else f"simulating {qps:g} queries/s"
-        )
-        answer = best_rate_answer(search) if qps is None else given_rate_answer(search, qps)
-        if not any(rate.qps for rate in search.rates.values()):
+    def candidates_of(trials: Trials) -> Candidates:
+        if named:
+            return Candidates.of(question, [each for each in named if not trials.misfit(each)])
+        return Candidates.filling(question, trials.chooser.fitting_shapes, [num_devices])
+
+    trials = Trials(question, progress)
+    candidates = candidates_of(trials)
+    shown = named or ([] if len(candidates) else [_widest(question, num_devices)])
+    misfits = {
+        layout: f"{reason}; {smallest_worker_words(spec, workload)}"
+        for layout in shown
+        if (reason := trials.misfit(layout))
+    }
+    if len(candidates):
+        if named:
+            in_parallel(trials.finish, candidates.layouts())
+        else:
+            try_all(trials, candidates)
+        progress.stage = "simulating other loads"
+        if qps is None:
+            answer = answer_at_most_load(trials, ranked(trials), spec.price, are_named=bool(named))
+        else:
+            answer = _answer_at_rate(trials, spec.price, qps)
+        if all(run.is_idle for run in trials.runs.values()):
             progress.stage = "finding the nearest bounds that work"
-            answer.advice = nearest_bounds(runs, sizer, layouts)
-        if with_map and not runs.is_offline:
-            headline = answer.rows if qps is None else best_rate_answer(search).rows
-            answer.winner_map = winner_map(search, headline, named, num_devices, progress)
+            answer.advice = nearest_bounds(trials, candidates)
+        if with_map and question.load.yields_to_bounds:
+            own = answer if qps is None else answer_at_most_load(trials, ranked(trials), None)
+            is_tight = spec.scenario == "interactive"
+            answer.winner_map = winner_map(trials, own.rows, candidates_of, is_tight=is_tight)
+    else:
+        answer = Answer([], f"No layout can run: {next(iter(misfits.values()))}.")
 
-    if answer.has_best and has_hits(answer.rows[0]) and len(layouts) > 1 and qps is None:
-        answer.without_cache = without_cache(runs, machine, layouts, answer.rows, progress)
+    if answer.has_best and has_hits(answer.rows[0]) and len(candidates) > 1 and qps is None:
+        answer.without_cache = without_cache(trials, candidates, answer.rows)
     if misfits:
         answer.advice += roomier_machines(spec, workload, num_devices)
-    answer.notes[:0] = search_notes(answer.rows, len(layouts))
+    answer.notes[:0] = search_notes(answer.rows, len(candidates))
     answer.rows += [failed_row(layout, reason) for layout, reason in misfits.items()]
-    return results_of(answer, structs.replace(spec, devices=num_devices), machine, workload)
+    return results_of(answer, structs.replace(spec, devices=num_devices), question)
 
 
-def _widest(sizer: Sizer, num_devices: int) -> Layout:
+def answer_at_most_load(
+    trials: Trials, layouts: Sequence[Layout], price: float | None, *, are_named: bool = False
+) -> Answer:
+    """`layouts` are in order of their scores."""
+    load, error = trials.load, trials.question.error
+    finished = [each for each in layouts if each in trials.finished]
+    leaders = [next((each for each in finished if kind_of(each) == kind), None) for kind in KINDS]
+    with_curves = finished if are_named else [*finished[:_NUM_CURVES], *leaders]
+    rows = in_parallel(
+        lambda each: row_at_most_load(trials, each, price, with_curve=each in with_curves), layouts
+    )
+    num_counted = sum(load.counts(trials.runs[each]) for each in layouts)
+    counted, rest = best_first(rows[:num_counted], error), rows[num_counted:]
+    if not counted:
+        return Answer(rest, verdict.none_valid(rest))
+    return Answer(
+        [*counted, *rest],
+        verdict.at_most_load(counted, rest, error),
+        has_best=True,
+        contenders=contenders(counted),
+        notes=run_notes(load, trials.runs[parse_layout(counted[0].layout)], counted[0]),
+    )
+
+
+def results_of(answer: Answer, spec: Spec, question: Question) -> Results:
+    """`spec` has its number of devices."""
+    workload = question.load.workload
+    rows = tuple(
+        structs.replace(row, groups=with_stream_interval(spec, row.groups, row.tokens_per_s))
+        for row in answer.rows
+    )
+    on_cache = cache_sentences(rows[0], answer.without_cache) if answer.has_best else []
+    return Results(
+        basis="predicted",
+        best=rows[0].layout if answer.has_best else None,
+        verdict=" ".join((answer.verdict, *on_cache)),
+        layouts=rows,
+        spec=structs.replace(with_prefix_caching(spec), workload=spec.workload or workload.name),
+        bounds=question.load.bounds,
+        notes=(
+            *answer.advice,
+            *assumption_notes(spec, question),
+            *answer.notes,
+            *streaming_notes(spec, rows[0]),
+            *context_notes(spec, rows[0].groups),
+        ),
+        published=published_for(spec, workload),
+        winner_map=answer.winner_map,
+        contenders=answer.contenders,
+        without_cache=answer.without_cache,
+    )
+
+
+def _answer_at_rate(trials: Trials, price: float | None, qps: float) -> Answer:
+    rows = in_parallel(lambda layout: row_at_rate(trials, layout, price, qps), ranked(trials))
+    # Of those that miss the bounds, the nearest is the one with the highest valid rate.
+    rows.sort(key=lambda row: (not row.valid, max(trials.load.shares_of_bounds(row)) * row.valid))
+    return Answer(rows, verdict.at_given_rate(rows, qps), has_best=rows[0].valid)
+
+
+def _widest(question: Question, num_devices: int) -> Layout:
     """The layout to show when the model fits none."""
     layouts = (
-        Layout(None, Pool.of(Role.AGGREGATED, num_devices // worker.num_devices, worker))
-        for worker in sizer.machine.worker_shapes()
+        Layout(None, question.pool(Role.AGGREGATED, num_devices // worker.num_devices, worker))
+        for worker in question.machines[0].worker_shapes()
         if worker.num_devices <= num_devices
     )
-    runnable = (layout for layout in layouts if can_run(sizer.spec, layout))
-    default = Layout(None, Pool(Role.AGGREGATED, num_devices))
-    return max(runnable, key=lambda layout: layout.decode.devices_per_worker, default=default)
-
-
-def _misfits(sizer: Sizer, workload: Workload, layouts: Sequence[Layout]) -> dict[Layout, str]:
-    found = {}
-    for layout in layouts:
-        try:
-            sizer.groups(layout)
-        except DoesNotFit as error:
-            found[layout] = f"{error}; {smallest_worker_words(sizer.spec, workload)}"
-    return found
+    runnable, default = filter(question.can_run, layouts), Pool(Role.AGGREGATED, num_devices)
+    return max(
+        runnable, key=lambda each: each.decode.devices_per_worker, default=Layout(None, default)
+    )

@@ -1,12 +1,19 @@
-"""Telling the user what a long plan is doing. A short one says nothing."""
+"""Long work: spreading it over the cores, and telling the user how it goes."""
 
 import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 INTERVAL_S = 4.0
+_MOST_THREADS = 4  # each holds a run's arrays
 
 
 @dataclass
@@ -34,3 +41,12 @@ def reported(say: Callable[[str], None] | None) -> Iterator[Progress]:
     finally:
         done.set()
         thread.join()
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Independent simulations on several cores. The simulator releases the interpreter lock."""
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for the rest

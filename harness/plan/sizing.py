@@ -3,29 +3,31 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
 from harness.models import bounds_of, weights_of
-from harness.plan.answers import best_rate_answer, results_of
 from harness.plan.api import device_count, with_usual_length
-from harness.plan.checks import MAX_DEVICES, check_load, check_settings, named_layouts
 from harness.plan.costs.calibration import Calibration
-from harness.plan.costs.machines import machine_for
 from harness.plan.explain.nearest_bounds import nearest_bounds
-from harness.plan.explain.nearest_fit import smallest_worker_words
-from harness.plan.parallel import in_parallel
-from harness.plan.progress import Progress
-from harness.plan.search.fleet import MOST_REPLICAS, FleetSearch, Replicated, smallest_layouts
-from harness.plan.search.layout_search import LayoutSearch
-from harness.plan.search.runs import Runs
-from harness.plan.search.settings import Sizer
+from harness.plan.from_spec.checks import MAX_DEVICES, check_load, check_settings, named_layouts
+from harness.plan.from_spec.nearest_fit import smallest_worker_words
+from harness.plan.from_spec.questions import question_of
+from harness.plan.planning import answer_at_most_load, results_of
+from harness.plan.progress import Progress, in_parallel
+from harness.plan.search.best_first import Found, Search
+from harness.plan.search.candidates import Candidates
+from harness.plan.search.estimates import PoolEstimates
+from harness.plan.search.objectives import MOST_REPLICAS, LeastCost
+from harness.plan.search.trials import Trials
 from harness.results import Fleet, Offer, Sizing
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
-from splitserve.config.layout import Layout
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json
+
+_MOST_TUNED = 60
 
 
 def size_fleet(
@@ -81,27 +83,28 @@ def _offer(spec: Spec, workload: Workload, qps: float, spare: int, progress: Pro
     assert spec.price is not None
     most_devices = device_count(spec) if spec.devices or spec.device == "cpu" else MAX_DEVICES
     named = named_layouts(spec, most_devices)
-    machine = machine_for(spec)
+    question = question_of(spec, workload)
     check_settings(spec)
-    search = LayoutSearch(Runs(spec, workload), Sizer(spec, machine, workload), progress)
-    fleets, none = FleetSearch(search, qps, progress), Offer(device=spec.device, price=spec.price)
-    layouts = named or list(smallest_layouts(search, most_devices))
-    if not layouts:
+    trials, none = Trials(question, progress), Offer(device=spec.device, price=spec.price)
+    candidates = Candidates.of(question, named)
+    if not named:
+        candidates = Candidates.within(question, trials.chooser.fitting_shapes, [most_devices])
+    if not len(candidates):
         reason = f"{spec.model} fits no replica: {smallest_worker_words(spec, workload)}"
         return structs.replace(none, error=reason)
-    unsplit = [layout for layout in layouts if layout.prefill is None]
-    if named:
-        aggregated, best = _cheapest_named(fleets, unsplit), _cheapest_named(fleets, named)
-    else:
-        aggregated = fleets.cheapest(unsplit, most_devices, None)
-        best = fleets.cheapest([each for each in layouts if each.prefill], most_devices, aggregated)
+    objective = LeastCost(qps, (spec.price,), (np.inf,), (1,), spare)
+    estimates = PoolEstimates(trials, question.edges[1])
+    unsplit, split = (
+        Search(trials, estimates, candidates.where(mask), objective, _MOST_TUNED)
+        for mask in (candidates.kinds == 0, candidates.kinds > 0)
+    )
+    aggregated = unsplit.best()
+    best = split.best(aggregated.cost if aggregated else np.inf) or aggregated
     if best is None:
-        return structs.replace(none, error=_why_none(search, layouts, qps))
-    if best.replicas + spare > MOST_REPLICAS:
-        return structs.replace(none, error=f"with spares it needs over {MOST_REPLICAS} replicas")
+        return structs.replace(none, error=_why_none(trials, candidates, qps))
 
-    fleet = _fleet(fleets, search.runs, best, qps, spare)
-    baseline = aggregated and _fleet(fleets, search.runs, aggregated, qps, spare)
+    fleet = _fleet(trials, objective, best)
+    baseline = aggregated and _fleet(trials, objective, aggregated)
     one = structs.replace(
         spec, layouts=(fleet.layout,), devices=best.layout.num_devices, replicas=fleet.replicas
     )
@@ -110,31 +113,27 @@ def _offer(spec: Spec, workload: Workload, qps: float, spare: int, progress: Pro
         **structs.asdict(fleet),
         aggregated=baseline,
         saving=1 - fleet.price_per_hour / baseline.price_per_hour if baseline else None,
-        plan=results_of(best_rate_answer(search, [best.layout]), one, machine, workload),
+        plan=results_of(answer_at_most_load(trials, [best.layout], spec.price), one, question),
     )
 
 
-def _cheapest_named(fleets: FleetSearch, layouts: list[Layout]) -> Replicated | None:
-    found = (each for each in map(fleets.replicated, layouts) if each)
-    return min(found, key=lambda each: (each.num_devices, bool(each.layout.prefill)), default=None)
-
-
-def _fleet(fleets: FleetSearch, runs: Runs, chosen: Replicated, qps: float, spare: int) -> Fleet:
-    replicas = chosen.replicas + spare
-    devices = replicas * chosen.layout.num_devices
-    price_per_hour = round(devices * (runs.spec.price or 0), 6)
+def _fleet(trials: Trials, objective: LeastCost, found: Found) -> Fleet:
+    devices = Candidates.of(trials.question, [found.layout]).devices
+    replicas = int(objective.replicas(devices, np.array([found.qps]), objective.spare)[0])
+    price_per_hour = round(replicas * float(devices[0] @ objective.prices), 6)
+    tokens_per_s = objective.qps * (trials.load.request.decodes + 1)
     return Fleet(
-        layout=str(chosen.layout),
+        layout=str(found.layout),
         replicas=replicas,
-        devices=devices,
-        qps=chosen.replicas * fleets.low_qps(chosen.layout),
+        devices=replicas * found.layout.num_devices,
+        qps=(replicas - objective.spare) * found.qps,
         price_per_hour=price_per_hour,
-        cost_per_million_tokens=price_per_hour * 1e6 / (3600 * qps * (runs.shape.decodes + 1)),
+        cost_per_million_tokens=price_per_hour * 1e6 / (3600 * tokens_per_s),
     )
 
 
-def _why_none(search: LayoutSearch, layouts: list[Layout], qps: float) -> str:
-    if advice := nearest_bounds(search.runs, search.sizer, layouts, search.sizer.machine.edges[1]):
+def _why_none(trials: Trials, candidates: Candidates, qps: float) -> str:
+    if advice := nearest_bounds(trials, candidates, trials.question.edges[1]):
         return f"no layout meets the bounds at the low end of the range. {advice[0].rstrip('.')}"
     return f"no fleet of up to {MOST_REPLICAS:,} replicas was found for {qps:g} queries/s"
 

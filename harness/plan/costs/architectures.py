@@ -99,7 +99,7 @@ def layers_of(
 
 
 def _dense_weights(quantization: Quantization, index: int, module: str) -> Weights:
-    """No engine's tables have a dense product in mxfp4."""
+    """No engine's tables have a dense GEMM in mxfp4."""
     weights = quantization.weights_of(f"model.layers.{index}.{module}")
     return "bf16" if weights == "mxfp4" else weights
 

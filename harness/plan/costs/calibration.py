@@ -1,18 +1,13 @@
 """The file that `splitserve calibrate` writes: corrections to the predicted step costs."""
 
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, structs
 
-from harness.models import weights_of
 from splitserve.config.deployment import Basis
-from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout
-from splitserve.config.spec import BackendName, Device, Spec, Weights
-from splitserve.errors import BadInput
-from splitserve.files import read_json
+from splitserve.config.spec import BackendName, Device, Weights
 from splitserve.policy.step_costs import StepCosts
 
 Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
@@ -63,30 +58,3 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     # The mean relative error over those runs.
     error_before: float
     error_after: float
-
-
-def read_calibration(spec: Spec) -> Calibration | None:
-    if spec.calibration is None:
-        return None
-    found = read_json(Path(spec.calibration).expanduser(), Calibration)
-    if found.device != spec.device:
-        raise BadInput(
-            f"calibration {spec.calibration} was measured on {found.device}, "
-            f"so it does not hold for --device {spec.device}"
-        )
-    return found
-
-
-def calibration_notes(spec: Spec) -> list[str]:
-    found = read_calibration(spec)
-    if found is None:
-        return []
-    runs = f"{found.num_runs} {found.basis} run{'s' * (found.num_runs != 1)}"
-    note = f"Calibrated to {runs}, which it matches within {found.error_after:.0%} on average."
-    if (found.model, found.weights) != (spec.model, weights_of(spec)):
-        note += f" Those ran {found.model} with {found.weights} weights, so it may not carry over."
-    if found.backend and ENGINES[found.backend] != ENGINES[spec.resolved_backend]:
-        note += f" Those ran on {found.backend}, and this plan is for {spec.resolved_backend}."
-    if not found.backend and spec.device != "cpu":
-        note += " It corrects an earlier version's step costs, so calibrate again if you can."
-    return [note]

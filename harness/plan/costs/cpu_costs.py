@@ -19,7 +19,7 @@ import psutil
 from msgspec import structs
 
 from harness.plan.costs import cpu_profile
-from harness.plan.costs.steady import Shape, average_step_ms
+from harness.plan.costs.steady import MeanRequest, average_step_ms
 from splitserve import engine
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import KvDtype, Weights
@@ -78,7 +78,12 @@ def profile_of(folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int
 
 
 def cpu_costs(
-    kernels: StepCosts, layout: Layout, pool: Pool, shape: Shape, interval: int, num_cores: int
+    kernels: StepCosts,
+    layout: Layout,
+    pool: Pool,
+    request: MeanRequest,
+    interval: int,
+    num_cores: int,
 ) -> StepCosts:
     """`interval` is the tokens in a streamed chunk."""
     # Work beside a worker of several cores holds up only one of them.
@@ -98,15 +103,15 @@ def cpu_costs(
         return costs
     # The answers stream past while it prefills, though no faster than a decode worker makes them.
     token_ms = kernels.dense_ms[-1] / kernels.token_counts[-1]
-    num_streamed = min(shape.decodes / shape.prompt, token_ms / (token_ms + costs.decode_ms))
+    num_streamed = min(request.decodes / request.prompt, token_ms / (token_ms + costs.decode_ms))
     stream_ms = num_streamed * shared * _SHARED.chunk_ms / interval
     return structs.replace(costs, prefill_token_ms=kernels.prefill_token_ms + stream_ms)
 
 
-def cheap_stream_interval(kernels: StepCosts, shape: Shape) -> int:
+def cheap_stream_interval(kernels: StepCosts, request: MeanRequest) -> int:
     """The fewest tokens in a chunk for which relaying it costs little beside computing them."""
     many = np.array([1e6])
-    token_ms = average_step_ms(kernels, shape, many, many)[0] / many[0] / (shape.decodes + 1)
+    token_ms = average_step_ms(kernels, request, many, many)[0] / many[0] / (request.decodes + 1)
     needed = (_OWN.chunk_ms + _SHARED.chunk_ms) / (_MOST_STREAMING_SHARE * token_ms)
     return min(math.ceil(needed), _LONGEST_INTERVAL)
 

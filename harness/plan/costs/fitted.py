@@ -1,4 +1,4 @@
-"""What `python -m harness.plan.fit.refit` derives from published results."""
+"""What `python -m benchmarks.planner_fit.refit` derives from published results."""
 
 from functools import cache
 from pathlib import Path
@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from splitserve.config.engines import Kernels
-from splitserve.config.spec import Device, Scenario, Spec, Weights
+from splitserve.config.spec import Device, Scenario, Weights
 from splitserve.files import read_json
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
@@ -79,8 +79,3 @@ class Fitted(msgspec.Struct, frozen=True, kw_only=True):
 @cache
 def fitted() -> Fitted:
     return read_json(FITTED_FILE, Fitted)
-
-
-def acceptance_of(spec: Spec) -> float:
-    """The chance that each further draft is kept, or 0 without speculation."""
-    return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0

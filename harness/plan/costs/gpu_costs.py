@@ -8,8 +8,7 @@ from harness.plan.costs.architectures import Layers
 from harness.plan.costs.fitted import Constants
 from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.layers.layer import COUNTS, TOKEN_COUNTS, LayerTime, Placement
-from harness.plan.costs.layers.layer import TILE_ROWS as TILE_ROWS
-from harness.plan.costs.steady import Floats, Shape
+from harness.plan.costs.steady import Floats, MeanRequest
 from harness.plan.costs.tables.exchange import LINK_EFFICIENCY
 from splitserve.policy.step_costs import StepCosts
 
@@ -20,19 +19,23 @@ _USUAL_DRAFT_ROW = TOKEN_COUNTS.index(16)  # a later draft's pass is priced at t
 
 
 def gpu_costs(
-    model: GpuModel, place: Placement, shape: Shape, constants: Constants, link_gb_per_s: float
+    model: GpuModel,
+    place: Placement,
+    request: MeanRequest,
+    constants: Constants,
+    link_gb_per_s: float,
 ) -> StepCosts:
     """The layers are timed for one attention-dp rank, and the table is for the whole worker."""
     num_ranks, num_drafts = place.worker.attention_dp, place.num_drafts
     # The first draft's layer is fed all that the others are. Later drafts run it alone.
-    time = _kernel_times(model.layers, place, shape)
+    time = _kernel_times(model.layers, place, request)
     dense_ms = _dense_ms(time, constants)
     decode_ms = time.decode_ms * constants.decode_attention + time.sample_ms
     context_token_ms = time.context_token_ms * constants.decode_attention
     draft_step_ms = 0.0
     if num_drafts:
-        layer = _kernel_times(model.draft, place._replace(num_drafts=0), shape)
-        head = _kernel_times(((1, model.vocabulary),), place, shape)
+        layer = _kernel_times(model.draft, place._replace(num_drafts=0), request)
+        head = _kernel_times(((1, model.vocabulary),), place, request)
         pass_ms = float(_dense_ms(layer, constants)[_USUAL_DRAFT_ROW])
         draft_step_ms = (num_drafts - 1) * pass_ms + num_drafts * (
             head.step_ms + constants.draft_ms
@@ -44,12 +47,12 @@ def gpu_costs(
     pair_ms = time.pair_ms * constants.prefill_attention
     uneven_token_ms = 0.0
     if num_ranks > 1:  # all but the experts' work stays on the prompt's own rank
-        products_ms = time.products_ms + time.fp4_products_ms * constants.fp4
-        own_ms = products_ms * constants.arithmetic + time.all_to_all_ms
+        gemms_ms = time.gemms_ms + time.fp4_gemms_ms * constants.fp4
+        own_ms = gemms_ms * constants.arithmetic + time.all_to_all_ms
         uneven_token_ms = float(own_ms[-1] / COUNTS[-1]) + time.token_ms + prefill_token_ms
-        uneven_token_ms += pair_ms * shape.pairs / shape.prompt
+        uneven_token_ms += pair_ms * request.pairs / request.prompt
     num_eager = time.num_kernels + time.num_prefill_kernels
-    kv_bytes = model.kv_bytes_per_token(place.worker, shape.prompt)
+    kv_bytes = model.kv_bytes_per_token(place.worker, request.prompt)
     return StepCosts(
         token_counts=tuple(count * num_ranks for count in TOKEN_COUNTS),
         dense_ms=tuple(dense_ms.round(4).tolist()),
@@ -63,7 +66,7 @@ def gpu_costs(
         num_drafts=num_drafts,
         draft_step_ms=draft_step_ms,
         uneven_token_ms=uneven_token_ms,
-        usual_prompt=shape.prompt if num_ranks > 1 else 0.0,
+        usual_prompt=request.prompt if num_ranks > 1 else 0.0,
         rank_share=1 / num_ranks,
         ingress_base_ms=_INGRESS_MS,
         ingress_token_ms=constants.tokenize_us / 1000,
@@ -77,8 +80,8 @@ def _dense_ms(time: LayerTime, constants: Constants) -> Floats:
         time.num_kernels * constants.kernel_us + time.num_network_trips * constants.network_us
     )
     total_ms = (
-        _corrected(time.products_ms, constants.arithmetic)
-        + _corrected(time.fp4_products_ms, constants.arithmetic * constants.fp4)
+        _corrected(time.gemms_ms, constants.arithmetic)
+        + _corrected(time.fp4_gemms_ms, constants.arithmetic * constants.fp4)
         + _corrected(time.experts_ms, constants.expert_arithmetic)
         + _corrected(time.all_reduce_ms, constants.all_reduce)
         + time.all_to_all_ms
@@ -98,5 +101,5 @@ def _corrected(times_ms: Floats, factor: float) -> Floats:
 
 
 @lru_cache(maxsize=4096)
-def _kernel_times(layers: Layers, place: Placement, shape: Shape) -> LayerTime:
-    return sum((layer.time(place, shape) * count for count, layer in layers), LayerTime())
+def _kernel_times(layers: Layers, place: Placement, request: MeanRequest) -> LayerTime:
+    return sum((layer.time(place, request) * count for count, layer in layers), LayerTime())

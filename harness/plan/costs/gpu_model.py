@@ -6,7 +6,7 @@ from functools import cache
 from harness.plan.costs.architectures import Layers, layers_of
 from harness.plan.costs.gpus import GPUS, Gpu
 from harness.plan.costs.layers.vocabulary import Vocabulary
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.quantization import Quantization
 from splitserve.config.spec import KvDtype
@@ -59,10 +59,10 @@ class GpuModel:
         memory = (GPUS[worker.device].memory_gb - _RUNTIME_GB) * 1e9
         return memory - weights - (max_num_tokens * token_bytes + logits) / worker.attention_dp
 
-    def limit_qps(self, gpu: Gpu, shape: Shape, gain: float = 1.0) -> float:
+    def limit_qps(self, gpu: Gpu, request: MeanRequest, gain: float = 1.0) -> float:
         """One GPU's rate with arithmetic at its peak, and the KV read once for `gain` tokens."""
-        shape = replace(shape, context=shape.context / gain)
-        return 1000 / sum(count * layer.least_ms(gpu, shape) for count, layer in self.hidden)
+        request = replace(request, context=request.context / gain)
+        return 1000 / sum(count * layer.least_ms(gpu, request) for count, layer in self.hidden)
 
 
 @cache

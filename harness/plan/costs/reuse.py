@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.plan.costs.steady import Floats, Shape
+from harness.plan.costs.steady import Floats, MeanRequest
 from harness.workload.order import query_rows
 from harness.workload.prefixes import Rows
 from harness.workload.workload import Lengths, Workload
@@ -40,10 +40,10 @@ class _Cached(NamedTuple):
 class Reuse:
     def __init__(self, workload: Workload, seed: int) -> None:
         self._workload, self._seed = workload, seed
-        self.whole = Shape.of(workload.prompt_lens, workload.output_lens)
-        self._shapes: dict[tuple[int, bool, int], Shape] = {}
+        self.whole = MeanRequest.of(workload.prompt_lens, workload.output_lens)
+        self._shapes: dict[tuple[int, bool, int], MeanRequest] = {}
 
-    def shape(self, groups: tuple[WorkerGroup, ...], num_copies: float = 1) -> Shape:
+    def request(self, groups: tuple[WorkerGroup, ...], num_copies: float = 1) -> MeanRequest:
         """The average request's work on these pools, or on pools so many times as large."""
         if self._workload.prefixes is None or not any(g.engine.prefix_caching for g in groups):
             return self.whole
@@ -68,13 +68,15 @@ class Reuse:
             )
         return self._shapes[key]
 
-    def with_hits(self, shape: Shape, prompt_lens: Lengths, cached_lens: Lengths) -> Shape:
-        """`shape`, with as large a share of its prompt cached as these prompts had."""
+    def with_hits(
+        self, request: MeanRequest, prompt_lens: Lengths, cached_lens: Lengths
+    ) -> MeanRequest:
+        """`request`, with as large a share of its prompt cached as these prompts had."""
         whole, prompts, cached = self.whole, prompt_lens.astype(float), cached_lens.astype(float)
         num_cached = whole.prompt * float(cached.sum() / prompts.sum())
         pairs = whole.pairs * float(1 - (cached**2).sum() / (prompts**2).sum())
         return dataclasses.replace(
-            shape, prompt=whole.prompt - num_cached, pairs=pairs, cached=num_cached
+            request, prompt=whole.prompt - num_cached, pairs=pairs, cached=num_cached
         )
 
     def early_turn_share(self, in_flight: float) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.plan.pools import Groups, generating
 from harness.workload.workload import Lengths
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Role
@@ -16,11 +17,11 @@ from splitserve.policy.step_costs import StepCosts, step_time_ms, usual_rank_tok
 Floats = NDArray[np.float64]
 
 _LOADS = np.geomspace(1e-4, 1, 400)  # shares of the most requests that a step can serve
-_LOCAL_SHARES = np.linspace(0, 0.95, 20)
+LOCAL_SHARES = np.linspace(0, 0.95, 20)  # of the prompts, that a hybrid's workers may keep
 
 
 @dataclass(frozen=True)
-class Shape:
+class MeanRequest:
     """The work of the average request, in the terms of `StepWork`.
 
     With a prefix cache, `prompt`, `pairs` and `long_prompt` are of the tokens that are computed.
@@ -35,7 +36,7 @@ class Shape:
     common: float = 0.0  # tokens whose KV it shares with other requests, where memory is full
 
     @classmethod
-    def of(cls, prompt_lens: Lengths, output_lens: Lengths) -> "Shape":
+    def of(cls, prompt_lens: Lengths, output_lens: Lengths) -> "MeanRequest":
         prompts, decodes = prompt_lens.astype(np.float64), output_lens - 1.0
         return cls(
             prompt=float(prompts.mean()),
@@ -63,22 +64,25 @@ class Steady:
 
 
 def average_step_ms(
-    costs: StepCosts, shape: Shape, prefills: Floats, generations: Floats, gain: float = 1.0
+    costs: StepCosts, request: MeanRequest, prefills: Floats, generations: Floats, gain: float = 1.0
 ) -> Floats:
     """The time of steps that each do so many requests' prefill, and so many requests' decoding.
 
     `gain` is `tokens_a_step`.
     """
-    num_prefill_tokens, num_decodes = prefills * shape.prompt, generations * shape.decodes / gain
+    num_prefill_tokens, num_decodes = (
+        prefills * request.prompt,
+        generations * request.decodes / gain,
+    )
     return np.asarray(
         step_time_ms(
             costs,
             costs.dense_ms_at(num_prefill_tokens + num_decodes * (1 + costs.num_drafts)),
             np.minimum(prefills, 1),
             num_prefill_tokens,
-            prefills * shape.pairs,
+            prefills * request.pairs,
             num_decodes,
-            generations * shape.context / gain,
+            generations * request.context / gain,
             np.maximum(prefills, generations),
             usual_rank_tokens(costs, np.minimum(prefills, 1), num_prefill_tokens),
         )
@@ -91,24 +95,24 @@ def tokens_a_step(num_drafts: int, acceptance: float) -> float:
 
 
 def steady_state(
-    group: WorkerGroup, shape: Shape, most_tpot_ms: float = np.inf, local_share: float = 1.0
+    group: WorkerGroup, request: MeanRequest, most_tpot_ms: float = np.inf, local_share: float = 1.0
 ) -> Steady:
     """The fastest state that the settings allow. `local_share` is for a hybrid's workers."""
     assert group.costs is not None
     engine, role = group.engine, group.pool.role
     prefills = 0.0 if role is Role.DECODE else local_share
     generates = float(role is not Role.PREFILL)
-    gain = tokens_a_step(engine.num_drafts, engine.acceptance)
-    decodes = generates * shape.decodes / gain
-    own_context = max(shape.context - shape.decodes * shape.common, shape.decodes**2 / 2)
-    held = generates * (own_context + shape.decodes * engine.block_size / 2) / gain
+    gain = engine.tokens_per_step
+    decodes = generates * request.decodes / gain
+    own_context = max(request.context - request.decodes * request.common, request.decodes**2 / 2)
+    held = generates * (own_context + request.decodes * engine.block_size / 2) / gain
     needs = (
-        (prefills * shape.prompt + decodes * (1 + engine.num_drafts), engine.max_num_tokens),
+        (prefills * request.prompt + decodes * (1 + engine.num_drafts), engine.max_num_tokens),
         (decodes + 1, min(engine.max_batch_size, engine.max_num_tokens)),
-        (held + shape.prompt, engine.num_blocks * engine.block_size),
+        (held + request.prompt, engine.num_blocks * engine.block_size),
     )
     requests = _LOADS * min(room / need for need, room in needs if need)
-    step_ms = average_step_ms(group.costs, shape, prefills * requests, generates * requests, gain)
+    step_ms = average_step_ms(group.costs, request, prefills * requests, generates * requests, gain)
     most_step_ms = most_tpot_ms * gain
     if step_ms[0] > most_step_ms:
         return Steady(0.0, 0.0, float(step_ms[0]))
@@ -119,19 +123,19 @@ def steady_state(
     return Steady(qps, float(requests[best] * decodes), float(step_ms[best]))
 
 
-def steady_qps(groups: tuple[WorkerGroup, ...], shape: Shape, tpot_ms: float = np.inf) -> float:
+def pool_qps(group: WorkerGroup, request: MeanRequest, tpot_ms: float, shares: Floats) -> Floats:
+    """The rate that a pool allows its layout, at each share of the prompts that skip prefill."""
+    if group.pool.role is Role.PREFILL:
+        qps = group.pool.count * steady_state(group, request).qps
+        return np.asarray(np.divide(qps, 1 - shares, out=0 * shares, where=shares < 1))
+    tpot_ms = tpot_ms if request.decodes else np.inf
+    states = (steady_state(group, request, tpot_ms, share) for share in shares.tolist())
+    return np.array([group.pool.count * state.qps for state in states])
+
+
+def steady_qps(groups: Groups, request: MeanRequest, tpot_ms: float = np.inf) -> float:
     """A layout's rate when its generating pool's average TPOT is at most `tpot_ms`."""
-    last = groups[-1]
-    if not shape.decodes:
-        tpot_ms = np.inf
-    if len(groups) == 1:
-        return last.pool.count * steady_state(last, shape, tpot_ms).qps
-    remote_qps = groups[0].pool.count * steady_state(groups[0], shape).qps
-    shares = _LOCAL_SHARES if last.pool.role is Role.AGGREGATED else (0.0,)
-    return max(
-        min(
-            remote_qps / (1 - float(share)),
-            last.pool.count * steady_state(last, shape, tpot_ms, float(share)).qps,
-        )
-        for share in shares
-    )
+    shares = np.array([float(len(groups) == 1)])
+    if len(groups) > 1 and generating(groups).pool.role is Role.AGGREGATED:
+        shares = LOCAL_SHARES
+    return float(np.min([pool_qps(each, request, tpot_ms, shares) for each in groups], 0).max())

@@ -1,19 +1,14 @@
 """What the prefix cache does to a plan's answer, found by planning roughly without it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from msgspec import structs
-
-from harness.plan.costs.machines import Machine
 from harness.plan.explain.ranking import TIE
-from harness.plan.progress import Progress
-from harness.plan.search.candidates import complexity
-from harness.plan.search.closed_loop import ClosedLoopSearch
-from harness.plan.search.layout_search import LayoutSearch
-from harness.plan.search.runs import Runs
-from harness.plan.search.settings import Sizer
+from harness.plan.search.candidates import Candidates, complexity
+from harness.plan.search.most_load import try_roughly
+from harness.plan.search.trials import Trials
 from harness.results import LayoutResult, WithoutCache
-from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.layout import parse_layout
 
 NOTABLE_HIT_RATE = 0.005
 
@@ -23,17 +18,15 @@ def has_hits(row: LayoutResult) -> bool:
 
 
 def without_cache(
-    runs: Runs,
-    machine: Machine,
-    layouts: Sequence[Layout],
-    rows: Sequence[LayoutResult],
-    progress: Progress,
+    plan: Trials, candidates: Candidates, rows: Sequence[LayoutResult]
 ) -> WithoutCache:
-    """`rows` are the plan's, each at its best rate or in the closed loop, the best first."""
-    progress.stage = "planning without the prefix cache"
-    chosen, spec = parse_layout(rows[0].layout), structs.replace(runs.spec, prefix_caching=False)
-    uncached, sizer = Runs(spec, runs.workload), Sizer(spec, machine, runs.workload)
-    rates = _rough_tokens_per_s(uncached, sizer, layouts, chosen)
+    """`rows` are the plan's, each at its most load, the best first."""
+    plan.progress.stage = "planning without the prefix cache"
+    chosen, question = parse_layout(rows[0].layout), plan.question
+    trials = Trials(replace(question, choices=replace(question.choices, prefix_caching=False)))
+    try_roughly(trials, candidates)
+    trials.tune(chosen)
+    rates = {layout: score for layout in trials.runs if (score := trials.score(layout)) > 0}
     if not rates:
         return WithoutCache(best=None, tokens_per_s=0.0, changes_best=True)
     tied = [layout for layout, rate in rates.items() if TIE * rate >= max(rates.values())]
@@ -41,7 +34,7 @@ def without_cache(
     with_cache = next((row.tokens_per_s for row in rows if row.layout == str(best)), 0.0)
     # The choice matters if either winner is clearly behind on the other's ground.
     share = min(rates.get(chosen, 0.0) / rates[best], with_cache / rows[0].tokens_per_s)
-    changes_best = share < 1 - machine.error
+    changes_best = share < 1 - question.error
     return WithoutCache(best=str(best), tokens_per_s=rates[best], changes_best=changes_best)
 
 
@@ -62,18 +55,3 @@ def cache_sentences(best: LayoutResult, other: WithoutCache | None) -> list[str]
             doubt = ", but too close to call against it" * (other.best != best.layout)
             sentences.append(f"Without the cache {best_then}{doubt}.")
     return sentences
-
-
-def _rough_tokens_per_s(
-    runs: Runs, sizer: Sizer, layouts: Sequence[Layout], also: Layout
-) -> dict[Layout, float]:
-    """Of the layouts tried that meet the bounds that count."""
-    if runs.spec.concurrency:
-        loop = ClosedLoopSearch(runs, sizer, runs.spec.concurrency, Progress())
-        loop.try_best(layouts)
-        loop.try_each([also])
-        return {each: loop.score(each)[1] for each in loop.found if loop.counts(each)}
-    search = LayoutSearch(runs, sizer)
-    search.try_roughly(layouts, also=[also], widely=True)
-    search.rates[also] = max(search.rates[also], search.tune(also), key=lambda rate: rate.qps)
-    return {each: search.score(each) for each, rate in search.rates.items() if rate.qps}

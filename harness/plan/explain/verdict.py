@@ -5,14 +5,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.models import PRESETS, bounds_of, weights_of
-from harness.plan.costs.fitted import fitted
 from harness.plan.explain.ranking import contenders, high_end, low_end, upsets
 from harness.plan.search.candidates import complexity, kind_of
-from harness.results import LayoutResult, Published
-from harness.workload.workload import Workload
+from harness.results import LayoutResult
 from splitserve.config.layout import parse_layout
-from splitserve.config.spec import Spec
 
 Rows = Sequence[LayoutResult]
 
@@ -22,7 +18,7 @@ _MOST_NAMED = 3
 def none_valid(rest: Rows) -> str:
     answer = f"No layout meets the bounds. The nearest is {rest[0].layout}: {rest[0].limited_by}."
     hopeful = max(rest, key=high_end)
-    if high_end(hopeful):
+    if high_end(hopeful) and not hopeful.concurrency:  # a closed loop's range ignores the bounds
         answer += (
             f" At the high end of the range {hopeful.layout} does, with {high_end(hopeful):,.0f} "
             f"tokens/s: {_sweep((hopeful.layout,))}"
@@ -30,27 +26,19 @@ def none_valid(rest: Rows) -> str:
     return answer
 
 
-def at_best_rate(ranked: Rows, rest: Rows, error: float) -> str:
+def at_most_load(ranked: Rows, rest: Rows, error: float) -> str:
     best = ranked[0]
-    comparison = _against_other_kind(ranked, rest, "has no valid rate")
-    answer = f"{best.layout} is predicted to serve {_rate(best)}{comparison}."
+    answer = f"{best.layout} is predicted to serve {_rate(best)}"
+    if best.concurrency:
+        answer = f"With {best.concurrency:,} in flight, {answer}"
+        if best.tokens_per_s_per_user:
+            answer += f" at {best.tokens_per_s_per_user:,.1f} a user"
+    failure = "misses the bounds" if best.concurrency else "has no valid rate"
+    answer += f"{_against_other_kind(ranked, rest, failure)}."
+    if not best.valid:
+        answer += " It misses the default bounds, which count only if you give some."
     if not low_end(best):
         answer += " At the low end it meets the bounds at no rate."
-    return " ".join((answer, *_doubts(ranked, error)))
-
-
-def in_closed_loop(ranked: Rows, rest: Rows, error: float, *, bounds_count: bool) -> str:
-    best = ranked[0]
-    answer = (
-        f"With {best.concurrency:,} in flight, {best.layout} is predicted to serve {_rate(best)}"
-    )
-    if best.tokens_per_s_per_user:
-        answer += f" at {best.tokens_per_s_per_user:,.1f} a user"
-    answer += f"{_against_other_kind(ranked, rest, 'misses the bounds')}."
-    if not best.valid and bounds_count:
-        answer += f" No layout meets the bounds, and with this one {best.limited_by}."
-    elif not best.valid:
-        answer += " It misses the default bounds, which count only if you give some."
     return " ".join((answer, *_doubts(ranked, error)))
 
 
@@ -65,23 +53,6 @@ def at_given_rate(rows: Rows, qps: float) -> str:
         f"{at} the bounds are predicted to hold for {num_valid} of {len(rows)} layouts, "
         f"and {best.layout} has the most room."
     )
-
-
-def published_for(spec: Spec, workload: Workload, num_devices: int) -> Published | None:
-    """Only where the question is MLPerf's own: its model, data, precision and bounds."""
-    preset = PRESETS.get(spec.model)
-    if preset is None or not (workload.official or workload.name == preset.workload):
-        return None
-    usual = bounds_of(Spec(model=spec.model, scenario=spec.scenario))
-    if bounds_of(spec) != usual or spec.ignore_eos or spec.concurrency:
-        return None
-    if workload.max_output_tokens != preset.max_output_tokens:
-        return None
-    asked = (spec.model, weights_of(spec), spec.device, num_devices, spec.scenario)
-    for best in fitted().published:
-        if (best.model, best.weights, best.device, best.num_devices, best.scenario) == asked:
-            return Published(tokens_per_s=best.tokens_per_s, source=best.source)
-    return None
 
 
 def _rate(row: LayoutResult) -> str:

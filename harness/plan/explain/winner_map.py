@@ -1,20 +1,16 @@
 """Which kind of layout wins as prompts grow and the TPOT bound moves."""
 
-import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec import structs
 
 from harness.plan.explain.ranking import TIE
-from harness.plan.parallel import in_parallel
-from harness.plan.progress import Progress
-from harness.plan.search.candidates import complexity, kind_of, layouts_of
-from harness.plan.search.kv_pool import DoesNotFit
-from harness.plan.search.layout_search import LayoutSearch
-from harness.plan.search.runs import Runs
-from harness.plan.search.settings import Sizer
+from harness.plan.progress import in_parallel
+from harness.plan.search.candidates import Candidates, complexity, kind_of
+from harness.plan.search.most_load import ranked, try_roughly
+from harness.plan.search.trials import Trials
 from harness.results import LayoutResult, MapCell
 from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
@@ -25,19 +21,18 @@ _TIGHT_TPOT_FACTORS = (1, 1.5, 2.5, 5)
 
 
 def winner_map(
-    plan: LayoutSearch,
+    plan: Trials,
     rows: Sequence[LayoutResult],
-    named: Sequence[Layout],
-    num_devices: int,
-    progress: Progress,
+    candidates_of: Callable[[Trials], Candidates],
+    *,
+    is_tight: bool,
 ) -> tuple[MapCell, ...]:
     """The workload with its prompts scaled, among the plan's own candidates.
 
     The cell of the plan's own question is its `rows`. The others come from short runs.
     """
-    spec, machine, workload = plan.runs.spec, plan.sizer.machine, plan.runs.workload
-    factors = _TIGHT_TPOT_FACTORS if spec.scenario == "interactive" else _TPOT_FACTORS
-    context = spec.max_seq_len or machine.config.max_position_embeddings
+    question, workload, bounds = plan.question, plan.load.workload, plan.load.bounds
+    context = question.choices.max_seq_len or question.machines[0].config.max_position_embeddings
     scaled = (_scaled(workload, factor, context) for factor in _PROMPT_FACTORS)
     by_length = {_mean_prompt(each): each for each in scaled} | {_mean_prompt(workload): workload}
     headline = {parse_layout(row.layout): row.tokens_per_s for row in rows if row.valid}
@@ -46,20 +41,18 @@ def winner_map(
         each, factor = workload_and_factor
         if each is workload and factor == 1:
             return _cell(plan, headline)
-        changed = structs.replace(spec, tpot_ms=factor * plan.runs.bounds.tpot_ms)
-        progress.stage = (
+        changed = structs.replace(bounds, tpot_ms=factor * bounds.tpot_ms)
+        plan.progress.stage = (
             f"mapping {_mean_prompt(each):,}-token prompts at TPOT {changed.tpot_ms:g} ms"
         )
-        search = LayoutSearch(Runs(changed, each), Sizer(changed, machine, each))
-        layouts = _fitting(search.sizer, named)
-        if not named:
-            layouts = layouts_of(changed, num_devices, search.sizer.fitting_shapes)
-        search.try_roughly(layouts, also=[one for one in list(headline)[:1] if one in layouts])
-        valid = [layout for layout in search.ranked() if search.rates[layout].qps]
-        tied = [each for each in valid if TIE * search.score(each) >= search.score(valid[0])]
+        trials = Trials(question.with_load(workload=each, bounds=changed))
+        try_roughly(trials, candidates_of(trials))
+        valid = [layout for layout in ranked(trials) if trials.score(layout) > 0]
+        tied = [each for each in valid if TIE * trials.score(each) >= trials.score(valid[0])]
         order = (*sorted(tied, key=complexity), *valid[len(tied) :])
-        return _cell(search, {layout: search.score(layout) for layout in order})
+        return _cell(trials, {layout: trials.score(layout) for layout in order})
 
+    factors = _TIGHT_TPOT_FACTORS if is_tight else _TPOT_FACTORS
     return tuple(in_parallel(cell, [(each, f) for each in by_length.values() for f in factors]))
 
 
@@ -81,18 +74,9 @@ def _scaled(workload: Workload, factor: float, context: int) -> Workload:
     )
 
 
-def _fitting(sizer: Sizer, layouts: Sequence[Layout]) -> list[Layout]:
-    fitting = []
-    for layout in layouts:
-        with contextlib.suppress(DoesNotFit):
-            sizer.groups(layout)
-            fitting.append(layout)
-    return fitting
-
-
-def _cell(search: LayoutSearch, tokens_per_s: dict[Layout, float]) -> MapCell:
+def _cell(trials: Trials, tokens_per_s: dict[Layout, float]) -> MapCell:
     """`tokens_per_s` has the valid layouts, the winner first."""
-    workload, best = search.runs.workload, next(iter(tokens_per_s), None)
+    workload, best = trials.load.workload, next(iter(tokens_per_s), None)
     aggregated = [rate for layout, rate in tokens_per_s.items() if layout.prefill is None]
     best_rate = tokens_per_s[best] if best else 0.0
     others = [
@@ -101,9 +85,9 @@ def _cell(search: LayoutSearch, tokens_per_s: dict[Layout, float]) -> MapCell:
     return MapCell(
         prompt_tokens=_mean_prompt(workload),
         output_tokens=round(float(workload.output_lens.mean())),
-        tpot_ms=search.runs.bounds.tpot_ms,
+        tpot_ms=trials.load.bounds.tpot_ms,
         best=str(best) if best else None,
         tokens_per_s=best_rate,
         aggregated_tokens_per_s=next(iter(aggregated), 0.0),
-        too_close_to_call=max(others, default=0.0) > (1 - search.sizer.machine.error) * best_rate,
+        too_close_to_call=max(others, default=0.0) > (1 - trials.question.error) * best_rate,
     )

@@ -7,10 +7,11 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from harness.plan.search.rate import Rate
-from harness.plan.search.runs import DELIVERY_MS, Groups, Run, Runs, offline_in_flight
+from harness.plan.loads.load import Load
+from harness.plan.loads.rate import DELIVERY_MS
+from harness.plan.loads.run import Run
+from harness.plan.pools import Groups, generating, with_generating
 from harness.plan.simulator.latencies import is_on_time
-from harness.plan.simulator.run import simulate
 from splitserve.config.deployment import AdmissionLimits, Bounds
 from splitserve.policy.admission import FAST_DRAIN, SLOW_DRAIN, default_limits
 
@@ -33,26 +34,24 @@ _MOST_WORKERS = 16  # limits do not depend on the number of workers, so a larger
 _MOST_OBSERVED = 100_000
 
 
-def with_admission(runs: Runs, planned: Rate | Run) -> Groups:
+def with_admission(load: Load, run: Run) -> Groups:
     """The run's groups, with limits that admit its load. An invalid rate has none to admit."""
-    run = planned.run if isinstance(planned, Rate) else planned
-    limits = structs.replace(default_limits(runs.bounds), answer_tokens=runs.shape.decodes + 1)
-    if run.concurrency or runs.is_offline:
-        concurrency = run.concurrency or offline_in_flight(run.groups)
-        return _with_limits(run.groups, structs.replace(limits, concurrency=concurrency))
+    limits = structs.replace(default_limits(load.bounds), answer_tokens=load.request.decodes + 1)
+    if run.max_in_flight:
+        return _with_limits(run.groups, structs.replace(limits, concurrency=run.max_in_flight))
     if not run.valid:
         return run.groups
     limits = structs.replace(limits, qps=run.qps)
-    if runs.workload.arrivals_s is not None:
+    if load.workload.arrivals_s is not None:
         limits = _with_room_for_bursts(limits, run.queries.arrivals_ms)
-    forecasts_ms = _forecasts_ms(runs.bounds, run, limits)
+    forecasts_ms = _forecasts_ms(load, run, limits)
     worst_ttft_ms, worst_tpot_ms = forecasts_ms.max(axis=0).tolist()
     limits = structs.replace(
         limits,
-        ttft_ceiling_ms=_CEILING_MARGIN * max(worst_ttft_ms, runs.bounds.ttft_ms),
-        tpot_ceiling_ms=_CEILING_MARGIN * max(worst_tpot_ms, runs.bounds.tpot_ms),
+        ttft_ceiling_ms=_CEILING_MARGIN * max(worst_ttft_ms, load.bounds.ttft_ms),
+        tpot_ceiling_ms=_CEILING_MARGIN * max(worst_tpot_ms, load.bounds.tpot_ms),
     )
-    found = OverloadSearch(runs, run, limits).best_limits(forecasts_ms[:, 1])
+    found = OverloadSearch(load, run, limits).best_limits(forecasts_ms[:, 1])
     return _with_limits(run.groups, found)
 
 
@@ -60,7 +59,7 @@ def with_measured_load(
     groups: Groups, bounds: Bounds, *, qps: float = 0.0, concurrency: int = 0
 ) -> Groups:
     """These groups, admitting a load that was measured to be valid instead of the planned one."""
-    limits = groups[-1].admission or default_limits(bounds)
+    limits = generating(groups).admission or default_limits(bounds)
     limits = structs.replace(
         limits,
         qps=qps,
@@ -74,15 +73,18 @@ def with_measured_load(
 class OverloadSearch:
     """Raise each limit for as long as that serves more requests on time than it makes late."""
 
-    def __init__(self, runs: Runs, planned: Run, limits: AdmissionLimits) -> None:
-        self._bounds = bounds = runs.bounds
+    def __init__(self, load: Load, planned: Run, limits: AdmissionLimits) -> None:
+        self._load = load
+        self._bounds = bounds = load.bounds
         self._strict_bounds = Bounds(_TTFT_SHARE * bounds.ttft_ms, _TPOT_SHARE * bounds.tpot_ms)
         self._groups, share = _shrunk(planned.groups)
         self._planned_limits, qps = limits, share * planned.qps
         life_s = float(planned.outcome.latency_ms.mean()) / 1000
         cheap = min(_WAVE_LIVES * life_s * qps, _CHEAP_ADMITTED)
         self._num_planned = max(_FEWEST_ADMITTED, _OVERLOAD_LIVES * life_s * qps, cheap)
-        self._queries = runs.queries(OVERLOAD * qps, int(OVERLOAD * self._num_planned))
+        self._queries = load.queries(
+            self._groups, OVERLOAD * qps, int(OVERLOAD * self._num_planned)
+        )
         self._qps = qps
         self._scores: dict[tuple[float, float], float] = {}
 
@@ -121,9 +123,8 @@ class OverloadSearch:
         limits = structs.replace(
             self._planned_limits, qps=self._qps, ttft_limit_ms=ttft_ms, tpot_limit_ms=tpot_ms
         )
-        outcome = simulate(
+        outcome = self._load.simulate(
             self._groups,
-            self._bounds,
             self._queries,
             admission=limits,
             delivery_ms=_OVERLOAD_DELIVERY_MS,
@@ -134,7 +135,7 @@ class OverloadSearch:
 
 
 def _with_limits(groups: Groups, limits: AdmissionLimits) -> Groups:
-    return (*groups[:-1], structs.replace(groups[-1], admission=limits))
+    return with_generating(groups, admission=limits)
 
 
 def _with_room_for_bursts(
@@ -151,15 +152,17 @@ def _with_room_for_bursts(
     )
 
 
-def _forecasts_ms(bounds: Bounds, run: Run, limits: AdmissionLimits) -> NDArray[np.float64]:
+def _forecasts_ms(load: Load, run: Run, limits: AdmissionLimits) -> NDArray[np.float64]:
     """What admission forecasts for each query of the planned run, if it refuses none."""
     queries = run.queries
-    if limits.slow_burst == default_limits(bounds).slow_burst:  # no part is busier than the rest
+    if (
+        limits.slow_burst == default_limits(load.bounds).slow_burst
+    ):  # no part is busier than the rest
         life_s = float(run.outcome.latency_ms.mean()) / 1000
         count = max(_MOST_OBSERVED, int(_OVERLOAD_LIVES * life_s * run.qps))
         queries = queries.first(count)
     admits_all = structs.replace(limits, concurrency=len(queries.arrivals_ms))
-    return simulate(run.groups, bounds, queries, admission=admits_all).forecasts_ms
+    return load.simulate(run.groups, queries, admission=admits_all).forecasts_ms
 
 
 def _tpot_limits_ms(planned_ms: NDArray[np.float64], ceiling_ms: float) -> list[float]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.plan import api, sizing
-from harness.plan.fit import calibrating
+from harness.plan.calibrate import calibrating
 from harness.sweep import run
 from tests.harness.mlperf.command import splitserve
 from tests.harness.mlperf.mock_server import serving

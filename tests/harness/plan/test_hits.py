@@ -6,7 +6,7 @@ import json
 import pytest
 
 from harness.plan.api import groups_for, predict
-from harness.plan.search.runs import Runs
+from harness.plan.from_spec.questions import load_of
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -20,8 +20,8 @@ CHAT = "chat:system=512,document=1000-3000,users=64"
 
 def prepared(layout, **keys):
     spec = Spec(model="llama3.1-8b", device="h100", **keys)
-    runs = Runs(spec, load_workload(spec))
-    return runs, groups_for(spec, parse_layout(layout), runs.workload)
+    load = load_of(spec, load_workload(spec))
+    return load, groups_for(spec, parse_layout(layout), load.workload)
 
 
 def trace_file(path, rows):
@@ -52,16 +52,18 @@ def test_with_nothing_shared_the_cache_changes_nothing():
 
 def test_a_trace_replayed_in_a_loop_does_not_hit_its_earlier_pass(tmp_path):
     rows = [(1000 * row, [row // 2, 1000 + row], 20) for row in range(40)]
-    runs, groups = prepared("1A", workload=trace_file(tmp_path / "t.jsonl", rows), min_queries=400)
-    point = predict(runs.spec, groups, runs.workload, 1.0)
+    load, groups = prepared("1A", workload=trace_file(tmp_path / "t.jsonl", rows), min_queries=400)
+    point = predict(Spec(model="llama3.1-8b", min_queries=400), groups, load.workload, 1.0)
     assert point.num_queries >= 400 and point.cache_hit_rate == 0.25
 
 
 @pytest.mark.parametrize(("layout", "kv_blocks"), [("2A", None), ("2A", 1500), ("1P+1D", None)])
 def test_arithmetic_foresees_the_hits_of_a_simulated_run(layout, kv_blocks):
-    runs, groups = prepared(layout, workload=CHAT, kv_blocks=kv_blocks)
-    hit_rate = runs.run(groups, 5.0, length=4096).cache_hit_rate
-    assert runs.reuse.shape(groups).cached / runs.shape.prompt == pytest.approx(hit_rate, abs=0.07)
+    load, groups = prepared(layout, workload=CHAT, kv_blocks=kv_blocks)
+    hit_rate = load.run(groups, 5.0, length=4096).cache_hit_rate
+    assert load.reuse.request(groups).cached / load.request.prompt == pytest.approx(
+        hit_rate, abs=0.07
+    )
     assert (hit_rate < 0.5) == bool(kv_blocks)
 
 
@@ -73,10 +75,10 @@ def test_a_stretch_of_a_trace_is_the_busiest_in_new_tokens_and_finds_its_caches_
         return 1000 * row, [*range(first, first + (30 if row < 300 else 20)), *new], 20 + is_busy
 
     trace = trace_file(tmp_path / "t.jsonl", map(row_of, range(1000)))
-    runs, groups = prepared("1A", workload=trace, ttft_ms=150)
-    run = runs.run(groups, 0.2, length=200)
+    load, groups = prepared("1A", workload=trace, ttft_ms=150)
+    run = load.run(groups, 0.2, length=200)
     assert (run.queries.prompt_lens[run.queries.judged] == 25 * 512).sum() == 99
-    assert run.valid and run.outcome.ttft_ms.max() > 150 > runs.point(run).ttft_p99_ms
+    assert run.valid and run.outcome.ttft_ms.max() > 150 > load.point(run).ttft_p99_ms
     assert run.cache_hit_rate == pytest.approx(175 * 20 / (175 * 20 + 99 * 5), abs=0.002)
 
 

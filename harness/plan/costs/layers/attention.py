@@ -7,12 +7,12 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
-    least_products_ms,
-    products_time,
+    gemms_time,
+    least_gemms_ms,
     residual_time,
     weight_bytes,
 )
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.tables.attention import KV_BYTES, Heads, decode_attention, prefill_attention
 from splitserve.config.spec import KvDtype, Weights
 from splitserve.config.worker_shape import WorkerShape
@@ -28,7 +28,7 @@ class Attention:
     has_block_scales: bool
     kv_dtype: KvDtype
 
-    def time(self, place: Placement, shape: Shape) -> LayerTime:
+    def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         heads = self._heads(place.worker.tp)
         prefill = prefill_attention(place.source, heads, self.kv_dtype)
         # A request's drafts read its KV together, as more query heads would.
@@ -36,16 +36,16 @@ class Attention:
         decode = decode_attention(place.source, queries, self.kv_dtype)
         read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
         own = LayerTime(
-            num_kernels=3,  # two products, and the rotation that also writes the cache
+            num_kernels=3,  # two GEMMs, and the rotation that also writes the cache
             step_ms=decode.launch_ms,
             prefill_step_ms=prefill.launch_ms,
             prefill_token_ms=prefill.token_ms,
-            pair_ms=prefill.pair_ms * self._pair_share(shape),
+            pair_ms=prefill.pair_ms * self._pair_share(request),
             decode_ms=decode.token_ms,
-            context_token_ms=max(decode.pair_ms, read_ms) * self._seen(shape.held) / shape.held,
+            context_token_ms=max(decode.pair_ms, read_ms) * self._seen(request.held) / request.held,
         )
-        products = products_time(place, self._matrices(place.worker.tp))
-        return own + products + residual_time(place, self.width, self.weights)
+        gemms = gemms_time(place, self._matrices(place.worker.tp))
+        return own + gemms + residual_time(place, self.width, self.weights)
 
     def weight_bytes(self, worker: WorkerShape) -> float:
         return weight_bytes(self._matrices(worker.tp))
@@ -57,12 +57,12 @@ class Attention:
     def activation_bytes(self, worker: WorkerShape) -> float:
         return 2 * sum(matrix.num_outputs for matrix in self._matrices(worker.tp))
 
-    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
-        pairs = shape.pairs * self._pair_share(shape)
+    def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
+        pairs = request.pairs * self._pair_share(request)
         pairs_ms = 4 * self.heads.num_query * self.heads.size * pairs / 1e9
-        read = shape.decodes * self.kv_bytes(WorkerShape("cpu"), shape.held)
+        read = request.decodes * self.kv_bytes(WorkerShape("cpu"), request.held)
         return (
-            least_products_ms(gpu, self._matrices(1), shape)
+            least_gemms_ms(gpu, self._matrices(1), request)
             + pairs_ms / gpu.peak_tflops(self.weights)
             + read / (gpu.memory_gb_per_s * 1e6)
         )
@@ -76,9 +76,9 @@ class Attention:
     def _seen(self, num_tokens: float) -> float:
         return min(num_tokens, self.window or num_tokens)
 
-    def _pair_share(self, shape: Shape) -> float:
+    def _pair_share(self, request: MeanRequest) -> float:
         """Of a prompt's triangle of query-key pairs, the band that the window leaves."""
-        prompt = 2 * shape.pairs / shape.prompt
+        prompt = 2 * request.pairs / request.prompt
         return 1 - (1 - self._seen(prompt) / prompt) ** 2
 
     def _heads(self, tp: int) -> Heads:

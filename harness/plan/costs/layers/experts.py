@@ -11,15 +11,15 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
-    least_products_ms,
-    products_time,
+    gemms_time,
+    least_gemms_ms,
     residual_time,
     weight_bytes,
 )
 from harness.plan.costs.layers.mlp import Mlp
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.tables.exchange import all_to_all_ms
-from harness.plan.costs.tables.products import ExpertShape, experts_ms
+from harness.plan.costs.tables.gemm import ExpertShape, experts_ms
 from splitserve.config.spec import Weights
 from splitserve.config.worker_shape import WorkerShape
 
@@ -36,7 +36,7 @@ class Experts:
     has_block_scales: bool
     shared: Mlp | None
 
-    def time(self, place: Placement, shape: Shape) -> LayerTime:
+    def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         return _time(self, place)
 
     def weight_bytes(self, worker: WorkerShape) -> float:
@@ -53,10 +53,10 @@ class Experts:
         num_routed = worker.attention_dp * self.num_chosen / spread.ep
         return 2 * num_routed * (self.width + 3 * self.inner_width / spread.tp)
 
-    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+    def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
         chosen = Matrix(3 * self.num_chosen * self.inner_width, self.width, self.weights)
-        shared_ms = self.shared.least_ms(gpu, shape) if self.shared else 0
-        return least_products_ms(gpu, [chosen], shape) + shared_ms
+        shared_ms = self.shared.least_ms(gpu, request) if self.shared else 0
+        return least_gemms_ms(gpu, [chosen], request) + shared_ms
 
     def fault(self, worker: WorkerShape) -> str | None:
         if worker.ep > self.num_experts:
@@ -87,8 +87,8 @@ def _time(layer: Experts, place: Placement) -> LayerTime:
     # the middle one is taken. Under attention-dp it is the fastest, since the others were timed
     # sorting every rank's tokens, where a rank really receives only its own experts'.
     chosen_ms = np.min(each_ms, axis=0) if worker.attention_dp > 1 else np.median(each_ms, axis=0)
-    # The router, its choice, two products, and the sum of their results.
-    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + products_time(place, [layer.router])
+    # The router, its choice, two GEMMs, and the sum of their results.
+    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + gemms_time(place, [layer.router])
     time += residual_time(place, layer.width, layer.weights)
     if layer.shared:
         time += layer.shared.time_without_residual(place)

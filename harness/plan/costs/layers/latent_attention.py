@@ -7,12 +7,12 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
-    least_products_ms,
-    products_time,
+    gemms_time,
+    least_gemms_ms,
     residual_time,
     weight_bytes,
 )
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.tables.attention import KV_BYTES, latent_decode, latent_prefill
 from splitserve.config.spec import KvDtype, Weights
 from splitserve.config.worker_shape import WorkerShape
@@ -32,7 +32,7 @@ class LatentAttention:
     has_block_scales: bool
     kv_dtype: KvDtype
 
-    def time(self, place: Placement, shape: Shape) -> LayerTime:
+    def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         tp, source = place.worker.tp, place.source
         num_heads = self.num_heads // tp
         prefill = latent_prefill(source, num_heads, self._head_values, self.kv_dtype)
@@ -41,7 +41,7 @@ class LatentAttention:
         decode = latent_decode(source, num_queries, self.kv_rank + self.rope_size, self.kv_dtype)
         read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
         own = LayerTime(
-            num_kernels=8,  # five products as decode runs them, two norms and the rotation
+            num_kernels=8,  # five GEMMs as decode runs them, two norms and the rotation
             num_prefill_kernels=6,  # the copies and casts that assemble whole keys and values
             step_ms=decode.launch_ms,
             prefill_step_ms=prefill.launch_ms,
@@ -50,8 +50,8 @@ class LatentAttention:
             decode_ms=decode.token_ms,
             context_token_ms=max(decode.pair_ms, read_ms),
         )
-        products = products_time(place, self._matrices(tp))
-        return own + products + residual_time(place, self.width, self.weights)
+        gemms = gemms_time(place, self._matrices(tp))
+        return own + gemms + residual_time(place, self.width, self.weights)
 
     def weight_bytes(self, worker: WorkerShape) -> float:
         return weight_bytes(self._matrices(worker.tp))
@@ -63,12 +63,12 @@ class LatentAttention:
     def activation_bytes(self, worker: WorkerShape) -> float:
         return 2 * sum(matrix.num_outputs for matrix in self._matrices(worker.tp))
 
-    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
-        pairs_ms = 2 * self.num_heads * self._head_values * shape.pairs / 1e9
+    def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
+        pairs_ms = 2 * self.num_heads * self._head_values * request.pairs / 1e9
         return (
-            least_products_ms(gpu, self._matrices(1), shape)
+            least_gemms_ms(gpu, self._matrices(1), request)
             + pairs_ms / gpu.peak_tflops(self.output_weights)
-            + self.kv_bytes(WorkerShape("cpu"), shape.context) / (gpu.memory_gb_per_s * 1e6)
+            + self.kv_bytes(WorkerShape("cpu"), request.context) / (gpu.memory_gb_per_s * 1e6)
         )
 
     def fault(self, worker: WorkerShape) -> str | None:

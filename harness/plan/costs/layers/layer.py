@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES, Gpu
-from harness.plan.costs.steady import Floats, Shape
+from harness.plan.costs.steady import Floats, MeanRequest
 from harness.plan.costs.tables import exchange
 from harness.plan.costs.tables.files import Source
-from harness.plan.costs.tables.products import gemm_ms
+from harness.plan.costs.tables.gemm import gemm_ms
 from splitserve.config.engines import Kernels
 from splitserve.config.spec import Device, Weights
 from splitserve.config.worker_shape import WorkerShape
@@ -71,8 +71,8 @@ class LayerTime:
 
     num_kernels: float = 0  # in a decode step
     num_prefill_kernels: float = 0  # the further ones of a step with prompt tokens
-    products_ms: Floats = field(default_factory=_zeros)
-    fp4_products_ms: Floats = field(default_factory=_zeros)
+    gemms_ms: Floats = field(default_factory=_zeros)
+    fp4_gemms_ms: Floats = field(default_factory=_zeros)
     experts_ms: Floats = field(default_factory=_zeros)  # with every rank at that many tokens
     all_reduce_ms: Floats = field(default_factory=_zeros)
     all_to_all_ms: Floats = field(default_factory=_zeros)
@@ -97,7 +97,7 @@ class LayerTime:
 class Layer(Hashable, Protocol):
     """One block of a model. Sizes are those of one GPU."""
 
-    def time(self, place: Placement, shape: Shape) -> LayerTime: ...
+    def time(self, place: Placement, request: MeanRequest) -> LayerTime: ...
 
     def weight_bytes(self, worker: WorkerShape) -> float: ...
 
@@ -107,7 +107,7 @@ class Layer(Hashable, Protocol):
     def activation_bytes(self, worker: WorkerShape) -> float:
         """For each of a rank's tokens in a step."""
 
-    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
+    def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
         """One request on one GPU, with arithmetic at its peak and the KV read at its memory's."""
 
     def fault(self, worker: WorkerShape) -> str | None:
@@ -118,21 +118,21 @@ def weight_bytes(matrices: Iterable[Matrix]) -> float:
     return sum(each.num_values * WEIGHT_BYTES[each.weights] for each in matrices)
 
 
-def least_products_ms(gpu: Gpu, matrices: Iterable[Matrix], shape: Shape) -> float:
+def least_gemms_ms(gpu: Gpu, matrices: Iterable[Matrix], request: MeanRequest) -> float:
     token_s = sum(2 * each.num_values / gpu.peak_tflops(each.weights) for each in matrices)
-    return token_s * (shape.prompt + shape.decodes) / 1e9
+    return token_s * (request.prompt + request.decodes) / 1e9
 
 
-def products_time(place: Placement, matrices: Iterable[Matrix]) -> LayerTime:
+def gemms_time(place: Placement, matrices: Iterable[Matrix]) -> LayerTime:
     wide_ms, fp4_ms = _zeros(), _zeros()
     for matrix in matrices:
         total_ms = fp4_ms if matrix.weights == "nvfp4" else wide_ms
-        total_ms += _product_ms(place.worker.device, place.kernels, matrix)
-    return LayerTime(products_ms=wide_ms, fp4_products_ms=fp4_ms)
+        total_ms += _matrix_ms(place.worker.device, place.kernels, matrix)
+    return LayerTime(gemms_ms=wide_ms, fp4_gemms_ms=fp4_ms)
 
 
 @cache
-def _product_ms(device: Device, kernels: Kernels, matrix: Matrix) -> Floats:
+def _matrix_ms(device: Device, kernels: Kernels, matrix: Matrix) -> Floats:
     """A small matrix is timed from the L2 cache, but a real step reads it from memory."""
     place, (n, k, weights, has_block_scales) = Placement(WorkerShape(device), kernels), matrix
     measured_ms = gemm_ms(place.source, weights, has_block_scales, COUNTS, n, k)
@@ -140,9 +140,9 @@ def _product_ms(device: Device, kernels: Kernels, matrix: Matrix) -> Floats:
 
 
 def residual_time(place: Placement, width: int, weights: Weights) -> LayerTime:
-    """What ends a block: the sum over its slices, the residual, and the next block's norm.
+    """What ends a block: the all-reduce, the residual, and the next block's norm.
 
-    The tables' narrow products include quantizing their input, which an engine fuses into this.
+    The tables' narrow gemms include quantizing their input, which an engine fuses into this.
     """
     tp, token_bytes = place.worker.tp, 2 * (4 if weights == "bf16" else 2) * width
     if tp == 1:

@@ -7,12 +7,12 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
-    least_products_ms,
-    products_time,
+    gemms_time,
+    least_gemms_ms,
     residual_time,
     weight_bytes,
 )
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
 from splitserve.config.spec import Weights
 from splitserve.config.worker_shape import WorkerShape
 
@@ -25,14 +25,14 @@ class Mlp:
     has_block_scales: bool
     is_gated: bool = True
 
-    def time(self, place: Placement, shape: Shape) -> LayerTime:
+    def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         return self.time_without_residual(place) + residual_time(place, self.width, self.weights)
 
     def time_without_residual(self, place: Placement) -> LayerTime:
         tp = place.worker.tp
         activation_bytes = 2 * (3 if self.weights == "bf16" else 1) * self.inner_width / tp
         own = LayerTime(num_kernels=3, token_ms=activation_bytes / place.bytes_per_ms)
-        return own + products_time(place, self._matrices(tp))
+        return own + gemms_time(place, self._matrices(tp))
 
     def weight_bytes(self, worker: WorkerShape) -> float:
         return weight_bytes(self._matrices(worker.tp))
@@ -43,8 +43,8 @@ class Mlp:
     def activation_bytes(self, worker: WorkerShape) -> float:
         return 2 * 3 * self.inner_width / worker.tp
 
-    def least_ms(self, gpu: Gpu, shape: Shape) -> float:
-        return least_products_ms(gpu, self._matrices(1), shape)
+    def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
+        return least_gemms_ms(gpu, self._matrices(1), request)
 
     def fault(self, worker: WorkerShape) -> str | None:
         return None

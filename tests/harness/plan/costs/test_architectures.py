@@ -3,7 +3,9 @@
 import pytest
 
 from harness.models import kv_dtype_of
-from harness.plan.costs.machines import machine_for, weights_gb
+from harness.plan.from_spec.machines import machine_for, weights_gb
+from harness.plan.from_spec.notes import assumption_notes
+from harness.plan.from_spec.questions import question_of
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 from tests.harness.mlperf.command import splitserve
@@ -23,7 +25,10 @@ def test_a_recorded_precision_is_planned_as_the_flag_would_be(tmp_path):
 
 def test_planning_another_precision_than_the_checkpoints_says_so(tmp_path):
     spec = Spec(model=written(tmp_path, LLAMA | FP8), device="h200", weights="bf16")
-    assert any("the checkpoint holds fp8" in note for note in machine_for(spec).notes())
+    assert any(
+        "the checkpoint holds fp8" in note
+        for note in assumption_notes(spec, question_of(spec, None))
+    )
 
 
 def test_unquantized_modules_keep_their_16_bits(tmp_path):

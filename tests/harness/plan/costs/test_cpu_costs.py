@@ -3,8 +3,8 @@ from msgspec import structs
 
 from harness.plan.api import plan
 from harness.plan.costs import cpu_costs
-from harness.plan.costs.machines import machine_for
-from harness.plan.costs.steady import Shape
+from harness.plan.costs.steady import MeanRequest
+from harness.plan.from_spec.machines import machine_for
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -24,7 +24,7 @@ def test_the_cpu_is_profiled_once_and_then_planned(tiny_model, tmp_path, monkeyp
 
     def step_ms(backend):
         machine, layout = machine_for(structs.replace(spec, backend=backend)), parse_layout("2A")
-        costs = machine.costs(layout, layout.decode, Shape.of(np.array([32]), np.array([8])))
+        costs = machine.costs(layout, layout.decode, MeanRequest.of(np.array([32]), np.array([8])))
         return costs.step_ms(StepWork(num_decodes=1))
 
     assert step_ms("vllm") > step_ms("embedded") + 1

@@ -6,9 +6,9 @@ from msgspec import structs
 
 from harness.plan.api import groups_for
 from harness.plan.costs.cpu_costs import cheap_stream_interval
-from harness.plan.costs.machines import machine_for
-from harness.plan.costs.steady import Shape
-from harness.plan.search.settings import Sizer
+from harness.plan.costs.steady import MeanRequest
+from harness.plan.from_spec.questions import question_of
+from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
@@ -26,7 +26,9 @@ def test_the_faster_the_kernels_the_more_tokens_share_a_chunk(token_ms, interval
         transfer_base_ms=0.0,
         transfer_token_ms=0.0,
     )
-    assert cheap_stream_interval(kernels, Shape.of(np.array([64]), np.array([16]))) == interval
+    assert (
+        cheap_stream_interval(kernels, MeanRequest.of(np.array([64]), np.array([16]))) == interval
+    )
 
 
 def test_chunks_grow_only_for_a_workload_on_every_core_and_are_priced_so(tiny_model):
@@ -50,5 +52,6 @@ def test_the_embedded_engine_is_planned_no_step_beyond_its_profile(tiny_model):
     spec = Spec(model=str(tiny_model), workload="200:2", scenario="offline")
     [group] = groups_for(spec, parse_layout("1A"), load_workload(spec))
     assert (
-        Sizer(spec, machine_for(spec), None).budgets(group.pool)[-1] == group.costs.token_counts[-1]
+        EngineSettingsChooser(question_of(spec, None)).budgets(group.pool)[-1]
+        == group.costs.token_counts[-1]
     )

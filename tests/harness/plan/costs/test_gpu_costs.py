@@ -5,10 +5,11 @@ import pytest
 from msgspec import structs
 
 from harness.plan.costs.gpus import GPUS
-from harness.plan.costs.machines import machine_for, weights_gb
-from harness.plan.costs.steady import Shape
-from harness.plan.search.runs import Runs
-from harness.plan.search.settings import Sizer
+from harness.plan.costs.steady import MeanRequest
+from harness.plan.costs.token_budget import BatchLimits
+from harness.plan.from_spec.machines import machine_for, weights_gb
+from harness.plan.from_spec.questions import question_of
+from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.workload.load import load_workload
 from splitserve.config.engines import ALL_KERNELS
 from splitserve.config.layout import parse_layout
@@ -18,7 +19,7 @@ from splitserve.errors import BadInput
 from splitserve.policy.step_costs import StepWork
 from tests.harness.plan.costs.configs import DEEPSEEK, GPT_OSS, LLAMA, written
 
-SHAPE = Shape.of(np.array([4000]), np.array([500]))
+SHAPE = MeanRequest.of(np.array([4000]), np.array([500]))
 
 
 @pytest.fixture
@@ -57,7 +58,9 @@ def test_every_engine_prices_experts_and_latents_above_their_limit(spec_of, devi
     for backend in ALL_KERNELS:
         for config, weights in ((DEEPSEEK, "bf16"), (GPT_OSS, None)):
             spec = spec_of(config, device, backend=backend, weights=weights)
-            least_ms = 1000 / machine_for(spec).limit_qps(Shape.of(np.array([4000]), np.array([1])))
+            least_ms = 1000 / machine_for(spec).limit_qps(
+                MeanRequest.of(np.array([4000]), np.array([1]))
+            )
             for layout in ("1Atp8", "1Atep8", "1Adep8"):
                 step_ms = costs_of(spec, layout).step_ms(StepWork(8 * 4000, 8 * 4000**2 / 2))
                 assert 1 < step_ms / least_ms < 30
@@ -88,7 +91,8 @@ def test_attention_dp_caches_more_and_makes_all_ranks_wait_for_one_prompt(spec_o
     spec = spec_of(DEEPSEEK)
     sliced, spread = WorkerShape("b200", 8, 8), WorkerShape("b200", 1, 8, 8)
     tokens = [
-        machine_for(spec).kv_tokens(each, 8192, 256, SHAPE, 8192) for each in (sliced, spread)
+        machine_for(spec).kv_tokens(each, BatchLimits(8192, 256), SHAPE, 8192)
+        for each in (sliced, spread)
     ]
     assert 6 < tokens[1] / tokens[0] < 8  # every rank holds all of attention's weights
     tep, dep = costs_of(spec, "1Atep8"), costs_of(spec, "1Adep8")
@@ -141,9 +145,9 @@ def test_what_a_model_cannot_do_is_refused_by_name(spec_of, config, keys, layout
 
 def test_a_short_offline_run_foretells_the_full_one():
     spec = Spec(model="llama2-70b", device="h200", scenario="offline", min_duration_s=20_000)
-    workload = load_workload(spec)
-    runs = Runs(spec, workload)
-    groups = Sizer(spec, machine_for(spec), workload).groups(parse_layout("1P+1D"))
-    short, full = (runs.run(groups, runs.estimate_qps(groups), short=s) for s in (True, False))
+    question = question_of(spec, load_workload(spec))
+    load = question.load
+    groups = EngineSettingsChooser(question).groups(parse_layout("1P+1D"))
+    short, full = (load.run(groups, load.estimate_qps(groups), short=s) for s in (True, False))
     assert short.is_cut and not full.is_cut
     assert short.qps == pytest.approx(full.qps, rel=0.01)

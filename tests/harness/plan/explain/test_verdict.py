@@ -1,7 +1,7 @@
 """The choice among layouts, and its words."""
 
 from harness.plan.explain.ranking import best_first, contenders
-from harness.plan.explain.verdict import at_best_rate
+from harness.plan.explain.verdict import at_most_load
 from harness.results import LayoutResult
 
 
@@ -30,7 +30,7 @@ def test_among_layouts_too_close_to_call_the_better_low_end_wins():
         ("2P+6D", True),
         ("8A", False),
     ]
-    words = at_best_rate(rows, (), 0.05)
+    words = at_most_load(rows, (), 0.05)
     assert "97 tokens/s (85 to 110)" in words and "2P+3Dtp2 has the best low end" in words
     assert words.endswith("The simplest of them to run is 2P+6D.")
 
@@ -38,14 +38,14 @@ def test_among_layouts_too_close_to_call_the_better_low_end_wins():
 def test_a_clear_winner_stays_first_but_the_sweep_names_whoever_leads_at_an_end():
     rows = ranked(row("2P+6D", 20, 100, 150), row("3P+5D", 15, 80, 140), row("8A", 30, 60, 90))
     assert contenders(rows) == ("2P+6D", "8A")
-    words = at_best_rate(rows, (), 0.05)
+    words = at_most_load(rows, (), 0.05)
     assert "at the low end 8A leads, with 30 against 20" in words
     assert "`splitserve sweep --layout 2P+6D --layout 8A`" in words
 
 
 def test_a_layout_that_leads_throughout_needs_no_sweep():
     rows = ranked(row("8A", 90, 100, 110), row("3P+5D", 70, 80, 90))
-    assert contenders(rows) == () and "sweep" not in at_best_rate(rows, (), 0.05)
+    assert contenders(rows) == () and "sweep" not in at_most_load(rows, (), 0.05)
 
 
 def test_neither_an_untuned_row_nor_a_hybrid_that_ties_with_a_simpler_layout_wins():

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from harness.plan.costs.machines import machine_for
-from harness.plan.search.error_range import at_edge
-from harness.plan.search.rate import FINAL_PRECISION, best_rate
-from harness.plan.search.runs import Runs
+from harness.plan.from_spec.machines import machine_for
+from harness.plan.from_spec.questions import load_of
+from harness.plan.loads.run import FINAL
+from harness.plan.pools import with_costs
 from harness.results import Results
 from harness.workload.load import load_workload
 from tests.harness.plan.plans import INTERACTIVE, REFERENCE, only, planned, rows
@@ -24,10 +24,10 @@ def test_every_valid_rate_lies_inside_its_range():
 def test_the_low_end_is_the_rate_of_the_same_settings_on_slower_steps():
     results = msgspec.convert(planned(INTERACTIVE), Results)
     [row] = (each for each in results.layouts if each.layout == "2P+6D")
-    runs = Runs(results.spec, load_workload(results.spec))
-    slower = at_edge(row.groups, machine_for(results.spec).edges[1])
-    rate = best_rate(runs, slower, precision=FINAL_PRECISION, short=False)
-    assert row.tokens_per_s_low == pytest.approx(runs.tokens_per_s(rate.run), rel=0.02)
+    load = load_of(results.spec, load_workload(results.spec))
+    slower = with_costs(row.groups, machine_for(results.spec).edges[1].apply)
+    run = load.most(slower, FINAL)
+    assert row.tokens_per_s_low == pytest.approx(load.tokens_per_s(run), rel=0.02)
 
 
 def test_a_step_near_the_bound_has_a_wide_range_in_which_the_winner_changes():

@@ -1,0 +1,1 @@
+"""Fitting the planner's GPU constants to published results, and its tables of errors."""

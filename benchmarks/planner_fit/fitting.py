@@ -1,0 +1,125 @@
+"""Fit the GPU constants to published results.
+
+Simulated figures are slow to find and move in jumps. So the solver takes its slopes from
+arithmetic, which is smooth, and each round of simulation corrects that arithmetic at its answer.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from benchmarks.planner_fit.replay import Replay
+from harness.plan.calibrate.robust_least_squares import Loss, robust_move
+from harness.plan.costs.fitted import Constants, Fit
+from harness.plan.costs.steady import Floats
+from splitserve.config.engines import ALL_KERNELS, Kernels
+
+_NAMES = Constants.__struct_fields__
+# How far each constant's logarithm may plausibly lie from its default: for all engines, and then
+# further for one. None belongs to a GPU, since such factors made a left-out GPU's errors worse.
+_SPREADS = {
+    "arithmetic": (0.2, 0.08),
+    "fp4": (0.15, 0.0),
+    "expert_arithmetic": (0.3, 0.0),
+    "all_reduce": (0.3, 0.0),
+    "prefill_attention": (0.3, 0.0),
+    "decode_attention": (0.2, 0.1),
+    "kernel_us": (0.7, 0.3),
+    "eager_us": (1.0, 0.5),
+    "launch_us": (0.7, 0.5),
+    "network_us": (1.0, 0.0),
+    "request_ms": (0.7, 0.0),
+    "tokenize_us": (0.7, 0.0),
+    "draft_ms": (1.0, 0.7),
+    "draft_odds": (0.5, 0.0),
+}
+# An unknown is a constant, the engine whose own it is (None: every engine's), and its spread.
+_UNKNOWNS: list[tuple[str, Kernels | None, float]] = [
+    (name, owner, spread)
+    for name in _NAMES
+    for owners, spread in zip(([None], ALL_KERNELS), _SPREADS[name], strict=True)
+    for owner in owners
+    if spread
+]
+_ROUNDS = 4
+_SLOPE_STEP = 0.1
+# The noise is large because rows of one curve share their errors, and so say less than their
+# number suggests. A run that is unexplained had settings that the table does not give.
+_LOSS = Loss(noise=0.6, outlier=0.04, unexplained=0.5)
+_SETTLED = 0.3  # in spreads: a move this small needs no new arithmetic
+
+
+def fit_of(unknowns: Floats) -> Fit:
+    factors: dict[str | None, dict[str, float]] = {}
+    for (name, owner, spread), value in zip(_UNKNOWNS, unknowns, strict=True):
+        factors.setdefault(owner, {})[name] = round(float(np.exp(spread * value)), 3)
+    usual = structs.asdict(Constants())
+    return Fit(
+        common=Constants(**{name: round(usual[name] * factors[None][name], 3) for name in _NAMES}),
+        engines={kernels: factors[kernels] for kernels in ALL_KERNELS},
+    )
+
+
+def _unknowns_of(fit: Fit) -> Floats:
+    def factor(name: str, owner: Kernels | None) -> float:
+        if owner:
+            return fit.engines.get(owner, {}).get(name, 1.0)
+        return float(getattr(fit.common, name) / getattr(Constants(), name))
+
+    return np.array([np.log(factor(name, owner)) / spread for name, owner, spread in _UNKNOWNS])
+
+
+class Fitter:
+    """Fits all the replays, and then any part of them."""
+
+    def __init__(self, replays: Sequence[Replay], known: Fit | None = None) -> None:
+        """`known` is a fit of all of them that was made earlier."""
+        self.replays = replays
+        self._measured = np.array([replay.measured for replay in replays])
+        self._weights = np.array([replay.weights for replay in replays])
+        self._unknowns = _unknowns_of(known or Fit())
+        everything = np.ones(len(replays), bool)
+        for _ in range(0 if known else _ROUNDS):
+            self._linearize()
+            self._unknowns = self._solve(everything)
+        self._linearize()
+        self.fit = fit_of(self._unknowns)
+
+    def without(self, left_out: NDArray[np.bool_]) -> Fit:
+        """An engine that is left with no results has only what the others share."""
+        return fit_of(self._solve(~left_out))
+
+    def _linearize(self) -> None:
+        fit, offsets, errors, slopes = fit_of(self._unknowns), [], [], []
+        for replay in self.replays:
+            constants = replay.constants_in(fit)
+            simulated, estimated = replay.simulated(constants), replay.estimated(constants)
+            offsets.append(simulated - estimated - replay.measured)
+            errors.append(simulated - replay.measured)
+            slopes.append(_slopes(replay, constants, estimated))
+        self._offsets, self._errors, self._slopes = map(np.array, (offsets, errors, slopes))
+
+    def _solve(self, kept: NDArray[np.bool_]) -> Floats:
+        unknowns, errors = self._unknowns, self._errors[kept]
+        replays = [replay for replay, is_kept in zip(self.replays, kept, strict=True) if is_kept]
+        for _ in range(_ROUNDS):
+            move = robust_move(self._slopes[kept], errors, self._weights[kept], unknowns, _LOSS)
+            unknowns = unknowns + move
+            if np.abs(move).max() < _SETTLED:
+                break
+            fit = fit_of(unknowns)
+            estimated = [replay.estimated(replay.constants_in(fit)) for replay in replays]
+            errors = self._offsets[kept] + estimated
+        return unknowns
+
+
+def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:
+    """Of each figure, by each unknown."""
+    by_name = {}
+    for name in _NAMES:
+        moved = structs.replace(constants, **{name: getattr(constants, name) * np.exp(_SLOPE_STEP)})
+        by_name[name] = (replay.estimated(moved) - estimated) / _SLOPE_STEP
+    owners = (None, replay.kernels)
+    return np.transpose([by_name[name] * by * (owner in owners) for name, owner, by in _UNKNOWNS])

@@ -1,0 +1,1 @@
+"""Fitting step costs to the user's own measurements."""

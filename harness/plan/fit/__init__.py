@@ -1,1 +1,0 @@
-"""Fitting step costs to published and to the user's own measurements."""

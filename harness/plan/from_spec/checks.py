@@ -1,0 +1,61 @@
+"""Refusing a question that cannot be planned, before any work is done on it."""
+
+from msgspec import structs
+
+from deploy.backends import backend_of
+from harness.mlperf import rules
+from harness.plan.loads.closed_loop import MAX_CONCURRENCY
+from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
+
+MAX_DEVICES = 72
+
+
+def named_layouts(spec: Spec, num_devices: int) -> list[Layout]:
+    layouts = list(dict.fromkeys(map(parse_layout, spec.layouts)))
+    needed = max((layout.num_devices for layout in layouts), default=num_devices)
+    if needed > MAX_DEVICES:
+        raise BadInput(
+            f"a plan is for at most {MAX_DEVICES} devices, not {needed}: plan a part of the "
+            "machine with --devices, and multiply"
+        )
+    for layout in layouts:
+        if layout.num_devices > num_devices and not spec.oversubscribe:
+            raise BadInput(
+                f"layout {layout} needs {layout.num_devices} devices, and there are {num_devices}: "
+                "raise --devices, or let workers share them with --oversubscribe"
+            )
+        backend_of(spec).check_layout(spec, layout)
+    return layouts
+
+
+def check_settings(spec: Spec) -> None:
+    if spec.acceptance and not spec.speculation:
+        raise BadInput("--acceptance is the chance that a draft is kept: give --speculation too")
+    # An engine that cannot be told its number of blocks can still be planned with one.
+    unsized = {
+        name: structs.replace(getattr(spec, name), kv_blocks=None) for name in ("prefill", "decode")
+    }
+    backend_of(spec).check_spec(structs.replace(spec, kv_blocks=None, **unsized))
+
+
+def check_load(spec: Spec, qps: float | None) -> None:
+    if spec.scenario == "offline" and (qps is not None or spec.concurrency):
+        flag = "--concurrency" if qps is None else "--qps"
+        raise BadInput(f"Offline sends every query at once, so it takes no {flag}")
+    if qps is not None and spec.concurrency:
+        raise BadInput("--qps fixes the rate and --concurrency the requests in flight: give one")
+    if qps is not None and not 1e-3 <= qps <= 1e6:
+        raise BadInput(f"--qps {qps:g}: give a rate from 0.001 to 1,000,000 queries a second")
+    if spec.concurrency and spec.concurrency > MAX_CONCURRENCY:
+        raise BadInput(
+            f"--concurrency {spec.concurrency}: a plan is for at most {MAX_CONCURRENCY:,}"
+        )
+    needed = rules.min_queries(0, spec.percentile)
+    too_few = spec.min_queries and spec.min_queries < needed and not spec.min_duration_s
+    if too_few and spec.scenario != "offline" and not spec.concurrency:
+        raise BadInput(
+            f"no run of {spec.min_queries} queries can be valid at p{spec.percentile:g}: "
+            f"raise --min-queries to {needed}, or lower --percentile"
+        )

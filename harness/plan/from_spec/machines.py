@@ -1,0 +1,136 @@
+"""A spec's model on its kind of device."""
+
+import os
+from pathlib import Path
+
+from deploy.backends import backend_of
+from harness.models import (
+    PRESETS,
+    checkpoint_of,
+    config_of,
+    kv_dtype_of,
+    recorded_quantization,
+    weights_of,
+)
+from harness.plan.costs.architectures import check_architecture, usual_quantization
+from harness.plan.costs.calibration import Calibration, Correction
+from harness.plan.costs.cpu_machine import CpuMachine
+from harness.plan.costs.fitted import fitted
+from harness.plan.costs.gpu_machine import GpuMachine
+from harness.plan.costs.gpu_model import GpuModel
+from harness.plan.costs.gpus import GPUS
+from harness.plan.costs.machines import Machine
+from harness.plan.costs.steady import tokens_a_step
+from splitserve.config.model_config import ModelConfig, UnsupportedModel
+from splitserve.config.spec import Spec
+from splitserve.config.worker_shape import WorkerShape
+from splitserve.engine.load import check_embedded, check_supported
+from splitserve.errors import BadInput
+from splitserve.files import read_json
+from splitserve.hub import locate
+
+
+def machine_for(spec: Spec) -> Machine:
+    """Raises UnsupportedModel for a model that cannot be planned."""
+    config, backend = config_of(spec), backend_of(spec)
+    if backend.facts.is_embedded:
+        check_embedded(spec, config)
+    check_architecture(spec.model, config)
+    calibration = read_calibration(spec)
+    correction = calibration.correction if calibration else Correction()
+    if spec.device == "cpu":
+        num_cores = len(os.sched_getaffinity(0))
+        # Token by token, unless a workload is to be served with no core left for the frontend.
+        is_full = spec.workload and spec.replicas * (spec.devices or num_cores) >= num_cores
+        return CpuMachine(
+            name=spec.model,
+            config=config,
+            device="cpu",
+            engine=backend.facts,
+            weights=weights_of(spec),
+            kv_dtype=spec.kv_dtype,
+            block_size=spec.block_size or max(16, backend.block_multiple("cpu")),
+            given_interval=spec.stream_interval or (None if is_full else 1),
+            correction=correction,
+            num_cores=num_cores,
+            num_devices=spec.devices or num_cores,
+            find_weights=lambda: _weights_folder(spec),
+        )
+    model, gpu = _model_of(spec, config), GPUS[spec.device]
+    if not gpu.can_run(weights_of(spec)):
+        raise BadInput(
+            f"{spec.device} cannot compute with {weights_of(spec)} weights: "
+            f"use --weights {' or '.join(gpu.tflops)}"
+        )
+    if spec.link and gpu.link_gb_per_s(spec.link) is None:
+        raise BadInput(f"{spec.device} has no NVLink: use --link pcie or network")
+    return GpuMachine(
+        name=spec.model,
+        config=config,
+        device=spec.device,
+        engine=backend.facts,
+        weights=weights_of(spec),
+        kv_dtype=kv_dtype_of(spec),
+        block_size=spec.block_size or max(32, backend.block_multiple(spec.device)),
+        given_interval=spec.stream_interval,
+        correction=correction,
+        model=model,
+        constants=fitted().fit.constants(backend.facts.kernels),
+        link=spec.link,
+        num_drafts=spec.num_drafts,
+        tokens_a_step=tokens_a_step(spec.num_drafts, acceptance_of(spec)),
+    )
+
+
+def weights_gb(spec: Spec) -> float:
+    """One whole copy of the model. Raises UnsupportedModel for one that cannot be planned."""
+    config = config_of(spec)
+    check_architecture(spec.model, config)
+    return _model_of(spec, config).weight_bytes(WorkerShape(spec.device)) / 1e9
+
+
+def acceptance_of(spec: Spec) -> float:
+    """The chance that each further draft is kept, or 0 without speculation."""
+    return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0
+
+
+def _model_of(spec: Spec, config: ModelConfig) -> GpuModel:
+    """At the checkpoint's own precision; or, with another `--weights`, as such a one would be."""
+    weights = weights_of(spec)
+    quantization = usual_quantization(config, weights)
+    try:
+        if (recorded := recorded_quantization(spec)).weights == weights:
+            quantization = recorded
+    except UnsupportedModel:
+        if not spec.weights:
+            raise
+    if spec.speculation and not config.num_mtp_layers:
+        raise BadInput(
+            f"--speculation {spec.speculation}: {spec.model} ({config.architecture}) has no layer "
+            "for multi-token prediction"
+        )
+    return GpuModel.of(config, quantization, kv_dtype_of(spec), bool(spec.speculation))
+
+
+def _weights_folder(spec: Spec) -> Path:
+    if spec.model in PRESETS and not spec.checkpoint:
+        raise BadInput(
+            f"{spec.model} on a CPU is planned by running it: give its weights with "
+            "--checkpoint, or name a GPU with --device, such as --device rtx-pro-6000"
+        )
+    source = Path(checkpoint_of(spec)).expanduser()
+    folder = source.parent if source.is_file() else locate(str(source), with_weights=True)
+    check_supported(folder, weights_of(spec), cuda=False)
+    return folder
+
+
+def read_calibration(spec: Spec) -> Calibration | None:
+    if spec.calibration is None:
+        return None
+    found = read_json(Path(spec.calibration).expanduser(), Calibration)
+    if found.device != spec.device:
+        raise BadInput(
+            f"calibration {spec.calibration} was measured on {found.device}, "
+            f"so it does not hold for --device {spec.device}"
+        )
+    return found

@@ -1,0 +1,70 @@
+"""When the model does not fit: the smallest worker, and the nearest machines, that hold it."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from harness.models import weights_of
+from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES
+from harness.plan.from_spec.questions import question_of
+from harness.plan.settings.chooser import EngineSettingsChooser
+from harness.workload.workload import Workload
+from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.spec import Spec
+from splitserve.config.worker_shape import WorkerShape
+from splitserve.errors import BadInput
+
+
+def smallest_worker(spec: Spec, workload: Workload | None) -> WorkerShape | None:
+    """Of those that hold the weights and the longest request, and that the engine can run."""
+    try:
+        question = question_of(spec, workload)
+        fitting = EngineSettingsChooser(question).fitting_shapes
+    except BadInput:
+        return None
+    return next((each for each in fitting if question.can_run(_aggregated(each, 1))), None)
+
+
+def smallest_worker_words(spec: Spec, workload: Workload | None) -> str:
+    worker = smallest_worker(spec, workload)
+    if worker is None:
+        return f"no worker of {spec.device} GPUs holds it"
+    return (
+        f"the smallest worker that holds it is {worker.num_devices} x {spec.device}, "
+        f"as in {_aggregated(worker, 1)}"
+    )
+
+
+def roomier_machines(spec: Spec, workload: Workload, num_devices: int) -> list[str]:
+    options = list(_roomier(spec, workload, num_devices))
+    if not options:
+        return ["It fits no worker: use a smaller model or shorter requests."]
+    return [f"The nearest that fits: {'; or '.join(options)}."]
+
+
+def _roomier(spec: Spec, workload: Workload, num_devices: int) -> Iterator[str]:
+    most = num_devices
+    if worker := smallest_worker(spec, workload):
+        size = worker.num_devices
+        devices = f"--devices {size} " * (size > num_devices)
+        yield f"{devices}--layout {_aggregated(worker, max(1, num_devices // size))}"
+        most = max(min(size - 1, num_devices), 1)
+
+    def fits(changed: Spec) -> bool:
+        found = smallest_worker(changed, workload)
+        return found is not None and found.num_devices <= most
+
+    for narrower in reversed(GPUS[spec.device].tflops):
+        is_narrower = WEIGHT_BYTES[narrower] < WEIGHT_BYTES[weights_of(spec)]
+        if is_narrower and fits(structs.replace(spec, weights=narrower)):
+            yield f"--weights {narrower}"
+            break
+    for device in sorted(GPUS, key=lambda name: GPUS[name].memory_gb):
+        is_larger = GPUS[device].memory_gb > GPUS[spec.device].memory_gb
+        if is_larger and fits(structs.replace(spec, device=device, calibration=None)):
+            yield f"--device {device}"
+            break
+
+
+def _aggregated(worker: WorkerShape, count: int) -> Layout:
+    return Layout(None, Pool.of(Role.AGGREGATED, count, worker))

@@ -1,0 +1,54 @@
+"""Settings for a model whose costs and memory are unknown."""
+
+from harness.models import stated_context
+from harness.plan.from_spec.questions import choices_of
+from harness.workload.workload import Workload
+from splitserve.config.deployment import EngineSettings, WorkerGroup
+from splitserve.config.layout import Layout, Role
+from splitserve.config.spec import Spec
+
+_KV_FRACTION = 0.9
+# Stand-ins for what an engine chooses by itself. They are told to it only beside a user's own.
+_USUAL_BATCH_SIZE, _USUAL_BUDGET = 256, 8192
+_UNSTATED_CONTEXT = 8192
+_MOST_CONTEXT = 2**20  # at Llama 4's ten million, SGLang's tables alone would fill a GPU
+# A CPU's pool. It holds the longest request twice, since layers of several kinds share its blocks.
+_KV_TOKENS, _REQUESTS_HELD = 2**17, 2
+
+
+def unplanned_groups(
+    spec: Spec, layout: Layout, workload: Workload | None
+) -> tuple[WorkerGroup, ...]:
+    return tuple(
+        WorkerGroup(
+            pool=pool,
+            engine=unplanned_engine(spec, pool.role, workload),
+            holds_first_token=choices_of(spec).holds_first_token(layout, pool),
+        )
+        for pool in layout.pools
+    )
+
+
+def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> EngineSettings:
+    choices = choices_of(spec)
+    given, block_size = choices.pools[role], spec.block_size or 32
+    context = min(stated_context(spec) or _UNSTATED_CONTEXT, _MOST_CONTEXT)
+    if spec.device == "cpu":  # a GPU's pool is the engine's to size
+        kv_tokens = given.kv_blocks * block_size if given.kv_blocks else _KV_TOKENS
+        context = min(context, kv_tokens // _REQUESTS_HELD)
+    max_seq_len = spec.max_seq_len or max(context, workload.longest_request if workload else 0)
+    batch = given.max_batch_size or min(_USUAL_BATCH_SIZE, given.max_num_tokens or _USUAL_BUDGET)
+    return choices.engine_settings(
+        role,
+        max_batch_size=batch,
+        max_num_tokens=given.max_num_tokens
+        or max(_USUAL_BUDGET, 2 * batch * (1 + spec.num_drafts)),
+        engine_chooses_limits=not (given.max_batch_size or given.max_num_tokens),
+        max_seq_len=max_seq_len,
+        block_size=block_size,
+        num_blocks=given.kv_blocks
+        or -(-max(_KV_TOKENS, _REQUESTS_HELD * max_seq_len) // block_size),
+        kv_fraction=spec.kv_fraction or _KV_FRACTION,
+        stream_interval=spec.stream_interval or 1,
+        kv_dtype=spec.kv_dtype,
+    )

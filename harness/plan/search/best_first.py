@@ -1,0 +1,144 @@
+"""The one search: look closer at whichever layout promises most, until one keeps its promise.
+
+A layout's rate is known in four stages, each more expensive and less hopeful than the last. The
+first layout to lead at the last stage is the best, as far as the earlier stages never err low.
+No stage depends on the objective, so a higher rate to serve meets the same figures.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.plan.pools import with_costs
+from harness.plan.search.candidates import KINDS, Candidates, Ints
+from harness.plan.search.estimates import SHARES, PoolEstimates, Sample
+from harness.plan.search.objectives import Objective
+from harness.plan.search.trials import Trials
+from splitserve.config.layout import Layout, Role
+
+_ONE_MACHINE = 8  # devices
+
+
+class Stage(IntEnum):
+    ARITHMETIC = 0
+    POOLS_SIMULATED = 1
+    TUNED = 2
+    FINISHED = 3
+
+
+class Found(NamedTuple):
+    layout: Layout
+    qps: float
+    cost: float
+
+
+class Search:
+    def __init__(
+        self,
+        trials: Trials,
+        estimates: PoolEstimates,
+        candidates: Candidates,
+        objective: Objective,
+        most_tuned: int,
+    ) -> None:
+        self._trials, self._estimates, self._objective = trials, estimates, objective
+        self._candidates, self._most_tuned = candidates, most_tuned
+        self._num_tuned = 0
+        # Each pool's rate at each of `SHARES`. The last row stands for no prefill pool.
+        self._steady_qps = np.zeros((len(candidates.pools) + 1, len(SHARES)))
+        self._steady_qps[-1, -1] = np.inf
+        for index in {*candidates.prefill.tolist(), *candidates.generating.tolist()} - {-1}:
+            self._steady_qps[index] = estimates.steady_qps(candidates.pools[index])
+        self._pool_qps = self._steady_qps.copy()
+        self._simulated: set[Sample] = set()
+        self._stages = np.zeros(len(candidates), np.int64)
+        self._qps, self._costs = np.zeros(len(candidates)), np.zeros(len(candidates))
+        self._estimate(np.arange(len(candidates)))
+
+    def best(self, below: float = np.inf) -> Found | None:
+        """None if no layout costs less than `below`."""
+        while (index := self._most_promising(self._is_open(), below)) is not None:
+            if self._stages[index] == Stage.FINISHED:
+                layout = self._candidates.layout(index)
+                return Found(layout, float(self._qps[index]), float(self._costs[index]))
+            self._advance(index)
+        return None
+
+    def untried(self) -> Iterator[Layout]:
+        """Those that `best` did not tune, the most promising first."""
+        is_open = self._stages < Stage.TUNED
+        while (index := self._most_promising(is_open, np.inf)) is not None:
+            if self._stages[index] == Stage.ARITHMETIC:
+                self._advance(index)
+            else:
+                is_open[index] = False
+                yield self._candidates.layout(index)
+
+    def _is_open(self) -> np.ndarray:
+        return self._stages >= (Stage.TUNED if self._num_tuned == self._most_tuned else 0)
+
+    def _most_promising(self, is_open: np.ndarray, below: float) -> int | None:
+        costs = np.where(is_open, self._costs, np.inf)
+        if not (least := costs.min(initial=np.inf)) < below:
+            return None
+        tied, candidates = np.flatnonzero(costs == least), self._candidates
+        sizes = candidates.devices[tied].sum(axis=1)
+        # The simplest, the best known, one within a machine, the largest, the one with most room.
+        keys = (candidates.kinds[tied], -self._stages[tied], sizes > _ONE_MACHINE, -sizes)
+        # Where the bounds rule everything out, the widest tensor parallelism comes nearest.
+        tp = np.array([pool.tp for pool in candidates.pools])
+        last = (-self._qps[tied], -tp[candidates.generating[tied]], -tp[candidates.prefill[tied]])
+        return int(tied[np.lexsort((*keys, *last)[::-1])[0]])
+
+    def _advance(self, index: int) -> None:
+        trials, edge = self._trials, self._estimates.edge
+        layout, stage = self._candidates.layout(index), self._stages[index]
+        if stage == Stage.ARITHMETIC:
+            if trials.load.yields_to_bounds and self._qps[index] and self._simulate_a_pool(layout):
+                return
+            groups = with_costs(trials.chooser.groups(layout), edge.apply)
+            qps = min(self._qps[index], trials.load.estimate_layout_qps(groups))
+        elif stage == Stage.POOLS_SIMULATED:
+            self._num_tuned += 1
+            qps = self._objective.tuned_qps(trials, layout)
+        else:
+            qps = self._objective.finished_qps(trials, layout)
+        self._stages[index] += 1
+        self._set(np.array([index]), np.array([qps]))
+
+    def _simulate_a_pool(self, layout: Layout) -> bool:
+        """False if all its pools have been. A hybrid's prefill pool overflows, and needs none."""
+        estimates, candidates = self._estimates, self._candidates
+        wanted = [(pool, pool.role) for pool in layout.pools]
+        if layout.is_hybrid:
+            wanted = [(layout.decode, role) for role in (Role.DECODE, Role.AGGREGATED)]
+        samples = (estimates.sample_of(pool, role) for pool, role in wanted)
+        sample = next((each for each in samples if each not in self._simulated), None)
+        if sample is None:
+            return False
+        self._simulated.add(sample)
+        shortfall = 1 - estimates.reached_share(sample)
+        weights = SHARES if sample.role is Role.AGGREGATED else 1 - SHARES
+        changed = [
+            index
+            for index, pool in enumerate(candidates.pools)
+            if (pool.role is Role.PREFILL) == (sample.role is Role.PREFILL)
+            and estimates.sample_of(pool, sample.role) == sample
+        ]
+        self._pool_qps[changed] -= self._steady_qps[changed] * shortfall * weights
+        has_them = np.isin(candidates.prefill, changed) | np.isin(candidates.generating, changed)
+        self._estimate(np.flatnonzero(has_them & (self._stages == Stage.ARITHMETIC)))
+        return True
+
+    def _estimate(self, indices: Ints) -> None:
+        candidates = self._candidates
+        first, last = candidates.prefill[indices], candidates.generating[indices]
+        is_hybrid = candidates.kinds[indices] == KINDS.index("hybrid")
+        prefill_qps = np.where(is_hybrid[:, None], self._steady_qps[first], self._pool_qps[first])
+        self._set(indices, np.minimum(prefill_qps, self._pool_qps[last]).max(axis=1))
+
+    def _set(self, indices: Ints, qps: np.ndarray) -> None:
+        self._qps[indices] = qps
+        self._costs[indices] = self._objective.costs(self._candidates.devices[indices], qps)

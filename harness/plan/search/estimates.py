@@ -1,0 +1,111 @@
+"""What each pool could serve if the other pool never held it up. A layout serves the lesser.
+
+Arithmetic ignores bursts, and errs high by a different amount for each kind of worker. So a pool
+that looks useful is also simulated, beside a partner that takes no time. That corrects every
+layout that has such a pool, and there are far fewer pools than layouts.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from harness.plan.costs.calibration import Correction
+from harness.plan.costs.steady import LOCAL_SHARES, Floats
+from harness.plan.costs.token_budget import without_transfer
+from harness.plan.loads.run import TUNING, Effort
+from harness.plan.pools import Groups, costs_of, with_costs
+from harness.plan.search.trials import Trials
+from splitserve.config.deployment import WorkerGroup
+from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.worker_shape import WorkerShape
+
+# The shares of the prompts that generating workers may compute: a split has the first, an
+# aggregated layout the last, and a hybrid the best of the others.
+SHARES = np.append(LOCAL_SHARES, 1.0)
+_TUNED, _SIMULATED = 4, 16
+_EFFORT = Effort(0.02, True)
+_HOPE = 1.04
+_NO_TIME = Correction.of(1e-3)
+
+
+class Sample(NamedTuple):
+    """A pool that is simulated for all pools of its workers that are up to twice as small."""
+
+    role: Role
+    num_workers: int
+    worker: WorkerShape
+
+
+class Memo(NamedTuple):
+    worker_qps: dict[Sample, Floats]
+    tuned: dict[Sample, Groups]
+    reached: dict[Sample, float]
+
+
+class PoolEstimates:
+    """With step costs at `edge`. Questions that differ only in their machines can share `memo`."""
+
+    def __init__(self, trials: Trials, edge: Correction, memo: Memo | None = None) -> None:
+        self._trials, self._question, self.edge = trials, trials.question, edge
+        self._memo = memo or Memo({}, {}, {})
+
+    def steady_qps(self, pool: Pool) -> Floats:
+        """At each of `SHARES`, by arithmetic and with first-guess settings."""
+        # Only the hits of its caches make a worker's rate depend on the size of its pool.
+        count = pool.count if self._trials.load.workload.prefixes else 1
+        sample = self.sample_of(pool, pool.role)._replace(num_workers=count)
+        if sample not in self._memo.worker_qps:
+            [group] = with_costs((self._group(self._question.pool(*sample)),), self.edge.apply)
+            shares = SHARES[: 1 if pool.role is Role.DECODE else None]
+            qps = self._trials.load.estimate_pool_qps(group, shares) / count
+            self._memo.worker_qps[sample] = np.pad(qps, (0, len(SHARES) - len(shares)))
+        return pool.count * self._memo.worker_qps[sample]
+
+    def sample_of(self, pool: Pool, role: Role) -> Sample:
+        worker = pool.shape(self._question.machine(pool).device)
+        sample = Sample(role, 1 << (pool.count - 1).bit_length(), worker)
+        return sample._replace(
+            num_workers=min(sample.num_workers, self._most_workers(sample, _SIMULATED))
+        )
+
+    def reached_share(self, sample: Sample) -> float:
+        """What such a pool may be hoped to reach of its steady rate, once it is tuned."""
+        if sample not in self._memo.reached:
+            load, pool = self._trials.load, self._question.pool(*sample)
+            self._trials.progress.stage = f"simulating {pool} by itself"
+            tuned = self._tuned(sample._replace(num_workers=self._most_workers(sample, _TUNED)))
+            groups = with_costs(_with_count(tuned, pool.count), self.edge.apply)
+            steady_qps = self.steady_qps(pool)[-1 if pool.role is Role.AGGREGATED else 0]
+            qps = _HOPE * load.most(groups, _EFFORT).served_qps
+            self._memo.reached[sample] = qps / steady_qps if steady_qps else 1.0
+        return self._memo.reached[sample]
+
+    def _most_workers(self, sample: Sample, most: int) -> int:
+        return min(most, max(4 * most // sample.worker.num_devices, 1))
+
+    def _tuned(self, sample: Sample) -> Groups:
+        """The partner has as many workers, so that their memory is no limit either."""
+        if sample not in self._memo.tuned:
+            pool, groups = self._question.pool(*sample), []
+            for each in _smallest_with(pool).pools:
+                group = self._group(each)
+                costs = costs_of(group) if each is pool else _NO_TIME.apply(costs_of(group))
+                groups.append(structs.replace(group, costs=without_transfer(costs)))
+            run = self._trials.load.most(_with_count(tuple(groups), pool.count), TUNING)
+            self._memo.tuned[sample] = self._trials.tuner.tuned(run, pool.role).groups
+        return self._memo.tuned[sample]
+
+    def _group(self, pool: Pool) -> WorkerGroup:
+        return self._trials.chooser.group(_smallest_with(pool), pool)
+
+
+def _with_count(groups: Groups, count: int) -> Groups:
+    return tuple(structs.replace(g, pool=structs.replace(g.pool, count=count)) for g in groups)
+
+
+def _smallest_with(pool: Pool) -> Layout:
+    if pool.role is Role.PREFILL:
+        return Layout(pool, structs.replace(pool, role=Role.DECODE, count=1))
+    partner = structs.replace(pool, role=Role.PREFILL, count=1)
+    return Layout(partner if pool.role is Role.DECODE else None, pool)
