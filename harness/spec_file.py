@@ -28,18 +28,12 @@ _ALSO_ENGINE_KEYS = (
     "stream_interval",
 )
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
-_ASSIGNMENT = re.compile(r"(\s*[\w.-]+\s*=\s*)([^#]*?)\s*(#.*)?")
-_MAX_LINE_MENDED = 1000
-# Parsing takes time in proportion to the text's length, times the parts of a dotted key.
-_MAX_DOTS = 200  # in a line
-_MAX_PARSING = 2_000_000  # over all passes, of which each mended line needs one
+_MOST_DOTS = 200  # in a line: parsing a dotted key takes quadratic time
 _HUGE_NUMBER = re.compile(r"\b0[xob]\w{1000}")  # which Python reads, and then refuses to print
-# No-break spaces, curly quotes and byte-order marks.
-_TYPOGRAPHY = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''", "\ufeff")
 
 
 def read_spec(path: Path) -> Spec:
-    text = _read_text(path)
+    text = read_text(path, 4 * MAX_SPEC_CHARACTERS + 4)  # 4 bytes each in UTF-32
     try:
         table = _parse(text)
         if table.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
@@ -52,69 +46,29 @@ def read_spec(path: Path) -> Spec:
     return _with_paths_from(msgspec.convert(keys, Spec), path.parent)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        source, text = read_text(path, 4 * MAX_SPEC_CHARACTERS + 4)  # 4 bytes each in UTF-32
-    except BadInput as error:
-        raise BadInput(f"cannot read spec {path}: {error}") from error
-    if len(text) > MAX_SPEC_CHARACTERS:
-        raise BadInput(f"spec {path} has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
-    if not text.strip():
-        raise BadInput(f"spec {path} is empty")
-    for number, line in enumerate(text.translate(_TYPOGRAPHY).split("\n"), 1):
-        where = f"spec {path}: line {number}"
-        if source.is_garbled(line.partition("#")[0]):
-            raise BadInput(f"{where}: it is not in UTF-8: save the file as UTF-8")
-        if _num_dots(line) > _MAX_DOTS:
-            raise BadInput(f"{where} has more than the limit of {_MAX_DOTS} dots")
-        if _HUGE_NUMBER.search(line):
-            raise BadInput(f"{where} has a number of more than 1,000 digits")
-    return text
-
-
-def _num_dots(line: str) -> int:
-    return 0 if line.lstrip().startswith("#") else line.count(".")
-
-
 def _parse(text: str) -> dict[str, Any]:
-    """Only a line that TOML refuses is mended, so a sound file means just what TOML says."""
-    lines = text.split("\n")
-    mends_left = _MAX_PARSING // (len(text) * (1 + max(map(_num_dots, lines))))
-    while True:
-        try:
-            table = tomllib.loads("\n".join(lines) + "\n")
-            check_depth(table)
-            return table
-        except RecursionError as error:
-            raise BadInput(f"it is nested more than {MAX_DEPTH} deep") from error
-        except ValueError as error:
-            at = re.search(r" \(at line (\d+), column \d+\)", str(error))
-            if not at:
-                is_toml = not isinstance(error, tomllib.TOMLDecodeError)
-                raise BadInput(str(error) if is_toml else f"it is not TOML: {error}") from error
-            index = int(at[1]) - 1
-            mended = _mend(lines[index])
-            was_mended = lines[index] != text.split("\n")[index]
-            if mended == lines[index] or was_mended or not mends_left:
-                shown = text.split("\n")[index].strip()[:80]
-                raise BadInput(
-                    f"line {at[1]}, {shown!r}, is not TOML: {str(error)[: at.start()].lower()}. "
-                    'Write each key once, like devices = 8 or layouts = ["8A", "3P+5D"]'
-                ) from error
-            lines[index], mends_left = mended, mends_left - 1
-
-
-def _mend(line: str) -> str:
-    """Undo what word processors do to spaces and quotes, and quote a bare word."""
-    line = line.translate(_TYPOGRAPHY)
-    match = _ASSIGNMENT.fullmatch(line) if len(line) < _MAX_LINE_MENDED else None
-    if not match or not re.fullmatch(r"[\w./~][\w./~:+-]*", match[2]):
-        return line
+    if len(text) > MAX_SPEC_CHARACTERS:
+        raise BadInput(f"it has more than the limit of {MAX_SPEC_CHARACTERS:,} characters")
+    if not text.strip():
+        raise BadInput("it is empty")
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.count(".") > _MOST_DOTS and not line.lstrip().startswith("#"):
+            raise BadInput(f"line {number} has more than the limit of {_MOST_DOTS} dots")
+        if _HUGE_NUMBER.search(line):
+            raise BadInput(f"line {number} has a number of more than 1,000 digits")
     try:
-        tomllib.loads(line)
-    except tomllib.TOMLDecodeError:
-        return f'{match[1]}"{match[2]}"'
-    return line
+        table = tomllib.loads(text + "\n")
+        check_depth(table)
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(
+            f"it is not TOML: {error}. Write each key once, with plain spaces and with text in "
+            'straight quotes, like model = "llama2-70b", devices = 8 or ignore_eos = true'
+        ) from error
+    except RecursionError as error:
+        raise BadInput(f"it is nested more than {MAX_DEPTH} deep") from error
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    return table
 
 
 def _checked(
@@ -166,7 +120,7 @@ def _refuse_strays(engine: dict[str, Any], lines: list[str], start: int) -> None
 
 def _line_of(key: str, lines: list[str], start: int) -> int:
     pattern = re.compile(rf"""[^#]*?(?<![\w-])["']?{re.escape(key)}["']?\s*[=.\]]""")
-    found = (i for i in range(start, len(lines)) if pattern.match(lines[i][:_MAX_LINE_MENDED]))
+    found = (i for i in range(start, len(lines)) if pattern.match(lines[i][:1000]))
     return next(found, start)
 
 

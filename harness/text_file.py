@@ -15,14 +15,12 @@ from charset_normalizer import from_bytes
 from splitserve.errors import BadInput
 
 WINDOWS_1252 = "cp1252"
-_NARROW = ["utf_8", WINDOWS_1252]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_READ = ("utf_8", "utf_32", "utf_16", WINDOWS_1252)  # the two wide ones by their byte-order mark
+# Nearly any bytes pass for Windows-1252, so the library is given others that may fit them better.
+_REFUSED = ("cp1251", "gb2312")
 _MOST_MESS = 0.7  # the library's default is meant for prose, and turns down code and tables
 _PART_BYTES = 2**20
 _FENCE = "```"
-# Western text has its accents one or two at a time. Other legacy encodings have long runs.
-_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}")
-_LAST_UTF_8_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]{0,3}\Z")
 _MANY_MARKS = re.compile(r"([^\w\0-\x7f]{100})")  # symbols, which include combining accents
 
 
@@ -50,17 +48,13 @@ def check_size(path: Path, max_bytes: int) -> None:
                     raise BadInput(f"{too_large} when unpacked")
 
 
-def read_text(path: Path, max_bytes: int) -> tuple["TextFile", str]:
-    """A whole file. Its errors do not name it."""
+def read_text(path: Path, max_bytes: int) -> str:
     try:
         check_size(path, max_bytes)
-        source = text_file(path)
-        with source.open() as file:
-            return source, file.read()
-    except UnicodeError as error:
-        raise undecodable(source) from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(getattr(error, "strerror", None) or str(error)) from error
+        with text_file(path).open() as file:
+            return file.read()
+    except (BadInput, OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
 
 
 def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
@@ -84,47 +78,16 @@ class TextFile:
         with text:  # copied from a README; the fence's lines are left blank, to keep line numbers
             return io.StringIO("\n" + fenced.partition("\n")[2].rstrip().removesuffix(_FENCE))
 
-    def is_garbled(self, text: str) -> bool:
-        """A mostly English file passes for Windows-1252, whatever its few other words are in."""
-        return self.encoding == WINDOWS_1252 and bool(_NOT_WESTERN.search(text))
-
 
 def text_file(path: Path) -> TextFile:
-    """The encoding is that of a part, so reading the rest may raise UnicodeDecodeError."""
-    part = _telling_part(path)
-    allowed = _NARROW + _WIDE if b"\0" in part else _NARROW
-    matches = from_bytes(
-        part, cp_isolation=allowed, threshold=_MOST_MESS, preemptive_behaviour=False
-    )
-    found = [match.encoding for match in matches]
-    if not found:
-        raise undecodable(TextFile(path, "utf-8"))
-    return TextFile(path, "utf-8-sig" if "utf_8" in found else found[0])
-
-
-def undecodable(source: TextFile) -> BadInput:
-    with io.TextIOWrapper(open_bytes(source.path), source.encoding, errors="replace") as text:
-        line = 1
-        while part := text.read(_PART_BYTES):
-            sound, found, _ = part.partition("\ufffd")
-            line += sound.count("\n")
-            if found:
-                break
-        else:
-            line = 1
-    return BadInput(f"line {line}: it is not in UTF-8: save the file as UTF-8")
-
-
-def _telling_part(path: Path) -> bytes:
-    """The first part that is not plain ASCII, or else the last."""
-    part = b""
     with open_bytes(path) as file:
-        while part.isascii() and b"\0" not in part and (following := file.read(_PART_BYTES)):
-            part = following
-        pieces = [part]
-        while not pieces[-1][-2:].isascii():  # it may end inside a character
-            pieces.append(file.read(4096))
-            if len(pieces) > 256:
-                pieces[-1] = _LAST_UTF_8_CHARACTER.sub(b"", pieces[-1])
-                break
-    return b"".join(pieces)
+        content = file.read()
+    matches = from_bytes(
+        content, cp_isolation=[*_READ, *_REFUSED], threshold=_MOST_MESS, preemptive_behaviour=False
+    )
+    likeliest = [m for m in matches if m.encoding == "utf_8" or m.chaos <= matches[0].chaos]
+    for name in _READ:
+        if any(name in match.could_be_from_charset for match in likeliest):
+            return TextFile(path, "utf-8-sig" if name == "utf_8" else name)
+    line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    raise BadInput(f"line {line}: it is not in UTF-8: save the file as UTF-8")

@@ -15,6 +15,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_JSON_BYTES = 2**26
 MAX_JSON_VALUES = 2_000_000
+JSON_MARKS = ",:[{"  # one comes before each key and value, which take far more memory than text
 MAX_DEPTH = 64  # far below the depth at which code that walks a document runs out of stack
 
 
@@ -74,14 +75,9 @@ def read_json_bytes(path: Path) -> bytes:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     if len(content) > MAX_JSON_BYTES:
         raise BadInput(f"{path} has more than the limit of {MAX_JSON_BYTES:,} bytes")
-    if most_json_values(content) > MAX_JSON_VALUES:
+    if sum(map(content.count, JSON_MARKS.encode())) > MAX_JSON_VALUES:
         raise BadInput(f"{path} has more than the limit of {MAX_JSON_VALUES:,} values")
     return content
-
-
-def most_json_values(content: bytes) -> int:
-    """One of these marks comes before each key and value, which take far more memory than text."""
-    return sum(map(content.count, b",:[{"))
 
 
 def check_depth(document: object) -> None:

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.mlperf.logs import ACCURACY_FILE, read_log_text
+from harness.mlperf.logs import ACCURACY_FILE
+from harness.text_file import read_text
 from splitserve.errors import BadInput
 
 MAX_ACCURACY_BYTES = 2**30
@@ -61,7 +62,7 @@ class _Raw(msgspec.Struct):
 def read_accuracy_log(path: Path, token_type: TokenType | None = None) -> list[Entry]:
     """Read a log, or the one in a folder. The width of its ids is found if it is not given."""
     path = path / ACCURACY_FILE if path.is_dir() else path
-    text = read_log_text(path, MAX_ACCURACY_BYTES)
+    text = read_text(path, MAX_ACCURACY_BYTES)
     if text.count("{") > _MAX_ANSWERS:
         raise BadInput(f"{path} has more than the limit of {_MAX_ANSWERS:,} answers")
     try:

@@ -80,18 +80,10 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
         return self.tokens_per_s / self.completed_qps if self.completed_qps else 0.0
 
 
-def read_log_text(path: Path, max_bytes: int) -> str:
-    """A log's text, even after an editor or PowerShell has saved it again."""
-    try:
-        return read_text(path, max_bytes)[1]
-    except BadInput as error:
-        raise BadInput(f"cannot read {path}: {error}") from error
-
-
 def read_summary(path: Path) -> Summary:
     """Read a summary or a detail log, or the summary in a folder."""
     path = path / SUMMARY_FILE if path.is_dir() else path
-    text = read_log_text(path, MAX_LOG_BYTES)
+    text = read_text(path, MAX_LOG_BYTES)
     fields = _Fields(path, text)
     scenario = fields.word("scenario", "server", "offline")
     is_server = scenario == "server"

@@ -18,11 +18,11 @@ from harness.mlperf.logs import (
     DETAIL_FILE,
     MAX_LOG_BYTES,
     SUMMARY_FILE,
-    read_log_text,
 )
 from harness.mlperf.pairing import Pair
 from harness.mlperf.system import UNKNOWN, describe_system
 from harness.models import checkpoint_of, weights_of
+from harness.text_file import read_text
 from splitserve.errors import BadInput
 from splitserve.files import to_json
 from splitserve.output_folder import OutputFolder
@@ -75,7 +75,7 @@ def write_submission(
         files[source_note] = _SOURCE_NOTE.format(version=version("splitserve"))
     out = OutputFolder(folder, "submission")
     adopt = out.predates_record(
-        source_note, lambda file: "made with splitserve" in read_log_text(file, MAX_LOG_BYTES)
+        source_note, lambda file: "made with splitserve" in read_text(file, MAX_LOG_BYTES)
     )
     out.check(files, adopt=adopt)
     with out.locked():

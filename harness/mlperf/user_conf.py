@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness.mlperf.logs import read_log_text
 from harness.mlperf.rules import OFFICIAL_DURATION_S, RunRules, min_queries
 from harness.models import bounds_of
+from harness.text_file import read_text
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -58,7 +58,7 @@ def user_conf(spec: Spec, qps: float, rules: RunRules | None = None) -> str:
 def read_user_conf(path: Path, model: str, scenario: str) -> dict[str, float]:
     """The settings for a model and scenario. As in LoadGen, a name overrides a `*`."""
     found: dict[tuple[str, str], dict[str, float]] = {}
-    for number, line in enumerate(read_log_text(path, 2**20).lower().splitlines(), start=1):
+    for number, line in enumerate(read_text(path, 2**20).lower().splitlines(), start=1):
         if text := line.partition("#")[0].strip():
             if not (setting := _SETTING.fullmatch(text)):
                 raise BadInput(f"{path}, line {number}: write it as model.scenario.key = number")

@@ -1,6 +1,5 @@
-"""Listening sockets, and the one kind of HTTP request that our processes make of one another."""
+"""Listening sockets, and free ports for our processes."""
 
-import asyncio
 import contextlib
 import errno
 import random
@@ -56,18 +55,3 @@ def send_without_delay() -> None:
         # It may have been closed since.
         with contextlib.suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as copy:
             copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-async def http_get(port: int, path: str, timeout_s: float) -> bytes | None:
-    """The body of a 200 from a loopback port, or None."""
-    try:
-        async with asyncio.timeout(timeout_s):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            try:
-                writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-                head, _, body = (await reader.read()).partition(b"\r\n\r\n")
-            finally:
-                writer.close()
-    except OSError:
-        return None
-    return body if head.split()[1:2] == [b"200"] else None

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.text_file import WINDOWS_1252, TextFile, check_size, open_bytes, text_file, undecodable
-from harness.workload.columns import TEXT_FIELDS, Batch, Chosen, recognise
+from harness.text_file import WINDOWS_1252, TextFile, check_size, open_bytes, text_file
+from harness.workload.columns import Batch, Chosen, recognise
 from harness.workload.formats.delimited import find_header, read_delimited
 from harness.workload.formats.json_files import read_json_file
 from harness.workload.formats.records import batches_of
@@ -61,40 +61,23 @@ def _reader(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
         from harness.workload.formats.pandas_pickle import read_pickle
 
         return read_pickle(path, chosen)
-    return _decoded(text_file(path), suffix, chosen, notes)
-
-
-def _decoded(source: TextFile, suffix: str, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
-    try:
-        batches = _text_reader(source, suffix, chosen)
-        yield from _legible(batches, source, notes) if source.encoding == WINDOWS_1252 else batches
-    except UnicodeDecodeError as error:
-        raise undecodable(source) from error
+    source = text_file(path)
+    if source.encoding == WINDOWS_1252:
+        notes.append(f"{path.name} is not in UTF-8, and was read as Windows-1252.")
+    return _text_reader(source, suffix, chosen)
 
 
 def _text_reader(source: TextFile, suffix: str, chosen: Chosen) -> Iterator[Batch]:
     with source.open() as file:
         text = file.read(4096)
     if len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > max(4, len(text) // 50):
-        raise BadInput("it is not text, Parquet or a pickle")
+        raise BadInput("it is not Parquet, a pickle or text in UTF-8: save text as UTF-8")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return read_json_file(source, chosen)
     if suffix in (".csv", ".tsv") or chosen or _is_table(source) or _NUMBERS_ONLY.fullmatch(text):
         return read_delimited(source, chosen)
     check_lines(source, row_a_line=True)
     return batches_of(_prompt_lines(source), "line", chosen)
-
-
-def _legible(batches: Iterator[Batch], source: TextFile, notes: list[str]) -> Iterator[Batch]:
-    note = f"{source.path.name} is not in UTF-8, and was read as Windows-1252."
-    for batch in batches:
-        for column in (batch[field] for field in TEXT_FIELDS if field in batch):
-            for index, text in enumerate(map(str, column.cells)):
-                if source.is_garbled(text):
-                    raise column.refusal(index, "which is not in UTF-8: save the file as UTF-8")
-                if not text.isascii() and note not in notes:
-                    notes.append(note)
-        yield batch
 
 
 def _is_table(source: TextFile) -> bool:

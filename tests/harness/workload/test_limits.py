@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.workload import limits
-from harness.workload.formats.json_files import _ItemCounter
+from harness.workload.formats.json_files import _values
 from splitserve.errors import BadInput
 from tests.harness.workload.official_shape import openorca_frame
 
@@ -65,9 +65,9 @@ def _keys(count):
         ("long.csv", lambda p: p.write_text("isl,osl\n" + "1,1\n" * 5_100_000), "5,000,000 rows"),
         ("many.txt", lambda p: p.write_text("Hi\n" * 200_001), "200,000 prompts"),
         ("wordy.txt", lambda p: p.write_text(("x" * 10**6 + "\n") * 65), "64,000,000 characters"),
-        ("tiny.json.gz", _repeated(b"[", b"1,", b"1]"), "5,000,000 rows"),
+        ("tiny.json.gz", _repeated(b"[", b"1,", b"1]"), "20,000,000 values"),
         ("wrapped.json.gz", _repeated(b'{"data": [', b"{},", b"{}]}"), "20,000,000 values"),
-        ("record.json.gz", _repeated(b"[[", b"[],", b"1]]", 32), "32,000,000 characters in"),
+        ("record.json.gz", _repeated(b"[[", b"[],", b"1]]", 32), "20,000,000 values"),
         ("line.jsonl.gz", _repeated(b'"a"\n"b"\n[', b"[],", b"1]"), "32,000,000 characters in"),
         ("row.csv.gz", _repeated(b"prompt,x\n", b'"' + b"a" * 99 + b'\n",'), "32,000,000 char"),
         ("blank.txt.gz", _repeated(b"Hi", b"\n"), "20,000,000 lines"),
@@ -118,11 +118,13 @@ JSON = st.recursive(
 )
 
 
-@given(st.lists(JSON | st.text('\\",[]{}a'), min_size=1), st.integers(1, 9))
-def test_a_lists_items_are_counted_wherever_its_text_is_cut(items, size):
-    text, counter = json.dumps(items).encode(), _ItemCounter()
-    counts = [counter.add(text[at : at + size]) for at in range(0, len(text), size)]
-    assert counts[-1] == len(items)
+@given(st.lists(JSON | st.text('\\",[]{}#a'), min_size=1), st.sampled_from([None, 1]))
+def test_a_list_is_read_item_by_item_and_refused_wherever_it_is_cut(items, indent):
+    text = json.dumps(items, indent=indent)
+    assert json.dumps(list(_values(text, at=1, in_list=True))) == json.dumps(items)
+    for end in range(1, len(text)):
+        with pytest.raises(BadInput, match="is not JSON"):
+            list(_values(text[:end], at=1, in_list=True))
 
 
 def assert_sound_or_refused(load, name, content):

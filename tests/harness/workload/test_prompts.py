@@ -34,6 +34,9 @@ def chat(tiny_model):
 FORMS = {
     "plain.jsonl": FRAME.to_json(orient="records", lines=True),
     "array.json": FRAME.to_json(orient="records", indent=2, force_ascii=False),
+    "edited.json": f"// Mine\n{FRAME.assign(score=1).to_json(orient='records')[:-1]},]".replace(
+        ":1", ":NaN"
+    ),
     "columns.json": FRAME.to_json(),
     "split.json": FRAME.to_json(orient="split"),
     "lists.json": json.dumps(FRAME.to_dict("list")),
@@ -144,13 +147,19 @@ def test_the_chat_template_agrees_with_transformers(smol_model):
         ("a.jsonl", '{"prompt": "a"}\n\n{"id": 1}\n', "line 3: 'prompt' is empty"),
         ("a.jsonl", '{"frage": "a"}\n{"frage": "b"}\n', "among 'frage': name one with --column"),
         ("a.jsonl", lines(chats(names=("Ann", "Bob"))), "line 1: .* role 'Ann' is none of"),
-        ("a.json", '[{"prompt": "a"},\n]', "line 2, .* a comma follows the last item"),
+        ("a.json", '[{"prompt": "a",\n}]', "line 2, .* a comma follows the last item"),
+        ("a.json", '[{"prompt": "a"}\n]]', "line 2, column 1 is not JSON"),
+        ("a.txt", "Hello there\n".encode("utf-16-le"), "save text as UTF-8"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: a quote is not closed"),
         ("a.csv", 'prompt,answer\n"a\nb",c\n\n"d"e,f\n', "line 5: a quote is not closed"),
         ("a.csv", 'prompt,answer\n"a\nb",c\n\n,f\n', "line 5: 'prompt' is empty"),
         ("a.csv", "prompt,answer\nYes, you,b\n", "line 2 has 3 cells and the header has 2"),
-        ("a.csv", "prompt\n你好\n".encode("gbk"), "line 2: .* save the file as UTF-8"),
+        (
+            "a.csv",
+            "prompt\n请介绍一下北京的历史\n".encode("gbk"),
+            "line 2: .* save the file as UTF-8",
+        ),
         ("a.csv", "input,output\n10,20\n", "--column prompt_tokens=input"),
         ("a.txt", "x" * 5000, "no request fits: the shortest, line 1, needs"),
         ("a.xlsx", b"PK\x03\x04....", "save it as CSV"),

@@ -48,7 +48,7 @@ def trace(*times):
     thousands=st.sampled_from(["", ",", ".", "\u202f", "'"]),
     separator=st.sampled_from(",;\t|"),
     line_end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     above=st.sampled_from(["", "Requests, January\n\n", "sep=;\n", "# exported\n"]),
     below=st.sampled_from(["", "\n \n", "Total"]),
 )
