@@ -65,7 +65,8 @@ def profile_of(folder: Path, weights: Weights, kv_dtype: KvDtype | None, tp: int
         if 0 <= time.time() - found.taken_at < keep_s:
             return found
     cores = "one core" if tp == 1 else f"{tp} cores"
-    print(f"Profiling a worker of {cores} on this CPU; the result is kept.", file=sys.stderr)
+    kept = "the result is kept. A first run compiles the kernels too"
+    print(f"Profiling a worker of {cores} on this CPU; {kept}.", file=sys.stderr)
     began, others_before_s = time.monotonic(), _others_s()
     costs = _mean(_profile_workers(folder, weights, kv_dtype, tp))
     # The kernel counts in ticks of 10 ms, so a very short profile cannot be judged.

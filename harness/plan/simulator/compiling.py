@@ -1,12 +1,15 @@
 """How the simulator's functions, and the policy that they share with the router, are compiled."""
 
+import contextlib
 import hashlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.extending import register_jitable
 
 from splitserve.engine import ranks
@@ -29,7 +32,23 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
 
 
+class _Notice(event.Listener):  # type: ignore[misc]
+    """numba tells of a compilation only where its cache has nothing."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def on_start(self, started: event.Event) -> None:
+        if started.data["dispatcher"].py_func is self._function:
+            with contextlib.suppress(OSError):  # a plan outlives its terminal
+                print("Compiling the simulator, as only a first run must.", file=sys.stderr)
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
 def entry_point(function: F) -> F:
+    event.register("numba:compile", _Notice(function))
     try:
         return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
     except RuntimeError:  # there is nowhere to write the cache
