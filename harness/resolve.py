@@ -1,6 +1,5 @@
 """From what a user asked for to a deployment with every choice made."""
 
-import os
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -21,6 +20,7 @@ from splitserve.config.spec import Spec
 from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
+from splitserve.host import num_usable_cores
 from splitserve.hub import locate
 from splitserve.parsers import check_parsers
 
@@ -153,7 +153,7 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     needed = spec.replicas * sum(pool.num_devices for pool in here)
     available = spec.replicas * device_count(spec)
     if backend.device_kind(spec.device) == "cpu":
-        available = min(available, len(os.sched_getaffinity(0)))
+        available = min(available, num_usable_cores())
     if needed > available and not spec.oversubscribe:
         copies = f"{spec.replicas} x " if spec.replicas > 1 else ""
         raise BadInput(

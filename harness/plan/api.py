@@ -1,6 +1,5 @@
 """What the rest of the harness asks of the planner. numba is loaded only to simulate."""
 
-import os
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -21,6 +20,7 @@ from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.host import num_usable_cores
 
 # Nothing else runs while an Offline run's last answers trickle out, so submitters make it long.
 OFFLINE_DURATION_S = 2400.0
@@ -45,7 +45,7 @@ def device_count(spec: Spec) -> int:
     if spec.devices:
         return spec.devices
     if spec.device == "cpu":
-        return len(os.sched_getaffinity(0))
+        return num_usable_cores()
     return max((parse_layout(text).num_devices for text in spec.layouts), default=8)
 
 

@@ -1,13 +1,14 @@
 """Long work: spreading it over the cores, and telling the user how it goes."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
+
+from splitserve.host import num_usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,7 +46,7 @@ def reported(say: Callable[[str], None] | None) -> Iterator[Progress]:
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Independent simulations on several cores. The simulator releases the interpreter lock."""
-    pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, num_usable_cores()))
     try:
         return list(pool.map(function, items))
     finally:

@@ -1,6 +1,5 @@
 """A spec's model on its kind of device."""
 
-import os
 from pathlib import Path
 
 from deploy.backends import backend_of
@@ -27,6 +26,7 @@ from splitserve.config.worker_shape import WorkerShape
 from splitserve.engine.load import check_embedded, check_supported
 from splitserve.errors import BadInput
 from splitserve.files import read_json
+from splitserve.host import num_usable_cores, require_linux
 from splitserve.hub import locate
 
 
@@ -39,7 +39,7 @@ def machine_for(spec: Spec) -> Machine:
     calibration = read_calibration(spec)
     correction = calibration.correction if calibration else Correction()
     if spec.device == "cpu":
-        num_cores = len(os.sched_getaffinity(0))
+        num_cores = num_usable_cores()
         # Token by token, unless a workload is to be served with no core left for the frontend.
         is_full = spec.workload and spec.replicas * (spec.devices or num_cores) >= num_cores
         return CpuMachine(
@@ -113,6 +113,7 @@ def _model_of(spec: Spec, config: ModelConfig) -> GpuModel:
 
 
 def _weights_folder(spec: Spec) -> Path:
+    require_linux("planning for a CPU", "name a GPU, such as --device h100")
     if spec.model in PRESETS and not spec.checkpoint:
         raise BadInput(
             f"{spec.model} on a CPU is planned by running it: give its weights with "
