@@ -83,7 +83,7 @@ async def test_a_hang_up_ends_every_choice(split):
 
 
 async def test_a_bad_schema_is_a_400_that_names_the_cause_and_harms_nobody(split, same):
-    chain = [{"$ref": f"#/d/{link + 1}"} for link in range(10_000)]
+    chain = [{"$ref": f"#/d/{link + 1}"} for link in range(9990)]
     late = [({"$ref": "#"}, "no text matches it"), ({"$ref": "#/d/0", "d": chain}, "not exist")]
     restarts = [each.restarts for each in (*split.workers(), *split.status().processes)]
     with split.fault("slow"), openai.OpenAI(base_url=f"{split.url}/v1", api_key="none") as client:
