@@ -1,7 +1,7 @@
 """Prepares a run's requests. Where it can it encodes them, so that sending one is a read."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO
 
 import msgspec
@@ -10,7 +10,7 @@ from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import Bodies, Composition, StoredBody
 from harness.mlperf.requests import Header
 from harness.models import config_of
-from harness.workload.samples import Sample, samples_of
+from harness.workload.samples import Sample, sampler
 from harness.workload.tokenizer import Tokenizer, load_tokenizer
 from harness.workload.workload import Workload
 from splitserve.config.model_config import UnsupportedModel
@@ -34,7 +34,7 @@ def write_bodies(
         vocab_size = config_of(spec).vocab_size
     except UnsupportedModel:
         vocab_size = load_tokenizer(spec).vocab_size
-    samples, is_made_up = samples_of(workload, spec, vocab_size), workload.prompts is None
+    sample_of, is_made_up = sampler(workload, spec, vocab_size), workload.prompts is None
     tokenizer = None if endpoint.takes_ids else load_tokenizer(spec)
     # A workload that states its sharing is sent in its own order, whatever the rows are.
     sent = range(min(len(rows), len(workload))) if workload.states_sharing else ()
@@ -43,13 +43,13 @@ def write_bodies(
         endpoint,
         workload.prompt_lens[list(rows)].tolist(),
         [workload.max_tokens(row) for row in rows],
-        endpoint.prompt_of(samples[longest].token_ids, tokenizer),
+        endpoint.prompt_of(sample_of(longest).token_ids, tokenizer),
         int(workload.prompt_lens[longest]),
     )
     file.write(msgspec.json.encode(header) + b"\n")
     shares = workload.prefixes is not None if is_made_up else workload.states_sharing
     if not (is_timed and (shares or endpoint.keeps_runs_apart)):
-        return _encoded(endpoint, tokenizer, samples, rows, file, is_made_up)
+        return _encoded(endpoint, tokenizer, sample_of, rows, file, is_made_up)
     pickle.dump(workload, file)
     file.flush()
     return Composition(file.fileno(), list(rows), endpoint, vocab_size)
@@ -58,7 +58,7 @@ def write_bodies(
 def _encoded(
     endpoint: Endpoint,
     tokenizer: Tokenizer | None,
-    samples: Sequence[Sample],
+    sample_of: Callable[[int], Sample],
     rows: Sequence[int],
     file: IO[bytes],
     is_made_up: bool,
@@ -66,7 +66,7 @@ def _encoded(
     stored: dict[int, StoredBody] = {}
     left_out: set[int] = set()
     for row in dict.fromkeys(rows):
-        sample = samples[row]
+        sample = sample_of(row)
         num_fresh = min(_NUM_FRESH_TOKENS, len(sample.token_ids) - 1) if is_made_up else 0
         prompt = endpoint.prompt_of(sample.token_ids[num_fresh:], tokenizer)
         body = endpoint.body(prompt, sample.max_tokens, sample.ignore_eos)

@@ -28,8 +28,7 @@ from harness.mlperf.logs import SUMMARY_FILE, read_summary
 from harness.mlperf.user_conf import loadgen_model, loadgen_scenario, user_conf
 from harness.mlperf.verdict import Trial, judge, load_in_words
 from harness.models import bounds_of, checkpoint_of
-from harness.workload.arrivals import arrival_times
-from harness.workload.order import query_rows
+from harness.workload.arrivals import arrival_times, query_rows
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput, RunFailed

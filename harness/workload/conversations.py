@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.workload.arrivals import USUAL_USERS, interleave
 from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS
 from harness.workload.prefixes import NO_ROW
 from harness.workload.prompts import Chat, Prompt
 from harness.workload.table import Table
-from harness.workload.turn_order import USUAL_USERS, interleave
 
 _TEMPLATE_CHARACTERS = 20  # about what a chat template puts around a message
 

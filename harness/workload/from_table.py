@@ -8,7 +8,6 @@ from harness.workload.conversations import as_turns
 from harness.workload.mlperf_sets import MLPERF_SETS
 from harness.workload.prefixes import Rows
 from harness.workload.table import Table
-from harness.workload.ties import spread_ties
 from harness.workload.workload import Lengths, Seconds, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -18,6 +17,7 @@ DEFAULT_MAX_OUTPUT_TOKENS = 256
 _STRAY_SPANS = 2
 _MOST_STRAYS = 0.01
 _FEWEST_IN_BODY = 10
+_FEWEST_TIED, _LEAST_TIED_SHARE = 32, 0.1  # fewer ties are chance, and do no harm
 
 
 def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workload:
@@ -165,7 +165,7 @@ def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Se
         "Requests arrive as in the trace, with its clock stretched to each rate; "
         "--column time= makes them Poisson."
     )
-    return rows, spread_ties(arrivals_s, notes)
+    return rows, _spread_ties(arrivals_s, notes)
 
 
 def _without_strays(table: Table, rows: Rows, notes: list[str]) -> Rows:
@@ -183,3 +183,21 @@ def _without_strays(table: Table, rows: Rows, notes: list[str]) -> Rows:
             f"others'; the first is {table.place(int(strays.min()))}."
         )
     return rows[first:end]
+
+
+def _spread_ties(arrivals_s: Seconds, notes: list[str]) -> Seconds:
+    """Scatter requests that share a time over one tick of the trace's coarse clock."""
+    times_s, counts = np.unique(arrivals_s, return_counts=True)
+    is_tied = np.repeat(counts > 1, counts)
+    if is_tied.sum() < max(_FEWEST_TIED, _LEAST_TIED_SHARE * len(is_tied)):
+        return arrivals_s
+    tick_s = float(np.diff(times_s).min())
+    offsets_s = np.random.default_rng(0).uniform(0, tick_s, len(arrivals_s))
+    spread_s = np.sort(arrivals_s + is_tied * offsets_s)
+    notes.append(
+        f"{is_tied.sum():,} of {len(is_tied):,} requests share their time with others, up to "
+        f"{counts.max():,} at once. Each such burst is spread over one tick of the trace's clock, "
+        f"{tick_s:.3g} s."
+    )
+    from_zero_s: Seconds = spread_s - spread_s[0]
+    return from_zero_s

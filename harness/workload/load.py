@@ -58,9 +58,7 @@ def is_built_in(name: str) -> bool:
 
 
 def _from_file(path: Path, spec: Spec, by_turns: bool = False) -> Workload:
-    if not os.path.isfile(path):
-        if os.path.exists(path):
-            raise BadInput(f"workload {path} is a folder or a pipe: give a file")
+    if not os.path.exists(path):
         close = difflib.get_close_matches(path.name.lower(), _NAMES, 1)
         raise BadInput(
             f"unknown workload {str(path)!r:.300}: it is not a file, {', '.join(_NAMES)} "

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.workload.arrivals import USUAL_USERS, interleave
 from harness.workload.context import context_of
 from harness.workload.length_ranges import LengthRange, parse_range
 from harness.workload.limits import MAX_ROWS
 from harness.workload.prefixes import NO_ROW, prefix_tree
-from harness.workload.turn_order import USUAL_USERS, interleave
 from harness.workload.workload import Lengths, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput

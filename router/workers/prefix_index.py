@@ -14,8 +14,8 @@ from splitserve.config.deployment import Deployment
 from splitserve.engine.block_hashes import BlockHash, block_hashes
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Runtime
+from splitserve.runtime.dynamo_indexes import KvEventIndex
 from splitserve.runtime.event_broker import start_event_broker
-from splitserve.runtime.kv_event_index import KvEventIndex
 from splitserve.runtime.requests import read_request, token_view
 
 _TICK_S = 0.2

@@ -14,6 +14,7 @@ from splitserve.config.deployment import Deployment
 from splitserve.errors import Unavailable
 from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
+from splitserve.runtime.dynamo_indexes import ModelCards
 from splitserve.runtime.identity import Identity, difference, identity_in, identity_of
 from splitserve.runtime.messages import (
     CacheChanges,
@@ -21,7 +22,6 @@ from splitserve.runtime.messages import (
     StatusQuery,
     WorkerStatus,
 )
-from splitserve.runtime.model_cards import ModelCards
 from splitserve.runtime.multiplex import client_of_our_workers
 
 _TICK_S = 0.1

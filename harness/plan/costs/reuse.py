@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.plan.costs.steady import Floats, MeanRequest
-from harness.workload.order import query_rows
+from harness.workload.arrivals import query_rows
 from harness.workload.prefixes import Rows
 from harness.workload.workload import Lengths, Workload
 from splitserve.config.deployment import WorkerGroup

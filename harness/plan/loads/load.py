@@ -15,7 +15,7 @@ from harness.plan.loads.run import Effort, Run, with_latencies
 from harness.plan.pools import Groups, generating, num_devices
 from harness.plan.simulator.queries import Queries
 from harness.results import LoadPoint
-from harness.workload.order import query_rows
+from harness.workload.arrivals import query_rows
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds, WorkerGroup
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness.workload.load import load_workload
-from harness.workload.samples import samples_of
+from harness.workload.samples import sampler
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -26,7 +26,9 @@ def test_cnndm_answers_run_to_their_limit():
 
 def test_fixed_lengths_give_distinct_repeatable_prompts():
     spec = Spec(model="llama2-70b", workload="40:7")
-    first, again = (samples_of(load_workload(spec), spec, 32000)[:50] for _ in range(2))
+    first, again = (
+        list(map(sampler(load_workload(spec), spec, 32000), range(50))) for _ in range(2)
+    )
     assert first == again
     assert len({tuple(sample.token_ids[:4]) for sample in first}) == 50
     assert {(len(s.token_ids), s.max_tokens, s.ignore_eos) for s in first} == {(40, 7, True)}

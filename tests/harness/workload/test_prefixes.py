@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from harness.workload import conversations
+from harness.workload.arrivals import query_rows
 from harness.workload.common_prefixes import common_prefixes
 from harness.workload.load import load_workload
-from harness.workload.order import query_rows
 from harness.workload.prefixes import prefix_tree
 from harness.workload.tokenizer import Tokenizer
 from splitserve.config.spec import Spec

@@ -4,7 +4,7 @@ import json
 import pandas as pd
 import pytest
 
-from harness.workload.samples import samples_of
+from harness.workload.samples import sampler
 from harness.workload.tokenizer import Tokenizer
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -94,11 +94,12 @@ def test_mlperfs_cnndm_file_is_sent_as_its_ids(load):
         for ids in ([128000, 9, 8], [128000, 7])
     ]
     workload = load("cnn_eval.json", json.dumps(records, indent=4), model="llama3.1-8b")
-    first, second = samples_of(workload, Spec(), 128256)
-    assert (first.token_ids, first.max_tokens, first.reference) == ([128000, 9, 8], 128, "Gist")
+    first, second = map(sampler(workload, Spec(), 128256), (0, 1))
+    assert (first.token_ids, first.max_tokens) == ([128000, 9, 8], 128)
+    assert workload.references[0] == "Gist"
     assert second.token_ids == [128000, 7] and not second.ignore_eos
     with pytest.raises(BadInput, match="tokenized for another model"):
-        samples_of(workload, Spec(), 32000)
+        sampler(workload, Spec(), 32000)
 
 
 def test_a_flag_names_other_columns(load, chat):
@@ -109,7 +110,7 @@ def test_a_flag_names_other_columns(load, chat):
 
 def test_given_answer_lengths_are_forced(load):
     workload = load("a.jsonl", lines({"prompt": "Hi", "output_tokens": n} for n in (5, 9000, 9)))
-    samples = samples_of(workload, Spec(), 320)
+    samples = map(sampler(workload, Spec(), 320), (0, 1))
     assert [(each.max_tokens, each.ignore_eos) for each in samples] == [(5, True), (9, True)]
     assert workload.max_output_tokens == 9
 
@@ -197,7 +198,8 @@ def test_each_request_keeps_its_own_limit_under_either_name(load, keys, expected
         {"max_tokens": 50, "max_completion_tokens": 12},
     )
     workload = load("a.jsonl", content, **keys)
-    assert [sample.max_tokens for sample in samples_of(workload, Spec(), 1000)] == expected
+    samples = map(sampler(workload, Spec(), 1000), range(len(workload)))
+    assert [sample.max_tokens for sample in samples] == expected
     assert workload.output_lens.tolist() == expected
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from harness.workload.derive_quantiles import derive
+from benchmarks.derive_quantiles import derive
 from harness.workload.load import load_workload
 from harness.workload.mlperf_sets import QUANTILES_FILE
 from harness.workload.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Rewrite quantiles.json: `SPLITSERVE_TEST_DATA=DIR python -m harness.workload.derive_quantiles`"""
+"""Rewrite the built-in lengths: `SPLITSERVE_TEST_DATA=DIR python -m benchmarks.derive_quantiles`"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Dynamo's index of the blocks that NVIDIA's workers have, which it builds from their KV events."""
+"""What Dynamo knows of workers: the blocks in NVIDIA's, by their KV events, and model cards."""
 
 from typing import Any
 
@@ -26,3 +26,14 @@ class KvEventIndex:
             worker_id = rank["worker_id"]
             matched[worker_id] = max(matched.get(worker_id, 0), rank["device_blocks"])
         return matched
+
+
+class ModelCards:
+    def __init__(self, endpoint: Any) -> None:
+        """Of one endpoint's workers. This subscriber is the only class that shows Python cards."""
+        self._subscriber = dynamo.FpmEventSubscriber(endpoint)
+        self._subscriber.start_tracking()
+
+    def by_instance(self) -> dict[int, str]:
+        """Each card is JSON."""
+        return {int(key): card for key, card in self._subscriber.get_model_cards().items()}
