@@ -33,7 +33,7 @@ ANSWERS = {
     "qwen25": f"{HERMES}\n{HERMES}",
     "default": f"<TOOLCALL>[{CALL}, {CALL}]</TOOLCALL>",
     "jamba": f"<tool_calls>[{CALL}, {CALL}]</tool_calls>",
-    "llama3_json": f"{CALL}; {CALL}".replace("arguments", "parameters"),
+    "llama3_json": f"<|python_tag|>{CALL}; {CALL}",
     "mistral": f"[{CALL}, {CALL}]",
     "nemotron_deci": f"<TOOLCALL>[{CALL}, {CALL}]</TOOLCALL>",
     "phi4": f"functools[{CALL}, {CALL}]",

@@ -153,7 +153,7 @@ async def test_the_smaller_pool_sets_the_limit_and_cannot_deadlock(tiny_model, s
     pools = {"kv_blocks": 64, "block_size": BLOCK, smaller: PoolSpec(kv_blocks=7)}
     with cluster(tiny_model, "1P+1D", faults=True, **pools) as small:
         for length, max_tokens in ((limit, 1), (limit + 1, 1), (limit - 1, 2)):
-            with pytest.raises(Refused, match=f"400.*limit of {limit} tokens"):
+            with pytest.raises(Refused, match=f"400.*context length is {limit} tokens"):
                 await small.complete(prompt_of(length), max_tokens)
         assert small.total("prefill_tokens") == 0
         for length, max_tokens in ((limit - 1, 1), (limit - 2, 2)):
