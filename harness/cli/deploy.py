@@ -38,7 +38,9 @@ _RESOURCE = re.compile(
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", choices=get_args(Target), type=str.lower, required=True)
+    parser.add_argument(
+        "--target", choices=get_args(Target), type=str.lower, required=True, help="what will run it"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
     parser.add_argument(
         "--from",

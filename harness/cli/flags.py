@@ -60,6 +60,18 @@ NETWORK_KEYS = (
 PLAN_KEYS = MODEL_KEYS + MACHINE_KEYS + WORKLOAD_KEYS + BOUND_KEYS + LAYOUT_KEYS + ENGINE_KEYS
 DEPLOYMENT_KEYS = PLAN_KEYS + BACKEND_KEYS
 
+# The headings of `--help`. A key that is under none stands among the command's own options.
+_GROUPS = {
+    "model": MODEL_KEYS,
+    "hardware": (*MACHINE_KEYS, "price"),
+    "workload": (*WORKLOAD_KEYS, "concurrency"),
+    "latency bounds": BOUND_KEYS,
+    "length of a run": (*RUN_KEYS, "budget", "precision"),
+    "layout and engine": (*LAYOUT_KEYS, "replicas"),
+    "engine settings": ENGINE_KEYS,
+    "serving": BACKEND_KEYS,
+    "network": NETWORK_KEYS,
+}
 # A key that holds a list has a flag in the singular, which is repeated.
 _SINGULAR = {"layouts": "layout", "columns": "column", "stock_settings": "stock_setting"}
 _PREFIX = "spec_key_"
@@ -89,12 +101,15 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
     info = inspect.type_info(Spec)
     assert isinstance(info, inspect.StructType)
     fields = {field.name: field for field in info.fields}
+    groups: dict[str, argparse._ArgumentGroup] = {}
+    for title, members in _GROUPS.items():  # one that stays empty is not shown
+        groups |= dict.fromkeys(members, parser.add_argument_group(title))
     for key in dict.fromkeys(keys):
         options: dict[str, Any] = {"action": _LastValue, "dest": _PREFIX + key, "default": None}
         options |= _options(fields[key])
         if key == "no_auth":  # it has no negation
             options["action"] = "store_true"
-        parser.add_argument(_flag(key), **options)
+        groups.get(key, parser).add_argument(_flag(key), **options)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

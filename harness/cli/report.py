@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "results",
         nargs="?",
         type=Path,
-        help="the --out folder of a plan or sweep, or what its --json printed",
+        help="the --out folder of a plan, sizing or sweep, or what its --json printed",
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where to write (default: beside the results)"

@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the tree's root")
     parser.add_argument("--submitter", required=True, metavar="NAME", help="your organisation")
     parser.add_argument("--system", required=True, metavar="NAME", help="the machine's name")
-    parser.add_argument("--division", choices=("closed", "open"), default="closed")
+    parser.add_argument(
+        "--division", choices=("closed", "open"), default="closed", help="default: closed"
+    )
     parser.add_argument(
         "--benchmark",
         choices=("llama2-70b-99.9", "llama2-70b-99", "llama3.1-8b"),

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from harness.cli.flags import spec_from
-from harness.cli.main import main, parse_arguments
+from harness.cli.main import COMMANDS, main, parse_arguments
 
 
 def test_two_kinds_of_device_are_refused(capsys):
@@ -19,3 +21,27 @@ def test_running_out_of_memory_is_a_failed_run_with_no_traceback(capsys, monkeyp
     monkeypatch.setattr("harness.cli.plan.run", lambda args: bytearray(2**60))
     assert main(["plan"]) == 1
     assert capsys.readouterr().err.startswith("splitserve: out of memory")
+
+
+def help_of(capsys, *command):
+    with pytest.raises(SystemExit, match="0"):
+        parse_arguments([*command, "--help"])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_opens_with_an_example_that_is_accepted(capsys, command):
+    heading, example, _, usage, *_ = help_of(capsys, *command.split()).splitlines()
+    assert heading == "example:" and usage.startswith(f"usage: splitserve {command}")
+    assert parse_arguments(example.split()[1:]).command == (command or "plan")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_its_flags_in_short_groups(capsys, command):
+    sections = re.split(r"^(\S.*):$", help_of(capsys, command), flags=re.M)[1:]
+    flags = {
+        title: re.findall(r"^  (--[\w-]+)", text, re.M)
+        for title, text in zip(sections[::2], sections[1::2], strict=True)
+    }
+    assert max(map(len, flags.values())) <= 14
+    assert "--model" not in flags["options"]
