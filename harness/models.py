@@ -96,16 +96,16 @@ def bounds_of(spec: Spec) -> Bounds:
 
 
 def weights_of(spec: Spec) -> Weights:
-    """The user's precision; else the checkpoint's; for a preset, the GPU's narrowest."""
+    """The user's precision; else the checkpoint's; for a preset, its GPUs' narrowest."""
     if spec.weights:
         return spec.weights
     if not _takes_quantized(spec):
         return "bf16"
     if spec.model not in PRESETS:
         return _recorded_or_plain(spec).weights
-    if spec.device == "a100":
+    if "a100" in spec.kinds:
         return "bf16"
-    return "fp8" if spec.device in ("h100", "h200", "l40s") else "nvfp4"
+    return "fp8" if {"h100", "h200", "l40s"} & {*spec.kinds} else "nvfp4"
 
 
 def kv_dtype_of(spec: Spec) -> KvDtype:
@@ -114,7 +114,7 @@ def kv_dtype_of(spec: Spec) -> KvDtype:
         return spec.kv_dtype
     if not _takes_quantized(spec):
         return "bf16"
-    if spec.device in ENGINES[spec.resolved_backend].slow_at_fp8_latents:
+    if {*spec.kinds} & {*ENGINES[spec.resolved_backend].slow_at_fp8_latents}:
         with contextlib.suppress(BadInput):
             if config_of(spec).has_latent_attention:
                 return "bf16"

@@ -9,9 +9,10 @@ import msgspec
 
 from deploy.backends import backend_of
 from deploy.processes import check_front, part_of
+from harness.gpus import check_devices, device_count, with_gpus
 from harness.mlperf.rules import for_mlperf_run
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
-from harness.plan.api import device_count, groups_for, plan_layout
+from harness.plan.api import groups_for, plan_layout
 from harness.plan.from_spec.context_limit import with_context_limit
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
 from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
@@ -41,6 +42,7 @@ def resolve(
     parts: Collection[str] | None = None,
 ) -> Deployment:
     """`groups` are planned settings; without them, untuned ones. This machine runs `parts`."""
+    spec = with_gpus(spec, [layout])
     backend = backend_of(spec)
     check_runnable(spec, layout, parts)
     if benchmark and workload:
@@ -55,6 +57,7 @@ def resolve(
             f"--kv-fraction cannot be converted for {backend.title}, since the size of "
             f"{spec.model} is unknown: give --engine {backend.whole_memory_key}=N"
         )
+    is_named = all(pool.device for pool in layout.pools)
     # Requests outwait the restart of the last decode worker.
     vacancy_s = max(Deadlines().vacancy_s, 2 * backend.usual_startup_s)
     deployment = Deployment(
@@ -63,7 +66,7 @@ def resolve(
         checkpoint=checkpoint_of(spec) if backend.runs_model else str(_stand_in(spec)),
         weights=weights_of(spec),
         has_sliding_window=is_planned and has_sliding_window(spec),
-        device=spec.device,
+        device=layout.decode.device if is_named and layout.decode.device else spec.device,
         num_devices=device_count(spec),
         replicas=spec.replicas,
         groups=groups,
@@ -123,6 +126,8 @@ def replan(
     """The running deployment in another layout, with the settings that `plan` gives that one."""
     layout = parse_layout(layout_text)
     spec = msgspec.structs.replace(spec, devices=running.num_devices, layouts=(str(layout),))
+    if any(pool.device for pool in layout.pools):  # other GPUs would choose another precision
+        spec = msgspec.structs.replace(spec, weights=running.weights)
     target, notes = resolve_as_planned(spec, layout, workload)
     if target.max_seq_len < running.max_seq_len:
         # Clients have been told this limit, and requests of that length may be under way.
@@ -142,6 +147,7 @@ def replan(
 
 def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = None) -> None:
     """Refuse what the engine cannot do, and a layout that the devices cannot hold."""
+    spec = with_gpus(spec, [layout])
     backend = backend_of(spec)
     backend.check_spec(spec)
     check_parsers(spec)
@@ -149,6 +155,8 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     check_front(spec)
     if not backend.serves_unplanned_models:
         backend.check_model(spec, config_of(spec))
+    if spec.gpus:
+        check_devices(spec, layout)
     here = [pool for pool in layout.pools if parts is None or part_of(pool) in parts]
     needed = spec.replicas * sum(pool.num_devices for pool in here)
     available = spec.replicas * device_count(spec)

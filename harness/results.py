@@ -6,7 +6,7 @@ import msgspec
 
 from harness.models import with_prefix_caching
 from splitserve.config.deployment import Basis, Bounds, WorkerGroup
-from splitserve.config.spec import Device, Spec
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json, to_json
 from splitserve.output_folder import OutputFolder
@@ -129,10 +129,10 @@ class Fleet(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Offer(msgspec.Struct, frozen=True, kw_only=True):
-    """The cheapest fleet of one kind of device, with `Fleet`'s fields; None where there is none."""
+    """The cheapest fleet of some devices, with `Fleet`'s fields; None where there is none."""
 
-    device: Device
-    price: float  # of one device for one hour
+    device: str  # one kind, or those of a mixed fleet, as in h100+h200
+    price: float  # of one device for one hour; in a mixed fleet, the mean
     layout: str | None = None
     replicas: int | None = None
     devices: int | None = None
@@ -150,7 +150,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = 1
     basis: Basis = "predicted"
-    best: Device | None  # None when no offer meets the bounds
+    best: str | None  # None when no offer meets the bounds
     verdict: str
     qps: float
     spare: int
@@ -189,7 +189,7 @@ def store_results(out: OutputFolder, results: Results | Sizing) -> None:
     out.write(RESULTS_FILE, to_json(results))
 
 
-def read_results(path: Path, device: Device | None = None) -> Results:
+def read_results(path: Path, device: str | None = None) -> Results:
     """Read a results file, or the one in a folder.
 
     Of a sizing, this is the plan of one replica of `device`'s fleet, or else of the cheapest.
@@ -198,11 +198,12 @@ def read_results(path: Path, device: Device | None = None) -> Results:
     return msgspec.structs.replace(results, spec=with_prefix_caching(results.spec, default=False))
 
 
-def _read_results(file: Path, device: Device | None) -> Results:
+def _read_results(file: Path, device: str | None) -> Results:
     if read_json(file, _Outline).offers is None:
         return read_json(file, Results)
     offers = read_json(file, Sizing).offers
-    offer = next((each for each in offers if device in (None, each.device)), None)
+    kinds = device and sorted(device.split("+"))
+    offer = next((each for each in offers if kinds in (None, sorted(each.device.split("+")))), None)
     if offer is None:
         names = ", ".join(each.device for each in offers)
         raise BadInput(f"{file} has no offer of {device}, only of {names}")

@@ -158,7 +158,8 @@ def _stored(args: argparse.Namespace) -> Results | None:
     """Of the offers that `size` compared, `--device` chooses one."""
     if not args.results:
         return None
-    return read_results(args.results.expanduser(), args.spec_key_device)
+    device = "+".join(kind for kind, _ in args.spec_key_device or ())
+    return read_results(args.results.expanduser(), device or None)
 
 
 def _rate(spec: Spec, row: LayoutResult | None, notes: list[str]) -> float | None:

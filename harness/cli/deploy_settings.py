@@ -22,7 +22,7 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 # Stored settings and rates hold only while these keys are as they were.
-_PLANNED_KEYS = ({*flags.PLAN_KEYS, "engine", "prefill", "decode"}) - {
+_PLANNED_KEYS = ({*flags.PLAN_KEYS, "gpus", "engine", "prefill", "decode"}) - {
     "checkpoint",
     "layouts",
     "stream_interval",

@@ -2,16 +2,18 @@
 
 import argparse
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import inspect
 
-from splitserve.config.spec import Spec
+from harness.gpus import with_gpus
+from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
 MODEL_KEYS = ("model", "checkpoint", "weights", "kv_dtype")
@@ -89,8 +91,6 @@ class _LastValue(argparse.Action):
     ) -> None:
         if (earlier := getattr(args, self.dest)) not in (None, value):
             twice = f"{flag} is given twice, as {earlier} and as {value}"
-            if flag == "--device":  # meant as a comparison or a mix, and the answer is neither
-                raise BadInput(f"{twice}: give one kind, or compare them with `splitserve size`")
             print(f"warning: {twice}: the last is used", file=sys.stderr)
         setattr(args, self.dest, value)
 
@@ -109,6 +109,11 @@ def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> 
         options |= _options(fields[key])
         if key == "no_auth":  # it has no negation
             options["action"] = "store_true"
+        if key == "device":
+            options |= {"action": "append", "type": _device, "choices": None, "metavar": "KIND[:N]"}
+            options["help"] = (
+                f"{', '.join(get_args(Device))} (default: cpu); to mix kinds, repeat it with counts"
+            )
         groups.get(key, parser).add_argument(_flag(key), **options)
 
 
@@ -137,13 +142,43 @@ def spec_from(args: argparse.Namespace, base: Spec | None = None) -> Spec:
     for name, value in vars(args).items():
         if name.startswith(_PREFIX) and value is not None:
             key = name.removeprefix(_PREFIX)
-            given = _with_engine_keys(spec.engine, value) if key == "engine" else value
+            given = {key: _with_engine_keys(spec.engine, value) if key == "engine" else value}
+            if key == "device":
+                given = _device_keys(value, spec)
             try:
-                spec = msgspec.convert(msgspec.to_builtins(spec) | {key: given}, Spec)
+                spec = msgspec.convert(msgspec.to_builtins(spec) | given, Spec)
             except msgspec.ValidationError as error:
                 reason = str(error).partition(" - at ")[0].replace("`", "")
                 raise BadInput(f"{_flag(key)} {value}: {reason.lower()}") from error
-    return spec
+    if not hasattr(args, _PREFIX + "device"):  # the command chooses its own
+        return spec
+    if spec.gpus and getattr(args, _PREFIX + "devices", None) not in (
+        None,
+        sum(spec.gpus.values()),
+    ):
+        raise BadInput(
+            "--devices is for one kind of GPU: give each its count, as in --device h100:8"
+        )
+    return with_gpus(spec)
+
+
+def _device(text: str) -> tuple[str, int | None]:
+    kind, has_count, count = text.lower().partition(":")
+    if kind not in get_args(Device) or (has_count and not re.fullmatch("[1-9][0-9]{0,6}", count)):
+        kinds = ", ".join(get_args(Device))
+        raise argparse.ArgumentTypeError(f"{text!r}: choose from {kinds}, or write it like h100:8")
+    return kind, int(count) if has_count else None
+
+
+def _device_keys(given: list[tuple[str, int | None]], spec: Spec) -> dict[str, Any]:
+    (kind, count), *others = given = list(dict.fromkeys(given))
+    if others and (len(dict(given)) < len(given) or None in dict(given).values()):
+        raise BadInput(
+            "--device is given twice: to mix kinds give each once with its count, as in --device "
+            "h200:16 --device h100:8; to compare them use `splitserve size`"
+        )
+    devices = None if spec.gpus else spec.devices
+    return {"device": kind, "devices": devices, "gpus": dict(given) if count else {}}
 
 
 def _flag(key: str) -> str:

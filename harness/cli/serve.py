@@ -20,7 +20,7 @@ from harness.cli.flags import (
     spec_from,
 )
 from harness.cli.links import over_network
-from harness.plan.api import device_count
+from harness.gpus import device_count
 from harness.resolve import localize, replan, resolve_as_planned
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec

@@ -1,7 +1,9 @@
 """`splitserve size`: the cheapest fleet that serves a rate within the bounds."""
 
 import argparse
+import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -11,6 +13,7 @@ from splitserve.errors import BadInput
 from splitserve.files import to_json
 
 if TYPE_CHECKING:
+    from harness.plan.sizing import Supply
     from harness.results import Offer, Sizing
 
 _MOST_SPARES = 1000
@@ -18,15 +21,19 @@ _KEYS = [key for key in (*PLAN_KEYS, *RUN_KEYS) if key not in ("device", "oversu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--qps", type=float, required=True, metavar="N", help="the rate to serve")
+    parser.add_argument("--qps", type=float, required=True, metavar="N", help="the peak rate")
     parser.add_argument(
         "--offer",
         action="append",
         required=True,
-        metavar="DEVICE:PRICE",
-        help="a kind of GPU, and the price of one for one hour, such as h100:2.50 (repeatable)",
+        metavar="DEVICE:PRICE[:MOST]",
+        help="a kind of GPU, the price of one for one hour, and perhaps how many there are: "
+        "h100:2.50 or h100:2.50:16 (repeatable)",
     )
     parser.add_argument("--spare", type=int, default=0, metavar="N", help="replicas to add")
+    parser.add_argument(
+        "--whole-machines", action="store_true", help="buy 8 GPUs at a time, or 4 of a rack"
+    )
     add_spec_arguments(parser, _KEYS)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, for deploy")
     add_json_argument(parser)
@@ -36,16 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from harness.mlperf.progress import to_stderr
     from harness.plan.progress import reported
-    from harness.plan.sizing import size_fleet
+    from harness.plan.sizing import Order, size_fleet
     from harness.results import results_folder, store_results
 
-    spec, prices = spec_from(args), _prices(args.offer)
+    spec = spec_from(args)
+    order = Order(args.qps, tuple(_supplies(args.offer)), args.spare, args.whole_machines)
     if not 0 <= args.spare <= _MOST_SPARES:
         raise BadInput(f"--spare {args.spare}: give a number of replicas from 0 to {_MOST_SPARES}")
+    if args.whole_machines and any(each.device == "cpu" for each in order.supplies):
+        raise BadInput("--whole-machines is for GPUs: leave out the offer of cpu")
     out = results_folder(args.out, "size") if args.out else None
     with reported(to_stderr) as progress:
         progress.subject = "sizing"
-        sizing = size_fleet(spec, args.qps, prices, args.spare, progress)
+        sizing = size_fleet(spec, order, progress)
     if out:
         store_results(out, sizing)
     if args.json:
@@ -57,25 +67,33 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prices(offers: list[str]) -> dict[Device, float]:
+def _supplies(offers: list[str]) -> "Iterator[Supply]":
+    from harness.plan.sizing import Supply
+
     devices: dict[str, Device] = {name: name for name in get_args(Device)}
-    prices: dict[Device, float] = {}
+    seen = set()
     for offer in offers:
-        name, _, text = offer.partition(":")
-        device = devices.get(name.strip().lower())
+        name, price, most, *more = (part.strip().lower() for part in f"{offer}::".split(":"))
+        device = devices.get(name)
         if device is None:
             raise BadInput(f"--offer {offer!r}: the device must be one of {', '.join(devices)}")
-        if device in prices:
+        if device in seen:
             raise BadInput(f"--offer {offer!r}: {device} is offered twice; keep the lower price")
+        seen.add(device)
         try:
-            prices[device] = float(text)
+            supply = Supply(device, float(price), int(most) if most else math.inf)
         except ValueError:
+            supply = None
+        if supply is None or any(more):
             raise BadInput(
-                f"--offer {offer!r}: write it with a price, like {device}:2.50"
-            ) from None
-        if not 1e-6 <= prices[device] <= 1e9:
+                f"--offer {offer!r}: write it with a price, like {device}:2.50, "
+                f"or {device}:2.50:16 if there are only 16"
+            )
+        if not 1e-6 <= supply.price <= 1e9:
             raise BadInput(f"--offer {offer!r}: give a price from 0.000001 to 1e9")
-    return prices
+        if most and not 1 <= supply.most <= 1e9:
+            raise BadInput(f"--offer {offer!r}: give a number of devices from 1 to 1e9")
+        yield supply
 
 
 def _hit_rate(offer: "Offer") -> str:

@@ -114,7 +114,8 @@ def _leading(results: Results) -> tuple[LayoutResult, ...]:
 
 def _heading(results: Results) -> str:
     spec, bounds = results.spec, results.bounds
-    machine = f"{spec.devices} x {spec.device}" if spec.devices else spec.device
+    counts = spec.gpus or {spec.device: spec.devices or 0}
+    machine = " and ".join(f"{count} x {kind}" if count else kind for kind, count in counts.items())
     parts = [f"{results.basis.capitalize()}: {spec.model} on {machine}", spec.workload]
     parts.append(f"{spec.concurrency:,} in flight" if spec.concurrency else spec.scenario.title())
     if spec.scenario != "offline":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from deploy.backends import backend_of
+from harness.gpus import device_count, with_gpus
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.plan.from_spec.context_limit import context_notes
@@ -16,11 +17,10 @@ from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.workload.workload import Workload
 from splitserve.config.deployment import WorkerGroup
-from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.layout import Layout
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.host import num_usable_cores
 
 # Nothing else runs while an Offline run's last answers trickle out, so submitters make it long.
 OFFLINE_DURATION_S = 2400.0
@@ -41,16 +41,9 @@ def with_usual_length(spec: Spec) -> Spec:
     return structs.replace(spec, min_duration_s=duration_s)
 
 
-def device_count(spec: Spec) -> int:
-    if spec.devices:
-        return spec.devices
-    if spec.device == "cpu":
-        return num_usable_cores()
-    return max((parse_layout(text).num_devices for text in spec.layouts), default=8)
-
-
 def groups_for(spec: Spec, layout: Layout, workload: Workload | None) -> tuple[WorkerGroup, ...]:
     """Untuned settings and costs, with no simulation. A CPU is profiled the first time."""
+    spec = with_gpus(spec, [layout])
     try:
         return EngineSettingsChooser(question_of(spec, workload)).groups(layout)
     except UnsupportedModel:
@@ -72,9 +65,7 @@ def plan(
     With the spec's `concurrency`, each in that closed loop. `say` hears of long work.
     """
     with reported(say) as progress:
-        return make_plan(
-            with_usual_length(spec), workload, device_count(spec), qps, with_map, progress
-        )
+        return make_plan(with_usual_length(with_gpus(spec)), workload, qps, with_map, progress)
 
 
 def plan_layout(
@@ -86,6 +77,7 @@ def plan_layout(
     caller's to check. Raises BadInput for a layout that cannot run, or a workload that the user
     named and that cannot be read or held.
     """
+    spec = with_gpus(spec, [layout])
     planned = _settings_of(spec, layout, workload, say)
     return replace(planned, notes=(*planned.notes, *context_notes(spec, planned.groups)))
 

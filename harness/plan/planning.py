@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from harness.gpus import device_count, device_counts
 from harness.models import with_prefix_caching
 from harness.plan.explain import verdict
 from harness.plan.explain.cache_effect import cache_sentences, has_hits, without_cache
@@ -47,12 +48,11 @@ class Answer:
 def make_plan(
     spec: Spec,
     workload: Workload,
-    num_devices: int,
     qps: float | None,
     with_map: bool,
     progress: Progress,
 ) -> Results:
-    named = named_layouts(spec, num_devices)
+    named, counts = named_layouts(spec), [*device_counts(spec).values()]
     check_load(spec, qps)
     question = question_of(spec, workload)
     check_settings(spec)
@@ -60,11 +60,11 @@ def make_plan(
     def candidates_of(trials: Trials) -> Candidates:
         if named:
             return Candidates.of(question, [each for each in named if not trials.misfit(each)])
-        return Candidates.filling(question, trials.chooser.fitting_shapes, [num_devices])
+        return Candidates.filling(question, trials.chooser.fitting_shapes, counts)
 
     trials = Trials(question, progress)
     candidates = candidates_of(trials)
-    shown = named or ([] if len(candidates) else [_widest(question, num_devices)])
+    shown = named or ([] if len(candidates) else [_widest(question, counts[0])])
     misfits = {
         layout: f"{reason}; {smallest_worker_words(spec, workload)}"
         for layout in shown
@@ -92,11 +92,11 @@ def make_plan(
 
     if answer.has_best and has_hits(answer.rows[0]) and len(candidates) > 1 and qps is None:
         answer.without_cache = without_cache(trials, candidates, answer.rows)
-    if misfits:
-        answer.advice += roomier_machines(spec, workload, num_devices)
+    if misfits and not spec.gpus:
+        answer.advice += roomier_machines(spec, workload, counts[0])
     answer.notes[:0] = search_notes(answer.rows, len(candidates))
     answer.rows += [failed_row(layout, reason) for layout, reason in misfits.items()]
-    return results_of(answer, structs.replace(spec, devices=num_devices), question)
+    return results_of(answer, structs.replace(spec, devices=device_count(spec)), question)
 
 
 def answer_at_most_load(

@@ -50,10 +50,12 @@ class Question:
     can_run: Callable[[Layout], bool]  # whether the engine and the router can
 
     def machine(self, pool: Pool) -> Machine:
-        return self.machines[0]
+        """A pool that names no kind of device is of the first."""
+        return next(each for each in self.machines if pool.device in (None, each.device))
 
     def pool(self, role: Role, count: int, worker: WorkerShape) -> Pool:
-        return Pool.of(role, count, worker)
+        device = worker.device if len(self.machines) > 1 else None
+        return Pool(role, count, worker.tp, worker.ep, worker.attention_dp, device)
 
     # The planner's error depends on the kind of model and the engine, which all machines share.
     @property

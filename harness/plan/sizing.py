@@ -1,120 +1,186 @@
 """From a rate and some offers of devices to the cheapest fleet."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from msgspec import structs
 
-from harness.models import bounds_of, weights_of
-from harness.plan.api import device_count, with_usual_length
+from harness.gpus import device_count, devices_of
+from harness.models import bounds_of, kv_dtype_of, weights_of
+from harness.plan.api import with_usual_length
 from harness.plan.costs.calibration import Calibration
 from harness.plan.explain.nearest_bounds import nearest_bounds
+from harness.plan.explain.verdict import of_offers
 from harness.plan.from_spec.checks import MAX_DEVICES, check_load, check_settings, named_layouts
 from harness.plan.from_spec.nearest_fit import smallest_worker_words
 from harness.plan.from_spec.questions import question_of
 from harness.plan.planning import answer_at_most_load, results_of
 from harness.plan.progress import Progress, in_parallel
-from harness.plan.search.best_first import Found, Search
+from harness.plan.search.best_first import Found
 from harness.plan.search.candidates import Candidates
-from harness.plan.search.estimates import PoolEstimates
-from harness.plan.search.objectives import MOST_REPLICAS, LeastCost
+from harness.plan.search.estimates import Memo, PoolEstimates
+from harness.plan.search.least_cost import MOST_REPLICAS, LeastCost, cheapest, replica_layouts
 from harness.plan.search.trials import Trials
 from harness.results import Fleet, Offer, Sizing
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
+from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Device, Spec
+from splitserve.config.worker_shape import gpus_per_machine
 from splitserve.errors import BadInput
 from splitserve.files import read_json
 
-_MOST_TUNED = 60
+
+@dataclass(frozen=True)
+class Supply:
+    """What is on offer of one kind of device."""
+
+    device: Device
+    price: float  # of one for one hour
+    most: float = math.inf
 
 
-def size_fleet(
-    spec: Spec, qps: float, prices: Mapping[Device, float], spare: int, progress: Progress
-) -> Sizing:
+@dataclass(frozen=True)
+class Order:
+    qps: float  # at the peak
+    supplies: tuple[Supply, ...]
+    spare: int = 0
+    whole_machines: bool = False
+
+
+def size_fleet(spec: Spec, order: Order, progress: Progress) -> Sizing:
     """The spec's `devices` is the most in a replica, and its `layouts` the only candidates."""
     if spec.concurrency:
         raise BadInput("a fleet is sized for a rate: leave out concurrency")
-    check_load(structs.replace(spec, scenario="server"), qps)
-    specs = [_offer_spec(spec, device, price) for device, price in prices.items()]
-    # The lengths of MLPerf's answers depend on the precision, which may depend on the device.
-    by_weights = {weights_of(each): each for each in specs}
-    workloads = {weights: load_workload(each) for weights, each in by_weights.items()}
-
-    def offer(each: Spec) -> Offer | BadInput:
-        try:
-            return _offer(each, workloads[weights_of(each)], qps, spare, progress)
-        except BadInput as error:
-            return error
-
-    found = in_parallel(offer, specs)
-    refusals = [each for each in found if isinstance(each, BadInput)]
-    if len(refusals) == len(found):
-        raise refusals[0]
-    offers = [
-        each if isinstance(each, Offer) else Offer(device=device, price=price, error=str(each))
-        for each, (device, price) in zip(found, prices.items(), strict=True)
+    check_load(structs.replace(spec, scenario="server", gpus={}), order.qps)
+    offered = {each.device for each in order.supplies}
+    for layout in map(parse_layout, spec.layouts):
+        kinds = {pool.device for pool in layout.pools}
+        if kinds != {None} and not kinds <= offered:
+            raise BadInput(f"layout {layout}: name a GPU that is on offer for each pool, or none")
+    buyer = _Buyer(spec, order, progress)
+    offers = in_parallel(lambda supply: buyer.offer([supply], math.inf), order.supplies)
+    least = min(each.price_per_hour or math.inf for each in offers)
+    pairs = itertools.combinations((each for each in order.supplies if each.device != "cpu"), 2)
+    mixed = [
+        each for each in in_parallel(lambda pair: buyer.offer(pair, least), pairs) if each.plan
     ]
-    offers.sort(key=lambda each: (each.layout is None, each.price_per_hour or 0))
-    plans = (each.plan for each in offers if each.plan)
+    if len(buyer.refusals) == len(offers) and not mixed:
+        raise buyer.refusals[order.supplies[0].device]
+    if mixed := sorted(mixed, key=_price)[:1]:
+        unsplit = min(filter(None, (each.aggregated for each in offers)), key=_price, default=None)
+        offers += [_beside(each, unsplit) for each in mixed if _price(each) < least]
+    offers.sort(key=_price)
     return Sizing(
-        best=offers[0].device if offers[0].layout else None,
-        verdict=_verdict(offers, qps, spare),
-        qps=qps,
-        spare=spare,
+        best=offers[0].device if offers[0].plan else None,
+        verdict=of_offers(offers, order.qps, order.spare),
+        qps=order.qps,
+        spare=order.spare,
         offers=tuple(offers),
         bounds=bounds_of(spec),
-        notes=next(plans).notes if offers[0].plan else (),
+        notes=offers[0].plan.notes if offers[0].plan else (),
     )
 
 
-def _offer_spec(spec: Spec, device: Device, price: float) -> Spec:
-    """A calibration corrects only the offer of its own device."""
-    calibration = spec.calibration
-    if calibration and read_json(Path(calibration).expanduser(), Calibration).device != device:
-        calibration = None
-    changed = structs.replace(spec, device=device, price=price, calibration=calibration, replicas=1)
-    return with_usual_length(changed)
+class _Buyer:
+    def __init__(self, spec: Spec, order: Order, progress: Progress) -> None:
+        self._spec, self._order, self._progress = spec, order, progress
+        self.refusals: dict[Device, BadInput] = {}  # of devices that cannot be planned for at all
+        # Both depend on the precision, which may depend on the devices.
+        self._memos: dict[object, Memo] = defaultdict(lambda: Memo({}, {}, {}))
+        specs = {weights_of(each): each for each in (self._spec_of([s]) for s in order.supplies)}
+        self._workloads = {weights: load_workload(each) for weights, each in specs.items()}
 
+    def offer(self, supplies: Sequence[Supply], below: float) -> Offer:
+        """The cheapest fleet with all these kinds in it, if it costs less than `below`."""
+        spec = self._spec_of(supplies)
+        none = Offer(device="+".join(spec.kinds), price=supplies[0].price)
+        if self._spec.layouts and not spec.layouts:
+            return structs.replace(none, error="no --layout is of this GPU alone")
+        try:
+            return self._cheapest(spec, self._workloads[weights_of(spec)], supplies, below, none)
+        except BadInput as error:
+            if len(supplies) == 1:
+                self.refusals[spec.device] = error
+            return structs.replace(none, error=str(error))
 
-def _offer(spec: Spec, workload: Workload, qps: float, spare: int, progress: Progress) -> Offer:
-    """Raises BadInput if this device cannot be planned for at all."""
-    assert spec.price is not None
-    most_devices = device_count(spec) if spec.devices or spec.device == "cpu" else MAX_DEVICES
-    named = named_layouts(spec, most_devices)
-    question = question_of(spec, workload)
-    check_settings(spec)
-    trials, none = Trials(question, progress), Offer(device=spec.device, price=spec.price)
-    candidates = Candidates.of(question, named)
-    if not named:
-        candidates = Candidates.within(question, trials.chooser.fitting_shapes, [most_devices])
-    if not len(candidates):
-        reason = f"{spec.model} fits no replica: {smallest_worker_words(spec, workload)}"
-        return structs.replace(none, error=reason)
-    objective = LeastCost(qps, (spec.price,), (np.inf,), (1,), spare)
-    estimates = PoolEstimates(trials, question.edges[1])
-    unsplit, split = (
-        Search(trials, estimates, candidates.where(mask), objective, _MOST_TUNED)
-        for mask in (candidates.kinds == 0, candidates.kinds > 0)
-    )
-    aggregated = unsplit.best()
-    best = split.best(aggregated.cost if aggregated else np.inf) or aggregated
-    if best is None:
-        return structs.replace(none, error=_why_none(trials, candidates, qps))
+    def _spec_of(self, supplies: Sequence[Supply]) -> Spec:
+        """With the layouts for just these kinds. A calibration corrects only its own device."""
+        spec, kinds = self._spec, [each.device for each in supplies]
+        calibration = spec.calibration
+        if (
+            calibration
+            and read_json(Path(calibration).expanduser(), Calibration).device not in kinds
+        ):
+            calibration = None
+        is_limited = spec.devices or kinds == ["cpu"]
+        most = device_count(structs.replace(spec, device=kinds[0])) if is_limited else MAX_DEVICES
+        layouts = (
+            t for t in spec.layouts if set(devices_of(parse_layout(t), kinds[0])) == {*kinds}
+        )
+        changed = structs.replace(
+            spec,
+            device=kinds[0],
+            devices=most,
+            gpus=dict.fromkeys(kinds, most) if len(kinds) > 1 else {},
+            layouts=tuple(layouts),
+            calibration=calibration,
+            replicas=1,
+        )
+        return with_usual_length(changed)
 
-    fleet = _fleet(trials, objective, best)
-    baseline = aggregated and _fleet(trials, objective, aggregated)
-    one = structs.replace(
-        spec, layouts=(fleet.layout,), devices=best.layout.num_devices, replicas=fleet.replicas
-    )
-    return structs.replace(
-        none,
-        **structs.asdict(fleet),
-        aggregated=baseline,
-        saving=1 - fleet.price_per_hour / baseline.price_per_hour if baseline else None,
-        plan=results_of(answer_at_most_load(trials, [best.layout], spec.price), one, question),
-    )
+    def _cheapest(
+        self, spec: Spec, workload: Workload, supplies: Sequence[Supply], below: float, none: Offer
+    ) -> Offer:
+        order, named, question = self._order, named_layouts(spec), question_of(spec, workload)
+        check_settings(spec)
+        objective = LeastCost(
+            qps=order.qps / question.load.peak_factor,
+            prices=tuple(each.price for each in supplies),
+            most_devices=tuple(each.most for each in supplies),
+            bought_together=tuple(
+                gpus_per_machine(each.device) if order.whole_machines else 1 for each in supplies
+            ),
+            spare=order.spare,
+        )
+        trials = Trials(question, self._progress)
+        memo = self._memos[weights_of(spec), kv_dtype_of(spec)]
+        estimates = PoolEstimates(trials, question.edges[1], memo)
+        candidates = Candidates.of(question, named)
+        if not named:
+            candidates = replica_layouts(trials, estimates, objective, device_count(spec))
+        sizes = [worker.num_devices for worker in trials.chooser.fitting_shapes]
+        if not named and min(sizes, default=math.inf) > device_count(spec):
+            reason = f"{spec.model} fits no replica: {smallest_worker_words(spec, workload)}"
+            return structs.replace(none, error=reason)
+        unsplit, best = cheapest(trials, estimates, candidates, objective, below)
+        if best is None:
+            why = None if spec.gpus else _why_none(trials, candidates, objective)
+            return structs.replace(none, error=why)
+
+        fleet, needs = _fleet(trials, objective, best), devices_of(best.layout, spec.device)
+        one = structs.replace(
+            spec,
+            layouts=(fleet.layout,),
+            devices=needs.total(),
+            gpus=dict(needs) if spec.gpus else {},
+            replicas=fleet.replicas,
+            price=fleet.price_per_hour / fleet.devices if spec.gpus else none.price,
+        )
+        answer = answer_at_most_load(trials, [best.layout], one.price)
+        if (peak := question.load.peak_factor) > 1.005:
+            answer.notes.append(
+                f"The trace peaks at {peak:.2f} times its mean, so the fleet is sized for a "
+                f"mean of {objective.qps:.3g} queries/s. The rates in its plan are means."
+            )
+        plan = results_of(answer, one, question)
+        found = structs.replace(none, **structs.asdict(fleet), price=one.price, plan=plan)
+        return _beside(found, unsplit and _fleet(trials, objective, unsplit))
 
 
 def _fleet(trials: Trials, objective: LeastCost, found: Found) -> Fleet:
@@ -126,33 +192,24 @@ def _fleet(trials: Trials, objective: LeastCost, found: Found) -> Fleet:
         layout=str(found.layout),
         replicas=replicas,
         devices=replicas * found.layout.num_devices,
-        qps=(replicas - objective.spare) * found.qps,
+        qps=(replicas - objective.spare) * found.qps * trials.load.peak_factor,
         price_per_hour=price_per_hour,
         cost_per_million_tokens=price_per_hour * 1e6 / (3600 * tokens_per_s),
     )
 
 
-def _why_none(trials: Trials, candidates: Candidates, qps: float) -> str:
+def _beside(offer: Offer, unsplit: Fleet | None) -> Offer:
+    saving = 1 - _price(offer) / unsplit.price_per_hour if unsplit else None
+    return structs.replace(offer, aggregated=unsplit, saving=saving)
+
+
+def _price(each: Offer | Fleet) -> float:
+    return each.price_per_hour or math.inf
+
+
+def _why_none(trials: Trials, candidates: Candidates, objective: LeastCost) -> str:
     if advice := nearest_bounds(trials, candidates, trials.question.edges[1]):
         return f"no layout meets the bounds at the low end of the range. {advice[0].rstrip('.')}"
-    return f"no fleet of up to {MOST_REPLICAS:,} replicas was found for {qps:g} queries/s"
-
-
-def _verdict(offers: list[Offer], qps: float, spare: int) -> str:
-    best, *others = offers
-    if best.layout is None or best.price_per_hour is None:
-        return f"No offer serves {qps:g} queries/s within the bounds."
-    spares = f" ({spare} spare)" * bool(spare)
-    words = (
-        f"The cheapest fleet for {qps:g} queries/s is {best.replicas} x {best.layout}{spares} on "
-        f"{best.devices} x {best.device}, at {best.price_per_hour:,.2f} an hour."
-    )
-    if best.aggregated is None:
-        words += " No aggregated fleet was found that meets the bounds."
-    elif best.aggregated.layout == best.layout:
-        words += " Splitting saves nothing."
-    elif best.saving is not None and best.saving > 0:
-        words += f" That is {best.saving:.0%} less than not splitting."
-    if others and (next_price := others[0].price_per_hour):
-        words += f" The next offer, {others[0].device}, costs {next_price:,.2f}."
-    return words
+    [most] = objective.most_devices
+    limit = f"{MOST_REPLICAS:,} replicas" if math.isinf(most) else f"the {most:,} on offer"
+    return f"no fleet of up to {limit} was found for this rate"

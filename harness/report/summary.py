@@ -34,8 +34,9 @@ class Tile:
 def title_of(results: Results, entries: Sequence[Entry]) -> str:
     spec = results.spec
     count = spec.devices or max((each.layout.num_devices for each in entries), default=1)
-    device = spec.device.upper().replace("-", " ")
-    machine = counted(count, "CPU core") if spec.device == "cpu" else f"{count} \u00d7 {device}"
+    counts = (spec.gpus or {spec.device: count}).items()
+    gpus = " and ".join(f"{n} \u00d7 {kind.upper().replace('-', ' ')}" for kind, n in counts)
+    machine = counted(count, "CPU core") if spec.device == "cpu" else gpus
     return f"{without_folders(spec.model)} on {machine}"
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from deploy.backends import backend_of
+from harness.gpus import device_count
 from harness.mlperf.progress import Say
-from harness.plan.api import device_count, plan, plan_layout
+from harness.plan.api import plan, plan_layout
 from harness.results import LayoutResult, LoadPoint, Results
 from harness.sweep.deployment import deployment_of
 from harness.sweep.store import Settings

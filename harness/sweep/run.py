@@ -9,10 +9,11 @@ from deploy.backends import backend_of
 from deploy.doctor import Findings
 from deploy.launch import check_machine
 from harness.doctor import examine_machine
+from harness.gpus import device_count
 from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import check_closed_loop, for_mlperf_run, run_rules
 from harness.models import bounds_of
-from harness.plan.api import device_count, plan
+from harness.plan.api import plan
 from harness.report import write_report
 from harness.resolve import localize
 from harness.results import Results, store_results

@@ -49,6 +49,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_dtype: Annotated[KvDtype | None, _doc("precision of the KV cache")] = None
     device: Annotated[Device, _doc("kind of device")] = "cpu"
     devices: Annotated[Count | None, _doc("how many devices; a CPU device is one core")] = None
+    gpus: Annotated[dict[Device, Count], _doc("GPUs of several kinds, and how many of each")] = {}
     link: Annotated[Link | None, _doc("what carries the KV between workers")] = None
     price: Annotated[Positive | None, _doc("price of one device for one hour")] = None
     calibration: Annotated[str | None, _doc("a file written by `splitserve calibrate`")] = None
@@ -159,6 +160,11 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def resolved_backend(self) -> BackendName:
         return self.backend or ("embedded" if self.device == "cpu" else "trtllm")
+
+    @property
+    def kinds(self) -> tuple[Device, ...]:
+        """Of its devices, `device` first."""
+        return tuple(dict.fromkeys((self.device, *self.gpus)))
 
     @property
     def has_bounds(self) -> bool:

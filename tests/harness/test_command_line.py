@@ -6,9 +6,12 @@ from harness.cli.flags import spec_from
 from harness.cli.main import COMMANDS, main, parse_arguments
 
 
-def test_two_kinds_of_device_are_refused(capsys):
+def test_two_kinds_of_device_need_counts(capsys):
     assert main(["plan", "--device", "h100", "--device", "b200"]) == 2
-    assert "--device is given twice, as h100 and as b200" in capsys.readouterr().err
+    assert (
+        "--device is given twice: to mix kinds give each once with its count"
+        in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(("first", "is_told"), [("4", True), ("8", False)])

@@ -75,6 +75,8 @@ class GpuMachine(Machine):
             allowed = ", ".join(each.suffix or "tp1" for each in self.worker_shapes())
             raise BadInput(f"layout {layout}: {worker.suffix or 'tp1'} {fault}; use {allowed}")
         rate = self.gpu.link_gb_per_s(self.link or self.gpu.usual_link(layout.num_devices))
+        if len(kinds := {each.device or pool.device for each in layout.pools} - {None}) > 1:
+            rate = min(GPUS[kind].network_gb_per_s for kind in kinds if kind)
         assert rate is not None
         # A hand-off uses as many links as the smaller of its two workers has tp ranks.
         rate *= min(each.tp for each in layout.pools) / worker.tp

@@ -27,6 +27,8 @@ def nearest_bounds(
     With an `edge`, the bounds hold with step costs at that edge of the planner's error.
     """
     asked = trials.load.bounds
+    if not trials.load.yields_to_bounds:
+        return []
 
     def idle_distance(layout: Layout) -> tuple[float, ...]:
         return _distance(asked, _idle_latencies(trials, layout)), -layout.decode.tp

@@ -3,11 +3,12 @@
 `ranked` are the rows that meet the bounds that count, best first, and `rest` are the others.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from harness.plan.explain.ranking import contenders, high_end, low_end, upsets
 from harness.plan.search.candidates import complexity, kind_of
-from harness.results import LayoutResult
+from harness.results import LayoutResult, Offer
 from splitserve.config.layout import parse_layout
 
 Rows = Sequence[LayoutResult]
@@ -39,7 +40,7 @@ def at_most_load(ranked: Rows, rest: Rows, error: float) -> str:
         answer += " It misses the default bounds, which count only if you give some."
     if not low_end(best):
         answer += " At the low end it meets the bounds at no rate."
-    return " ".join((answer, *_doubts(ranked, error)))
+    return " ".join((answer, *_apart(ranked), *_doubts(ranked, error)))
 
 
 def at_given_rate(rows: Rows, qps: float) -> str:
@@ -55,6 +56,31 @@ def at_given_rate(rows: Rows, qps: float) -> str:
     )
 
 
+def of_offers(offers: Sequence[Offer], qps: float, spare: int) -> str:
+    """For `size`. The cheapest is first."""
+    best, *others = offers
+    if best.layout is None or best.replicas is None:
+        return f"No offer serves {qps:g} queries/s within the bounds."
+    bought: Counter[str] = Counter()
+    for pool in parse_layout(best.layout).pools:
+        bought[pool.device or best.device] += best.replicas * pool.num_devices
+    devices = " and ".join(f"{count} x {kind}" for kind, count in bought.items())
+    spares = f" ({spare} spare)" * bool(spare)
+    words = (
+        f"The cheapest fleet for {qps:g} queries/s is {best.replicas} x {best.layout}{spares} on "
+        f"{devices}, at {best.price_per_hour:,.2f} an hour."
+    )
+    if best.aggregated is None:
+        words += " No aggregated fleet was found that meets the bounds."
+    elif best.aggregated.layout == best.layout:
+        words += " Splitting saves nothing."
+    elif best.saving is not None and best.saving > 0:
+        words += f" That is {best.saving:.0%} less than not splitting."
+    if others and (next_price := others[0].price_per_hour):
+        words += f" The next offer, {others[0].device}, costs {next_price:,.2f}."
+    return words
+
+
 def _rate(row: LayoutResult) -> str:
     return f"{row.tokens_per_s:,.0f} tokens/s ({low_end(row):,.0f} to {high_end(row):,.0f})"
 
@@ -63,16 +89,41 @@ def _against_other_kind(ranked: Rows, rest: Rows, failure: str) -> str:
     best = ranked[0]
     others = (row for row in (*ranked, *rest) if _is_aggregated(row) != _is_aggregated(best))
     rival = next(others, None)
-    if rival is None:
+    if rival is None or any(_apart(ranked)):  # it would be set against fewer GPUs
         return ""
     name = f"the best {kind_of(parse_layout(rival.layout))} layout"
     if rival in rest:
         return f", where {name} {failure}"
-    gain = best.tokens_per_s / rival.tokens_per_s - 1
-    if abs(gain) < 0.0005:
-        return f", the same as {name}, {rival.layout}"
-    change = f"{abs(gain):.{int(gain < 0.1)}%} {'more' if gain > 0 else 'less'}"
-    return f", {change} than {name}, {rival.layout}"
+    return f", {_compared(best.tokens_per_s, rival.tokens_per_s)} {name}, {rival.layout}"
+
+
+def _compared(ours: float, theirs: float) -> str:
+    if abs(gain := ours / theirs - 1) < 0.0005:
+        return "the same as"
+    return f"{abs(gain):.{int(abs(gain) < 0.1)}%} {'more' if gain > 0 else 'less'} than"
+
+
+def _apart(ranked: Rows) -> Iterator[str]:
+    """A layout has one generating pool, so each kind of GPU may do more with one of its own."""
+    if ranked[0].concurrency:  # they would each have all the clients
+        return
+    told = []
+    for how, rows in (
+        ("a deployment", ranked),
+        ("an aggregated one", filter(_is_aggregated, ranked)),
+    ):
+        leaders: dict[object, LayoutResult] = {}
+        for row in rows:
+            if len(kinds := {pool.device for pool in parse_layout(row.layout).pools}) == 1:
+                leaders.setdefault(kinds.pop(), row)
+        names = " and ".join(row.layout for row in leaders.values())
+        if len(leaders) > 1 and names not in told:
+            told.append(names)
+            total = sum(row.tokens_per_s for row in leaders.values())
+            yield (
+                f"With {how} for each kind of GPU, {names} serve {total:,.0f} tokens/s "
+                f"together, {_compared(total, ranked[0].tokens_per_s)} {ranked[0].layout}."
+            )
 
 
 def _doubts(ranked: Rows, error: float) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from deploy.backends import backend_of
+from harness.gpus import check_devices, device_count
 from harness.mlperf import rules
 from harness.plan.loads.closed_loop import MAX_CONCURRENCY
 from splitserve.config.layout import Layout, parse_layout
@@ -12,20 +13,16 @@ from splitserve.errors import BadInput
 MAX_DEVICES = 72
 
 
-def named_layouts(spec: Spec, num_devices: int) -> list[Layout]:
+def named_layouts(spec: Spec) -> list[Layout]:
     layouts = list(dict.fromkeys(map(parse_layout, spec.layouts)))
-    needed = max((layout.num_devices for layout in layouts), default=num_devices)
+    needed = max((layout.num_devices for layout in layouts), default=device_count(spec))
     if needed > MAX_DEVICES:
         raise BadInput(
             f"a plan is for at most {MAX_DEVICES} devices, not {needed}: plan a part of the "
             "machine with --devices, and multiply"
         )
     for layout in layouts:
-        if layout.num_devices > num_devices and not spec.oversubscribe:
-            raise BadInput(
-                f"layout {layout} needs {layout.num_devices} devices, and there are {num_devices}: "
-                "raise --devices, or let workers share them with --oversubscribe"
-            )
+        check_devices(spec, layout)
         backend_of(spec).check_layout(spec, layout)
     return layouts
 
@@ -41,6 +38,8 @@ def check_settings(spec: Spec) -> None:
 
 
 def check_load(spec: Spec, qps: float | None) -> None:
+    if spec.price and spec.gpus and len(spec.layouts) != 1:
+        raise BadInput("--price is of one kind of GPU: `splitserve size` compares several by price")
     if spec.scenario == "offline" and (qps is not None or spec.concurrency):
         flag = "--concurrency" if qps is None else "--qps"
         raise BadInput(f"Offline sends every query at once, so it takes no {flag}")

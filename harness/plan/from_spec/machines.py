@@ -37,7 +37,9 @@ def machine_for(spec: Spec) -> Machine:
         check_embedded(spec, config)
     check_architecture(spec.model, config)
     calibration = read_calibration(spec)
-    correction = calibration.correction if calibration else Correction()
+    correction = Correction()
+    if calibration and calibration.device == spec.device:
+        correction = calibration.correction
     if spec.device == "cpu":
         num_cores = num_usable_cores()
         # Token by token, unless a workload is to be served with no core left for the frontend.
@@ -129,9 +131,9 @@ def read_calibration(spec: Spec) -> Calibration | None:
     if spec.calibration is None:
         return None
     found = read_json(Path(spec.calibration).expanduser(), Calibration)
-    if found.device != spec.device:
+    if found.device not in spec.kinds:
         raise BadInput(
             f"calibration {spec.calibration} was measured on {found.device}, "
-            f"so it does not hold for --device {spec.device}"
+            f"so it does not hold for --device {' or '.join(spec.kinds)}"
         )
     return found

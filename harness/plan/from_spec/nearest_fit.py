@@ -9,30 +9,28 @@ from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES
 from harness.plan.from_spec.questions import question_of
 from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.workload.workload import Workload
-from splitserve.config.layout import Layout, Pool, Role
+from splitserve.config.layout import Layout, Role
 from splitserve.config.spec import Spec
-from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import BadInput
 
 
-def smallest_worker(spec: Spec, workload: Workload | None) -> WorkerShape | None:
-    """Of those that hold the weights and the longest request, and that the engine can run."""
+def smallest_layout(spec: Spec, workload: Workload | None) -> Layout | None:
+    """One worker that holds the weights and the longest request, and that the engine can run."""
     try:
         question = question_of(spec, workload)
         fitting = EngineSettingsChooser(question).fitting_shapes
     except BadInput:
         return None
-    return next((each for each in fitting if question.can_run(_aggregated(each, 1))), None)
+    layouts = (Layout(None, question.pool(Role.AGGREGATED, 1, worker)) for worker in fitting)
+    return next(filter(question.can_run, layouts), None)
 
 
 def smallest_worker_words(spec: Spec, workload: Workload | None) -> str:
-    worker = smallest_worker(spec, workload)
-    if worker is None:
-        return f"no worker of {spec.device} GPUs holds it"
-    return (
-        f"the smallest worker that holds it is {worker.num_devices} x {spec.device}, "
-        f"as in {_aggregated(worker, 1)}"
-    )
+    layout = smallest_layout(spec, workload)
+    if layout is None:
+        return f"no worker of {' or '.join(spec.kinds)} GPUs holds it"
+    worker = f"{layout.num_devices} x {layout.decode.device or spec.device}"
+    return f"the smallest worker that holds it is {worker}, as in {layout}"
 
 
 def roomier_machines(spec: Spec, workload: Workload, num_devices: int) -> list[str]:
@@ -44,14 +42,15 @@ def roomier_machines(spec: Spec, workload: Workload, num_devices: int) -> list[s
 
 def _roomier(spec: Spec, workload: Workload, num_devices: int) -> Iterator[str]:
     most = num_devices
-    if worker := smallest_worker(spec, workload):
-        size = worker.num_devices
+    if smallest := smallest_layout(spec, workload):
+        size = smallest.num_devices
         devices = f"--devices {size} " * (size > num_devices)
-        yield f"{devices}--layout {_aggregated(worker, max(1, num_devices // size))}"
+        pool = structs.replace(smallest.decode, count=max(1, num_devices // size))
+        yield f"{devices}--layout {pool}"
         most = max(min(size - 1, num_devices), 1)
 
     def fits(changed: Spec) -> bool:
-        found = smallest_worker(changed, workload)
+        found = smallest_layout(changed, workload)
         return found is not None and found.num_devices <= most
 
     for narrower in reversed(GPUS[spec.device].tflops):
@@ -64,7 +63,3 @@ def _roomier(spec: Spec, workload: Workload, num_devices: int) -> Iterator[str]:
         if is_larger and fits(structs.replace(spec, device=device, calibration=None)):
             yield f"--device {device}"
             break
-
-
-def _aggregated(worker: WorkerShape, count: int) -> Layout:
-    return Layout(None, Pool.of(Role.AGGREGATED, count, worker))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.mlperf.rules import RunRules, run_rules
@@ -25,8 +26,8 @@ _USUAL_REQUEST = (512, 256)  # assumed when there is no workload
 
 def question_of(spec: Spec, workload: Workload | None) -> Question:
     """Raises UnsupportedModel for a model that cannot be planned."""
-    machine, backend = machine_for(spec), backend_of(spec)
-    context = machine.config.max_position_embeddings
+    machines = tuple(machine_for(structs.replace(spec, device=kind)) for kind in spec.kinds)
+    backend, context = backend_of(spec), machines[0].config.max_position_embeddings
     if spec.max_seq_len and spec.max_seq_len > context:
         raise BadInput(
             f"--max-seq-len {spec.max_seq_len} is more than {spec.model}'s context "
@@ -38,7 +39,7 @@ def question_of(spec: Spec, workload: Workload | None) -> Question:
         return not needs_our_router and backend.layout_refusal(spec, layout) is None
 
     load = load_of(spec, workload or _usual_workload(spec.max_seq_len or context))
-    return Question(machines=(machine,), load=load, choices=choices_of(spec), can_run=can_run)
+    return Question(machines=machines, load=load, choices=choices_of(spec), can_run=can_run)
 
 
 def load_of(spec: Spec, workload: Workload, *, whole_trace: bool = True) -> Load:

@@ -60,6 +60,11 @@ class Load(ABC):
     def most_tpot_ms(self) -> float:
         return self.bounds.tpot_ms
 
+    @property
+    def peak_factor(self) -> float:
+        """Its peak rate over its mean."""
+        return 1.0
+
     def estimate_qps(self, groups: Groups) -> float:
         """By arithmetic, which errs high."""
         return steady_qps(groups, self.reuse.request(groups), self.most_tpot_ms)

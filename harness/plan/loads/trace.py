@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import Run
@@ -11,12 +12,22 @@ from harness.plan.simulator.traces import busiest_queries, trace_queries
 
 # A longer trace is represented by its busiest stretches, in a short run and in a full one.
 _SHORT_ROWS, _MOST_ROWS = 8000, 250_000
+_PEAK_ROWS, _PEAK_SHARE = 2000, 0.02  # the more of the two; a file's unit of time is only guessed
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace(Rate):
     is_whole: bool = True  # otherwise a run replays only as much of it as a live trial would
     _replayed: dict[tuple[int, bool], Queries] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def peak_factor(self) -> float:
+        """The peak is the busiest stretch that is too long to be busy by chance."""
+        times_s = self.workload.arrivals_s
+        assert times_s is not None
+        size = min(max(_PEAK_ROWS, int(_PEAK_SHARE * len(times_s))), len(times_s) - 1)
+        shortest_s = max((times_s[size:] - times_s[:-size]).min(), 1e-9)
+        return max(float(size / shortest_s * times_s[-1] / (len(times_s) - 1)), 1.0)
 
     def queries(self, groups: Groups, qps: float, count: int) -> Queries:
         caches = prefilling(groups).engine.prefix_caching

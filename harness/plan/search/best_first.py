@@ -7,18 +7,18 @@ No stage depends on the objective, so a higher rate to serve meets the same figu
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from harness.plan.costs.steady import Floats
 from harness.plan.pools import with_costs
 from harness.plan.search.candidates import KINDS, Candidates, Ints
 from harness.plan.search.estimates import SHARES, PoolEstimates, Sample
-from harness.plan.search.objectives import Objective
 from harness.plan.search.trials import Trials
 from splitserve.config.layout import Layout, Role
 
-_ONE_MACHINE = 8  # devices
+ONE_MACHINE = 8  # devices
 
 
 class Stage(IntEnum):
@@ -26,6 +26,19 @@ class Stage(IntEnum):
     POOLS_SIMULATED = 1
     TUNED = 2
     FINISHED = 3
+
+
+class Objective(Protocol):
+    """What a search makes least."""
+
+    def costs(self, devices: Ints, qps: Floats) -> Floats:
+        """One for each row of `Candidates.devices`. A higher rate never costs more."""
+
+    def tuned_qps(self, trials: Trials, layout: Layout) -> float:
+        """From short runs."""
+
+    def finished_qps(self, trials: Trials, layout: Layout) -> float:
+        """The rate by which a layout is finally judged."""
 
 
 class Found(NamedTuple):
@@ -86,7 +99,7 @@ class Search:
         tied, candidates = np.flatnonzero(costs == least), self._candidates
         sizes = candidates.devices[tied].sum(axis=1)
         # The simplest, the best known, one within a machine, the largest, the one with most room.
-        keys = (candidates.kinds[tied], -self._stages[tied], sizes > _ONE_MACHINE, -sizes)
+        keys = (candidates.kinds[tied], -self._stages[tied], sizes > ONE_MACHINE, -sizes)
         # Where the bounds rule everything out, the widest tensor parallelism comes nearest.
         tp = np.array([pool.tp for pool in candidates.pools])
         last = (-self._qps[tied], -tp[candidates.generating[tied]], -tp[candidates.prefill[tied]])

@@ -1,7 +1,7 @@
 """The layouts that a search chooses among. There can be 100,000, so they are kept as arrays."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -46,7 +46,11 @@ class Candidates:
 
     @classmethod
     def within(
-        cls, question: Question, workers: Sequence[WorkerShape], most_devices: Sequence[int]
+        cls,
+        question: Question,
+        workers: Sequence[WorkerShape],
+        most_devices: Sequence[int],
+        is_wanted: Callable[[Pool], bool] = lambda pool: True,
     ) -> "Candidates":
         """Every layout of these workers that can run, with at most so many of each machine's."""
         most = dict(zip((each.device for each in question.machines), most_devices, strict=True))
@@ -54,8 +58,9 @@ class Candidates:
         spans: dict[Pool | None, Ints] = {None: np.array([-1])}  # by the pool of one such worker
         for role, worker in itertools.product(Role, workers):
             counts = range(1, most[worker.device] // worker.num_devices + 1)
-            spans[question.pool(role, 1, worker)] = len(pools) + np.arange(len(counts))
-            pools += (question.pool(role, count, worker) for count in counts)
+            wanted = [*filter(is_wanted, (question.pool(role, count, worker) for count in counts))]
+            spans[question.pool(role, 1, worker)] = len(pools) + np.arange(len(wanted))
+            pools += wanted
         pairs = [
             np.reshape(np.meshgrid(spans[first], spans[last]), (2, -1))
             for first, last in itertools.product(spans, spans)

@@ -62,6 +62,10 @@ class PoolEstimates:
             self._memo.worker_qps[sample] = np.pad(qps, (0, len(SHARES) - len(shares)))
         return pool.count * self._memo.worker_qps[sample]
 
+    def own_qps(self, pool: Pool) -> float:
+        """In a split, or for aggregated workers by themselves."""
+        return float(self.steady_qps(pool)[-1 if pool.role is Role.AGGREGATED else 0])
+
     def sample_of(self, pool: Pool, role: Role) -> Sample:
         worker = pool.shape(self._question.machine(pool).device)
         sample = Sample(role, 1 << (pool.count - 1).bit_length(), worker)
@@ -76,7 +80,7 @@ class PoolEstimates:
             self._trials.progress.stage = f"simulating {pool} by itself"
             tuned = self._tuned(sample._replace(num_workers=self._most_workers(sample, _TUNED)))
             groups = with_costs(_with_count(tuned, pool.count), self.edge.apply)
-            steady_qps = self.steady_qps(pool)[-1 if pool.role is Role.AGGREGATED else 0]
+            steady_qps = self.own_qps(pool)
             qps = _HOPE * load.most(groups, _EFFORT).served_qps
             self._memo.reached[sample] = qps / steady_qps if steady_qps else 1.0
         return self._memo.reached[sample]

@@ -9,13 +9,13 @@ import itertools
 from msgspec import structs
 
 from harness.plan.costs.calibration import Correction
+from harness.plan.costs.steady import Floats
 from harness.plan.loads.rate import SMALL_MACHINE
 from harness.plan.loads.run import NO_PROMPTS, SCREENING, TUNING
 from harness.plan.progress import in_parallel
 from harness.plan.search.best_first import Search
-from harness.plan.search.candidates import Candidates, complexity
+from harness.plan.search.candidates import Candidates, Ints, complexity
 from harness.plan.search.estimates import PoolEstimates
-from harness.plan.search.objectives import MostLoad
 from harness.plan.search.trials import Trials
 from splitserve.config.layout import Layout, Role
 
@@ -23,6 +23,17 @@ _MOST_SCREENED = 28  # of each kind: every layout of eight devices, for a dense 
 _SCREENING_WORK = 900_000
 _MOST_FINALISTS, _FINALISTS_WORK = 8, 2_000_000  # beyond the best of each kind
 _MATCHED_SHARE = 0.93  # a split that is this near its hybrid would match it, once tuned
+
+
+class MostLoad:
+    def costs(self, devices: Ints, qps: Floats) -> Floats:
+        return -qps
+
+    def tuned_qps(self, trials: Trials, layout: Layout) -> float:
+        run = trials.tune(layout)
+        return run.qps * trials.load.counts(run)
+
+    finished_qps = tuned_qps  # a plan runs its leaders at full length once it has them all
 
 
 def ranked(trials: Trials) -> list[Layout]:

@@ -57,12 +57,12 @@ class EngineSettingsChooser:
         for worker in (w for machine in self._question.machines for w in machine.worker_shapes()):
             with contextlib.suppress(DoesNotFit):
                 for role in (Role.PREFILL, Role.DECODE):
-                    pool = Pool.of(role, 1, worker)
+                    pool = self._question.pool(role, 1, worker)
                     budget = self.budgets(pool)[0]
                     memory = self._memory(pool, self._allowed(pool, BatchLimits(budget, budget)))
                     memory.kv_pool(self._longest, self._least_seq_len)
                 fitting.append(worker)
-        return fitting
+        return sorted(fitting, key=lambda worker: worker.num_devices)
 
     def budgets(self, pool: Pool) -> list[int]:
         """TensorRT-LLM cuts prompts at whole blocks, so on a GPU a step must hold several."""

@@ -40,7 +40,8 @@ def test_a_default_workload_that_does_not_suit_leaves_default_settings_and_a_not
 def test_a_cpu_with_no_workload_or_bounds_is_not_simulated(tiny_model):
     code = f"""
 import sys
-from harness.plan.api import Spec, parse_layout, plan_layout
+from harness.plan.api import Spec, plan_layout
+from splitserve.config.layout import parse_layout
 planned = plan_layout(Spec(model={str(tiny_model)!r}), parse_layout("1A"))
 assert planned.groups[0].costs and planned.row is None
 assert "harness.plan.simulator.run" not in sys.modules

@@ -4,6 +4,7 @@ import json
 import math
 from functools import cache
 
+import numpy as np
 import pytest
 
 from harness.results import read_results
@@ -97,6 +98,10 @@ def test_bounds_that_no_fleet_meets_are_an_answer_with_the_nearest_that_one_does
         ("--offer h100", "like h100:2.50"),
         ("--offer h100:nan", "give a price"),
         ("--offer h100:-1", "give a price"),
+        ("--offer h100:2:0", "from 1 to"),
+        ("--offer h100:2:many", "h100:2.50:16"),
+        ("--offer h100:2:8:1", "h100:2.50:16"),
+        ("--offer h100:2 --layout 1P@h100+1D@h200", "on offer"),
         ("--offer tpu:1", "must be one of"),
         ("--offer h100:1 --offer H100:2", "offered twice"),
         ("--offer h100:1 --spare -1", "--spare -1"),
@@ -109,3 +114,59 @@ def test_bad_input_gets_one_line_that_names_the_cause(flags, cause):
     outcome = splitserve("size", "--model", "llama2-70b", "--qps", 5, *flags.split())
     assert (outcome.code, outcome.out) == (2, "")
     assert cause in outcome.err and outcome.err.count("\n") == 1
+
+
+def test_no_more_are_bought_than_are_on_offer_and_two_scarce_kinds_are_mixed(tmp_path):
+    flags = f"{QUESTION} --qps 12"
+    needed = sized(f"{flags} --offer h200:3")["offers"][0]["devices"]
+    sizing = sized(f"{flags} --offer h200:3:{needed - 1} --offer h100:2:{needed - 1}")
+    mixed, *alone = sizing["offers"]
+    assert sizing["best"] == mixed["device"] == "h200+h100" and mixed["qps"] >= 12
+    assert all(f"the {needed - 1} on offer" in each["error"] for each in alone)
+    bought = {
+        pool.device: mixed["replicas"] * pool.num_devices
+        for pool in parse_layout(mixed["layout"]).pools
+    }
+    assert max(bought.values()) < needed
+    assert mixed["price_per_hour"] == 3 * bought["h200"] + 2 * bought["h100"]
+    assert f"{bought['h100']} x h100" in sizing["verdict"]
+
+    (tmp_path / "size.json").write_text(json.dumps(sizing))
+    words = ("--from", tmp_path / "size.json", "--target", "shell", "--out", tmp_path / "out")
+    assert splitserve("deploy", *words).code == 0
+    deployment = json.loads((tmp_path / "out/deployment.json").read_text())
+    assert deployment["groups"] == mixed["plan"]["layouts"][0]["groups"]
+    assert deployment["replicas"] == mixed["replicas"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "machine"), [("h200:3", 8), ("gb200:6 --spare 1", 4), ("h200:3 --layout 3A", 8)]
+)
+def test_whole_machines_are_filled(flags, machine):
+    [offer] = sized(f"{QUESTION} --qps 20 --whole-machines --offer {flags}")["offers"]
+    for fleet in (offer, offer["aggregated"]):
+        assert fleet["devices"] == fleet["replicas"] * parse_layout(fleet["layout"]).num_devices
+        assert fleet["devices"] % machine == 0 and fleet["qps"] >= 20
+
+
+def test_a_model_with_experts_gets_no_more_gpus_than_a_plan_shows_to_be_enough(test_data):
+    model = test_data / "serving/configs/Qwen3-30B-A3B"
+    flags = f"--model {model} --weights fp8 --workload 3000:300 --ttft-ms 1000 --tpot-ms 30"
+    [offer] = sized(f"{flags} --qps 150 --offer h100:2")["offers"]
+    assert offer["devices"] <= 22 and offer["aggregated"]["devices"] <= 32 and offer["qps"] >= 150
+
+
+def test_a_trace_is_sized_for_its_peak_wherever_that_lies(tmp_path):
+    """Four hours whose rate swings tenfold, and peaks at the 12 a second that is asked for."""
+    rng, flags = np.random.default_rng(0), "--model llama2-70b --tpot-ms 40 --qps 12 --offer h200:3"
+    steady = sized(f"{flags} --workload 2000:100 --devices 8")["offers"][0]
+    for phase in (0, 0.5):
+        times_s = np.cumsum(rng.exponential(1 / 3, 43_200))
+        busy = 0.55 - 0.45 * np.cos(2 * np.pi * (times_s / 14_400 + phase))
+        lines = (f"{time:.3f},2000,100" for time in times_s[rng.random(len(busy)) < busy])
+        path = tmp_path / f"{phase}.csv"
+        path.write_text("\n".join(["timestamp,input_length,output_length", *lines]))
+        sizing = sized(f"{flags} --workload {path} --devices 8")
+        assert abs(sizing["offers"][0]["devices"] - steady["devices"]) <= 1
+        assert sizing["offers"][0]["qps"] >= 12
+        assert any("peaks at 1.8" in note for note in sizing["notes"])
