@@ -1,13 +1,21 @@
-"""`splitserve report`: write the page and CSV files of a stored plan or sweep."""
+"""`splitserve report`: write the page and CSV files of a stored plan, sizing or sweep."""
 
 import argparse
 from pathlib import Path
 
 from harness.cli.flags import add_json_argument
 from harness.report import write_report
-from harness.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, Results, command_of, read_results
+from harness.results import (
+    PAGE_FILE,
+    REPORT_FILES,
+    RESULTS_FILE,
+    Results,
+    Sizing,
+    command_of,
+    read_results,
+)
 from splitserve.errors import BadInput
-from splitserve.files import FORMAT, to_json
+from splitserve.files import FORMAT, read_json, to_json
 from splitserve.output_folder import OutputFolder
 
 
@@ -29,18 +37,21 @@ def run(args: argparse.Namespace) -> int:
     if source.is_dir() and not (source / RESULTS_FILE).exists():
         raise BadInput(
             f"{source.resolve()} has no {RESULTS_FILE}: "
-            "name the --out folder of `splitserve plan` or `splitserve sweep`"
+            "name the --out folder of `splitserve plan`, `size` or `sweep`"
         )
     if args.out and args.out.suffix == ".html" and not args.out.is_dir():
         raise BadInput(f"--out {args.out}: name a folder, for the page and its CSV files")
     results = read_results(source)
     folder: Path = args.out or (source if source.is_dir() else source.parent)
-    write_report(results, _report_folder(folder, results))
+    file = source / RESULTS_FILE if source.is_dir() else source
+    sizing = read_json(file, Sizing) if command_of(file) == "size" else None
+    write_report(results, _report_folder(folder, results), sizing)
     page = folder / PAGE_FILE
     if args.json:
         print(to_json({"format": FORMAT, "basis": results.basis, "report": str(page)}), end="")
     else:
-        print(f"{results.verdict} ({results.basis})\nWrote {page}, and CSV files beside it.")
+        print(f"{(sizing or results).verdict} ({results.basis})")
+        print(f"Wrote {page}, and CSV files beside it.")
     return 0
 
 

@@ -25,7 +25,7 @@ _CHART_TITLES = {
 Value = Callable[[Trial], float | None]
 
 
-def trial_table(trials: Sequence[Trial]) -> list[list[str]]:
+def trial_table(trials: Sequence[Trial], *, full_titles: bool = False) -> list[list[str]]:
     """A header and a row for each run. A column that no run has a figure for is left out."""
     columns: dict[str, Value] = {
         "in flight": lambda each: each.concurrency,
@@ -36,9 +36,9 @@ def trial_table(trials: Sequence[Trial]) -> list[list[str]]:
         "tokens/s": lambda each: each.tokens_per_s if each.has_figures else None,
     }
     titled = [*columns.items()] + [
-        (f"{title} {short}" if statistic == "median" else short, _latency(metric, statistic))
+        (f"{title} {short}" if full_titles or short == "p50" else short, _latency(metric, name))
         for metric, title in _METRICS.items()
-        for statistic, short in _STATISTICS.items()
+        for name, short in _STATISTICS.items()
     ]
     shown = [(title, of) for title, of in titled if any(of(each) is not None for each in trials)]
     rows = ([each.outcome, *(number(of(each)) for _, of in shown)] for each in by_load(trials))
@@ -54,7 +54,7 @@ def render_bench_page(result: Performance) -> str:
             result=result,
             title=without_folders(spec.model),
             conditions=conditions_of(spec, bounds_of(spec)),
-            table=trial_table(result.trials),
+            table=trial_table(result.trials, full_titles=True),
             charts=_charts(result),
             given_keys=given_keys(spec),
         )

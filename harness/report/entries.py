@@ -40,6 +40,7 @@ class Entry:
         return " and ".join(
             counted(pool.count, f"{pool.role} worker")
             + (f" of {size} devices" if (size := pool.num_devices // pool.count) > 1 else "")
+            + (f" on {pool.device.upper()}" if pool.device else "")
             for pool in self.layout.pools
         )
 

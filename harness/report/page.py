@@ -5,21 +5,27 @@ from pathlib import Path
 import jinja2
 
 from harness.report import summary, throughput, wording
+from harness.report.answer import HOURS_A_MONTH, answer_of
 from harness.report.entries import bases_of, entries_of, first_of_each_kind
 from harness.report.latency import latency_charts, latency_ms
 from harness.report.stages import timelines
 from harness.report.tradeoff import tradeoff_chart
 from harness.report.winner_map import grid_of
-from harness.results import Results
+from harness.results import Results, Sizing
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def render_page(results: Results) -> str:
+def render_page(results: Results, sizing: Sizing | None = None) -> str:
     entries = entries_of(results)
     rules = throughput.reference_rules(entries, results.published)
     offline = results.spec.scenario == "offline"
     compared = [e for e in entries if e.result.predicted and e.result.basis != "predicted"]
+    title = summary.title_of(results, entries)
+    if sizing:
+        title = (
+            f"A fleet of {wording.without_folders(results.spec.model)} for {sizing.qps:g} queries/s"
+        )
     return (
         environment()
         .get_template("page.html")
@@ -27,7 +33,10 @@ def render_page(results: Results) -> str:
             results=results,
             entries=entries,
             offline=offline,
-            title=summary.title_of(results, entries),
+            title=title,
+            answer=answer_of(results, entries, sizing),
+            sizing=sizing,
+            hours_a_month=HOURS_A_MONTH,
             conditions=summary.conditions_of(results.spec, results.bounds),
             tiles=summary.tiles_of(results, entries),
             kind_leaders=first_of_each_kind(entries),
@@ -58,6 +67,7 @@ def environment() -> jinja2.Environment:
         "counted": wording.counted,
         "duration": wording.duration,
         "latency_ms": latency_ms,
+        "money": wording.money,
         "number": wording.number,
         "rate_range": wording.rate_range,
     }

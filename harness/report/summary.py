@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from harness.models import PRESETS
-from harness.report.entries import Entry, best_of
+from harness.report.entries import Entry
 from harness.report.wording import (
     change,
     counted,
@@ -60,10 +60,7 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
         return []
     result = best.result
     spread = f"; range {text}" if (text := rate_range(result)) else ""
-    tiles = [
-        Tile(best.name, best.in_words),
-        Tile(number(result.tokens_per_s), f"tokens/s {load(result)}{spread}"),
-    ]
+    tiles = [Tile(number(result.tokens_per_s), f"tokens/s of {best.name} {load(result)}{spread}")]
     if result.concurrency:
         tiles.append(Tile(number(result.tokens_per_s_per_user), "tokens/s for the median user"))
     if confirmed := result.confirmed:
@@ -72,13 +69,6 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
             tiles.append(Tile(number(confirmed.tokens_per_s), f"tokens/s confirmed {caption}"))
         else:
             tiles.append(Tile("Not confirmed", caption))
-    is_aggregated = best.kind == "aggregated"
-    rival = best_of(entries, "split", "hybrid") if is_aggregated else best_of(entries, "aggregated")
-    if rival:
-        caption = f"against the best {rival.kind} layout, {rival.name}"
-        caption += f" ({rival.result.basis})" if rival.result.basis != result.basis else ""
-        caption += ": too close to call" if rival.result.too_close_to_call else ""
-        tiles.append(Tile(change(result.tokens_per_s, rival.result.tokens_per_s), caption))
     if result.cache_hit_rate:
         tiles.append(Tile(f"{result.cache_hit_rate:.0%}", "of prompt tokens found in a cache"))
     if (other := results.without_cache) and other.best and other.changes_best:
@@ -88,8 +78,6 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
         published = results.published.tokens_per_s
         caption = f"against the published {number(published)} tokens/s"
         tiles.append(Tile(change(result.tokens_per_s, published), caption))
-    if result.cost_per_million_tokens is not None:
-        tiles.append(Tile(number(result.cost_per_million_tokens), "cost of a million tokens"))
     return tiles
 
 

@@ -18,6 +18,11 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if abs(value) >= 1e-3 else f"{value:.6f}".rstrip("0").rstrip(".")
 
 
+def money(amount: float | None) -> str:
+    """In whatever currency the price was given."""
+    return f"{amount:.2f}" if amount is not None and 1 <= amount < 99.95 else number(amount)
+
+
 def duration(time_ms: float | None) -> str:
     if time_ms is None or not math.isfinite(time_ms):
         return MISSING

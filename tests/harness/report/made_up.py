@@ -162,6 +162,18 @@ def all_failed():
     return results_of([failed("8A"), failed("4P+4D")], "measured")
 
 
+def crowded():
+    """Every column at once, with the longest names and figures."""
+    names = ("12Ptp4@rtx-pro-6000+13Ddep16@gb300", "2Ptp2@h100+3Dtp4@h200", "16Atp4@h200")
+    extras = {"cache_hit_rate": 0.83, "share_of_limit": 0.65, "cost_per_million_tokens": 0.00123}
+    extras |= {"tokens_per_s_low": 1.1e6, "tokens_per_s_high": 2.2e6, "concurrency": 16384}
+    extras |= {"ttft_median_ms": 1234, "tpot_median_ms": 45.6, "too_close_to_call": True}
+    rows = [layout_result(name, 5000 - n, **extras) for n, name in enumerate(names)]
+    cells = (structs.replace(cell, best=names[cell.tpot_ms > 20]) for cell in plan().winner_map)
+    spec = Spec(model="llama2-70b", device="h200", price=12.5, replicas=12)
+    return results_of(rows, spec=spec, winner_map=tuple(cells))
+
+
 def with_text(text):
     """`text` wherever a user's or a worker's words can reach."""
     return results_of(
@@ -188,5 +200,6 @@ SHAPES = {
         nothing_valid,
         offline,
         all_failed,
+        crowded,
     )
 } | {"markup": lambda: with_text(MARKUP * 3), "empty": lambda: results_of([])}
