@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--whole-machines", action="store_true", help="buy 8 GPUs at a time, or 4 of a rack"
     )
     add_spec_arguments(parser, _KEYS)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, for deploy")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, and a report")
     add_json_argument(parser)
     parser.epilog = "--devices is the most in one replica, and --layout names the only candidates."
 
@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     from harness.mlperf.progress import to_stderr
     from harness.plan.progress import reported
     from harness.plan.sizing import Order, size_fleet
-    from harness.results import results_folder, store_results
+    from harness.report import write_report
+    from harness.results import read_results, results_folder, store_results
 
     spec = spec_from(args)
     order = Order(args.qps, tuple(_supplies(args.offer)), args.spare, args.whole_machines)
@@ -58,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
         sizing = size_fleet(spec, order, progress)
     if out:
         store_results(out, sizing)
+        if sizing.best:
+            write_report(read_results(out.path), out, sizing)
     if args.json:
         print(to_json(sizing), end="")
     else:

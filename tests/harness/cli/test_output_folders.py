@@ -173,8 +173,9 @@ def test_commands_whose_files_differ_share_a_folder(commands, tmp_path):
 
 def test_no_report_of_earlier_results_is_left_beside_new_ones(commands, tmp_path):
     out = shutil.copytree(commands.clean("size"), tmp_path / "out")
-    assert splitserve("report", out).code == 0 and (out / "report.html").exists()
-    assert commands("size", out).code == 0
+    assert "Every offer" in (out / "report.html").read_text()
+    words = (*SMALL, "--offer", "h200:3:2", "--qps", 100_000)
+    assert splitserve("size", *words, "--out", out).code == 0
     assert [path.name for path in out.glob("[!.]*")] == ["results.json"]
 
 
