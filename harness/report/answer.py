@@ -129,7 +129,7 @@ def _against_unsplit_fleet(best: Entry, sizing: Sizing) -> tuple[str, Tile]:
     fleets = [each.aggregated for each in sizing.offers if each.aggregated]
     unsplit = min(fleets, key=lambda each: each.price_per_hour, default=None)
     if unsplit is None:
-        return advice, Tile("Not compared", "no unsplit fleet was found")
+        return "", Tile("Not compared", "no unsplit fleet was found")
     if best.kind == "aggregated":
         return advice, Tile("None", "no cheaper split fleet was found")
     if (saved := unsplit.price_per_hour - price) <= 0:

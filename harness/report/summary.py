@@ -37,7 +37,8 @@ def title_of(results: Results, entries: Sequence[Entry]) -> str:
     counts = (spec.gpus or {spec.device: count}).items()
     gpus = " and ".join(f"{n} \u00d7 {kind.upper().replace('-', ' ')}" for kind, n in counts)
     machine = counted(count, "CPU core") if spec.device == "cpu" else gpus
-    return f"{without_folders(spec.model)} on {machine}"
+    copies = f"{spec.replicas:,} replicas of " * (spec.replicas > 1)
+    return f"{without_folders(spec.model)} on {copies}{machine}"
 
 
 def conditions_of(spec: Spec, bounds: Bounds) -> list[str]:
