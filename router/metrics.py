@@ -77,6 +77,10 @@ def render(
 
 
 def _worker_metrics(workers: dict[int, WorkerStatus]) -> Iterator[Metric]:
+    states = _GAUGE("splitserve_worker_state", "Always 1", labels=("worker", "role", "state"))
+    for instance_id, status in workers.items():
+        states.add_metric((f"{instance_id:x}", status.role.value, status.state), 1)
+    yield states
     for field, (kind, name, meaning) in _OF_WORKERS.items():
         family = kind(f"splitserve_{name}", meaning, labels=("worker", "role"))
         for instance_id, status in workers.items():
@@ -97,10 +101,12 @@ def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterato
     ttft = HistogramMetricFamily("splitserve_ttft_seconds", "To first token", labels=("router",))
     tpot = HistogramMetricFamily("splitserve_tpot_seconds", "Per later token", labels=("router",))
     warnings = _GAUGE("splitserve_warnings", "Warnings that `status` shows", labels=("router",))
+    refused = _GAUGE("splitserve_refused_workers", "Workers that differ", labels=("router",))
     refusals.add_metric(("frontend", "held_off"), held_off)
     limits = [*map(str, map(float, BUCKETS_S)), "+Inf"]
     for router, metrics in routers.items():
         warnings.add_metric((router,), len(metrics.status.warnings))
+        refused.add_metric((router,), len(metrics.status.refused_workers))
         for reason in _REASONS:
             refusals.add_metric((router, reason), metrics.status.refusals.get(reason, 0))
         for field in StageTimes.__struct_fields__ if metrics.status.stages else ():
@@ -109,4 +115,4 @@ def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterato
         for histograms, histogram in ((ttft, metrics.ttft), (tpot, metrics.tpot)):
             buckets = list(zip(limits, accumulate(histogram.counts), strict=True))
             histograms.add_metric((router,), buckets, histogram.sum_s)
-    yield from (refusals, warnings, stages, ttft, tpot)
+    yield from (refusals, warnings, refused, stages, ttft, tpot)

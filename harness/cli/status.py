@@ -12,9 +12,12 @@ from rich.text import Text
 
 from deploy.supervisor.control import ask_supervisor
 from harness.cli.flags import add_json_argument, add_state_dir_argument
+from harness.endpoint_status import EndpointStatus, ask_endpoint
 from splitserve.config.deployment import WorkerGroup
 from splitserve.files import to_json
 from splitserve.runtime.messages import DeploymentStatus, RouterStatus, StageTimes, WorkerStatus
+
+Status = DeploymentStatus | EndpointStatus
 
 _REFRESH_S = 1.0
 _COLUMNS = (
@@ -34,21 +37,27 @@ _COLUMNS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_state_dir_argument(parser)
     parser.add_argument(
+        "--url", help="ask this endpoint instead, however it was deployed: http://127.0.0.1:8000"
+    )
+    parser.add_argument(
         "--watch", action="store_true", help="refresh every second; with --json, a line each time"
     )
     add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    def ask() -> Status:
+        return ask_supervisor(args.state_dir) if args.url is None else ask_endpoint(args.url)
+
     if not args.watch:
-        show(ask_supervisor(args.state_dir), as_json=args.json)
+        show(ask(), as_json=args.json)
         return 0
     console = _console()
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         redraws = console.is_terminal and not args.json
         live = stack.enter_context(Live(console=console, auto_refresh=False)) if redraws else None
         while True:
-            status = ask_supervisor(args.state_dir)
+            status = ask()
             if live:
                 live.update(_view(status), refresh=True)
             elif args.json:
@@ -59,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def show(status: DeploymentStatus, *, as_json: bool) -> None:
+def show(status: Status, *, as_json: bool) -> None:
     if as_json:
         print(to_json(status), end="")
     else:
@@ -72,16 +81,21 @@ def _console() -> Console:
     return console
 
 
-def _view(status: DeploymentStatus) -> Group:
+def _view(status: Status) -> Group:
     where = f" at {status.url}/v1" if status.url else ""
     state = "ready" if status.ready else "not ready"
-    copies = f"{status.replicas} x " if status.replicas > 1 else ""
-    title = f"{copies}{status.layout} of {status.model} ({status.backend}){where}: {state}"
     table = Table("process", box=None, pad_edge=False)
     for column in _COLUMNS:
         table.add_column(column, justify="left" if column == "state" else "right", no_wrap=True)
     for worker in status.workers:
         table.add_row(worker.name, *_cells(worker))
+    if isinstance(status, EndpointStatus):
+        lines = _router_lines(status.router) if status.router else []
+        return Group(
+            Text(f"{status.model or 'no model'}{where}: {state}"), table, *map(Text, lines)
+        )
+    copies = f"{status.replicas} x " if status.replicas > 1 else ""
+    title = f"{copies}{status.layout} of {status.model} ({status.backend}){where}: {state}"
     for process in status.processes:
         blanks = [""] * (len(_COLUMNS) - 3)
         table.add_row(
@@ -104,7 +118,7 @@ def _cells(worker: WorkerStatus) -> list[str]:
         _or_dash(worker.blocks_cached),
         _or_dash(worker.leases),
         "-" if received is None else f"{received / 1e6:,.1f} MB",
-        str(worker.restarts),
+        str(worker.restarts) if worker.devices else "-",  # only a supervisor knows either
     ]
 
 
@@ -121,7 +135,7 @@ def _settings_line(group: WorkerGroup) -> str:
     return line
 
 
-def _router_lines(router: RouterStatus, basis: str) -> list[str]:
+def _router_lines(router: RouterStatus, basis: str = "") -> list[str]:
     refusals = ", ".join(f"{count} {reason}" for reason, count in router.refusals.items())
     lines = [
         f"requests: {router.in_flight} in flight, {router.completed} completed, "

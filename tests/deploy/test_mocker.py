@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from deploy import processes
 from deploy.launch import launched
+from harness.endpoint_status import ask_endpoint
 from splitserve.config.deployment import Network
 from splitserve.errors import RunFailed
 from splitserve.files import write_atomically
@@ -53,6 +54,9 @@ def test_a_split_serves_and_changes_its_layout_under_load(split, tmp_path):
             ("prefill", None),
             ("decode", None),
         ]
+        seen = ask_endpoint(running.url)
+        assert (seen.ready, seen.router.completed) == (True, 1)
+        assert [each.role for each in seen.workers] == ["prefill", "decode"]
         assert {each.devices for each in status.workers} == {("6",), ("7",)}  # on one switch
         log = (tmp_path / AWKWARD / "logs/decode-0.log").read_text()
         assert f"on GPUs {status.workers[1].devices[0]}" in log

@@ -65,6 +65,27 @@ def test_serve_and_resplit_have_the_settings_that_plan_gives(server, folder, tmp
         ]
 
 
+def test_the_endpoint_gives_the_status_that_the_supervisor_gives(server, folder, capsys):
+    assert len(tokens(server.status["url"], MODEL, [5] * 100, 5)) == 5
+    until(
+        lambda: not any(w.in_flight or w.leases for w in ask_supervisor(folder / "state").workers)
+    )
+    statuses = []
+    for source in (["--state-dir", str(folder / "state")], ["--url", f"{server.status['url']}/v1"]):
+        assert main(["status", "--json", *source]) == 0
+        statuses.append(json.loads(capsys.readouterr().out))
+        assert main(["status", *source]) == 0
+        assert "1 completed" in capsys.readouterr().out
+
+    def shown(status):
+        keys = ("role", "state", "blocks_total", "blocks_free", "kv_bytes_received", "leases")
+        workers = {w["instance_id"]: [w[key] for key in keys] for w in status["workers"]}
+        counts = [status["router"][key] for key in ("completed", "decode_workers", "refusals")]
+        return status["model"], status["url"], status["ready"], workers, counts
+
+    assert shown(statuses[0]) == shown(statuses[1])
+
+
 def test_service_outlives_its_state_folder_which_comes_back(server, folder):
     shutil.rmtree(folder / "state")
     until((folder / "state" / "control.sock").exists, 10)
