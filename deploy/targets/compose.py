@@ -1,7 +1,7 @@
 """A Compose file for one machine.
 
-The containers share the host's network, the workers also its IPC and process namespaces, and a
-worker is given every GPU and told which to use. CUDA IPC needs all of that, and SYS_PTRACE too, or
+The containers share the host's network, the workers also its IPC namespace and in a split its
+processes, and a worker is given every GPU and told which to use. CUDA IPC needs all of that, or
 the KV would cross by TCP.
 """
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from deploy import processes, topology, watchdog
+from deploy.backends import shares_virtual_memory
 from deploy.processes import Process
 from deploy.supervisor.launches import reachable
 from deploy.targets.containers import (
@@ -96,8 +97,12 @@ class _ComposeFile:
         return service | {"build": ".", "restart": "no"}
 
     def _worker(self, worker: Process, gpus: tuple[str, ...], health_port: int) -> Service:
-        service = self._watched(worker)
-        service |= {"ipc": "host", "pid": "host", "cap_add": ["SYS_PTRACE"]}
+        assert worker.group
+        service: Service = self._watched(worker) | {"ipc": "host"}
+        if self._deployment.layout.prefill:
+            service["pid"] = "host"
+            if shares_virtual_memory(self._deployment, worker.group):
+                service["cap_add"] = ["SYS_PTRACE"]  # or Docker's filter refuses pidfd_getfd
         service["ulimits"] |= {"memlock": -1, "stack": 64 * 2**20}
         if gpus:
             service["environment"]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -1,6 +1,7 @@
 """Words for whoever reads or starts a written deployment: its title, and what to watch for."""
 
 from deploy.backends import backend_of
+from deploy.targets import pod_fields
 from deploy.targets.containers import downloads
 from deploy.targets.machines import GPU_PRODUCTS, PRODUCT_LABEL, spanning_groups, uses_gpus
 from deploy.targets.options import TargetOptions
@@ -32,7 +33,9 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
         notes.append(
             f"a cluster cannot pull {options.image}: name it in your registry with --image"
         )
-    if downloads(deployment) and not (options.storage_class or options.weights_claim):
+    if downloads(deployment) and not (
+        options.cluster.storage_class or options.cluster.weights_claim
+    ):
         notes.append(
             "the weights go to a ReadWriteMany volume of the default storage class: if that has "
             "none, give --storage-class or --weights-claim"
@@ -41,6 +44,8 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
         kinds = dict.fromkeys(map(deployment.device_of, deployment.groups))
         products = " and ".join(" or ".join(GPU_PRODUCTS[kind]) for kind in kinds)
         notes.append(f"workers start only on nodes whose {PRODUCT_LABEL} is {products}")
+    if options.cluster.pod_fields:
+        notes.append(f"the pods have your fields from {pod_fields.FILE}")
     if spanning_groups(deployment):
         notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
     if (

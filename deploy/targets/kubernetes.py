@@ -18,7 +18,15 @@ from deploy.targets.containers import CONFIG_DIR, in_container, to_yaml
 from deploy.targets.describe import title_of
 from deploy.targets.machines import num_machines, spanning_groups
 from deploy.targets.options import TargetOptions
+from deploy.targets.pod_fields import with_pod_fields
 from deploy.targets.pods import SERVICE_PORT, Pods, env_list, joins_rack
+from deploy.targets.policies import (
+    disruption_budget,
+    monitoring,
+    network_policy,
+    pod_labels,
+    resource,
+)
 from deploy.targets.resources import gib, resources_of
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Role
@@ -26,11 +34,12 @@ from splitserve.errors import BadInput
 from splitserve.runtime.dynamo_settings import plane_environment
 
 FILE = "kubernetes.yaml"
+MONITORING_FILE = "monitoring.yaml"  # apart, since a cluster may lack the kinds in it
 
 _HEADING = """\
 {title}, written by `splitserve deploy`.
 Push the image of the Dockerfile here as {image!r}, then `kubectl apply -f {file}`."""
-_INSTANCE_LABEL = "splitserve/instance"
+_MONITORING_HEADING = "For the Prometheus Operator, with a Prometheus in the namespace {}."
 _COMPONENT_TYPES = {Role.PREFILL: "prefill", Role.DECODE: "decode", Role.AGGREGATED: "worker"}
 # The operator's limit on a deployment's name and a component's together. Where a worker spans
 # machines, the component's name counts twice, once with a suffix.
@@ -69,17 +78,21 @@ def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str
     settings = processes.config_files(msgspec.structs.replace(deployment, replicas=1))
     config_name = f"{name}-{zlib.crc32(msgspec.json.encode(settings)):08x}"
     pods = Pods(deployment, options, model_folder, config_name)
+    graph = _graph(deployment, options, pods)
     documents = [
-        _graph(deployment, options, pods),
-        _resource("v1", "ConfigMap", config_name, data=configs),
-        _network_policy(name),
+        graph,
+        resource("v1", "ConfigMap", config_name, data=configs),
+        network_policy(name),
+        *(disruption_budget(name, each["name"]) for each in graph["spec"]["components"]),
     ]
-    if pods.downloads and not options.weights_claim:
+    if pods.downloads and not options.cluster.weights_claim:
         documents.append(_weights_claim(pods.weights_claim, options))
     if any(joins_rack(deployment, group) for group in deployment.groups):
         documents.append(_compute_domain(deployment, pods.rack_template))
     heading = _HEADING.format(title=title_of(deployment), image=options.image, file=FILE)
-    return {FILE: to_yaml(heading, *documents), **configs}
+    namespace = options.cluster.monitoring_namespace
+    scraping = to_yaml(_MONITORING_HEADING.format(namespace), *monitoring(deployment, namespace))
+    return {FILE: to_yaml(heading, *documents), MONITORING_FILE: scraping, **configs}
 
 
 def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[str, Any]:
@@ -88,6 +101,10 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
 
     def component(process: Process, kind: str, count: int, pod: dict[str, Any]) -> dict[str, Any]:
         shared_gib = resources_of(process, deployment, options.footprint).shared_memory_gib
+        fields, is_worker = options.cluster.pod_fields, process.group is not None
+        template = with_pod_fields(pod, fields, process.name, is_worker=is_worker)
+        metadata = template["metadata"]
+        metadata["labels"] = metadata.get("labels", {}) | pod_labels(name, process.name)
         return {
             "name": process.name,
             "type": kind,
@@ -95,7 +112,7 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
             # The operator would otherwise take our image's tag for Dynamo's version.
             "runtimeVersionOverride": DYNAMO_VERSION,
             "sharedMemorySize": f"{shared_gib}Gi",
-            "podTemplate": {"metadata": {"labels": {_INSTANCE_LABEL: name}}, "spec": pod},
+            "podTemplate": template,
         }
 
     front = {process.name: process for process in processes.front(deployment, CONFIG_DIR)}
@@ -120,8 +137,12 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
         "env": env_list(settings),
         "components": components,
     }
-    graph = _resource("nvidia.com/v1beta1", "DynamoGraphDeployment", name, spec=spec)
-    graph["metadata"]["annotations"] = {"nvidia.com/dynamo-discovery-backend": "kubernetes"}
+    graph = resource("nvidia.com/v1beta1", "DynamoGraphDeployment", name, spec=spec)
+    graph["metadata"]["annotations"] = {
+        "nvidia.com/dynamo-discovery-backend": "kubernetes",
+        # The operator's own PodMonitors send no key, and would count the workers a second time.
+        "nvidia.com/enable-metrics": "false",
+    }
     return graph
 
 
@@ -134,17 +155,6 @@ def _check_shell_safe(worker: Process) -> None:
             )
 
 
-def _network_policy(name: str) -> dict[str, Any]:
-    """Workers and the router check no key, so other pods may reach the endpoint alone."""
-    ours = {"matchLabels": {_INSTANCE_LABEL: name}}
-    spec = {
-        "podSelector": ours,
-        "policyTypes": ["Ingress"],
-        "ingress": [{"from": [{"podSelector": ours}]}, {"ports": [{"port": SERVICE_PORT}]}],
-    }
-    return _resource("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
-
-
 def _weights_claim(name: str, options: TargetOptions) -> dict[str, Any]:
     """With room for a second checkpoint, as a change of model needs while the old pods run."""
     size_gib = 2 * gib(options.footprint.checkpoint_gb) + 10
@@ -152,9 +162,9 @@ def _weights_claim(name: str, options: TargetOptions) -> dict[str, Any]:
         "accessModes": ["ReadWriteMany"],
         "resources": {"requests": {"storage": f"{size_gib}Gi"}},
     }
-    if options.storage_class:
-        spec["storageClassName"] = options.storage_class
-    return _resource("v1", "PersistentVolumeClaim", name, spec=spec)
+    if options.cluster.storage_class:
+        spec["storageClassName"] = options.cluster.storage_class
+    return resource("v1", "PersistentVolumeClaim", name, spec=spec)
 
 
 def _compute_domain(deployment: Deployment, template: str) -> dict[str, Any]:
@@ -166,8 +176,4 @@ def _compute_domain(deployment: Deployment, template: str) -> dict[str, Any]:
     )
     spec = {"numNodes": machines, "channel": {"resourceClaimTemplate": {"name": template}}}
     name = deployment.network.namespace
-    return _resource("resource.nvidia.com/v1beta1", "ComputeDomain", name, spec=spec)
-
-
-def _resource(api_version: str, kind: str, name: str, **body: Any) -> dict[str, Any]:
-    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
+    return resource("resource.nvidia.com/v1beta1", "ComputeDomain", name, spec=spec)

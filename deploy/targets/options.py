@@ -2,6 +2,7 @@
 
 import msgspec
 
+from deploy.targets.pod_fields import Selector, Template
 from splitserve.config.spec import Device
 
 
@@ -13,10 +14,19 @@ class Footprint(msgspec.Struct, frozen=True, kw_only=True):
     device_memory_gb: dict[Device, float]
 
 
-class TargetOptions(msgspec.Struct, frozen=True, kw_only=True):
-    image: str  # of our own processes
-    footprint: Footprint
-    # The rest is for Kubernetes.
+class Cluster(msgspec.Struct, frozen=True, kw_only=True):
+    """What only Kubernetes takes."""
+
     storage_class: str | None = None
     weights_claim: str | None = None  # an existing PersistentVolumeClaim
     worker_resources: dict[str, str] = {}  # for each pod of a worker, such as RDMA devices
+    tolerations: list[dict[str, str]] = []  # of the workers
+    image_pull_secrets: list[str] = []
+    monitoring_namespace: str = "monitoring"
+    pod_fields: dict[Selector, Template] = {}
+
+
+class TargetOptions(msgspec.Struct, frozen=True, kw_only=True):
+    image: str  # of our own processes
+    footprint: Footprint
+    cluster: Cluster = msgspec.field(default_factory=Cluster)

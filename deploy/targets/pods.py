@@ -21,6 +21,7 @@ from deploy.targets.machines import (
     GPU_PRODUCTS,
     PRODUCT_LABEL,
     devices_per_machine,
+    num_machines,
     spanning_groups,
     uses_gpus,
 )
@@ -32,12 +33,13 @@ from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 SERVICE_PORT = 8000
+SYSTEM_PORT = 9090  # where the operator has a worker answer probes, and show its metrics
 KEY_SECRET = "splitserve-api-key"
+METRICS_KEY_SECRET = "splitserve-metrics-key"  # one of those keys, for Prometheus to send
 HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
+GPU = "nvidia.com/gpu"
 
-_SYSTEM_PORT = 9090  # where the operator has a worker answer probes
 _UNWELL_S = 30  # before a probe fails
-_GPU = "nvidia.com/gpu"
 _RACK_CLAIM = "compute-domain-channel"
 _RACK_NVLINK = {
     "NCCL_MNNVL_ENABLE": "1",
@@ -76,7 +78,7 @@ class Pods:
         self._deployment, self._options = deployment, options
         name = deployment.network.namespace
         self.rack_template = f"{name}-nvlink"
-        self.weights_claim = options.weights_claim or f"{name}-weights"
+        self.weights_claim = options.cluster.weights_claim or f"{name}-weights"
         self.downloads = downloads(deployment)
         self._volumes: list[dict[str, Any]] = [
             {"name": "config", "configMap": {"name": config_map}}
@@ -120,15 +122,18 @@ class Pods:
             arguments = download_arguments(deployment.checkpoint, CONFIG_DIR)
             download = Process(name="download", arguments=arguments)
             pod["initContainers"] = [self._main(download) | {"name": download.name}]
-        devices = dict(self._options.worker_resources)
+        devices = dict(self._options.cluster.worker_resources)
+        tolerations = self._options.cluster.tolerations
         if uses_gpus(deployment):
-            devices[_GPU] = str(devices_per_machine(deployment, group))
+            devices[GPU] = str(devices_per_machine(deployment, group))
             pod["affinity"] = _on_nodes_of(deployment.device_of(group))
-            pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
-            # To pin memory for RDMA, and to share GPU memory between processes.
-            main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK", "SYS_PTRACE"]}}
-            if deployment.layout.prefill:
-                pod["hostPID"] = True  # UCX shares KV pools only within one PID namespace
+            tolerations = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}, *tolerations]
+            # To pin memory for RDMA. A pod sees only its own GPUs, so unlike a container of
+            # Compose it gains nothing from the host's processes, or the right to trace them.
+            if deployment.layout.prefill or num_machines(deployment, group) > 1:
+                main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+        if tolerations:
+            pod["tolerations"] = tolerations
         for amounts in main["resources"].values():
             amounts |= devices
         if joins_rack(deployment, group):
@@ -144,7 +149,7 @@ class Pods:
         if self.downloads:
             self._volumes.append({"name": "weights", **claim})
             self._mounts.append({"name": "weights", "mountPath": CACHE_DIR})
-        elif folder and self._options.weights_claim:
+        elif folder and self._options.cluster.weights_claim:
             self._volumes.append({"name": "weights", **claim})
             self._mounts.append(mount | {"subPath": literal(folder.lstrip("/"))})
         elif folder:
@@ -153,7 +158,9 @@ class Pods:
             self._mounts.append(mount)
 
     def _pod(self, main: Container) -> dict[str, Any]:
+        secrets = [{"name": name} for name in self._options.cluster.image_pull_secrets]
         return {
+            **({"imagePullSecrets": secrets} if secrets else {}),
             "containers": [main],
             "volumes": self._volumes,
             "restartPolicy": "Always",
@@ -208,7 +215,7 @@ def _on_nodes_of(device: Device) -> dict[str, Any]:
 def _worker_probes(hung_s: float | None = None) -> dict[str, Any]:
     """The operator's routes. Its own liveness probe would restart a worker after one slow reply."""
     alive, ready = (
-        {"httpGet": {"path": path, "port": _SYSTEM_PORT}} for path in ("/live", "/health")
+        {"httpGet": {"path": path, "port": SYSTEM_PORT}} for path in ("/live", "/health")
     )
     return _probes(alive, ready, STARTUP_S, hung_s or _UNWELL_S)
 

@@ -9,15 +9,20 @@ from typing import get_args
 
 from msgspec import structs
 
-from deploy.backends import backend_of
-from deploy.targets import compose, kubernetes, pods, shell
+from deploy.targets import compose, shell
 from deploy.targets.containers import downloads
 from deploy.targets.describe import cluster_notes, one_machine_notes, title_of
 from deploy.targets.image import default_image
 from deploy.targets.options import TargetOptions
 from deploy.targets.write import Target, on_target, target_files, write_files
-from harness.cli import flags
-from harness.cli.deploy_settings import chosen_layout, footprint_of, settings_for, with_checkpoint
+from harness.cli import deploy_cluster, flags
+from harness.cli.deploy_settings import (
+    check_fleet,
+    chosen_layout,
+    footprint_of,
+    settings_for,
+    with_checkpoint,
+)
 from harness.cli.links import check_pod_links, has_gpu_handoffs, over_network
 from harness.mlperf.user_conf import user_conf
 from harness.resolve import resolve
@@ -31,10 +36,6 @@ from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 _KEYS = (*flags.DEPLOYMENT_KEYS, "replicas", *flags.RUN_KEYS, *flags.NETWORK_KEYS)
 _NAME = "[a-z0-9][a-z0-9._-]*"
 _IMAGE = re.compile(rf"({_NAME}:\d+/)?({_NAME}/)*{_NAME}(:\w[\w.-]*)?", re.ASCII)
-_KUBERNETES_NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-_RESOURCE = re.compile(
-    rf"{_KUBERNETES_NAME}/[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?=[1-9]\d{{0,5}}"
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,53 +54,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--qps", type=float, metavar="N", help="the rate in user.conf")
     flags.add_spec_arguments(parser, _KEYS)
     flags.add_json_argument(parser)
-    cluster = parser.add_argument_group("for --target kubernetes")
-    cluster.add_argument(
-        "--storage-class", metavar="NAME", help="of the volume that a hub id is downloaded to"
-    )
-    cluster.add_argument(
-        "--weights-claim",
-        metavar="NAME",
-        help="an existing volume claim to download to, or in which --checkpoint is a path",
-    )
-    cluster.add_argument(
-        "--worker-resource",
-        action="append",
-        metavar="NAME=N",
-        help="a resource for each pod of a worker; a split needs RDMA: rdma/ib=1 (repeatable)",
-    )
+    deploy_cluster.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
+    cluster = deploy_cluster.cluster_from(args)
     results = _stored(args)
     spec = flags.spec_from(args, structs.replace(results.spec, layouts=()) if results else None)
     layout = chosen_layout(spec, results)
     spec = structs.replace(spec, layouts=(str(layout),))
-    resources = dict(each.split("=") for each in args.worker_resource or ())
     notes: list[str] = []
     on_cluster = args.target == "kubernetes"
     crosses_pods = on_cluster and has_gpu_handoffs(spec, layout)
     if crosses_pods and args.spec_key_link not in (None, "network"):
         raise BadInput(f"--link {spec.link}: on Kubernetes the KV can only cross the network")
     if on_cluster:
-        check_pod_links(spec, layout, resources)
+        check_pod_links(spec, layout, cluster.worker_resources)
         spec = over_network(spec, layout, notes)
     planned = settings_for(spec, layout, results, crosses_pods=crosses_pods)
+    if results and not args.spec_key_replicas:
+        check_fleet(args.results.expanduser(), results, spec, planned.row)
     notes += planned.notes
     deployment = with_checkpoint(resolve(spec, layout, groups=planned.groups), notes)
     deployment = on_target(deployment, args.target)
-    if args.storage_class and not downloads(deployment):
-        raise BadInput("--storage-class is for downloading a hub id, and there is none to download")
-    if args.weights_claim and not backend_of(deployment).runs_model:
-        raise BadInput(f"--weights-claim: --backend {deployment.backend} loads no weights")
+    deploy_cluster.check_volumes(cluster, deployment)
 
+    footprint = footprint_of(spec, deployment)
     options = TargetOptions(
-        image=args.image or default_image(),
-        footprint=footprint_of(spec, deployment),
-        storage_class=args.storage_class,
-        weights_claim=args.weights_claim,
-        worker_resources=resources,
+        image=args.image or default_image(), footprint=footprint, cluster=cluster
     )
     files = target_files(deployment, args.target, options)
     planned_qps = _rate(spec, planned.row, notes)
@@ -138,20 +121,6 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise BadInput(f"{args.spec} is a folder: give a plan's, sweep's or fleet's with --from")
     if args.results and args.spec:
         raise BadInput("--from brings its own spec: leave out the file, and change keys by flags")
-    names = {"--storage-class": args.storage_class, "--weights-claim": args.weights_claim}
-    for flag, value in (names | {"--worker-resource": args.worker_resource}).items():
-        if value is not None and args.target != "kubernetes":
-            raise BadInput(f"{flag} is only for --target kubernetes")
-    for flag, name in names.items():
-        if name is not None and not re.fullmatch(_KUBERNETES_NAME, name):
-            raise BadInput(f"{flag} {name!r}: a name has lower-case letters, digits, - and .")
-    if args.storage_class and args.weights_claim:
-        raise BadInput("--weights-claim names a volume that exists: leave out --storage-class")
-    for resource in args.worker_resource or ():
-        if not (resource.isascii() and _RESOURCE.fullmatch(resource)):
-            raise BadInput(f"--worker-resource {resource!r}: write it like rdma/ib=1")
-        if resource.startswith("nvidia.com/gpu="):
-            raise BadInput(f"--worker-resource {resource}: the layout gives a worker's GPUs")
 
 
 def _stored(args: argparse.Namespace) -> Results | None:
@@ -188,24 +157,14 @@ def _streaming_notes(spec: Spec, deployment: Deployment) -> list[str]:
 
 
 def _next_steps(deployment: Deployment, target: Target, folder: Path, image: str) -> list[str]:
-    def path(name: str = "") -> str:
+    def path(name: str) -> str:
         return shlex.quote(str(folder.absolute() / name))
 
-    has_key = needs_key(deployment.network)
-    steps = [f"export {KEY_VARIABLE}=...  # a key a line"] if has_key else []
+    steps = [f"export {KEY_VARIABLE}=...  # a key a line"] if needs_key(deployment.network) else []
     if target == "shell":
         return [*steps, path(shell.FILE)]
     if downloads(deployment):
         steps.append("export HF_TOKEN=...  # empty for a model that is not gated")
     if target == "compose":
         return [*steps, f"docker compose -f {path(compose.FILE)} up --build"]
-    create = "kubectl create secret generic"
-    if has_key:
-        steps.append(f'{create} {pods.KEY_SECRET} --from-literal=key="${KEY_VARIABLE}"')
-    if downloads(deployment):
-        steps.append(f'{create} {pods.HUB_SECRET} --from-literal=HF_TOKEN="$HF_TOKEN"')
-    return [
-        *steps,
-        f"docker build -t {image} {path()} && docker push {image}",
-        f"kubectl apply -f {path(kubernetes.FILE)}",
-    ]
+    return [*steps, *deploy_cluster.apply_commands(deployment, folder, image)]

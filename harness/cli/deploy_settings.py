@@ -15,11 +15,12 @@ from harness.plan.costs.gpus import GPUS
 from harness.plan.from_spec.machines import weights_gb
 from harness.plan.search.streaming import with_stream_interval
 from harness.resolve import check_runnable
-from harness.results import LayoutResult, Results
+from harness.results import RESULTS_FILE, LayoutResult, Results, Sizing, command_of
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.files import read_json
 
 # Stored settings and rates hold only while these keys are as they were.
 _PLANNED_KEYS = ({*flags.PLAN_KEYS, "gpus", "engine", "prefill", "decode"}) - {
@@ -66,6 +67,23 @@ def settings_for(
         return PlannedLayout(_streaming(spec, results.spec, stored[0]), stored[0])
     planned = plan_layout(spec, layout)
     return PlannedLayout(planned.groups, planned.row, (why, *planned.notes))
+
+
+def check_fleet(source: Path, results: Results, spec: Spec, row: LayoutResult | None) -> None:
+    """Refuse the replicas that `size` counted, if they are too few with the figures of `row`."""
+    file = source / RESULTS_FILE if source.is_dir() else source
+    if row in results.layouts or command_of(file) != "size":
+        return
+    sizing, low_qps = read_json(file, Sizing), 0.0
+    if row and row.valid and row.tokens_per_s_low:
+        low_qps = row.qps * row.tokens_per_s_low / row.tokens_per_s
+    if (served := low_qps * (spec.replicas - sizing.spare)) < sizing.qps:
+        link = f" with --link {spec.link}" if spec.link != results.spec.link else ""
+        raise BadInput(
+            f"the fleet was sized for {sizing.qps:g} requests/s, and as it would be deployed it "
+            f"is predicted to serve {served:.3g}: run `size` again{link} and with the same flags "
+            "as here, or choose the count yourself with --replicas"
+        )
 
 
 def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:

@@ -269,6 +269,24 @@ def test_a_fleet_is_deployed_as_it_was_sized(tmp_path, capsys):
         assert gpus == fleets[device]["devices"]
 
 
+def test_a_fleet_that_the_network_makes_too_small_is_refused(tmp_path, capsys):
+    """This model's KV is large, so its hand-offs take much of a short TTFT."""
+    flags = ["--model", "llama3.1-8b", "--weights", "bf16", "--workload", "8000:50"]
+    flags += ["--ttft-ms", "700", "--tpot-ms", "30", "--layout", "1P+1D", "--hold-first-token"]
+    assert main(["size", *flags, "--offer", "h200:3", "--qps", "40", "--out", str(tmp_path)]) == 0
+    sized = read_results(tmp_path).spec.replicas
+    capsys.readouterr()
+    source = ["--from", str(tmp_path), "--target"]
+    assert deployed(capsys, tmp_path / "out", *source, "shell")["replicas"] == sized
+    for changed in (["kubernetes", *RDMA], ["shell", "--ttft-ms", "550"]):
+        assert main(["deploy", *source, *changed, "--out", str(tmp_path / "out")]) == 2
+        refusal = capsys.readouterr().err
+        assert "sized for 40 requests/s" in refusal
+        assert ("--link network" in refusal) == ("kubernetes" in changed)
+        assert deployed(capsys, tmp_path / "out", *source, *changed, "--replicas", "3")["qps"]
+    assert deployed(capsys, tmp_path / "out", *source, "shell", "--ttft-ms", "900")["qps"] > 40
+
+
 def main_of(component):
     return component["podTemplate"]["spec"]["containers"][0]
 

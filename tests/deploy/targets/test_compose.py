@@ -24,7 +24,7 @@ from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE
 from splitserve.runtime.ports import reserve_system_port
-from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.deployments import AWKWARD, deployment_of, planned
 from tests.deploy.endpoint import Refused, tokens, until
 from tests.deploy.nvidia import install_nvidia_smi, needs_ai_dynamo, parse_with_dynamo
 from tests.deploy.targets.written import ENGINES, IMAGE, two_free_ports, written
@@ -148,7 +148,7 @@ def test_every_service_has_resources_a_health_check_and_time_to_drain(tmp_path, 
     for name in workers:
         worker = services[name]
         assert watched(worker)[:3] == ["python3", "-m", f"dynamo.{engine}"]
-        assert (worker["ipc"], worker["pid"], worker["cap_add"]) == ("host", "host", ["SYS_PTRACE"])
+        assert worker["ipc"] == worker["pid"] == "host"
         assert f":{worker['environment']['DYN_SYSTEM_PORT']}/" in worker["healthcheck"]["test"][-1]
         assert worker["depends_on"]["download"]["condition"] == "service_completed_successfully"
     # Compose stops a service before those that it depends on, so streams drain from the outside.
@@ -235,3 +235,16 @@ def test_the_services_pass_their_health_checks_check_keys_and_outlive_a_freeze(
         assert len(tokens(url, spec.model, [7] * 20, 3, "the key")) == 3
         with pytest.raises(Refused, match="401"):
             tokens(url, spec.model, [7] * 20, 3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "has_window", "privileges"),
+    [("2A", True, set()), ("1P+1D", False, {"pid"}), ("1P+1D", True, {"pid", "cap_add"})],
+)
+def test_workers_get_only_the_privileges_that_their_kv_needs(
+    tmp_path, layout, has_window, privileges
+):
+    deployment = planned(deployment_of(layout, has_sliding_window=has_window))
+    file = written(deployment, "compose", tmp_path) / "compose.yaml"
+    for name, service in yaml.safe_load(file.read_text())["services"].items():
+        assert service.keys() & {"pid", "cap_add"} == (privileges if "-" in name else set())

@@ -108,7 +108,9 @@ def test_other_pods_reach_only_the_frontend_which_has_the_key(tmp_path):
     assert json.dumps([each.pod for each in components.values()]).count(secret["name"]) == 1
     assert "127.0.0.1:8000/" in frontend["readinessProbe"]["exec"]["command"][-1]
     selected = policy["spec"]["podSelector"]["matchLabels"]
-    assert all(each.pod_template["metadata"]["labels"] == selected for each in components.values())
+    assert all(
+        selected.items() < c.pod_template["metadata"]["labels"].items() for c in components.values()
+    )
     from_anywhere = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
     assert from_anywhere == [{"ports": [{"port": 8000}]}]
 
@@ -232,16 +234,33 @@ def gib(quantity):
     return int(quantity.removesuffix("Gi"))
 
 
-def test_only_the_workers_of_a_split_share_the_hosts_processes(tmp_path):
-    def sharing(layout):
-        components = applied(deployment_of(layout), tmp_path)[1]
-        for name, each in components.items():
-            added = each.main["securityContext"]["capabilities"].get("add", ())
-            assert ("SYS_PTRACE" in added) == (name not in ("frontend", "router"))
-        return {name for name, each in components.items() if each.pod.get("hostPID")}
+@pytest.mark.parametrize(
+    ("layout", "with_rdma"),
+    [("8A", set()), ("1Adep16", {"aggregated"}), ("3P+5D", {"prefill", "decode"})],
+)
+def test_the_only_privilege_is_to_pin_memory_for_rdma(tmp_path, layout, with_rdma):
+    for name, each in applied(deployment_of(layout), tmp_path)[1].items():
+        added = each.main.get("securityContext", {}).get("capabilities", {}).get("add")
+        assert added == (["IPC_LOCK"] if name in with_rdma else None)
+        assert "hostPID" not in each.pod
 
-    assert sharing("3P+5D") == {"prefill", "decode"}
-    assert sharing("8A") == set()
+
+@pytest.mark.parametrize("no_auth", [False, True])
+def test_prometheus_alone_is_let_in_to_the_metrics_and_has_a_key(tmp_path, no_auth):
+    deployment = deployment_of("3P+5D", network=Network(no_auth=no_auth))
+    policy = applied(deployment, tmp_path, monitoring_namespace="watch")[3]
+    monitor, opening = yaml.safe_load_all((tmp_path / "monitoring.yaml").read_text())
+    assert (
+        monitor["spec"]["selector"]
+        == opening["spec"]["podSelector"]
+        == policy["spec"]["podSelector"]
+    )
+    has_key = {e["port"]: "authorization" in e for e in monitor["spec"]["podMetricsEndpoints"]}
+    assert has_key == {"http": not no_auth, "system": False}
+    [rule] = opening["spec"]["ingress"]
+    [peer] = rule["from"]  # as two peers, either selector would be enough
+    assert rule["ports"] == [{"port": 9090}] and "podSelector" in peer
+    assert peer["namespaceSelector"] == {"matchLabels": {"kubernetes.io/metadata.name": "watch"}}
 
 
 def test_a_hub_id_is_downloaded_to_one_volume_before_a_worker_starts(tmp_path):

@@ -3,7 +3,7 @@
 import socket
 from typing import get_args
 
-from deploy.targets.options import Footprint, TargetOptions
+from deploy.targets.options import Cluster, Footprint, TargetOptions
 from deploy.targets.write import on_target, target_files, write_files
 from splitserve.config.spec import Device
 
@@ -12,9 +12,9 @@ ENGINES = ("trtllm", "vllm", "sglang")
 MEMORY_GB = dict.fromkeys(get_args(Device), 100) | {"l40s": 48}
 
 
-def written(deployment, target, folder, **options):
+def written(deployment, target, folder, **cluster):
     footprint = Footprint(checkpoint_gb=40, device_memory_gb=MEMORY_GB)
-    options = TargetOptions(image=IMAGE, footprint=footprint, **options)
+    options = TargetOptions(image=IMAGE, footprint=footprint, cluster=Cluster(**cluster))
     write_files(folder, target_files(on_target(deployment, target), target, options))
     return folder
 
