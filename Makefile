@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_ENV ?= .venv-vllm
+KUBERNETES_ENV ?= .venv-kubernetes
 # A benchmark is a module that records rows in docs/benchmarks.md.
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^from benchmarks.table import.*record' benchmarks/*.py)))
 # These run with both sides held to AVX2, and a second time unless that is all the CPU has.
@@ -8,7 +9,7 @@ AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
 NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
-.PHONY: install demo test vllm-env test-vllm gpu-check lint bench constraints
+.PHONY: install demo test vllm-env test-vllm test-kubernetes gpu-check lint bench constraints
 
 install: .venv/installed
 
@@ -37,6 +38,15 @@ $(VLLM_ENV)/installed: $(wildcard tests/vllm/environment/*)
 VLLM_TESTS ?= tests/vllm
 test-vllm: install vllm-env
 	SPLITSERVE_TEST_VLLM=$(abspath $(VLLM_ENV))/bin/python $(BIN)/pytest $(VLLM_TESTS)
+
+# Kubernetes' control plane, from conda-forge. SPLITSERVE_TEST_DATA must hold Dynamo's CRDs.
+$(KUBERNETES_ENV)/installed:
+	micromamba create --quiet --yes --prefix $(abspath $(KUBERNETES_ENV)) --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd
+	touch $@
+
+test-kubernetes: install $(KUBERNETES_ENV)/installed
+	SPLITSERVE_TEST_KUBERNETES=$(abspath $(KUBERNETES_ENV))/bin $(BIN)/pytest tests/kubernetes
 
 # Needs only torch, Triton and numpy. Without .venv, msgspec is put in build/.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
