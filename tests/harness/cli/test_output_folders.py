@@ -7,10 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from harness.plan import api, sizing
 from harness.plan.calibrate import calibrating
+from harness.results import Sizing
 from harness.sweep import run
+from splitserve.files import read_json
 from tests.harness.mlperf.command import splitserve
 from tests.harness.mlperf.mock_server import serving
 
@@ -171,11 +174,12 @@ def test_commands_whose_files_differ_share_a_folder(commands, tmp_path):
     assert splitserve("report", tmp_path).code == 0 and not list(tmp_path.glob("earlier-*"))
 
 
-def test_no_report_of_earlier_results_is_left_beside_new_ones(commands, tmp_path):
+def test_no_report_of_earlier_results_is_left_beside_new_ones(commands, tmp_path, monkeypatch):
     out = shutil.copytree(commands.clean("size"), tmp_path / "out")
     assert "Every offer" in (out / "report.html").read_text()
-    words = (*SMALL, "--offer", "h200:3:2", "--qps", 100_000)
-    assert splitserve("size", *words, "--out", out).code == 0
+    no_fleet = structs.replace(read_json(out / "results.json", Sizing), best=None)
+    monkeypatch.setattr(sizing, "size_fleet", lambda *_: no_fleet)
+    assert commands("size", out).code == 0
     assert [path.name for path in out.glob("[!.]*")] == ["results.json"]
 
 
