@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -28,10 +29,16 @@ def read_json_file(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
     check_lines(source, row_a_line=True)
     first = 1
     for lines in in_parts(lines_of(source), BATCH_ROWS):
-        numbered = enumerate(map(str.rstrip, lines), first)
-        records = ((number, each) for number, line in numbered for each in _values(line, number))
-        yield from batches_of(records, "line", chosen)
+        yield from batches_of(_numbered(lines, first), "line", chosen)
         first += len(lines)
+
+
+def _numbered(lines: list[str], first: int) -> Iterator[tuple[int, Any]]:
+    with suppress(ValueError, RecursionError):  # many lines in one call take half the time
+        if len(values := _DECODER.decode(f"[{','.join(lines)}]")) == len(lines):
+            return enumerate(values, first)
+    numbered = enumerate(map(str.rstrip, lines), first)
+    return ((number, value) for number, line in numbered for value in _values(line, number))
 
 
 def _has_a_value_a_line(source: TextFile) -> bool:
@@ -62,12 +69,9 @@ def _records(source: TextFile, chosen: Chosen) -> Iterator[Any]:
 
 def _values(text: str, first_line: int = 1, *, at: int = 0, in_list: bool = False) -> Iterator[Any]:
     """The JSON values from `at` on, which commas and comment lines may separate."""
-    while at < len(text) or in_list:
-        if not text.startswith("{", at):  # else there is nothing to skip, which saves much time
-            at = _next_value(text, at)
-            has_ended = not in_list or text.startswith("]", at)
-            if has_ended and _next_value(text, at + in_list) == len(text):
-                return
+    while (at := _next_value(text, at)) < len(text) or in_list:
+        if in_list and text.startswith("]", at) and _next_value(text, at + 1) == len(text):
+            return
         try:
             value, at = _DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
