@@ -76,7 +76,7 @@ class Search:
             if self._stages[index] == Stage.FINISHED:
                 layout = self._candidates.layout(index)
                 return Found(layout, float(self._qps[index]), float(self._costs[index]))
-            self._advance(index)
+            self._advance(index, may_simulate=self._trials.load.yields_to_bounds)
         return None
 
     def untried(self) -> Iterator[Layout]:
@@ -84,7 +84,7 @@ class Search:
         is_open = self._stages < Stage.TUNED
         while (index := self._most_promising(is_open, np.inf)) is not None:
             if self._stages[index] == Stage.ARITHMETIC:
-                self._advance(index)
+                self._advance(index, may_simulate=False)
             else:
                 is_open[index] = False
                 yield self._candidates.layout(index)
@@ -105,11 +105,11 @@ class Search:
         last = (-self._qps[tied], -tp[candidates.generating[tied]], -tp[candidates.prefill[tied]])
         return int(tied[np.lexsort((*keys, *last)[::-1])[0]])
 
-    def _advance(self, index: int) -> None:
+    def _advance(self, index: int, *, may_simulate: bool) -> None:
         trials, edge = self._trials, self._estimates.edge
         layout, stage = self._candidates.layout(index), self._stages[index]
         if stage == Stage.ARITHMETIC:
-            if trials.load.yields_to_bounds and self._qps[index] and self._simulate_a_pool(layout):
+            if may_simulate and self._qps[index] and self._simulate_a_pool(layout):
                 return
             groups = with_costs(trials.chooser.groups(layout), edge.apply)
             qps = min(self._qps[index], trials.load.estimate_layout_qps(groups))

@@ -16,7 +16,7 @@ from splitserve.config.layout import Layout, Pool
 MOST_REPLICAS = 1024
 _HOPE = 1.01  # a short run finds a rate only this closely
 _MOST_TUNED = 60
-_MOST_POOL_QPS = 300  # beyond this a pool of several machines gains little, and is slow to simulate
+_MOST_POOL_QPS = 1000  # a faster pool of several machines gains little, and is slow to simulate
 
 
 @dataclass(frozen=True)

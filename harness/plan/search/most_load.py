@@ -65,11 +65,16 @@ def try_all(trials: Trials, candidates: Candidates) -> None:
         if layout not in trials.finished:
             del trials.runs[layout]
 
+    least = max(each.low_tokens_per_s for each in trials.ranges.values())
+
     def add_range(layout: Layout) -> None:
-        if trials.load.is_worth_tuning(trials.runs[layout]):
-            trials.ranges[layout] = trials.range_of(trials.runs[layout], SCREENING)
-        else:
+        run = trials.runs[layout]
+        if not trials.load.is_worth_tuning(run):
             trials.finish(layout)
+        elif trials.score(layout) < least > 0:  # it cannot lead at the low end
+            trials.ranges[layout] = trials.estimated_range_of(run)
+        else:
+            trials.ranges[layout] = trials.range_of(run, SCREENING)
 
     trials.progress.stage = "finding the other layouts' ranges"
     in_parallel(add_range, [each for each in trials.runs if each not in trials.ranges])

@@ -15,7 +15,8 @@ from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.plan.settings.kv_pool import DoesNotFit
 from splitserve.config.layout import Layout
 
-_EXPENSIVE_RUN_WORK = 400_000
+# As `Run.work`, of a full run: beyond these its range, and then its rate, is found more roughly.
+_EXPENSIVE_RUN_WORK, _LONG_RUN_WORK = 400_000, 1_000_000
 
 
 class Range(NamedTuple):
@@ -71,7 +72,8 @@ class Trials:
             return self.runs[layout]
         tuned = self.tune(layout)
         self.progress.stage = f"simulating {layout} at full length"
-        final = self.load.refined(tuned, FINAL)
+        is_long = tuned.work * tuned.full_length / len(tuned.queries) > _LONG_RUN_WORK
+        final = self.load.refined(tuned, TUNING._replace(is_short=False) if is_long else FINAL)
         self.progress.stage = f"finding the range of {layout}"
         if final.is_idle:
             found = self.range_of(final, TUNING._replace(is_short=tuned.is_idle))
@@ -92,3 +94,12 @@ class Trials:
         low = run if run.is_idle else self.load.most(slow, effort, run)
         ends = [0.0 if each.is_idle else self.load.tokens_per_s(each) for each in (low, run, high)]
         return Range(min(low.served_qps, run.served_qps), min(ends[:2]), max(ends[1:]))
+
+    def estimated_range_of(self, run: Run) -> Range:
+        """By arithmetic alone, as shares of the run's rate."""
+        fast, slow = (with_costs(run.groups, edge.apply) for edge in self.question.edges)
+        low, middle, high = map(self.load.estimate_qps, (slow, run.groups, fast))
+        if run.is_idle or not middle:
+            return Range(0.0, 0.0, 0.0)
+        scale = self.load.tokens_per_s(run) / middle
+        return Range(run.qps * low / middle, low * scale, high * scale)
