@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
+from scipy.optimize import minimize
 
 from benchmarks.planner_fit.replay import Replay
-from harness.plan.calibrate.robust_least_squares import Loss, robust_move
 from harness.plan.costs.fitted import Constants, Fit
 from harness.plan.costs.steady import Floats
 from splitserve.config.engines import ALL_KERNELS, Kernels
@@ -47,7 +47,10 @@ _ROUNDS = 4
 _SLOPE_STEP = 0.1
 # The noise is large because rows of one curve share their errors, and so say less than their
 # number suggests. A run that is unexplained had settings that the table does not give.
-_LOSS = Loss(noise=0.6, outlier=0.04, unexplained=0.5)
+# Errors are logarithms of ratios: squared up to the outlier's size, then in proportion, and beyond
+# the unexplained size counting less and less.
+_NOISE, _OUTLIER, _UNEXPLAINED = 0.6, 0.04, 0.5
+_LONGEST_MOVE = 1.5  # in spreads: the slopes hold only so far
 _SETTLED = 0.3  # in spreads: a move this small needs no new arithmetic
 
 
@@ -105,7 +108,7 @@ class Fitter:
         unknowns, errors = self._unknowns, self._errors[kept]
         replays = [replay for replay, is_kept in zip(self.replays, kept, strict=True) if is_kept]
         for _ in range(_ROUNDS):
-            move = robust_move(self._slopes[kept], errors, self._weights[kept], unknowns, _LOSS)
+            move = _best_move(self._slopes[kept], errors, self._weights[kept], unknowns)
             unknowns = unknowns + move
             if np.abs(move).max() < _SETTLED:
                 break
@@ -113,6 +116,18 @@ class Fitter:
             estimated = [replay.estimated(replay.constants_in(fit)) for replay in replays]
             errors = self._offsets[kept] + estimated
         return unknowns
+
+
+def _best_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
+    """By the linear model, with every unknown drawn towards zero."""
+
+    def cost(move: Floats) -> float:
+        sizes = np.hypot(_OUTLIER, errors + slopes @ move)
+        losses = _UNEXPLAINED * np.arctan(sizes / _UNEXPLAINED)
+        return float((weights * losses).sum() / _NOISE + np.square(unknowns + move).sum() / 2)
+
+    bounds = [(-_LONGEST_MOVE, _LONGEST_MOVE)] * len(unknowns)
+    return minimize(cost, 0 * unknowns, bounds=bounds).x
 
 
 def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:

@@ -14,7 +14,6 @@ from benchmarks.planner_fit.mlperf_results import best_by_machine, mlperf_replay
 from benchmarks.planner_fit.peer import peer_figures
 from benchmarks.planner_fit.serving_results import ServingReplay, read_serving_rows
 from benchmarks.planner_fit.split_choice import right_choices
-from harness.plan.calibrate.robust_least_squares import Loss, least_error
 from harness.plan.costs.fitted import fitted
 from harness.plan.progress import in_parallel
 from splitserve.config.engines import ALL_KERNELS
@@ -139,13 +138,6 @@ def test_a_split_is_judged_against_the_aggregated_frontier_at_its_own_speed():
     measured = np.log([[100, 10], [400, 40], [500, 20], [5000, 80]])  # the last has no rival
     assert right_choices(rows, measured, measured) == [True]
     assert right_choices(rows, measured, measured - [[0, 0], [0, 0], [0.3, 0], [0, 0]]) == [False]
-
-
-def test_one_wild_result_barely_moves_a_fit():
-    results = np.array([0.2] * 9 + [3.0])
-    loss = Loss(noise=0.01, outlier=0.08)
-    [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]), loss)
-    assert found == pytest.approx(0.2, abs=0.02)
 
 
 @pytest.mark.parametrize("read", [read_rows, read_serving_rows])

@@ -1,15 +1,15 @@
 """Find the correction that brings the simulator nearest to a user's measurements."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
+from scipy.optimize import approx_fprime, least_squares
 
 from harness.models import weights_of
 from harness.plan.calibrate.measurements import Measurement
-from harness.plan.calibrate.robust_least_squares import Loss, least_error
 from harness.plan.costs.calibration import Calibration, Correction
 from harness.plan.costs.steady import Floats
 from harness.plan.from_spec.questions import load_of, question_of
@@ -25,8 +25,10 @@ from splitserve.errors import BadInput
 # How far the logarithms of the first two factors may plausibly move together, and apart. One run
 # cannot tell them apart, and then they stay close. The third is a split's own factor.
 _SPREADS = np.array([[0.5, 0.06, 0.0], [0.5, -0.06, 0.0], [0.0, 0.0, 0.3]])
-_SLOPE_STEP = 0.025  # of a factor
-_LOSS = Loss(noise=0.011, outlier=0.08)
+_SLOPE_STEP = 0.025  # of a factor; simulated figures jitter, and a slope must see past that
+# Errors are logarithms of ratios. Beyond the outlier's size one counts in proportion, no longer
+# squared, and then each `_NOISE` of it weighs as much as moving an unknown by its spread.
+_OUTLIER, _NOISE = 0.08, 0.011
 _MOST_FACTOR = 30.0
 _MOST_LENGTH_MISMATCH = 1.25
 # The best rate is what a plan is for. TTFT holds delays outside the workers, and swings widely.
@@ -134,7 +136,7 @@ def calibrate(
         raise BadInput(f"{measurements[0].source} has no latency or rate to learn from")
     has_both_kinds = len({bool(one.layout.prefill) for one in measurements}) == 2
     steps = _SLOPE_STEP / _SPREADS.max(axis=0)
-    correction = _correction(least_error(errors, steps[: 2 + has_both_kinds], _LOSS))
+    correction = _correction(least_error(errors, steps[: 2 + has_both_kinds]))
     after = figures(correction)
     ((model, weights, device, backend),) = subjects
     calibration = Calibration(
@@ -149,6 +151,24 @@ def calibrate(
         error_after=_mean_error(after),
     )
     return calibration, before, after
+
+
+def least_error(errors: Callable[[Floats], Floats], steps: Floats) -> Floats:
+    """An outlier cannot drag the unknowns far, and without evidence they stay near zero."""
+
+    def residuals(unknowns: Floats) -> Floats:
+        return np.append(errors(unknowns), math.sqrt(_OUTLIER * _NOISE) * unknowns)
+
+    found = least_squares(
+        residuals,
+        0 * steps,
+        jac=lambda unknowns: approx_fprime(unknowns, residuals, steps),
+        loss="soft_l1",
+        f_scale=_OUTLIER,
+        xtol=2e-3,
+        max_nfev=25,
+    )
+    return np.asarray(found.x)
 
 
 def _correction(unknowns: Floats) -> Correction:

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 from msgspec import structs
 
 from harness.plan.api import plan
+from harness.plan.calibrate.calibrating import least_error
 from harness.plan.costs.calibration import Calibration, Correction
 from harness.plan.from_spec.notes import calibration_notes
 from harness.workload.load import load_workload
@@ -114,3 +116,9 @@ def test_what_is_not_a_measurement_is_refused_and_no_other_file_is_replaced(slow
         outcome = splitserve("calibrate", "--out", tmp_path / "new.json", *words)
         assert outcome.code == 2 and cause in outcome.err
     assert notes.read_text() == "mine" and not (tmp_path / "new.json").exists()
+
+
+def test_one_wild_result_barely_moves_a_fit():
+    results = np.array([0.2] * 9 + [3.0])
+    [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]))
+    assert found == pytest.approx(0.2, abs=0.02)
