@@ -10,7 +10,8 @@ from splitserve.errors import Unavailable
 class KvEventIndex:
     def __init__(self, endpoint: Any, block_size: int) -> None:
         """Of the workers that serve one endpoint. One must be there: its card says how to hash."""
-        settings = dynamo.KvRouterConfig(router_event_threads=1)
+        # If that is a decode worker, Dynamo follows no events unless the pool might also prefill.
+        settings = dynamo.KvRouterConfig(router_event_threads=1, conditional_disagg_enabled=True)
         self._router = dynamo.KvRouter(endpoint, block_size, settings)
 
     async def match(self, token_ids: list[int], salt: str | None) -> dict[int, int]:
