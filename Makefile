@@ -9,7 +9,7 @@ AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
 NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
-.PHONY: install demo test vllm-env test-vllm test-kubernetes gpu-check lint bench constraints
+.PHONY: install demo test vllm-env test-vllm test-sglang test-kubernetes gpu-check lint bench constraints
 
 install: .venv/installed
 
@@ -38,6 +38,13 @@ $(VLLM_ENV)/installed: $(wildcard tests/vllm/environment/*)
 VLLM_TESTS ?= tests/vllm
 test-vllm: install vllm-env
 	SPLITSERVE_TEST_VLLM=$(abspath $(VLLM_ENV))/bin/python $(BIN)/pytest $(VLLM_TESTS)
+
+# SGLang lies in the same environment. Its tests have no network, so the model is fetched first.
+SGLANG_TESTS ?= tests/sglang
+test-sglang: install vllm-env
+	$(BIN)/python -m deploy.targets.download HuggingFaceTB/SmolLM2-135M-Instruct
+	SPLITSERVE_TEST_SGLANG=$(abspath $(VLLM_ENV))/bin/python \
+		tests/sglang/isolated.sh $(BIN)/pytest $(SGLANG_TESTS)
 
 # Kubernetes' control plane, from conda-forge. SPLITSERVE_TEST_DATA must hold Dynamo's CRDs.
 $(KUBERNETES_ENV)/installed:

@@ -19,6 +19,7 @@ from deploy.backends.nvidia import (
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
+from splitserve.config.spec import Device
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
 _NUM_ATTENTION_DP_PORTS = 7
@@ -87,6 +88,10 @@ class Sglang(NvidiaBackend):
                 timeout_s = handoff_timeout_s(deployment)
                 environment[f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT"] = str(timeout_s)
         return environment
+
+    def defaults(self, device: Device) -> dict[str, str]:
+        # As with the other engines, the temperature does not enter a log-probability.
+        return super().defaults(device) | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
 
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
         """Those for the rendezvous, and then a port for each rank's KV events."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from router.handoff.contract import Handoff
 from splitserve.config.engines import EngineFacts
-from splitserve.errors import Unavailable
+from splitserve.errors import BadInput, Unavailable
 from splitserve.runtime.dynamo_adapter import Body
 
 
@@ -29,6 +29,7 @@ class SglangHandoff(Handoff):
 
     def local_request(self, body: Body) -> Body:
         """Even an aggregated worker refuses Dynamo's marker for local prefill."""
+        _check_seed(body)
         return body
 
     def prefill_request(self, body: Body, prefill_id: int) -> Body:
@@ -36,6 +37,7 @@ class SglangHandoff(Handoff):
 
         Decode looks for it there, so no rank may be named. Consecutive rooms take ranks in turn.
         """
+        _check_seed(body)
         room = {"bootstrap_room": next(self._rooms[prefill_id])}
         return super().prefill_request(body, prefill_id) | {"bootstrap_info": room}
 
@@ -45,3 +47,10 @@ class SglangHandoff(Handoff):
     def never_ran(self, error: Unavailable) -> bool:
         """In a resplit, decode workers can be up while no prefill worker is."""
         return super().never_ran(error) or "bootstrap_info is required" in str(error)
+
+
+def _check_seed(body: Body) -> None:
+    """SGLang reads one only in its deterministic mode, which gives all other requests seed 42."""
+    options = body["sampling_options"]
+    if options.get("seed") is not None and options.get("temperature") != 0:
+        raise BadInput("seed is not supported with SGLang, unless the temperature is 0")

@@ -3,7 +3,8 @@ import os
 import aiohttp
 import pytest
 
-from tests.vllm.served import STARTUP_S, serving
+from tests.deploy.served import STARTUP_S
+from tests.vllm.served import serving
 
 
 def pytest_collection_modifyitems(items):

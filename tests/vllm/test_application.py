@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.deploy.served import MODEL
 from tests.serving import application
-from tests.vllm.served import MODEL
 
 
 @pytest.fixture

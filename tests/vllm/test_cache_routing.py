@@ -3,7 +3,7 @@
 import time
 
 from router.workers.cached_blocks import SENT_PERIOD_S
-from tests.vllm.served import MODEL, prose
+from tests.deploy.served import MODEL, prose
 
 
 def ask(served, prompt, salt):

@@ -5,8 +5,8 @@ import asyncio
 import psutil
 import pytest
 
+from tests.deploy.served import family_of, is_alive, kill, prose
 from tests.serving.cluster import until
-from tests.vllm.served import counters_of, eventually, family_of, is_alive, prose
 
 
 @pytest.fixture(scope="module")
@@ -21,20 +21,6 @@ def expected(reference, tokenizer):
     return asyncio.run(answers())
 
 
-def kill(worker):
-    """`kill -9` of the one process that the supervisor started. Its engine must follow it."""
-    family = family_of(worker)
-    family[0].kill()
-    return family
-
-
-def assert_recovers(served, killed):
-    eventually(lambda: not any(map(is_alive, killed)))
-    served.wait_until_whole()
-    served.assert_answers_the_openai_client()
-    served.assert_nothing_is_held()
-
-
 async def test_prefill_is_killed_in_mid_stream_and_in_mid_prompt(split, expected):
     (first, first_answer), (second, second_answer), _ = expected
     streaming, answer = split.begin(first, 60)
@@ -46,7 +32,7 @@ async def test_prefill_is_killed_in_mid_stream_and_in_mid_prompt(split, expected
     killed = kill(worker)
     assert len(answer.ids) < 60
     assert [await streaming, await waiting] == [first_answer, second_answer]
-    assert_recovers(split, killed)
+    split.assert_recovers(killed)
     before = split.counters("decode")
     assert await split.complete(first, 60, cache_salt="not cached yet") == first_answer
     assert (split.counters("decode") - before)["external_kv_transfer"] == len(first)
@@ -62,7 +48,7 @@ async def test_the_only_decode_worker_is_killed_in_mid_stream(split, expected):
     assert all(len(answer.ids) < 60 for answer in answers)
     assert await asyncio.gather(*tasks) == [answer for _, answer in expected]
     assert split.status().router.migrations >= moved + 3
-    assert_recovers(split, killed)
+    split.assert_recovers(killed)
 
 
 def engine_core_of(worker):
@@ -82,7 +68,7 @@ async def test_a_hung_engine_is_restarted_and_a_slow_one_is_not(split, expected)
     await asyncio.sleep(60)
     slow.resume()
     assert await task == answer
-    assert_recovers(split, [hung])
+    split.assert_recovers([hung])
     restarts = [worker.restarts for worker in split.workers()]
     assert restarts == [prefill.restarts, decode.restarts + 1]
 
@@ -123,9 +109,9 @@ async def test_a_resplit_under_load_loses_no_token(split, expected):
 async def test_two_aggregated_workers_share_the_requests(deployment, expected):
     deployment.resplit("2A")
     deployment.assert_answers_the_openai_client()
-    before = [counters_of(worker) for worker in deployment.workers()]
+    before = [deployment.counters_of(worker) for worker in deployment.workers()]
     answers = await asyncio.gather(*(deployment.complete(prompt, 60) for prompt, _ in expected))
     assert answers == [answer for _, answer in expected]
     for worker, earlier in zip(deployment.workers(), before, strict=True):
-        assert (counters_of(worker) - earlier)["generation_tokens_total"] >= 60
+        assert (deployment.counters_of(worker) - earlier)["generation_tokens_total"] >= 60
     deployment.assert_nothing_is_held()

@@ -6,8 +6,8 @@ import psutil
 
 from harness.cli.main import main
 from tests.deploy.endpoint import models, tokens, until
+from tests.deploy.served import MODEL, STARTUP_S, eventually, is_alive
 from tests.deploy.targets.written import two_free_ports
-from tests.vllm.served import MODEL, STARTUP_S, eventually, is_alive
 
 
 def test_a_written_split_answers_and_leaves_no_process(vllm_python, tokenizer, tmp_path):

@@ -1,7 +1,7 @@
 """Real vLLM's prefix cache behind our router: `usage`, salts and the hand-off."""
 
+from tests.deploy.served import MODEL, prose
 from tests.serving.test_prefix_cache import SALTS_AND_HITS
-from tests.vllm.served import MODEL, prose
 
 BLOCK = 32
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 import transformers
 
+from tests.deploy.served import MODEL, eventually, paused, prose
 from tests.serving.cluster import until
-from tests.vllm.served import MODEL, eventually, family_of, prose
 
 # SmolLM2-135M in fp32: 30 layers of K and V, with 3 heads of 64.
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
@@ -105,19 +105,6 @@ async def test_one_token_an_eos_first_and_stop_strings(split, reference, tokeniz
     for max_tokens in (1, 20):
         assert await same(answered, max_tokens) == ("", ["stop"])
     split.assert_nothing_is_held()
-
-
-@contextlib.contextmanager
-def paused(worker):
-    """Stops the worker's engine, while its Dynamo process goes on taking requests."""
-    engine = family_of(worker)[1:]
-    for process in engine:
-        process.suspend()
-    try:
-        yield
-    finally:
-        for process in engine:
-            process.resume()
 
 
 @pytest.mark.parametrize("phase", ["prefill", "hand-off", "decode"])

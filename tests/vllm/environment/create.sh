@@ -12,8 +12,8 @@ install torch==2.13.0
 # The wheel and ai-dynamo ask for more than text on a CPU needs, so we list their dependencies.
 install --no-deps --requirement "$here/requirements.txt"
 install --no-deps --requirement "$here/wheel.txt"
-# Only for its argument parser, and so apart from what vLLM's workers can import.
-install --no-deps --upgrade --target "$2/sglang" sglang==0.5.21 orjson==3.13.0
+# For tests/sglang, and so apart from what vLLM's workers can import.
+install --no-deps --upgrade --target "$2/sglang" sglang==0.5.21 orjson==3.13.0 gguf==0.19.0
 
 # `dynamo.vllm` imports one function for images, whose module needs torchvision. PyPI's
 # torchvision does not load beside a CPU build of torch, and no test sends an image.
