@@ -51,6 +51,6 @@ class SglangHandoff(Handoff):
 
 def _check_seed(body: Body) -> None:
     """SGLang reads one only in its deterministic mode, which gives all other requests seed 42."""
-    options = body["sampling_options"]
+    options = body.get("sampling_options") or {}
     if options.get("seed") is not None and options.get("temperature") != 0:
         raise BadInput("seed is not supported with SGLang, unless the temperature is 0")
