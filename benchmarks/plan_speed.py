@@ -31,20 +31,25 @@ _SMALL = "--model llama3.1-8b --device h200 --devices 8"
 _DEEPSEEK = "--model DEEPSEEK --workload 820-1024:820-1024"
 _RACK = f"{_DEEPSEEK} --weights nvfp4 --device gb200"
 _OFFERS = "--offer h100:2.5 --offer h200:3 --offer b200:5 --offer gb200:6"
+_DENSE = "--model llama2-70b --workload 3000:300 --tpot-ms 40"
+_ONE_MACHINE, _LARGE = "4 s, 1 GB", "20 s, 1 GB"
 COMMANDS = (  # with their targets
-    (f"plan {_REFERENCE}", "15 s"),
-    (f"plan {_REFERENCE} --scenario interactive", "15 s"),
-    (f"plan {_REFERENCE} --scenario interactive --out OUT", "15 s"),
-    (f"plan {_REFERENCE} --scenario offline", "15 s"),
-    (f"plan {_REFERENCE} --qps 1000", "15 s"),
-    ("plan --model llama3.1-8b --device b200 --devices 8", "15 s"),
-    (f"plan {_SMALL} --workload 1000:8000", "15 s"),
-    (f"plan {_SMALL} --workload 1:128000", "15 s"),
-    ("plan --model llama2-70b --device gb200 --devices 72", "60 s"),
+    (f"plan {_REFERENCE}", _ONE_MACHINE),
+    (f"plan {_REFERENCE} --scenario interactive", _ONE_MACHINE),
+    (f"plan {_REFERENCE} --scenario interactive --out OUT", ""),
+    (f"plan {_REFERENCE} --scenario offline", _ONE_MACHINE),
+    (f"plan {_REFERENCE} --qps 1000", _ONE_MACHINE),
+    ("plan --model llama3.1-8b --device b200 --devices 8", _ONE_MACHINE),
+    (f"plan {_SMALL} --workload 1000:8000", _ONE_MACHINE),
+    (f"plan {_SMALL} --workload 1:128000", _ONE_MACHINE),
+    ("plan --model llama2-70b --device gb200 --devices 72", _LARGE),
     (f"plan {_RACK} --layout 2Pdep4+1Ddep32 --concurrency 2048", "5 s"),
-    (f"plan {_RACK} --devices 72 --tpot-ms 30", "60 s, 2 GB"),
-    (f"plan {_RACK} --devices 72 --concurrency 4096", "60 s, 2 GB"),
-    (f"size {_DEEPSEEK} --tpot-ms 50 --qps 200 {_OFFERS}", "60 s, 2 GB"),
+    (f"plan {_RACK} --devices 72 --tpot-ms 30", _LARGE),
+    (f"plan {_RACK} --devices 72 --concurrency 4096", _LARGE),
+    (f"size {_DEEPSEEK} --tpot-ms 50 --qps 200 {_OFFERS}", _LARGE),
+    (f"size {_DENSE} --qps 40 {_OFFERS}", _LARGE),
+    (f"plan {_DENSE} --device h200:16 --device h100:8", _LARGE),
+    (f"plan {_DEEPSEEK} --tpot-ms 50 --device h200:32 --device b200:16", _LARGE),
 )
 WITH_PREFIXES = (
     COMMANDS[0],

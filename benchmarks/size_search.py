@@ -7,6 +7,8 @@ other rates, to see whether a higher one ever costs less.
 `python -m benchmarks.size_search FIRST LAST` prints other seeds than the recorded ones.
 """
 
+import contextlib
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -15,13 +17,14 @@ import numpy as np
 
 from benchmarks.table import Row, record, skip
 from harness.plan.api import with_usual_length
-from harness.plan.costs.steady import LOCAL_SHARES, pool_qps
+from harness.plan.costs.steady import pool_qps
 from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.from_spec.checks import MAX_DEVICES
 from harness.plan.from_spec.questions import question_of
 from harness.plan.pools import with_costs
 from harness.plan.progress import Progress
 from harness.plan.search.candidates import Candidates
+from harness.plan.search.estimates import SHARES
 from harness.plan.search.least_cost import LeastCost
 from harness.plan.search.trials import Trials
 from harness.plan.settings.kv_pool import DoesNotFit
@@ -34,7 +37,6 @@ SEEDS = range(100, 120)  # the search's rules were chosen on seeds below these
 _DENSE = ("llama2-70b", "llama3.1-8b", "Llama-3.3-70B-Instruct")
 _EXPERTS = ("Qwen3-30B-A3B", "gpt-oss-120b", "Mixtral-8x7B-v0.1", "Qwen3-235B-A22B")
 _OTHER_RATES = (0.5, 0.7, 0.85, 0.95, 1.05, 1.2, 1.5)
-_SHARES = np.append(LOCAL_SHARES, 1.0)
 
 
 def case_of(seed, configs, most_devices=MAX_DEVICES):
@@ -88,29 +90,26 @@ def _most_qps(trials, every):
 
     The mean TPOT is given a tenth more than its bound, since steps are not all the mean one.
     """
-    chooser, load, slow = trials.chooser, trials.load, trials.question.edges[1]
     of_workers = {}
     for layout in every.one_of_each_family():
-        for group in with_costs(chooser.groups(layout), slow.apply):
-            rates, key = [], (group.pool.role, group.pool.suffix)
-            for budget in chooser.budgets(group.pool) * (key not in of_workers):
-                for batch in (
-                    chooser.most_batch_size(group.pool),
-                    group.engine.max_batch_size // 2,
-                ):
-                    try:
-                        changed = chooser.with_limits(group, BatchLimits(budget, batch))
-                    except DoesNotFit:
-                        continue
-                    shares = _SHARES[: 1 if group.pool.role is Role.DECODE else None]
-                    qps = pool_qps(changed, load.request, 1.1 * load.most_tpot_ms, shares)
-                    rates.append(np.pad(qps, (0, len(_SHARES) - len(qps))) / group.pool.count)
-            of_workers.setdefault(key, np.max(rates, axis=0) if rates else None)
-    none = np.where(_SHARES == 1, np.inf, 0)
-    pools = np.array(
-        [*(p.count * of_workers.get((p.role, p.suffix), 0 * _SHARES) for p in every.pools), none]
-    )
-    return 1.01 * np.minimum(pools[every.prefill], pools[every.generating]).max(axis=1)
+        for group in with_costs(trials.chooser.groups(layout), trials.question.edges[1].apply):
+            if (key := (group.pool.role, group.pool.suffix)) not in of_workers:
+                of_workers[key] = np.max([*_worker_qps(trials, group)], axis=0)
+    pools = [p.count * of_workers.get((p.role, p.suffix), 0 * SHARES) for p in every.pools]
+    rates = np.array([*pools, np.where(SHARES == 1, np.inf, 0)])  # the last is for no prefill pool
+    return 1.01 * np.minimum(rates[every.prefill], rates[every.generating]).max(axis=1)
+
+
+def _worker_qps(trials, group):
+    """With each token budget, and the largest batch or a small one, which leaves more KV."""
+    chooser, load, pool = trials.chooser, trials.load, group.pool
+    shares = SHARES[: 1 if pool.role is Role.DECODE else None]
+    batches = (chooser.most_batch_size(pool), group.engine.max_batch_size // 2)
+    for limits in itertools.product(chooser.budgets(pool), batches):
+        with contextlib.suppress(DoesNotFit):
+            changed = chooser.with_limits(group, BatchLimits(*limits))
+            qps = pool_qps(changed, load.request, 1.1 * load.most_tpot_ms, shares) / pool.count
+            yield np.pad(qps, (0, len(SHARES) - len(shares)))
 
 
 def row_of(seed, configs):

@@ -86,6 +86,23 @@ def test_no_packages_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+@pytest.mark.parametrize(
+    "part", ["question", "rows", "costs", "loads", "settings", "search", "simulator", "explain"]
+)
+def test_below_the_question_nothing_reads_a_spec_a_backend_or_mlperfs_rules(part):
+    """A load is handed its `RunRules`, and calls LoadGen's arithmetic."""
+    above = ("deploy", "harness.models", "harness.gpus", "harness.plan.from_spec")
+    above += ("harness.mlperf",) * (part != "loads")
+    pairs = imports_under(f"harness.plan.{part}")
+    assert [pair for pair in pairs if pair[1].startswith(above)] == []
+    trees = {name: modules()[name] for name, _ in pairs}
+    assert [
+        name
+        for name, tree in trees.items()
+        if any(isinstance(node, ast.alias) and node.name == "Spec" for node in ast.walk(tree))
+    ] == []
+
+
 def backend_comparisons(tree):
     """`emulated` is also a basis, so it counts only beside the word backend."""
     for node in ast.walk(tree):

@@ -13,7 +13,7 @@ from harness.models import PRESETS, config_of, weights_of
 from harness.plan.api import PlannedLayout, plan_layout
 from harness.plan.costs.gpus import GPUS
 from harness.plan.from_spec.machines import weights_gb
-from harness.plan.search.streaming import with_stream_interval
+from harness.plan.from_spec.streaming import with_stream_interval
 from harness.resolve import check_runnable
 from harness.results import RESULTS_FILE, LayoutResult, Results, Sizing, command_of
 from splitserve.config.deployment import Deployment, WorkerGroup

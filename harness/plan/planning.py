@@ -18,12 +18,12 @@ from harness.plan.from_spec.context_limit import context_notes
 from harness.plan.from_spec.nearest_fit import roomier_machines, smallest_worker_words
 from harness.plan.from_spec.notes import assumption_notes, published_for, streaming_notes
 from harness.plan.from_spec.questions import question_of
+from harness.plan.from_spec.streaming import with_stream_interval
 from harness.plan.progress import Progress, in_parallel
 from harness.plan.question import Question
 from harness.plan.rows import failed_row, row_at_most_load, row_at_rate
 from harness.plan.search.candidates import KINDS, Candidates, kind_of
 from harness.plan.search.most_load import ranked, try_all
-from harness.plan.search.streaming import with_stream_interval
 from harness.plan.search.trials import Trials
 from harness.results import LayoutResult, MapCell, Results, WithoutCache
 from harness.workload.workload import Workload

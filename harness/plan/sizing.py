@@ -67,14 +67,11 @@ def size_fleet(spec: Spec, order: Order, progress: Progress) -> Sizing:
     offers = in_parallel(lambda supply: buyer.offer([supply], math.inf), order.supplies)
     least = min(each.price_per_hour or math.inf for each in offers)
     pairs = itertools.combinations((each for each in order.supplies if each.device != "cpu"), 2)
-    mixed = [
-        each for each in in_parallel(lambda pair: buyer.offer(pair, least), pairs) if each.plan
-    ]
-    if len(buyer.refusals) == len(offers) and not mixed:
+    mixed = min(in_parallel(lambda pair: buyer.offer(pair, least), pairs), key=_price, default=None)
+    if mixed and _price(mixed) < least:
+        offers.append(_beside(mixed, _cheapest_unsplit(offers)))
+    elif len(buyer.refusals) == len(offers):
         raise buyer.refusals[order.supplies[0].device]
-    if mixed := sorted(mixed, key=_price)[:1]:
-        unsplit = min(filter(None, (each.aggregated for each in offers)), key=_price, default=None)
-        offers += [_beside(each, unsplit) for each in mixed if _price(each) < least]
     offers.sort(key=_price)
     return Sizing(
         best=offers[0].device if offers[0].plan else None,
@@ -196,6 +193,16 @@ def _fleet(trials: Trials, objective: LeastCost, found: Found) -> Fleet:
         price_per_hour=price_per_hour,
         cost_per_million_tokens=price_per_hour * 1e6 / (3600 * tokens_per_s),
     )
+
+
+def _cheapest_unsplit(offers: Sequence[Offer]) -> Fleet | None:
+    """Its layout names its kind of GPU."""
+    fleets = (
+        structs.replace(fleet, layout=f"{fleet.layout.partition('@')[0]}@{each.device}")
+        for each in offers
+        if (fleet := each.aggregated)
+    )
+    return min(fleets, key=_price, default=None)
 
 
 def _beside(offer: Offer, unsplit: Fleet | None) -> Offer:

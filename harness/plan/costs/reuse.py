@@ -41,10 +41,10 @@ class Reuse:
     def __init__(self, workload: Workload, seed: int) -> None:
         self._workload, self._seed = workload, seed
         self.whole = MeanRequest.of(workload.prompt_lens, workload.output_lens)
-        self._shapes: dict[tuple[int, bool, int], MeanRequest] = {}
+        self._requests: dict[tuple[int, bool, int], MeanRequest] = {}
 
     def request(self, groups: tuple[WorkerGroup, ...], num_copies: float = 1) -> MeanRequest:
-        """The average request's work on these pools, or on pools so many times as large."""
+        """On a layout's pools or on one of them, with caches `num_copies` times as large."""
         if self._workload.prefixes is None or not any(g.engine.prefix_caching for g in groups):
             return self.whole
         computing = groups[-1] if groups[-1].pool.role is Role.AGGREGATED else groups[0]
@@ -54,19 +54,19 @@ class Reuse:
             has_answers,
             self._window(groups[-1], num_copies),
         )
-        if key not in self._shapes:
+        if key not in self._requests:
             repeats = self._cached[has_answers].repeats
             prompt_lens = self._workload.prompt_lens[self._rows]
             found = repeats.num_tokens * (repeats.gaps < _WINDOWS[key[0]])
             cached_lens = np.bincount(repeats.queries, found, len(prompt_lens)).astype(np.int32)
             cached_lens = np.minimum(cached_lens, prompt_lens - 1)
             cached_lens -= cached_lens % computing.engine.block_size
-            self._shapes[key] = dataclasses.replace(
+            self._requests[key] = dataclasses.replace(
                 self.with_hits(self.whole, prompt_lens, cached_lens),
                 long_prompt=float(np.quantile(prompt_lens - cached_lens, 0.99)),
                 common=float(self._cached[True].common[key[2]]),
             )
-        return self._shapes[key]
+        return self._requests[key]
 
     def with_hits(
         self, request: MeanRequest, prompt_lens: Lengths, cached_lens: Lengths

@@ -5,9 +5,9 @@ import contextlib
 from harness.models import PRESETS, bounds_of, recorded_quantization, weights_of
 from harness.plan.costs.fitted import fitted
 from harness.plan.from_spec.machines import read_calibration
+from harness.plan.from_spec.streaming import MOST_CHUNKS_PER_S
 from harness.plan.pools import generating
 from harness.plan.question import Question
-from harness.plan.search.streaming import MOST_CHUNKS_PER_S
 from harness.results import LayoutResult, Published
 from harness.workload.workload import Workload
 from splitserve.config.engines import ENGINES

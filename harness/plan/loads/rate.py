@@ -20,7 +20,7 @@ from splitserve.policy.step_costs import StepWork
 # Where steps are near the TPOT bound, this decides whether short answers are late.
 # The figure is from emulated workers behind the real router, on two busy cores.
 DELIVERY_MS = 16.0
-SMALL_MACHINE = 16  # devices; a larger one's runs are too expensive to try everything
+_SMALL_MACHINE = 16  # devices; a larger one's runs are too expensive to try everything
 _LAST_QUERIES = 32
 _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
 _LIGHT_LOAD = 0.02  # requests in flight on a worker, below which none meets another
@@ -169,7 +169,7 @@ class Rate(Load):
 
     def _if_quicker(self, best: Run, groups: Groups) -> Run | None:
         """Where a short run cannot be pushed until it fails, the smaller backlog wins."""
-        if num_devices(groups) > SMALL_MACHINE:
+        if num_devices(groups) > _SMALL_MACHINE:
             return None
         run = self.run(groups, best.qps, short=True, stops_early=True)
         is_quicker = run.valid and self.score(run) > (1 + LEAST_GAIN) * self.score(best)

@@ -80,6 +80,11 @@ class Run:
         each = 1 + _CACHE_WORK * (self.outcome.cached_lens is not None) + _STEP_WORK * num_steps
         return len(self.queries) * min(each, _MOST_QUERY_WORK)
 
+    @property
+    def full_work(self) -> float:
+        """The same, had it not been cut."""
+        return self.work * self.full_length / len(self.queries)
+
 
 def with_latencies(point: LoadPoint, run: Run, percentile: float) -> LoadPoint:
     """For a run that refused nothing, and did not stop early."""

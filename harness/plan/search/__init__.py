@@ -1,1 +1,1 @@
-"""Candidate layouts, their engine settings, and the search for the best valid rate."""
+"""The search over layouts: for the most load on given devices, or the least cost of a load."""

@@ -2,7 +2,7 @@
 
 A layout's rate is known in four stages, each more expensive and less hopeful than the last. The
 first layout to lead at the last stage is the best, as far as the earlier stages never err low.
-No stage depends on the objective, so a higher rate to serve meets the same figures.
+No stage depends on the rate to be served, so a higher one meets the same figures.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.plan.costs.steady import Floats
 from harness.plan.pools import with_costs
@@ -19,6 +20,7 @@ from harness.plan.search.trials import Trials
 from splitserve.config.layout import Layout, Role
 
 ONE_MACHINE = 8  # devices
+_USUAL_WORK = 20_000  # of a short run; tuning a layout whose runs are longer counts as several
 
 
 class Stage(IntEnum):
@@ -48,6 +50,8 @@ class Found(NamedTuple):
 
 
 class Search:
+    """Once `most_tuned` layouts have been tuned, it chooses among those."""
+
     def __init__(
         self,
         trials: Trials,
@@ -58,7 +62,7 @@ class Search:
     ) -> None:
         self._trials, self._estimates, self._objective = trials, estimates, objective
         self._candidates, self._most_tuned = candidates, most_tuned
-        self._num_tuned = 0
+        self._num_tuned = 0.0
         # Each pool's rate at each of `SHARES`. The last row stands for no prefill pool.
         self._steady_qps = np.zeros((len(candidates.pools) + 1, len(SHARES)))
         self._steady_qps[-1, -1] = np.inf
@@ -89,10 +93,10 @@ class Search:
                 is_open[index] = False
                 yield self._candidates.layout(index)
 
-    def _is_open(self) -> np.ndarray:
-        return self._stages >= (Stage.TUNED if self._num_tuned == self._most_tuned else 0)
+    def _is_open(self) -> NDArray[np.bool_]:
+        return self._stages >= (Stage.TUNED if self._num_tuned >= self._most_tuned else 0)
 
-    def _most_promising(self, is_open: np.ndarray, below: float) -> int | None:
+    def _most_promising(self, is_open: NDArray[np.bool_], below: float) -> int | None:
         costs = np.where(is_open, self._costs, np.inf)
         if not (least := costs.min(initial=np.inf)) < below:
             return None
@@ -114,12 +118,11 @@ class Search:
             groups = with_costs(trials.chooser.groups(layout), edge.apply)
             qps = min(self._qps[index], trials.load.estimate_layout_qps(groups))
         elif stage == Stage.POOLS_SIMULATED:
-            self._num_tuned += 1
             qps = self._objective.tuned_qps(trials, layout)
+            self._num_tuned += max(trials.tune(layout).work / _USUAL_WORK, 1)
         else:
             qps = self._objective.finished_qps(trials, layout)
-        self._stages[index] += 1
-        self._set(np.array([index]), np.array([qps]))
+        self._set(np.array([index]), np.array([qps]), Stage(stage + 1))
 
     def _simulate_a_pool(self, layout: Layout) -> bool:
         """False if all its pools have been. A hybrid's prefill pool overflows, and needs none."""
@@ -132,6 +135,7 @@ class Search:
         if sample is None:
             return False
         self._simulated.add(sample)
+        # A hybrid's workers fall short as decode and aggregated ones do, by their share of prompts.
         shortfall = 1 - estimates.reached_share(sample)
         weights = SHARES if sample.role is Role.AGGREGATED else 1 - SHARES
         changed = [
@@ -150,8 +154,10 @@ class Search:
         first, last = candidates.prefill[indices], candidates.generating[indices]
         is_hybrid = candidates.kinds[indices] == KINDS.index("hybrid")
         prefill_qps = np.where(is_hybrid[:, None], self._steady_qps[first], self._pool_qps[first])
-        self._set(indices, np.minimum(prefill_qps, self._pool_qps[last]).max(axis=1))
+        qps = np.minimum(prefill_qps, self._pool_qps[last]).max(axis=1)
+        self._set(indices, qps, Stage.ARITHMETIC)
 
-    def _set(self, indices: Ints, qps: np.ndarray) -> None:
+    def _set(self, indices: Ints, qps: Floats, stage: Stage) -> None:
+        self._stages[indices] = stage
         self._qps[indices] = qps
         self._costs[indices] = self._objective.costs(self._candidates.devices[indices], qps)

@@ -13,8 +13,8 @@ from msgspec import structs
 from harness.plan.costs.calibration import Correction
 from harness.plan.costs.steady import LOCAL_SHARES, Floats
 from harness.plan.costs.token_budget import without_transfer
-from harness.plan.loads.run import TUNING, Effort
-from harness.plan.pools import Groups, costs_of, with_costs
+from harness.plan.loads.run import Effort, Run
+from harness.plan.pools import Groups, costs_of, generating, with_costs
 from harness.plan.search.trials import Trials
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
@@ -23,14 +23,18 @@ from splitserve.config.worker_shape import WorkerShape
 # The shares of the prompts that generating workers may compute: a split has the first, an
 # aggregated layout the last, and a hybrid the best of the others.
 SHARES = np.append(LOCAL_SHARES, 1.0)
-_TUNED, _SIMULATED = 4, 16
-_EFFORT = Effort(0.02, True)
-_HOPE = 1.04
+# The workers of a pool that is tuned, and the most that are simulated, since more absorb bursts
+# little better. Workers of over four devices are fewer in proportion.
+_TUNED, _MOST_SIMULATED, _USUAL_DEVICES = 4, 16, 4
+_EFFORT = Effort(0.02, is_short=True)
+_HOPE = 1.04  # for that precision, and as much again for a layout's own tuning
+_SUSTAINED_HOPE = 1.01  # over what it could keep up for good, which only other settings raise
+_CHEAP_WORK = 150_000
 _NO_TIME = Correction.of(1e-3)
 
 
 class Sample(NamedTuple):
-    """A pool that is simulated for all pools of its workers that are up to twice as small."""
+    """A pool that is simulated for all pools of its workers that are over half its size."""
 
     role: Role
     num_workers: int
@@ -39,7 +43,7 @@ class Sample(NamedTuple):
 
 class Memo(NamedTuple):
     worker_qps: dict[Sample, Floats]
-    tuned: dict[Sample, Groups]
+    tuned: dict[Sample, Run]
     reached: dict[Sample, float]
 
 
@@ -68,27 +72,27 @@ class PoolEstimates:
 
     def sample_of(self, pool: Pool, role: Role) -> Sample:
         worker = pool.shape(self._question.machine(pool).device)
-        sample = Sample(role, 1 << (pool.count - 1).bit_length(), worker)
-        return sample._replace(
-            num_workers=min(sample.num_workers, self._most_workers(sample, _SIMULATED))
-        )
+        count = 1 << (pool.count - 1).bit_length()
+        return Sample(role, min(count, _scaled(_MOST_SIMULATED, worker)), worker)
 
     def reached_share(self, sample: Sample) -> float:
         """What such a pool may be hoped to reach of its steady rate, once it is tuned."""
         if sample not in self._memo.reached:
             load, pool = self._trials.load, self._question.pool(*sample)
             self._trials.progress.stage = f"simulating {pool} by itself"
-            tuned = self._tuned(sample._replace(num_workers=self._most_workers(sample, _TUNED)))
-            groups = with_costs(_with_count(tuned, pool.count), self.edge.apply)
+            tuned = self._tuned(sample._replace(num_workers=_scaled(_TUNED, sample.worker)))
+            groups = with_costs(_with_count(tuned.groups, pool.count), self.edge.apply)
             steady_qps = self.own_qps(pool)
-            qps = _HOPE * load.most(groups, _EFFORT).served_qps
+            # A short run flatters long answers by a tenth, so it is a full one if that is cheap.
+            is_short = (
+                tuned.full_work * pool.count / generating(tuned.groups).pool.count > _CHEAP_WORK
+            )
+            run = load.most(groups, _EFFORT._replace(is_short=is_short), tuned)
+            qps = min(_HOPE * run.served_qps, _SUSTAINED_HOPE * load.sustained_qps(groups, run))
             self._memo.reached[sample] = qps / steady_qps if steady_qps else 1.0
         return self._memo.reached[sample]
 
-    def _most_workers(self, sample: Sample, most: int) -> int:
-        return min(most, max(4 * most // sample.worker.num_devices, 1))
-
-    def _tuned(self, sample: Sample) -> Groups:
+    def _tuned(self, sample: Sample) -> Run:
         """The partner has as many workers, so that their memory is no limit either."""
         if sample not in self._memo.tuned:
             pool, groups = self._question.pool(*sample), []
@@ -96,12 +100,16 @@ class PoolEstimates:
                 group = self._group(each)
                 costs = costs_of(group) if each is pool else _NO_TIME.apply(costs_of(group))
                 groups.append(structs.replace(group, costs=without_transfer(costs)))
-            run = self._trials.load.most(_with_count(tuple(groups), pool.count), TUNING)
-            self._memo.tuned[sample] = self._trials.tuner.tuned(run, pool.role).groups
+            run = self._trials.load.most(_with_count(tuple(groups), pool.count), _EFFORT)
+            self._memo.tuned[sample] = self._trials.tuner.tuned(run, pool.role, _EFFORT)
         return self._memo.tuned[sample]
 
     def _group(self, pool: Pool) -> WorkerGroup:
         return self._trials.chooser.group(_smallest_with(pool), pool)
+
+
+def _scaled(num_workers: int, worker: WorkerShape) -> int:
+    return max(num_workers * _USUAL_DEVICES // max(worker.num_devices, _USUAL_DEVICES), 1)
 
 
 def _with_count(groups: Groups, count: int) -> Groups:

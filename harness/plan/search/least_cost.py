@@ -15,7 +15,7 @@ from splitserve.config.layout import Layout, Pool
 
 MOST_REPLICAS = 1024
 _HOPE = 1.01  # a short run finds a rate only this closely
-_MOST_TUNED = 60
+_MOST_TUNED = 120
 _MOST_POOL_QPS = 1000  # a faster pool of several machines gains little, and is slow to simulate
 
 
@@ -47,7 +47,8 @@ class LeastCost:
     def tuned_qps(self, trials: Trials, layout: Layout) -> float:
         run = trials.tune(layout)
         slowed = with_costs(run.groups, trials.question.edges[1].apply)
-        return _HOPE * trials.load.most(slowed, TUNING, run).served_qps
+        qps = _HOPE * trials.load.most(slowed, TUNING, run).served_qps
+        return min(qps, trials.load.sustained_qps(slowed, run))
 
     def finished_qps(self, trials: Trials, layout: Layout) -> float:
         """A run can end before its queue has grown, but a fleet must keep up for good."""

@@ -10,7 +10,6 @@ from msgspec import structs
 
 from harness.plan.costs.calibration import Correction
 from harness.plan.costs.steady import Floats
-from harness.plan.loads.rate import SMALL_MACHINE
 from harness.plan.loads.run import NO_PROMPTS, SCREENING, TUNING
 from harness.plan.progress import in_parallel
 from harness.plan.search.best_first import Search
@@ -45,8 +44,7 @@ def try_roughly(trials: Trials, candidates: Candidates, *, widely: bool = False)
     estimates = PoolEstimates(trials, Correction())
 
     def leader(rivals: Candidates) -> Layout:
-        is_small = rivals.devices.sum(axis=1).max() <= SMALL_MACHINE
-        search = Search(trials, estimates, rivals, MostLoad(), 1 + (widely and is_small))
+        search = Search(trials, estimates, rivals, MostLoad(), most_tuned=1 + widely)
         search.best()
         work = 0.0
         for layout in itertools.islice(search.untried(), _MOST_SCREENED if widely else 1):

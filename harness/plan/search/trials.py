@@ -72,7 +72,7 @@ class Trials:
             return self.runs[layout]
         tuned = self.tune(layout)
         self.progress.stage = f"simulating {layout} at full length"
-        is_long = tuned.work * tuned.full_length / len(tuned.queries) > _LONG_RUN_WORK
+        is_long = tuned.full_work > _LONG_RUN_WORK
         final = self.load.refined(tuned, TUNING._replace(is_short=False) if is_long else FINAL)
         self.progress.stage = f"finding the range of {layout}"
         if final.is_idle:

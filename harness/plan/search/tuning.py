@@ -29,7 +29,7 @@ class Tuner:
     def __init__(self, question: Question, chooser: EngineSettingsChooser) -> None:
         self._load, self._holds, self._chooser = question.load, question.choices.holds, chooser
 
-    def tuned(self, best: Run, only: Role | None = None) -> Run:
+    def tuned(self, best: Run, only: Role | None = None, effort: Effort = TUNING) -> Run:
         """`best` is from short runs, and so is the answer."""
         tried = {_settings(best.groups)}
         indices = [i for i, each in enumerate(best.groups) if only in (None, each.pool.role)][::-1]
@@ -41,8 +41,8 @@ class Tuner:
                         groups = self._changed(best.groups, index, limits)
                         if groups and _settings(groups) not in tried:
                             tried.add(_settings(groups))
-                            best = self._load.challenge(best, groups, TUNING) or best
-            best = self.with_best_hold(best, TUNING)
+                            best = self._load.challenge(best, groups, effort) or best
+            best = self.with_best_hold(best, effort)
             if best is before:
                 break
         return best
