@@ -69,7 +69,7 @@ def try_all(trials: Trials, candidates: Candidates) -> None:
         run = trials.runs[layout]
         if not trials.load.is_worth_tuning(run):
             trials.finish(layout)
-        elif trials.score(layout) < least > 0:  # it cannot lead at the low end
+        elif least and trials.score(layout) < least:  # it cannot lead at the low end
             trials.ranges[layout] = trials.estimated_range_of(run)
         else:
             trials.ranges[layout] = trials.range_of(run, SCREENING)

@@ -96,10 +96,12 @@ class Trials:
         return Range(min(low.served_qps, run.served_qps), min(ends[:2]), max(ends[1:]))
 
     def estimated_range_of(self, run: Run) -> Range:
-        """By arithmetic alone, as shares of the run's rate."""
+        """As shares of the run's rate, by arithmetic where that has a rate to go by."""
         fast, slow = (with_costs(run.groups, edge.apply) for edge in self.question.edges)
         low, middle, high = map(self.load.estimate_qps, (slow, run.groups, fast))
-        if run.is_idle or not middle:
+        if run.is_idle:
             return Range(0.0, 0.0, 0.0)
+        if not (run.valid and middle):
+            return self.range_of(run, SCREENING)
         scale = self.load.tokens_per_s(run) / middle
         return Range(run.qps * low / middle, low * scale, high * scale)
