@@ -12,8 +12,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "vllm":
             item.add_marker(pytest.mark.timeout(1200))
-    # These go last, because they leave the shared deployment in another layout.
-    items.sort(key=lambda item: item.path.match("vllm/test_failures.py"))
+    # These go last and in this order, because they leave the shared deployment in another layout.
+    for last in ("vllm/test_failures.py", "vllm/test_cache_routing.py"):
+        items.sort(key=lambda item, last=last: item.path.match(last))
 
 
 @pytest.fixture(autouse=True)
