@@ -1,6 +1,7 @@
 """NVIDIA's `dynamo.vllm` workers, on GPUs or with a CPU build of vLLM."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from deploy.backends.backend import DYNAMO_VERSION, Address
@@ -22,6 +23,7 @@ from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
 
 _USUAL_LARGEST_GRAPH = 512  # tokens; larger steps run without a CUDA graph unless we say
+_CPU_SPLIT = Path(__file__).with_name("vllm_cpu_split.py")
 
 _FIXED = {
     "model": set_with("--checkpoint"),
@@ -102,7 +104,13 @@ class Vllm(NvidiaBackend):
                 "endpoint": kv_events_endpoint("127.0.0.1", port),
             }
         settings = with_user_flags(planned, group.engine.extra, fixed)
-        return ["-m", "dynamo.vllm", *command_line(settings, negates=True)]
+        scripts = [f"{config_dir}/{name}" for name in self.config_files(deployment, group)]
+        return [*(scripts or ["-m", "dynamo.vllm"]), *command_line(settings, negates=True)]
+
+    def config_files(self, deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
+        if deployment.device != "cpu" or not deployment.layout.prefill:
+            return {}
+        return {_CPU_SPLIT.name: _CPU_SPLIT.read_text()}
 
     def environment(
         self, deployment: Deployment, group: WorkerGroup, address: Address | None

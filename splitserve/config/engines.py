@@ -38,8 +38,6 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     # decoding request. vLLM 0.31's were read from its eager steps of SmolLM2-135M on one core.
     cpu_layer_ms: float = 0.0
     cpu_decode_ms: float = 0.0
-    # With a prefill pool, each worker's NIXL agent has a thread that polls without a pause.
-    polls_for_transfers: bool = False
 
 
 ENGINES: dict[BackendName, EngineFacts] = {
@@ -53,7 +51,6 @@ ENGINES: dict[BackendName, EngineFacts] = {
         pools_windows=True,
         cpu_layer_ms=0.7,
         cpu_decode_ms=0.4,
-        polls_for_transfers=True,
     ),
     "sglang": EngineFacts(
         kernels="sglang",

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from tests.deploy.served import MODEL, eventually, paused, prose
+from tests.deploy.served import MODEL, eventually, family_of, paused, prose
 from tests.serving.cluster import until
 
 # SmolLM2-135M in fp32: 30 layers of K and V, with 3 heads of 64.
@@ -40,6 +40,18 @@ def test_idle_workers_answer_canaries_that_hold_and_move_no_kv(split):
     eventually(lambda: all((split.counters(role) - before[role])["canaries"] for role in before))
     split.assert_nothing_is_held()
     assert not (split.counters("decode") - before["decode"])["nixl_bytes_transferred_count"]
+
+
+def test_every_thread_of_a_worker_stays_on_its_cores_and_none_spins(split):
+    for worker in split.workers():
+        threads = [
+            psutil.Process(thread.id) for each in family_of(worker) for thread in each.threads()
+        ]
+        cores = psutil.Process(worker.pid).cpu_affinity()
+        assert all(thread.cpu_affinity() == cores for thread in threads)
+        # A thread that spins is runnable at every look, however busy the machine is.
+        for thread in threads:
+            eventually(lambda thread=thread: thread.status() != psutil.STATUS_RUNNING)
 
 
 async def test_greedy_answers_equal_one_workers(split, reference, tokenizer):

@@ -70,10 +70,7 @@ class CpuMachine(Machine):
         interval = self.stream_interval(request)
         costs = cpu_costs(kernels, layout, pool, request, interval, self.num_cores)
         costs = self.correction.for_layout(layout).apply(costs)
-        # Oversubscribed workers take turns, and so do a worker's threads with one that polls.
-        crowding = max(1.0, layout.num_devices / self.num_devices)
-        if layout.prefill and self.engine.polls_for_transfers:
-            crowding *= (pool.tp + 1) / pool.tp
+        crowding = layout.num_devices / self.num_devices  # oversubscribed workers take turns
         return Correction.of(crowding).apply(costs) if crowding > 1 else costs
 
     def stream_interval(self, request: MeanRequest) -> int:
