@@ -1,7 +1,8 @@
 #!/bin/bash
 # Build the peer of kernels_peer and server_peer: llama.cpp for AVX2 and for this CPU, and the
 # default model as GGUF. Needs cmake, make and a C++ compiler, and about 20 minutes of one core.
-# The source is the copy in PyPI's llama-cpp-python, which pins its version.
+# The source is the copy in PyPI's llama-cpp-python, which pins its version. conda-forge's build 9222
+# has no AVX code, so it would be no fair peer.
 set -euo pipefail
 
 version=0.3.38

@@ -1,5 +1,8 @@
 """Does `1P+1D` ever beat `2A` on this CPU? The planner picks the likeliest case, LoadGen tries it.
 
+Under loose bounds `2A` wins, since `1P+1D` leaves a core partly idle. Under tight ones `2A` must
+cut prompts into chunks of a few tokens, and even those slow its streams.
+
 Bounds are tried as multiples of a lone request's latencies, so the cases suit any CPU. `2A` depends
 on its token budget, and so runs at the two that are predicted best. Bounds are at p90, and a trial
 lasts 20 s or 44 queries, so only cases where both layouts should reach `LEAST_QPS` are tried,

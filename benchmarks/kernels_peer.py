@@ -2,7 +2,8 @@
 
 The contenders take turns, and each figure is the best of all rounds. A peer's is also the best of
 its settings. vLLM is timed only in prefill. A decode follows a prompt of 128 tokens. Our times and
-vLLM's include sampling; llama.cpp's do not.
+vLLM's include sampling; llama.cpp's do not. Medians are given too, since a busy hyperthread on a
+shared host can slow AMX fivefold.
 """
 
 import itertools

@@ -1,7 +1,10 @@
 """Best valid Server tokens/s through HTTP on two cores, against tuned llama-server and vLLM.
 
 Model, prompts and bounds are those of examples/demo.toml, and LoadGen shares the two cores with
-whichever server it drives. Our layout and settings are the plan's. docs/peers.md has the method.
+whichever server it drives. Our layout and settings are the plan's, and `peer_tuning` chooses the
+peers'. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted.
+Prefix caching is off for all. The entrants take turns in searches to 5%, and a rate fails only if
+two trials at it do. The fp32 limit leaves nothing for HTTP or LoadGen.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The one way in which a command writes its output. docs/output-folders.md gives the rule.
+"""The one way in which a command writes its output. docs/report.md gives the rule.
 
 `check` refuses, before the work starts, what the command may not replace. `write` and `remove`
 lose nothing whatever was checked: a file that is not the command's own is moved to `earlier-N/`.

@@ -1,4 +1,4 @@
-"""How much a workload file may hold. docs/workloads.md states these."""
+"""How much a workload file may hold. docs/workloads.md states the main limits."""
 
 from collections.abc import Iterable, Iterator, Sized
 from functools import partial
