@@ -17,9 +17,9 @@ import psutil
 import uvloop
 
 from benchmarks.processes import cpu_s
-from benchmarks.table import Row, record, skip
+from benchmarks.table import Row, record
 from tests.serving.client import prompt_of
-from tests.serving.cluster import NATS, cluster, nats_server
+from tests.serving.cluster import cluster
 
 WARM_S, MEASURED_S, SHARE = 2.5, 6, 0.15
 KEYS = {"backend": "emulated", "device": "h100", "stream_interval": 4, "benchmark": True}
@@ -61,10 +61,10 @@ async def ceiling(served, share, num_clients):
     return found
 
 
-def rows(nats):
+def rows():
     found = {}
     for count in (1, 2, 4):
-        with cluster("llama3.1-8b", "1A", frontends=count, routers=count, nats=nats, **KEYS) as up:
+        with cluster("llama3.1-8b", "1A", frontends=count, routers=count, **KEYS) as up:
             for share, num_clients in ((None, 128), (SHARE, 24 * count)):
                 found[share, count] = uvloop.run(ceiling(up, share, num_clients))
     for share, count in itertools.product((SHARE, None), (1, 2, 4)):
@@ -82,8 +82,5 @@ def rows(nats):
 
 
 if __name__ == "__main__":
-    if not NATS:
-        skip("nats-server is not installed")
     gc.disable()
-    with nats_server() as url:
-        record("front_ceiling", list(rows(url)))
+    record("front_ceiling", list(rows()))

@@ -1,7 +1,9 @@
-"""CPU time and memory of a deployment's processes."""
+"""CPU time, memory and ports of a deployment's processes."""
 
+import asyncio
 import contextlib
 
+import aiohttp
 import psutil
 
 
@@ -20,3 +22,16 @@ def family_memory_bytes():
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return total
+
+
+async def dynamos_own_url(served, pid):
+    """The frontend's other HTTP port, behind the gate."""
+    for each in psutil.Process(pid).net_connections("tcp4"):
+        url = f"http://127.0.0.1:{each.laddr.port}"
+        if each.status == psutil.CONN_LISTEN and url != served.url:
+            try:
+                async with asyncio.timeout(1), aiohttp.request("GET", f"{url}/v1/models"):
+                    return url
+            except (aiohttp.ClientError, TimeoutError):
+                continue
+    raise AssertionError("Dynamo's frontend has no HTTP port")

@@ -7,7 +7,6 @@ ran in its worker; it includes the client's own delays, on the same cores. As in
 as in the load-aware router, prefix caching is off.
 """
 
-import asyncio
 import gc
 import itertools
 import os
@@ -17,13 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import aiohttp
 import msgspec
 import numpy as np
 import psutil
 import uvloop
 
-from benchmarks.processes import cpu_s, thread_cpu_s
+from benchmarks.processes import cpu_s, dynamos_own_url, thread_cpu_s
 from benchmarks.reference import REFERENCE, emulated, planned
 from benchmarks.table import Row, record
 from benchmarks.traffic import Traffic
@@ -48,19 +46,6 @@ def requests_of(workload):
         row = rng.integers(len(workload))
         prompt = rng.integers(FIRST_ID, VOCAB_SIZE, workload.prompt_lens[row] - 1).tolist()
         yield [first, *prompt], int(workload.output_lens[row])
-
-
-async def dynamos_own_url(served, pid):
-    """The frontend's other HTTP port, behind the gate."""
-    for each in psutil.Process(pid).net_connections("tcp4"):
-        url = f"http://127.0.0.1:{each.laddr.port}"
-        if each.status == psutil.CONN_LISTEN and url != served.url:
-            try:
-                async with asyncio.timeout(1), aiohttp.request("GET", f"{url}/v1/models"):
-                    return url
-            except (aiohttp.ClientError, TimeoutError):
-                continue
-    raise AssertionError("Dynamo's frontend has no HTTP port")
 
 
 async def measure(served, workload, qps, times_file):

@@ -16,7 +16,7 @@ from splitserve.errors import RunFailed
 from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import Runtime, Send
 from splitserve.runtime.messages import KvLease, WorkerStatus
-from splitserve.runtime.multiplex import client_of_our_workers
+from splitserve.runtime.multiplex import multiplexed_client
 from splitserve.runtime.requests import Request, token_chunk, token_view
 from splitserve.runtime.worker import Worker, prompt_checksum
 
@@ -34,8 +34,8 @@ class DecodeWorker(Worker):
     async def start_handoffs(self, runtime: Runtime) -> list[Awaitable[object]]:
         connections = PeerConnections(self.agent)
         self._leases = LeaseClient(
-            await client_of_our_workers(runtime, self.path("prefill", "renew")),
-            await client_of_our_workers(runtime, self.path("prefill", "release")),
+            await multiplexed_client(runtime, self.path("prefill", "renew")),
+            await multiplexed_client(runtime, self.path("prefill", "release")),
             connections,
             self.fingerprint,
             self.instance_id,

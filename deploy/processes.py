@@ -132,8 +132,3 @@ def check_front(spec: Spec) -> None:
             "--frontends and --routers need our router: under --router dynamo, each frontend "
             "would route by its own requests alone"
         )
-    if spec.routers > 1 and not spec.nats:
-        raise BadInput(
-            f"--routers {spec.routers} needs --nats, over which they share the workers' load: "
-            "start `nats-server -a 127.0.0.1`, and give --nats nats://127.0.0.1:4222"
-        )

@@ -119,6 +119,7 @@ def router_in(samples: Samples) -> RouterStatus | None:
     num_refused, has_warning = max(values("refused_workers")), any(values("warnings"))
     return RouterStatus(
         in_flight=sum(values("requests")),
+        waiting=max(values("waiting_requests")),
         queued_tokens=max(values("queued_tokens")),
         held_tokens=max(values("held_tokens")),
         num_routers=len(samples["requests"]),

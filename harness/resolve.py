@@ -10,12 +10,21 @@ import msgspec
 from deploy.backends import backend_of
 from deploy.processes import check_front, part_of
 from harness.gpus import check_devices, device_count, with_gpus
-from harness.mlperf.rules import for_mlperf_run
+from harness.mlperf.rules import MAX_STREAMS, for_mlperf_run
 from harness.models import PRESETS, bounds_of, checkpoint_of, config_of, weights_of
 from harness.plan.api import groups_for, plan_layout
 from harness.plan.from_spec.context_limit import with_context_limit
+from harness.plan.from_spec.streaming import streaming_for
+from harness.plan.pools import with_generating
 from splitserve.byte_tokenizer import EOS_TOKEN_ID, write_byte_tokenizer
-from splitserve.config.deployment import Bounds, Deadlines, Deployment, Network, WorkerGroup
+from splitserve.config.deployment import (
+    Bounds,
+    Deadlines,
+    Deployment,
+    Network,
+    PlannedLoad,
+    WorkerGroup,
+)
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
@@ -49,6 +58,12 @@ def resolve(
         spec = for_mlperf_run(spec, workload)
     groups = groups or groups_for(spec, layout, workload)
     groups = with_context_limit(spec, groups, workload if benchmark else None)
+    groups, count, _ = streaming_for(spec, groups)
+    spec = msgspec.structs.replace(
+        spec, frontends=max(spec.frontends, count), routers=max(spec.routers, count)
+    )
+    if benchmark and (spec.concurrency or spec.scenario == "offline"):  # its client sets the pace
+        groups = with_generating(groups, admission=PlannedLoad(concurrency=MAX_STREAMS))
     is_planned = all(group.costs for group in groups)
     if not backend.runs_model and not is_planned:
         raise BadInput(f"{spec.model} cannot be planned on {spec.device}, so it cannot be emulated")
@@ -108,7 +123,7 @@ def resolve_as_planned(
     """The deployment with the settings that `plan` gives the layout, and what to tell the user."""
     check_runnable(spec, layout, parts)
     planned = plan_layout(spec, layout, workload)
-    notes = list(planned.notes)
+    notes = [*planned.notes, *streaming_for(spec, planned.groups).notes]
     if planned.row and not planned.row.valid and _bounds(spec, benchmark=False):
         notes.append(
             f"{layout} is predicted to meet the bounds at no rate: {planned.row.limited_by}"

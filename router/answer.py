@@ -16,7 +16,9 @@ from splitserve.runtime.requests import (
 from splitserve.runtime.usage import cached_tokens_in, completion_usage
 
 # Only the router may say where a request is prefilled, and each call gets an id of its own.
-_ROUTERS_KEYS = frozenset({"prefill_result", "bootstrap_info", "splitserve", "request_id"})
+_ROUTERS_KEYS = frozenset(
+    {"prefill_result", "bootstrap_info", "splitserve", "request_id", "tenant", "priority"}
+)
 
 
 class Answer:

@@ -25,6 +25,8 @@ class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
     may_call: bool = False  # it has tools, and the model chooses whether to call one
     num_choices: int = 1  # `n` times the prompts
     is_streamed: bool = False
+    tenant: str = ""
+    priority: int = 0  # the highest goes first
 
     def annotation(self) -> str:
         return PREFIX + msgspec.json.encode(self).decode()
@@ -39,6 +41,7 @@ def apply_gate_note(body: Body) -> GateNote:
     if not (annotations and annotations[-1].startswith(PREFIX)):
         return _NO_NOTE
     note = msgspec.json.decode(annotations.pop().removeprefix(PREFIX), type=GateNote)
+    body["tenant"], body["priority"] = note.tenant, note.priority
     if note.num_choices > 1:
         body["num_choices"] = note.num_choices
     if note.structural_tag:

@@ -40,7 +40,8 @@ _OF_WORKERS: dict[str, tuple[_Family, str, str]] = {
     "step_s": (_COUNTER, "step_seconds", "Time in engine steps"),
 }
 _OF_ROUTERS: dict[str, tuple[_Family, str, str]] = {
-    "in_flight": (_GAUGE, "requests", "Requests admitted and not finished"),
+    "in_flight": (_GAUGE, "requests", "Requests that wait or are being served"),
+    "waiting": (_GAUGE, "waiting_requests", "Requests in the queue"),
     "queued_tokens": (_GAUGE, "queued_tokens", "Prompt tokens waiting for a first token"),
     "held_tokens": (_GAUGE, "held_tokens", "Tokens of the requests on decode workers"),
     "prefill_workers": (_GAUGE, "prefill_workers", "Usable prefill workers"),

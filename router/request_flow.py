@@ -1,4 +1,4 @@
-"""One request from top to bottom: check, admit, prefill, decode, relay.
+"""One request from top to bottom: check, queue, prefill, decode, relay.
 
 When a worker fails, the rest of the answer is requested again from prefill on.
 """
@@ -8,18 +8,21 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
+from msgspec import structs
+
 from router.answer import Answer
+from router.dispatch.client import Place
+from router.dispatch.messages import Decision, Prompt
 from router.retries import Retries
 from router.state import RouterState
-from router.workers.call import WorkerCall
+from router.workers.call import NO_PROMPT, PromptWork, WorkerCall
 from router.workers.handle import WorkerHandle
-from router.workers.load import NO_PROMPT
-from router.workers.prefix_index import PromptBlocks
 from router.workers.registry import NoWorkers
 from splitserve.errors import BadInput, Overloaded, RunFailed, Unavailable
+from splitserve.policy.books import GENERATING, PREFILL
 from splitserve.runtime.dynamo_adapter import Body, Send, Unreachable
 from splitserve.runtime.requests import fresh_seed, read_request
 
@@ -32,16 +35,19 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
     refusals = state.counters.refusals
     try:
         answer = _check(state, body, send)
-        blocks = await state.prefixes.look_up(body)
-        _admit(state, answer, blocks, body.get("request_id", ""))
-    except (BadInput, Overloaded) as error:
-        refusals[error.reason if isinstance(error, Overloaded) else "invalid"] += 1
+    except BadInput:
+        refusals["invalid"] += 1
         raise
+    prompt = Prompt(answer.num_prompt_tokens, body.get("tenant", ""), body.get("priority", 0))
+    prompt = await state.prefixes.look_up(body, prompt)
+    is_admitted = _is_of_idle_batch(state, body.get("request_id", "")) or bool(
+        body.get("num_answered")
+    )
     state.in_flight += 1
     try:
-        await RequestFlow(state, answer, blocks).run()
-    except (Unavailable, RunFailed):
-        refusals["unavailable"] += 1
+        await RequestFlow(state, answer, prompt, is_admitted=is_admitted).run()
+    except (Overloaded, Unavailable, RunFailed) as error:
+        refusals[error.reason if isinstance(error, Overloaded) else "unavailable"] += 1
         raise
     finally:
         state.in_flight -= 1
@@ -59,34 +65,43 @@ def _check(state: RouterState, body: Body, send: Send) -> Answer:
     return Answer(body, max_tokens, send)
 
 
-def _admit(state: RouterState, answer: Answer, blocks: PromptBlocks, request_id: str) -> None:
+def _is_of_idle_batch(state: RouterState, request_id: str) -> bool:
     """An idle deployment refuses nothing, so it takes every prompt of a batch."""
     batch_id = request_id[:_UUID_LENGTH]  # Dynamo adds "-0", "-1" and so on
     if not state.in_flight:
         state.idle_arrival = batch_id
-    elif batch_id != request_id and batch_id == state.idle_arrival:
-        return
-    prefills, decodes = state.workers.prefill_workers(), state.workers.decode_workers()
-    state.admission.check(
-        time.monotonic(),
-        answer.num_prompt_tokens,
-        answer.max_tokens,
-        state.prefill_pool.load(prefills),
-        state.decode_pool.load(decodes),
-        in_flight=state.in_flight,
-        num_routers=state.shared_load.num_routers,
-        hits=state.selector.expected_hits(blocks, prefills, decodes),
+    return batch_id != request_id and batch_id == state.idle_arrival
+
+
+def _refusal(state: RouterState, reason: str) -> Overloaded:
+    deployment = state.deployment
+    if reason == "queue_full" or deployment.bounds is None:
+        return Overloaded(
+            reason, f"the queue is full, with {deployment.max_queued:,} for each worker"
+        )
+    ttft, tpot = f"{deployment.bounds.ttft_ms:,g} ms", f"{deployment.bounds.tpot_ms:,g} ms"
+    if reason == "tpot":
+        return Overloaded(
+            reason, f"no worker has room for another answer within the TPOT bound of {tpot}"
+        )
+    return Overloaded(
+        reason, f"no worker could compute this prompt within the TTFT bound of {ttft}"
     )
 
 
 class RequestFlow:
-    """An admitted request's calls to workers."""
+    """A request's turns in the queue, and its calls to workers."""
 
-    def __init__(self, state: RouterState, answer: Answer, blocks: PromptBlocks) -> None:
+    _place: Place  # of this attempt
+
+    def __init__(
+        self, state: RouterState, answer: Answer, asked: Prompt, *, is_admitted: bool
+    ) -> None:
         self._state = state
         self._handoff = state.handoff
         self._answer = answer
-        self._blocks = blocks
+        self._asked = asked
+        self._is_admitted = is_admitted
         self._prompt = NO_PROMPT  # of this attempt
         self._is_handing_off = False  # from the prefill call until decode's first chunk
         self._failed_id: int | None = None  # of the decode worker that failed the last hand-off
@@ -102,7 +117,7 @@ class RequestFlow:
             self._answer.is_abandoned = True
             if not self._is_handing_off:  # otherwise it ends once decode has fetched the KV
                 task.cancel()
-            with contextlib.suppress(BadInput, Unavailable, RunFailed):
+            with contextlib.suppress(BadInput, Overloaded, Unavailable, RunFailed):
                 await asyncio.shield(task)
             raise
 
@@ -129,30 +144,51 @@ class RequestFlow:
                 await asyncio.sleep(pause_s)
 
     async def _attempt(self) -> None:
-        """Choose the worker that computes the prompt, in either pool."""
+        """Wait for a worker to compute the prompt, in either pool, and see the request through."""
         state, handoff, answer = self._state, self._handoff, self._answer
-        body = answer.remaining_request()
-        decodes = await state.workers.wait_for_decode_workers()
-        prefills = state.workers.prefill_workers()
-        if state.has_prefill_pool and not prefills:
+        await state.workers.wait_for_decode_workers()
+        if state.has_prefill_pool and not state.workers.prefill_workers():
             if state.deployment.benchmark:
                 layout = state.deployment.layout
                 raise RunFailed(
                     f"no prefill worker is left, and a benchmark measures only {layout}"
                 )
             if not handoff.decode_can_prefill:
-                prefills = await state.workers.wait_for_prefill_workers()
-        are_failing = not state.deployment.benchmark and all(w.has_just_failed for w in prefills)
-        if handoff.decode_can_prefill and (are_failing or not handoff.can_split(answer.num_left)):
-            prefills = []
-        worker, self._prompt = state.selector.for_prompt(
-            answer.num_context, self._blocks, prefills, decodes
-        )
-        if worker in prefills:
-            return await self._split(worker, body)
-        state.counters.local_prefills += state.has_prefill_pool
-        state.admission.record_local_prefill(self._prompt.num_tokens, state.shared_load.num_routers)
-        return await self._decode(worker, handoff.local_request(body))
+                await state.workers.wait_for_prefill_workers()
+        asked = structs.replace(self._asked, num_tokens=answer.num_context)
+        is_local = handoff.decode_can_prefill and not handoff.can_split(answer.num_left)
+        with state.queue.place(asked, is_admitted=self._is_admitted, is_local=is_local) as place:
+            self._place, decision = place, await place.prompt_worker()
+            if decision.refusal:
+                raise _refusal(state, decision.refusal)
+            self._is_admitted, worker = True, self._worker_of(decision)
+            self._prompt = PromptWork(asked.num_tokens - decision.num_cached, decision.num_cached)
+            if state.workers.only_prefills(worker):
+                await self._split(worker, answer.remaining_request())
+            else:
+                state.counters.local_prefills += state.has_prefill_pool
+                await self._decode(worker, handoff.local_request(answer.remaining_request()))
+            place.answer_tokens = len(answer) * answer.is_finished
+
+    def _worker_of(self, decision: Decision) -> WorkerHandle:
+        """Routers hear of a worker's coming and going at slightly different times."""
+        if worker := decision.worker and self._state.workers.named(decision.worker):
+            return worker
+        raise Unreachable("the dispatcher has no worker that this router knows")
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, worker: WorkerHandle, pool: int, request: Body
+    ) -> AsyncIterator[WorkerCall]:
+        is_prompt = pool == PREFILL or not self._is_handing_off
+        held = self._answer.num_context if pool == GENERATING else 0
+        prompt, speed = self._prompt if is_prompt else NO_PROMPT, self._state.speed(pool)
+        try:
+            async with WorkerCall(worker, speed, request, prompt, held) as call:
+                yield call
+        except Unavailable:
+            self._place.failed(worker.name)
+            raise
 
     async def _split(self, prefill: WorkerHandle, body: Body) -> None:
         """The router owns the hand-off until a decode worker has it, and else gives it back."""
@@ -176,7 +212,7 @@ class RequestFlow:
     async def _prefill(self, worker: WorkerHandle, request: Body) -> object:
         """Run the prompt, and return what decode needs in order to fetch its KV."""
         answer, handoff, disaggregated_params = self._answer, self._handoff, None
-        async with self._prefill_call(worker, request) as call:
+        async with self._call(worker, PREFILL, request) as call:
             while disaggregated_params is None and not answer.is_finished:
                 chunk, finish_reason = await call.next_chunk()
                 disaggregated_params = chunk.get("disaggregated_params")
@@ -187,6 +223,7 @@ class RequestFlow:
                 if is_last or self._state.streams_first_token:
                     answer.relay(chunk, finish_reason)
             call.note_prefilled()
+            self._place.prefilled()
             if handoff.needs_decode_call and disaggregated_params is not None:
                 await call.drain()  # stopping the call sooner would abort the hand-off
         return disaggregated_params
@@ -201,11 +238,12 @@ class RequestFlow:
         address: asyncio.Future[object] = asyncio.Future()
 
         async def prefill() -> None:
-            async with self._prefill_call(worker, request) as call:
+            async with self._call(worker, PREFILL, request) as call:
                 chunk, _ = await call.next_chunk()
                 address.set_result(chunk.get("disaggregated_params"))
                 await call.drain()
                 call.note_prefilled()
+                self._place.prefilled()
 
         async def decode_at_address() -> None:
             await decode(await asyncio.shield(address))
@@ -221,9 +259,6 @@ class RequestFlow:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _prefill_call(self, worker: WorkerHandle, request: Body) -> WorkerCall:
-        return WorkerCall(worker, self._state.prefill_pool.speed, request, self._prompt)
-
     async def _hand_off(self, body: Body, num_before: int, disaggregated_params: object) -> None:
         """Give the KV to a decode worker. While none takes the call, the KV stays valid."""
         state, handoff = self._state, self._handoff
@@ -231,11 +266,12 @@ class RequestFlow:
         expires_at = time.monotonic() + state.deployment.deadlines.lease_s
         retries = Retries(expires_at)
         while True:
-            decodes = await state.workers.wait_for_decode_workers()
+            await state.workers.wait_for_decode_workers()
+            decision = await self._place.decode_worker()
             # Our workers check a lease. vLLM would read whatever the blocks hold by now.
             if not handoff.has_heartbeat and time.monotonic() > expires_at:
                 raise Unreachable("its KV may have expired while there was no decode worker")
-            worker = state.selector.for_handoff(self._blocks, decodes)
+            worker = self._worker_of(decision)
             try:
                 return await self._decode(worker, request, len(self._answer) - num_before)
             except BadInput:
@@ -254,10 +290,10 @@ class RequestFlow:
 
     async def _decode(self, worker: WorkerHandle, request: Body, num_repeated: int = 0) -> None:
         """Relay tokens to the client, less the first `num_repeated`, which it has from prefill."""
-        answer, speed, called_at = self._answer, self._state.decode_pool.speed, time.monotonic()
-        held = answer.num_context
-        prompt = NO_PROMPT if self._is_handing_off else self._prompt
-        async with WorkerCall(worker, speed, request, prompt, held) as call:
+        answer, place, called_at = self._answer, self._place, time.monotonic()
+        held, speed = answer.num_context, self._state.speed(GENERATING)
+        place.decoding_on(worker.name)
+        async with self._call(worker, GENERATING, request) as call:
             chunk, finish_reason = await call.next_chunk()
             while not (chunk.get("token_ids") or finish_reason):
                 chunk, finish_reason = await call.next_chunk()
@@ -271,6 +307,7 @@ class RequestFlow:
                     )
             else:
                 answer.note_prefill(chunk)
+                place.prefilled()
             if answer.is_abandoned:
                 return
             # On a GPU a recomputed token may differ. The client's stands, so ask again after it.
@@ -278,7 +315,9 @@ class RequestFlow:
             if must_match and chunk["token_ids"][:1] != [answer.last_token]:
                 return
             num_tokens = answer.relay(chunk, finish_reason, skip=num_repeated)
+            place.generated(num_repeated + num_tokens)
             call.note_tokens(num_tokens, is_last=answer.is_finished)
             while not answer.is_finished:
                 num_tokens = answer.relay(*await call.next_chunk())
+                place.generated(num_tokens)
                 call.note_tokens(num_tokens, is_last=answer.is_finished)

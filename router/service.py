@@ -6,11 +6,13 @@ import logging
 import msgspec
 
 from router.choices import Choices
+from router.dispatch.routers import Routers
 from router.metrics import RouterMetrics
 from router.other_routers import check_other_routers
 from router.state import RouterState
-from router.workers.pool_speed import PoolSpeed
 from splitserve.config.deployment import Deployment
+from splitserve.policy.books import GENERATING, PREFILL
+from splitserve.policy.forecast import held_tokens
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.messages import Poll, Report, RouterStatus
@@ -22,7 +24,8 @@ _log = logging.getLogger(__name__)
 
 class Router:
     def __init__(self, deployment: Deployment) -> None:
-        self._state = RouterState(deployment)
+        self._state = state = RouterState(deployment)
+        self._routers = Routers(state.driver, state.queue, deployment.deadlines)
         self._endpoint: Endpoint | None = None  # set once the model is announced
         self._is_open = self._draining = False
 
@@ -34,14 +37,13 @@ class Router:
         parts.append(self._log_slow_transfers())
         if not self._state.handoff.has_heartbeat:
             parts.append(self._state.prefixes.follow_kv_events(runtime))
-        if network.nats:
-            parts.append(self._state.shared_load.run(network.nats, network.namespace))
         await run_together(*parts)
 
     async def drain(self) -> None:
         self._draining = True
         if self._endpoint:
             await self._endpoint.withdraw()
+            await self._routers.withdraw()
             await asyncio.sleep(LAST_ARRIVALS_S)
             while self._state.in_flight:
                 await asyncio.sleep(0.05)
@@ -62,12 +64,14 @@ class Router:
         if not is_restart():  # asking our dead predecessor would only delay the recovery
             await check_other_routers(routers, metrics.instance_id, deployment)
         self._is_open = True
-        path = f"{deployment.network.router_namespace}.router.generate"
-        endpoint = runtime.serve(path, Choices(self._state).serve)
+        component = f"{deployment.network.router_namespace}.router"
+        following = asyncio.ensure_future(self._routers.run(runtime, f"{component}.queue"))
+        endpoint = runtime.serve(f"{component}.generate", Choices(self._state).serve)
         await endpoint.announce(deployment, None)
         self._endpoint = endpoint
         _log.info("routing for %s", deployment.layout)
-        await run_together(endpoint.serving, watch_registration(endpoint, lambda: self._draining))
+        registered = watch_registration(endpoint, lambda: self._draining)
+        await run_together(endpoint.serving, following, registered)
 
     def _can_open(self) -> bool:
         """At first, one whole replica of the layout is needed. After a crash, any decode worker."""
@@ -87,12 +91,13 @@ class Router:
     def _status(self) -> RouterStatus:
         state, counters = self._state, self._state.counters
         warning = state.transfers.warning()
-        loads = [worker.load for worker in state.workers]
+        books = state.driver.books
         return RouterStatus(
             in_flight=state.in_flight,
-            queued_tokens=sum(load.queued for load in loads),
-            held_tokens=sum(load.held for load in loads),
-            num_routers=self._state.shared_load.num_routers,
+            waiting=books.state[0].num_waiting,
+            queued_tokens=sum(load.queued_tokens for load in books.workers),
+            held_tokens=sum(map(held_tokens, books.workers)),
+            num_routers=self._routers.num_in_queue,
             prefill_workers=len(state.workers.prefill_workers()),
             decode_workers=len(state.workers.decode_workers()),
             refused_workers=tuple(state.workers.refusals),
@@ -101,10 +106,8 @@ class Router:
             local_prefills=counters.local_prefills,
             refusals=dict(counters.refusals),
             stages=counters.stages if state.handoff.has_heartbeat else None,
-            prefill_slowdown=_slowdown(state.prefill_pool.speed)
-            if state.has_prefill_pool
-            else None,
-            decode_slowdown=_slowdown(state.decode_pool.speed),
+            prefill_slowdown=self._slowdown(PREFILL) if state.has_prefill_pool else None,
+            decode_slowdown=self._slowdown(GENERATING),
             warnings=(warning,) if warning else (),
         )
 
@@ -115,6 +118,6 @@ class Router:
                 _log.warning("%s", warning)
                 await asyncio.sleep(_WARN_AGAIN_S)
 
-
-def _slowdown(speed: PoolSpeed | None) -> float | None:
-    return round(speed.slowdown, 3) if speed else None
+    def _slowdown(self, pool: int) -> float | None:
+        speed = self._state.speed(pool)
+        return round(speed.slowdown, 3) if speed else None

@@ -1,15 +1,14 @@
 """What all of a router's requests share."""
 
 from router.counters import RouterCounters
+from router.dispatch.client import QueueClient
+from router.dispatch.driver import Driver
+from router.dispatch.prefix_index import PrefixIndex
 from router.handoff import handoff_for
-from router.workers.pool import PoolView
-from router.workers.prefix_index import PrefixIndex
+from router.workers.pool_speed import PoolSpeed
 from router.workers.registry import WorkerRegistry
-from router.workers.selector import WorkerSelector
-from router.workers.shared_load import SharedLoad
 from router.workers.transfer_watch import TransferWatch
-from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.policy.admission import Admission
+from splitserve.config.deployment import Deployment
 from splitserve.runtime.child import BackgroundTasks
 
 
@@ -17,8 +16,9 @@ class RouterState:
     def __init__(self, deployment: Deployment) -> None:
         self.handoff = handoff_for(deployment.backend)
         self.workers = WorkerRegistry(deployment, has_heartbeat=self.handoff.has_heartbeat)
-        self.shared_load = SharedLoad(self.workers)
         self.prefixes = PrefixIndex(deployment, self.workers)
+        self.driver = Driver(deployment, self.handoff, self.workers)
+        self.queue = QueueClient(self.driver)
         self.in_flight = 0
         self.idle_arrival: str | None = None  # the last HTTP request that found nothing in flight
         self.counters = RouterCounters()
@@ -34,11 +34,8 @@ class RouterState:
             self.handoff.keeps_first_token and not deployment.groups[-1].holds_first_token
         )
         self.transfers = TransferWatch()
-        self.selector = WorkerSelector(deployment)
-        self.admission = Admission(deployment)
-        self.prefill_pool = self._view(deployment.groups[0])
-        self.decode_pool = self._view(deployment.groups[-1])
+        self.driver.adopt(deployment)
 
-    def _view(self, group: WorkerGroup) -> PoolView:
-        instances = self.handoff.instances_per_worker(self.deployment.shape(group))
-        return PoolView(group, self.deployment.replicas, instances)
+    def speed(self, pool: int) -> PoolSpeed | None:
+        """Only the router that dispatches knows a worker's whole load, and so can time it."""
+        return self.driver.speeds[pool] if self.queue.is_own else None

@@ -3,7 +3,7 @@
 import csv
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -155,7 +155,7 @@ class MlperfReplay(Replay):
     def __init__(self, row: Row) -> None:
         spec = row.spec_as_run
         super().__init__(spec, row.layout, load_workload(spec))
-        self.row = row
+        self.row, self.load = row, replace(self.load, has_queue=False)  # no submitter had ours
         self.measured = np.log(
             [row.best.tokens_per_s, row.tpot_mean_ms or 1, row.ttft_mean_ms or 1]
         )

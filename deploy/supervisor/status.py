@@ -63,7 +63,7 @@ def _router(reports: Sequence[Report]) -> RouterStatus | None:
         zip(StageTotals.__struct_fields__, map(sum, zip(*stages, strict=True)), strict=False)
     )
     return msgspec.structs.replace(
-        routers[0],
+        max(routers, key=lambda router: router.num_routers),  # the one that dispatches
         **{name: sum(getattr(router, name) for router in routers) for name in _SUMMED},
         prefill_workers=min(router.prefill_workers for router in routers),
         decode_workers=min(router.decode_workers for router in routers),

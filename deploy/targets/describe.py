@@ -48,10 +48,4 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
         notes.append(f"the pods have your fields from {pod_fields.FILE}")
     if spanning_groups(deployment):
         notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
-    if (
-        deployment.replicas > 1
-        and deployment.router == "splitserve"
-        and not deployment.network.nats
-    ):
-        notes.append("one router serves every replica: with --nats, each replica brings its own")
     return notes

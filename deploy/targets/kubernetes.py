@@ -120,8 +120,7 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
     pod = pods.frontend(front["frontend"])
     components = [component(front["frontend"], "frontend", num_frontends, pod)]
     if router := front.get("router"):
-        # Only over NATS can several routers see one another's load, which admission needs.
-        count = max(network.routers, deployment.replicas) if network.nats else 1
+        count = max(network.routers, deployment.replicas)
         components.append(component(router, "worker", count, pods.router(router)))
     workers = processes.pools(deployment, CONFIG_DIR)
     for worker, group in zip(workers, deployment.groups, strict=True):

@@ -25,6 +25,7 @@ from harness.cli.deploy_settings import (
 )
 from harness.cli.links import check_pod_links, has_gpu_handoffs, over_network
 from harness.mlperf.user_conf import user_conf
+from harness.plan.from_spec.streaming import streaming_for
 from harness.resolve import resolve
 from harness.results import LayoutResult, Results, read_results
 from splitserve.config.deployment import Deployment
@@ -90,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         files["user.conf"] = user_conf(spec, qps)
     else:
         notes.append("there is no rate for LoadGen's user.conf: give one with --qps")
-    notes += _streaming_notes(spec, deployment)
+    notes += streaming_for(spec, planned.groups).notes
     notes += cluster_notes(deployment, options) if on_cluster else one_machine_notes(deployment)
     folder = args.out.expanduser()
     write_files(folder, files)
@@ -147,13 +148,6 @@ def _rate(spec: Spec, row: LayoutResult | None, notes: list[str]) -> float | Non
         notes.append(f"the sweep could not repeat {row.layout}'s rate with admission on")
         return None
     return row.qps * spec.replicas
-
-
-def _streaming_notes(spec: Spec, deployment: Deployment) -> list[str]:
-    interval = deployment.groups[-1].engine.stream_interval
-    if spec.stream_interval or interval == 1:
-        return []
-    return [f"answers stream {interval} tokens a chunk, as planned: see --stream-interval"]
 
 
 def _next_steps(deployment: Deployment, target: Target, folder: Path, image: str) -> list[str]:

@@ -13,10 +13,9 @@ from harness.models import PRESETS, config_of, weights_of
 from harness.plan.api import PlannedLayout, plan_layout
 from harness.plan.costs.gpus import GPUS
 from harness.plan.from_spec.machines import weights_gb
-from harness.plan.from_spec.streaming import with_stream_interval
 from harness.resolve import check_runnable
 from harness.results import RESULTS_FILE, LayoutResult, Results, Sizing, command_of
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -64,7 +63,7 @@ def settings_for(
     elif stored[0].basis == "predicted" and stored[0].tuned is False:
         why = f"--from has only untuned settings for {layout}, so they are planned afresh"
     else:
-        return PlannedLayout(_streaming(spec, results.spec, stored[0]), stored[0])
+        return PlannedLayout(stored[0].groups, stored[0])
     planned = plan_layout(spec, layout)
     return PlannedLayout(planned.groups, planned.row, (why, *planned.notes))
 
@@ -146,13 +145,3 @@ def _check_folder(deployment: Deployment, folder: Path, notes: list[str]) -> Non
         )
         return
     backend.check_config(deployment, folder)
-
-
-def _streaming(spec: Spec, stored: Spec, row: LayoutResult) -> tuple[WorkerGroup, ...]:
-    """The row's groups, with the interval that the user asks for or that more replicas need."""
-    groups = row.groups
-    if not spec.stream_interval:
-        has_grown = spec.replicas > stored.replicas
-        return with_stream_interval(spec, groups, row.tokens_per_s) if has_grown else groups
-    engines = (structs.replace(g.engine, stream_interval=spec.stream_interval) for g in groups)
-    return tuple(structs.replace(g, engine=e) for g, e in zip(groups, engines, strict=True))

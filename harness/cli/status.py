@@ -131,7 +131,7 @@ def _settings_line(group: WorkerGroup) -> str:
     if engine.prefix_caching:
         line += ", prefix caching"
     if group.admission and group.admission.qps:
-        line += f"; planned for {group.admission.qps:.3g} requests/s a replica (predicted)"
+        line += f"; set up for {group.admission.qps:.3g} requests/s a replica"
     return line
 
 

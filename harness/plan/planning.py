@@ -16,9 +16,9 @@ from harness.plan.explain.winner_map import winner_map
 from harness.plan.from_spec.checks import check_load, check_settings, named_layouts
 from harness.plan.from_spec.context_limit import context_notes
 from harness.plan.from_spec.nearest_fit import roomier_machines, smallest_worker_words
-from harness.plan.from_spec.notes import assumption_notes, published_for, streaming_notes
+from harness.plan.from_spec.notes import assumption_notes, published_for
 from harness.plan.from_spec.questions import question_of
-from harness.plan.from_spec.streaming import with_stream_interval
+from harness.plan.from_spec.streaming import streaming_for
 from harness.plan.progress import Progress, in_parallel
 from harness.plan.question import Question
 from harness.plan.rows import failed_row, row_at_most_load, row_at_rate
@@ -127,7 +127,7 @@ def results_of(answer: Answer, spec: Spec, question: Question) -> Results:
     """`spec` has its number of devices."""
     workload = question.load.workload
     rows = tuple(
-        structs.replace(row, groups=with_stream_interval(spec, row.groups, row.tokens_per_s))
+        structs.replace(row, groups=streaming_for(spec, row.groups).groups) if row.groups else row
         for row in answer.rows
     )
     on_cache = cache_sentences(rows[0], answer.without_cache) if answer.has_best else []
@@ -142,7 +142,7 @@ def results_of(answer: Answer, spec: Spec, question: Question) -> Results:
             *answer.advice,
             *assumption_notes(spec, question),
             *answer.notes,
-            *streaming_notes(spec, rows[0]),
+            *(streaming_for(spec, rows[0].groups).notes if rows[0].groups else ()),
             *context_notes(spec, rows[0].groups),
         ),
         published=published_for(spec, workload),

@@ -5,11 +5,11 @@ from msgspec import structs
 from harness.plan.explain.limits import limited_by, state_at
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import Run
-from harness.plan.pools import Groups, with_costs
+from harness.plan.pools import Groups, with_costs, with_generating
 from harness.plan.question import Question
-from harness.plan.search.admission_limits import with_admission
 from harness.plan.search.trials import Trials
 from harness.results import LayoutResult, LoadPoint
+from splitserve.config.deployment import PlannedLoad
 from splitserve.config.layout import Layout
 
 _CLEAR_OVERLOAD = 2.0
@@ -69,16 +69,20 @@ def failed_row(layout: Layout, reason: str) -> LayoutResult:
 def _row(
     trials: Trials, layout: Layout, run: Run, point: LoadPoint, words: str, price: float | None
 ) -> LayoutResult:
-    # Admission limits take simulations of their own, which only a finished layout is worth.
-    is_tuned, limit = layout in trials.finished, trials.runs[layout]
+    limit = trials.runs[layout]
+    planned = PlannedLoad(
+        qps=limit.qps,
+        concurrency=limit.max_in_flight or 0,
+        answer_tokens=trials.load.request.decodes + 1,
+    )
     row = LayoutResult(
         **structs.asdict(point),
         points=(point,),
         layout=str(layout),
         basis="predicted",
         limited_by=words,
-        groups=with_admission(trials.load, limit) if is_tuned else limit.groups,
-        tuned=is_tuned,
+        groups=with_generating(limit.groups, admission=planned),
+        tuned=layout in trials.finished,
     )
     if not (point.valid or point.concurrency):
         return row

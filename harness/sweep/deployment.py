@@ -4,10 +4,10 @@ from msgspec import structs
 
 from harness.mlperf.rules import MAX_STREAMS
 from harness.mlperf.verdict import Trial
-from harness.models import bounds_of
+from harness.plan.pools import generating, with_generating
 from harness.resolve import resolve
 from harness.workload.workload import Workload
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import Deployment, PlannedLoad, WorkerGroup
 from splitserve.config.layout import Layout
 from splitserve.config.spec import Spec
 
@@ -23,13 +23,14 @@ def deployment_of(
 
 
 def fitted_to(best: Trial, spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple[WorkerGroup, ...]:
-    """The same workers, with admission limits for the measured load in place of the planned one."""
-    from harness.plan.search.admission_limits import with_measured_load
-
-    if best.concurrency or spec.scenario == "offline":
-        concurrency = best.concurrency or best.peak_streams
-        return with_measured_load(groups, bounds_of(spec), concurrency=concurrency)
-    return with_measured_load(groups, bounds_of(spec), qps=best.qps)
+    """The same workers, with the measured load in place of the planned one."""
+    is_closed = best.concurrency or spec.scenario == "offline"
+    measured = structs.replace(
+        generating(groups).admission or PlannedLoad(),
+        qps=best.qps,
+        concurrency=(best.concurrency or best.peak_streams) if is_closed else 0,
+    )
+    return with_generating(groups, admission=measured)
 
 
 def streams_to_fill(deployment: Deployment) -> int:

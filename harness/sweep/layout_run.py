@@ -136,7 +136,7 @@ class LayoutRun:
         return TrialFolders(self._folder).folder_of(self.found.best) / _CONFIRMATION_FOLDER
 
     def _groups_to_deploy(self) -> tuple[WorkerGroup, ...]:
-        """The settings that were measured, with admission limits that fit the best trial."""
+        """The settings that were measured, with the load of the best trial."""
         groups, best = self._settings.groups, self.found.best
         if best is None:
             return groups

@@ -14,6 +14,7 @@ from harness.mlperf.progress import Say, to_stderr
 from harness.mlperf.rules import check_closed_loop, for_mlperf_run, run_rules
 from harness.models import bounds_of
 from harness.plan.api import plan
+from harness.plan.from_spec.streaming import streaming_for
 from harness.report import write_report
 from harness.resolve import localize
 from harness.results import Results, store_results
@@ -220,6 +221,8 @@ class _Sweep:
         notes += [
             note for each in self._layouts for note in ranking.notes_on(each.name, each.found)
         ]
+        if rows[0].groups:
+            notes += streaming_for(structs.replace(spec, replicas=1), rows[0].groups).notes
         if spec.replicas > 1:
             notes.append(f"These figures are of one replica. `deploy` writes {spec.replicas}.")
         if self._pending() or (winner and winner.awaits_confirmation):

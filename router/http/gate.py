@@ -105,7 +105,9 @@ class Gate:
         if isinstance(body, web.Response):
             body.force_close()
             return body
-        if reason := self.hold_off.refusal(time.monotonic(), len(body)):
+        # Another tenant, or a higher priority, may be served where this request was not.
+        like = None if b'priority"' in body else (tenant, len(body))
+        if like and (reason := self.hold_off.refusal(time.monotonic(), *like)):
             return error_response(429, reason)
         if len(body) > _MAX_INLINE_BYTES:
             rewritten, is_ours = await asyncio.to_thread(self._rewrite, path, body, tenant)
@@ -114,7 +116,7 @@ class Gate:
         if not self._connections.make_room_for_stream():
             cause = f"its limit of {self._connections.max_files:,} open files (ulimit -n)"
             return error_response(503, f"the frontend holds as many streams as {cause} allows")
-        return await self._forward(request, rewritten, len(body), is_ours)
+        return await self._forward(request, rewritten, like, is_ours)
 
     def _rewrite(self, path: str, body: bytes, tenant: str) -> tuple[bytes, bool]:
         """The body for Dynamo, and whether it names our model."""
@@ -124,7 +126,7 @@ class Gate:
         limits.check_text(fields, len(body), self._prompts, self._max_seq_len)
         self._tenants.set_cache_salt(fields, tenant)
         try:
-            return rewrite(path, fields, self._prompts), fields.get("model") == self._model
+            return rewrite(path, fields, self._prompts, tenant), fields.get("model") == self._model
         except RecursionError:
             raise BadInput("the body is nested too deeply") from None
 
@@ -151,9 +153,13 @@ class Gate:
         return error_response(413, f"the request is over the limit of {limit:,} bytes")
 
     async def _forward(
-        self, request: web.BaseRequest, body: bytes = b"", num_bytes: int = 0, is_ours: bool = False
+        self,
+        request: web.BaseRequest,
+        body: bytes = b"",
+        like: tuple[str, int] | None = None,
+        is_ours: bool = False,
     ) -> web.StreamResponse:
-        """`num_bytes` is the size of the client's own body. `is_ours`: it named our model."""
+        """`like` is its tenant and its own size, for a hold-off. `is_ours`: it named our model."""
         asked_at = time.monotonic()
         try:
             async with self._upstreams.take() as upstream:
@@ -172,7 +178,8 @@ class Gate:
             return error_response(503, self._why_cut())
         message = message_in(status, answer)
         if message.startswith(Overloaded.PREFIX):
-            self.hold_off.begin(time.monotonic(), asked_at, num_bytes, message)
+            if like:
+                self.hold_off.begin(time.monotonic(), asked_at, *like, message)
             return error_response(429, message)
         if message.startswith(CannotMove.PREFIX):
             return error_response(503, message)

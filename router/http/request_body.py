@@ -4,7 +4,7 @@ Dynamo refuses fields that it does not know, and the router refuses options that
 That leaves the fields that Dynamo accepts and then drops, which are refused here.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -44,6 +44,13 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "functions": ([],),
 }
 
+_Priority = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
+
+class _AgentHints(msgspec.Struct, forbid_unknown_fields=True):
+    priority: _Priority | None = None
+    strict_priority: Annotated[int, msgspec.Meta(ge=0, lt=2**29)] | None = None
+
 
 def read_json(body: bytes) -> Json:
     """A field that is null counts as left out."""
@@ -54,8 +61,9 @@ def read_json(body: bytes) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
+def rewrite(path: str, request: Json, prompts: PromptFormat, tenant: str = "") -> bytes:
     """The body for Dynamo. Values of the wrong type are left for it to name."""
+    priority = _take_priority(request) if prompts.is_our_router else 0
     _refuse_dropped(path, request)
     _respell(request)
     structural_tag = None
@@ -79,8 +87,24 @@ def rewrite(path: str, request: Json, prompts: PromptFormat) -> bytes:
     else:
         rewrite_responses_request(request, prompts)
     if prompts.is_our_router:
-        _add_note(path, request, structural_tag)
+        _add_note(
+            path, request, GateNote(structural_tag=structural_tag, tenant=tenant, priority=priority)
+        )
     return msgspec.json.encode(request)
+
+
+def _take_priority(request: Json) -> int:
+    """vLLM serves the lowest `priority` first. Dynamo serves the highest, strict ones first."""
+    nvext = request["nvext"] if isinstance(request.get("nvext"), dict) else {}
+    try:
+        hints = msgspec.convert(nvext.pop("agent_hints", None) or {}, _AgentHints)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"nvext.agent_hints: {error}") from None
+    try:
+        lowest_first = msgspec.convert(request.pop("priority", 0), _Priority)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"priority: {error}") from None
+    return (hints.strict_priority or 0) * 2**33 + (hints.priority or 0) - lowest_first
 
 
 def _respell(request: Json) -> None:
@@ -103,7 +127,7 @@ def _respell(request: Json) -> None:
             named["schema"] = {"type": "object"}
 
 
-def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
+def _add_note(path: str, request: Json, begun: GateNote) -> None:
     limit = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
     if path == RESPONSES:  # whose answer would show a limit that the client did not set
         max_tokens, is_unlimited = request.get("max_output_tokens"), False
@@ -111,11 +135,11 @@ def _add_note(path: str, request: Json, structural_tag: Json | None) -> None:
         is_unlimited = limit not in request
         max_tokens = request.setdefault(limit, NO_LIMIT)
     closes_thought = path != COMPLETIONS and _is_guided(request)
-    note = GateNote(
-        max_tokens,
-        is_unlimited,
-        structural_tag,
-        closes_thought,
+    note = msgspec.structs.replace(
+        begun,
+        max_tokens=max_tokens,
+        is_unlimited=is_unlimited,
+        closes_thought=closes_thought,
         may_call=bool(request.get("tools")) and request.get("tool_choice", "auto") == "auto",
         num_choices=_num_choices(request),
         is_streamed=request.get("stream") is True,

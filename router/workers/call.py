@@ -1,24 +1,31 @@
-"""One request to one worker: its chunks, its failures, and its share of the worker's load."""
+"""One request to one worker: its chunks, its failures, and what they say of the worker's speed."""
 
 import asyncio
 import time
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from router.workers.handle import WorkerHandle
-from router.workers.load import NO_PROMPT, PromptWork
 from router.workers.pool_speed import PoolSpeed
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body
 
-# How long a worker that failed a request is passed over, if any other will do.
-_AVOID_S = 1.0
 _ABORTS = ("cancelled", "abort", "timeout")
 _NOT_FINISHED = ("not_finished", "unknown")
 
 
+class PromptWork(NamedTuple):
+    """A prompt that a worker is to compute, as far as the dispatcher knows its cache."""
+
+    num_tokens: int = 0
+    num_cached: int = 0  # before those
+
+
+NO_PROMPT = PromptWork()
+
+
 class WorkerCall:
-    """A context in which one request counts toward a worker's load. Leaving it stops the request.
+    """A context for one request to a worker. Leaving it stops the request.
 
     Every way in which the worker can fail is raised as `Unavailable`.
     """
@@ -32,22 +39,17 @@ class WorkerCall:
         held: int = 0,
     ) -> None:
         self._worker = worker
-        self._speed = speed  # None without step costs, and then nothing is timed
+        self._speed = speed  # None without step costs or the books, and then nothing is timed
         self._call = worker.client.call(worker.instance_id, request)
         self._deadline = asyncio.timeout(None)
         self._prompt, self._held = prompt, held
+        self._is_prefilling = speed is not None and not held
         self._is_decoding = self._has_ended = False
 
     async def __aenter__(self) -> Self:
         self._worker.deadlines.add(await self._deadline.__aenter__())
-        load = self._worker.own
-        if not load.in_flight:
-            self._worker.prefill_timer.start(time.monotonic())
-        if self._prompt.num_tokens:
-            load.queued += self._prompt.num_tokens
-            self._worker.prompts.add(self._prompt.work_ms, 1000 * time.monotonic())
-        load.held += self._held
-        load.in_flight += 1
+        if self._is_prefilling:
+            self._worker.prefill_timer.add(time.monotonic(), self._prompt.num_tokens)
         return self
 
     async def __aexit__(
@@ -56,10 +58,9 @@ class WorkerCall:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        worker, load = self._worker, self._worker.own
-        self._dequeue()
-        load.held -= self._held
-        load.in_flight -= 1
+        worker = self._worker
+        if self._is_prefilling:
+            worker.prefill_timer.remove(self._prompt.num_tokens)
         if self._is_decoding:
             worker.decode_timer.leave(self, time.monotonic(), self._held)
         worker.deadlines.discard(self._deadline)
@@ -70,8 +71,8 @@ class WorkerCall:
         except TimeoutError:
             error = Unavailable("it has gone silent")
         if isinstance(error, Unavailable):
-            worker.avoid_until = time.monotonic() + _AVOID_S
-            raise type(error)(f"worker {worker.instance_id:x} failed: {error}") from error
+            worker.avoid()
+            raise type(error)(f"worker {worker.name} failed: {error}") from error
 
     async def next_chunk(self) -> tuple[Body, str | None]:
         """A chunk, and why it is the last if it is."""
@@ -95,46 +96,31 @@ class WorkerCall:
             pass
 
     def note_prefilled(self) -> None:
-        """A prefill worker has computed the prompt."""
-        worker, now_s = self._worker, time.monotonic()
+        """A prefill worker has computed the prompt, which is still in its books."""
+        worker, (num_tokens, num_cached) = self._worker, self._prompt
         if self._speed:
+            now_s, queued = time.monotonic(), worker.load.queued_tokens
             worker.prefill_timer.finish(
-                self._speed,
-                now_s,
-                self._prompt.num_tokens,
-                worker.own,
-                worker.load,
-                worker.host_lag_ms,
-                self._prompt.num_cached,
+                self._speed, now_s, num_tokens, queued, worker.host_lag_ms, num_cached
             )
 
     def note_tokens(self, num_tokens: int, *, is_last: bool) -> None:
-        """A generating worker has sent these, so the prompt is no longer queued."""
-        worker, speed, prompt = self._worker, self._speed, self._prompt
-        load, timer = worker.own, worker.decode_timer
-        if prompt.num_tokens:
-            self._dequeue()
-        load.held += num_tokens
-        self._held += num_tokens
-        if speed is None:
+        """A generating worker has sent these."""
+        if (speed := self._speed) is None:
             return
+        timer = self._worker.decode_timer
+        self._held += num_tokens
         if not self._is_decoding:
-            self._is_decoding, now_s = True, time.monotonic()
-            timer.join(
-                speed, now_s, self._held, prompt.num_tokens, worker.load.queued, prompt.num_cached
-            )
+            self._is_decoding, now_s, prompt = True, time.monotonic(), self._prompt
+            queued = self._worker.load.queued_tokens
+            timer.join(speed, now_s, self._held, prompt.num_tokens, queued, prompt.num_cached)
             if timer.followed is None:
                 timer.follow(self, now_s, is_mid_step=not prompt.num_tokens)
             return
         timer.context += num_tokens
         if timer.followed is self:
-            scale = speed.num_instances * worker.load.in_flight / load.in_flight
+            num_own = len(self._worker.deadlines)
+            scale = speed.num_instances * max(self._worker.load.in_flight / max(num_own, 1), 1)
             timer.advance(speed, time.monotonic(), num_tokens, scale, is_last=is_last)
         elif timer.followed is None:
             timer.follow(self, time.monotonic(), is_mid_step=False)
-
-    def _dequeue(self) -> None:
-        prompt, self._prompt = self._prompt, NO_PROMPT
-        if prompt.num_tokens:
-            self._worker.own.queued -= prompt.num_tokens
-            self._worker.prompts.remove(prompt.work_ms, 1000 * time.monotonic())

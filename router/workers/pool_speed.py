@@ -8,7 +8,8 @@ import math
 from typing import NamedTuple
 
 from splitserve.config.deployment import WorkerGroup
-from splitserve.policy.forecast import capacity_of, dense_table_ms, mean_step_ms
+from splitserve.policy.books import pool_facts
+from splitserve.policy.forecast import mean_step_ms
 
 _HORIZON_MS = 12_000.0  # of each worker's busy time, over which the past fades
 _LEAST_EVIDENCE_MS = 2000.0
@@ -25,14 +26,16 @@ class PoolSpeed:
     def __init__(self, group: WorkerGroup, num_workers: int, num_instances: int = 1) -> None:
         """A worker can be `num_instances` entries in discovery, which step together."""
         assert group.costs
-        self.costs, self.capacity = group.costs, capacity_of(group)
+        self.costs, self.facts = group.costs, pool_facts(group, group.costs, 1)
         self.scheduling, self.stream_interval = (
             group.engine.scheduling,
             group.engine.stream_interval,
         )
         self.num_instances = num_instances
         self.slowdown = 1.0
-        self._dense_ms = dense_table_ms(group).tolist()
+        self._dense_ms = self.costs.dense_ms_at(
+            range(round(self.facts.max_num_tokens) + 1)
+        ).tolist()
         self._num_workers = num_workers
         self._measured_ms = self._low_ms = self._high_ms = self._lag_ms = 0.0
         self._was_outlier = False
@@ -41,7 +44,7 @@ class PoolSpeed:
         self, batch: float, held: float, chunk: float = 0, prompt: float = 1, cached: float = 0
     ) -> float:
         """A planned step: `batch` requests that each hold `held` tokens, and a prompt's chunk."""
-        costs, fed = self.costs, self.capacity.tokens_fed
+        costs, fed = self.costs, self.facts.tokens_fed
         return float(mean_step_ms(costs, self._dense_ms, fed, chunk, prompt, cached, batch, held))
 
     def prompt_ms(
@@ -55,7 +58,7 @@ class PoolSpeed:
         if self.scheduling.prefill_first:
             batch = 0
         decode_ms = self.step_ms(batch, held) if batch else 0.0
-        room = max(self.capacity.max_num_tokens - batch * self.capacity.tokens_fed, 1)
+        room = max(self.facts.max_num_tokens - batch * self.facts.tokens_fed, 1)
         shared_ms = prompt / room * (self.step_ms(batch, held, room, prompt, cached) - decode_ms)
         if num_queued >= room:
             return TimeRange(shared_ms, shared_ms)

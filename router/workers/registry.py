@@ -22,7 +22,7 @@ from splitserve.runtime.messages import (
     StatusQuery,
     WorkerStatus,
 )
-from splitserve.runtime.multiplex import client_of_our_workers
+from splitserve.runtime.multiplex import multiplexed_client
 
 _TICK_S = 0.1
 _LAG_TICKS = 20  # over which lateness is averaged
@@ -49,6 +49,15 @@ class WorkerRegistry:
     def __iter__(self) -> Iterator[WorkerHandle]:
         for workers in self._workers.values():
             yield from workers.values()
+
+    def named(self, name: str) -> WorkerHandle | None:
+        instance_id = int(name, 16)
+        return self._workers["backend"].get(instance_id) or self._workers["prefill"].get(
+            instance_id
+        )
+
+    def only_prefills(self, worker: WorkerHandle) -> bool:
+        return worker.instance_id in self._workers["prefill"]
 
     def prefill_workers(self) -> list[WorkerHandle]:
         return self._usable("prefill")
@@ -78,7 +87,7 @@ class WorkerRegistry:
         paths = [(name, endpoint) for name in _COMPONENTS for endpoint in ("generate", "status")]
         for path in (*paths, ("prefill", "release")):
             is_ours = self._has_heartbeat and path[1] != "status"
-            connect = client_of_our_workers if is_ours else Runtime.client
+            connect = multiplexed_client if is_ours else Runtime.client
             self._endpoints[path] = await connect(runtime, ".".join((namespace, *path)))
         self._identity = identity_of(self._deployment)
         if not self._has_heartbeat:

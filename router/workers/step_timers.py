@@ -3,7 +3,6 @@
 Each timer sets the time that passed beside the work that came out, and tells its `PoolSpeed`.
 """
 
-from router.workers.load import Load
 from router.workers.pool_speed import PoolSpeed
 
 _WINDOW_S = 0.5
@@ -18,35 +17,41 @@ class PrefillTimer:
     def __init__(self) -> None:
         self._started_s = self._low_ms = self._high_ms = 0.0
         self._was_idle = True
+        self._num_prompts = self._num_tokens = 0  # of this router's calls
 
-    def start(self, now_s: float) -> None:
-        """The worker was idle, and has been sent a prompt."""
-        self._started_s, self._low_ms, self._high_ms, self._was_idle = now_s, 0.0, 0.0, True
+    def add(self, now_s: float, prompt: int) -> None:
+        if not self._num_prompts:
+            self._started_s, self._low_ms, self._high_ms, self._was_idle = now_s, 0.0, 0.0, True
+        self._num_prompts += 1
+        self._num_tokens += prompt
+
+    def remove(self, prompt: int) -> None:
+        self._num_prompts -= 1
+        self._num_tokens -= prompt
 
     def finish(
         self,
         speed: PoolSpeed,
         now_s: float,
         prompt: int,
-        own: Load,
-        total: Load,
+        queued: int,
         lag_ms: float,
         cached: int = 0,
     ) -> None:
-        """A prompt is done. The loads, this router's and all routers', still include it."""
-        low_ms, high_ms = planned = speed.prompt_ms(prompt, total.queued - prompt, 0, 0, cached)
+        """A prompt is done. `queued` are all routers' tokens there, and still include it."""
+        queued = max(queued, self._num_tokens)
+        low_ms, high_ms = planned = speed.prompt_ms(prompt, queued - prompt, 0, 0, cached)
         speed.note_prompt(planned)
-        if total.queued - prompt < speed.capacity.max_num_tokens:  # it may have waited for work
+        if queued - prompt < speed.facts.max_num_tokens:  # it may have waited for work
             high_ms += _ROUND_TRIP_WAKE_UPS * lag_ms
-        scale = speed.num_instances * total.queued / own.queued  # for prompts that we do not see
+        scale = speed.num_instances * queued / self._num_tokens  # for prompts that we do not see
         self._low_ms += low_ms * scale
         self._high_ms += high_ms * scale
-        if own.in_flight > 1 and now_s - self._started_s < _WINDOW_S:
+        if self._num_prompts > 1 and now_s - self._started_s < _WINDOW_S:
             return
         self._high_ms += self._was_idle * (_ROUND_TRIP_MS + speed.costs.ingress_ms(prompt))
         speed.observe((now_s - self._started_s) * 1000, self._low_ms, self._high_ms)
-        self.start(now_s)
-        self._was_idle = False
+        self._started_s, self._low_ms, self._high_ms, self._was_idle = now_s, 0.0, 0.0, False
 
 
 class DecodeTimer:
@@ -104,7 +109,7 @@ class DecodeTimer:
         # The worker is half a chunk ahead of what it has sent.
         held = (self._held_at_start + self.held_per_stream + speed.stream_interval) / 2
         step_ms = speed.step_ms(scale * self._batch_seconds / passed_s, held)
-        decode_ms = step_ms * self._num_tokens / speed.capacity.tokens_per_step
+        decode_ms = step_ms * self._num_tokens / speed.facts.tokens_per_step
         speed.observe(
             passed_s * 1000,
             decode_ms + scale * self._low_ms,

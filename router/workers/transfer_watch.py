@@ -3,8 +3,9 @@
 from collections import deque
 from statistics import median
 
-from router.workers.load import Load
 from router.workers.pool_speed import PoolSpeed
+from splitserve.policy.books import WorkerLoad
+from splitserve.policy.forecast import held_tokens
 
 _WINDOW = 32  # hand-offs
 _FAR_SLOWER = 4.0
@@ -20,13 +21,13 @@ class TransferWatch:
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
 
     def observe(
-        self, speed: PoolSpeed, load: Load, prompt: int, waited_ms: float, lag_ms: float = 0.0
+        self, speed: PoolSpeed, load: WorkerLoad, prompt: int, waited_ms: float, lag_ms: float = 0.0
     ) -> None:
         """`load` is the decode worker's. On a full one, a hand-off waits for other reasons."""
-        capacity, batch = speed.capacity, load.in_flight * speed.num_instances
-        held = load.held / load.in_flight
-        fullness = batch * max(1 / capacity.max_batch_size, held / capacity.kv_tokens)
-        if load.queued or fullness > _NEARLY_FULL:
+        facts, batch = speed.facts, load.in_flight * speed.num_instances
+        held = held_tokens(load) / max(load.in_flight, 1)
+        fullness = batch * max(1 / facts.max_batch_size, held / facts.kv_tokens)
+        if load.queued_tokens or fullness > _NEARLY_FULL:
             return
         step_ms = speed.slowdown * speed.step_ms(batch, held)
         num_steps = 3 if speed.scheduling.overlaps_steps else 1

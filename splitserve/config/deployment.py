@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import (
@@ -69,22 +70,19 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         return sum(self.acceptance**kept for kept in range(self.num_drafts + 1))
 
 
-class AdmissionLimits(msgspec.Struct, frozen=True, kw_only=True):
-    """When the router refuses a request. `splitserve.policy.admission` has the rule."""
+class PlannedLoad(msgspec.Struct, frozen=True, kw_only=True):
+    """What one replica was planned for: a rate, or the requests in flight of a closed loop."""
 
-    # Load that one replica is planned for: a rate, or the requests in flight of a closed loop.
     qps: float = 0.0
     concurrency: int = 0
-    # Requests by which arrivals may run ahead of a little more, and much more, than that rate.
-    slow_burst: float = 80.0
-    fast_burst: float = 16.0
-    # In an overload, a request is refused if a forecast is above its limit.
-    ttft_limit_ms: float
-    tpot_limit_ms: float
-    # A forecast above its ceiling shows an overload, whatever the rate.
-    ttft_ceiling_ms: float
-    tpot_ceiling_ms: float
-    answer_tokens: float = 256.0  # the mean answer, where `max_tokens` allows as many
+    answer_tokens: float = 256.0  # the mean, until the router has seen answers end
+    # Stored files may have these limits of an earlier admission rule. They are kept, and not used.
+    slow_burst: float | UnsetType = UNSET
+    fast_burst: float | UnsetType = UNSET
+    ttft_limit_ms: float | UnsetType = UNSET
+    tpot_limit_ms: float | UnsetType = UNSET
+    ttft_ceiling_ms: float | UnsetType = UNSET
+    tpot_ceiling_ms: float | UnsetType = UNSET
 
 
 class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,7 +93,7 @@ class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
     costs: StepCosts | None = None  # None for a model or device that cannot be planned
     # Of the generating pool: the first token is sent only when its worker has the KV.
     holds_first_token: bool = False
-    admission: AdmissionLimits | None = None  # of the generating pool; None if not planned
+    admission: PlannedLoad | None = None  # of the generating pool; None if not planned
 
     @property
     def rank_engine(self) -> EngineSettings:

@@ -22,7 +22,8 @@ RequestPlane = Literal["tcp", "nats"]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Fraction = Annotated[float, Meta(gt=0, lt=1)]
-FrontCount = Annotated[int, Meta(ge=1, le=64)]
+MAX_FRONT_COUNT = 64
+FrontCount = Annotated[int, Meta(ge=1, le=MAX_FRONT_COUNT)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -142,10 +143,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     share_cache_between_users: Annotated[
         bool, _doc("let the end users of one API key share cached prefixes")
     ] = False
-    frontends: Annotated[FrontCount, _doc("frontend processes that share the endpoint's port")] = 1
-    routers: Annotated[FrontCount, _doc("router processes; several need NATS")] = 1
+    frontends: Annotated[FrontCount, _doc("frontend processes, if more than the plan needs")] = 1
+    routers: Annotated[FrontCount, _doc("router processes, if more than the plan needs")] = 1
     etcd: Annotated[str | None, _doc("etcd's URL, for several machines")] = None
-    nats: Annotated[str | None, _doc("NATS's URL, for several routers or machines")] = None
+    nats: Annotated[str | None, _doc("NATS's URL, for several machines")] = None
     request_plane: Annotated[RequestPlane, _doc("what carries requests to workers")] = "tcp"
     advertise: Annotated[str | None, _doc("this machine's address, as the others see it")] = None
     namespace: Annotated[

@@ -1,65 +1,17 @@
-"""The TTFT and TPOT that a backlog would give the average request. Pure.
+"""What the books predict of a prompt on a worker: when it could start, and when it would end. Pure.
 
-The simulator compiles these functions as they stand, with records in place of the named tuples.
-A forecast need only rise with the real latency, because a plan sets its limits on the forecast.
+Times come from the step costs, scaled by the slowdown that the driver measures.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from splitserve.config.deployment import WorkerGroup
-from splitserve.config.layout import Role
+from splitserve.policy.books import GENERATING, PREFILL, Books
 from splitserve.policy.step_costs import step_time_ms, usual_rank_tokens
 
-_HANDOFF_STEPS = 2.0  # that a hand-off waits, for blocks and then to join a step
-
-
-class Backlog(NamedTuple):
-    """What has been admitted, by every router. `queued` and `held` are as in `routing`."""
-
-    num_prefill_workers: int
-    num_decode_workers: int
-    prefill_queued: int  # on the prefill worker that has the fewest
-    decode_queued: int  # on the generating worker that has the fewest
-    in_flight: int
-    held_per_request: float  # on the generating workers
-    # Measured step time over the step-cost table's.
-    prefill_slowdown: float
-    decode_slowdown: float
-
-
-class Capacity(NamedTuple):
-    """What one worker of a pool can hold."""
-
-    max_batch_size: float
-    max_num_tokens: float
-    kv_tokens: float
-    tokens_fed: float  # by each decode: its token and its drafts
-    tokens_per_step: float
-    takes_prompts: bool
-    holds_first_token: bool
-
-
-def capacity_of(group: WorkerGroup) -> Capacity:
-    rank, num_ranks = group.rank_engine, group.pool.attention_dp
-    return Capacity(
-        max_batch_size=rank.max_batch_size * num_ranks,
-        max_num_tokens=rank.max_num_tokens * num_ranks,
-        kv_tokens=rank.num_blocks * rank.block_size * num_ranks,
-        tokens_fed=1 + rank.num_drafts,
-        tokens_per_step=rank.tokens_per_step,
-        takes_prompts=group.pool.role is not Role.DECODE,
-        holds_first_token=group.holds_first_token or rank.scheduling.resamples_first_token,
-    )
-
-
-def dense_table_ms(group: WorkerGroup) -> NDArray[np.float64]:
-    """The cost curve at every number of tokens that a step can be fed."""
-    assert group.costs is not None
-    return group.costs.dense_ms_at(np.arange(capacity_of(group).max_num_tokens + 1))
+# A prompt that a worker has can no longer be overtaken, so workers are given steps of at most this
+# share of the TTFT bound, whatever their token budget. Shorter steps would waste more in overhead.
+_STEP_SHARE = 1 / 8
 
 
 def mean_step_ms(
@@ -85,59 +37,113 @@ def mean_step_ms(
     return step_ms
 
 
-def _prompt_parts(traffic: Any) -> tuple[float, float]:
-    """The mean prompt's tokens to compute, and its cached ones."""
-    return max(traffic.prompt_tokens - traffic.cached_tokens, 1.0), traffic.cached_tokens
+def takes_prompts(books: Books, pool: int) -> bool:
+    """Decode workers do only while no prefill worker is left."""
+    rules = books.rules[0]
+    stands_in = rules.decode_can_prefill and not books.pools[PREFILL].num_usable
+    return bool(pool == PREFILL or rules.is_hybrid or stands_in)
 
 
-def prefill_pool_ttft_ms(
-    capacity: Any, terms: Any, dense_ms: Any, backlog: Backlog, traffic: Any
-) -> float:
-    prompt, cached = _prompt_parts(traffic)
-    budget = capacity.max_num_tokens
-    num_full, rest = divmod(backlog.prefill_queued + prompt, budget)
-    full_ms = mean_step_ms(terms, dense_ms, 1.0, budget, prompt, cached, 0.0, 0.0)
-    last_ms = mean_step_ms(terms, dense_ms, 1.0, rest, prompt, cached, 0.0, 0.0)
-    ttft_ms: float = (num_full * full_ms + last_ms) * backlog.prefill_slowdown
-    return ttft_ms
+def held_tokens(worker: Any) -> int:
+    held: int = worker.prompt_tokens + worker.generated_tokens
+    return held
 
 
-def latencies_ms(
-    capacity: Any, terms: Any, dense_ms: Any, backlog: Backlog, traffic: Any, remote_ttft_ms: float
-) -> tuple[float, float]:
-    """TTFT and TPOT, from the generating pool's state and the prefill pool's TTFT, if it has one.
+def backlog_ms(worker: Any, now_ms: float) -> float:
+    """Until it should have answered the prompts that it has."""
+    backlog: float = max(worker.due_ms - now_ms, 0.0)
+    return backlog
 
-    `traffic` has the means of an `admission.AdmissionState`.
+
+def base_ms(books: Books, worker: Any) -> float:
+    """What each of this worker's steps takes besides its prompt tokens."""
+    pool = books.pools[worker.pool]
+    step_ms: float = pool.empty_step_ms
+    if not pool.prefill_first:
+        token_ms = pool.num_instances * books.costs[worker.pool].context_token_ms
+        step_ms += (
+            worker.in_flight * pool.tokens_fed * pool.token_ms + held_tokens(worker) * token_ms
+        )
+    slowdown: float = pool.slowdown
+    return slowdown * step_ms
+
+
+def token_budget(books: Books, worker: Any) -> float:
+    """The most prompt tokens in one of its steps."""
+    pool = books.pools[worker.pool]
+    num_fed = 0.0 if pool.prefill_first else worker.in_flight * pool.tokens_fed
+    budget: float = max(pool.max_num_tokens - num_fed, 1.0)
+    return budget
+
+
+def usual_chunk(books: Books, worker: Any) -> float:
+    """The prompt tokens in one of its steps, while prompts are waiting for it."""
+    pool = books.pools[worker.pool]
+    num_tokens: float = _STEP_SHARE * books.rules[0].ttft_ms / (pool.slowdown * pool.token_ms)
+    return max(min(token_budget(books, worker), num_tokens), 1.0)
+
+
+def step_ms(books: Books, worker: Any, num_prompt_tokens: float) -> float:
+    pool = books.pools[worker.pool]
+    tokens_ms: float = pool.slowdown * num_prompt_tokens * pool.token_ms
+    return base_ms(books, worker) + tokens_ms
+
+
+def compute_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
+    """What the uncached part of a prompt adds to this worker's steps."""
+    pool, pair_ms = books.pools[worker.pool], books.costs[worker.pool].pair_ms
+    token_ms = pool.token_ms + pool.num_instances * pair_ms * (prompt_tokens + worker.cached) / 2
+    total_ms: float = pool.slowdown * (prompt_tokens - worker.cached) * token_ms
+    return total_ms
+
+
+def prompt_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
+    """How long the prompt keeps the next one waiting: its part of whole steps, decodes and all."""
+    num_steps: float = (prompt_tokens - worker.cached) / usual_chunk(books, worker)
+    return compute_ms(books, worker, prompt_tokens) + num_steps * base_ms(books, worker)
+
+
+def first_token_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
+    """From the client to its first token, less any wait behind other prompts."""
+    costs = books.costs[worker.pool]
+    total_ms: float = costs.ingress_base_ms + prompt_tokens * costs.ingress_token_ms
+    total_ms += prompt_ms(books, worker, prompt_tokens) + base_ms(books, worker)
+    if worker.pool == PREFILL and books.rules[0].holds_first_token:
+        total_ms += handoff_ms(books, prompt_tokens, books.state[0].decode_step_ms)
+    return total_ms
+
+
+def ttft_ms(books: Books, ticket: Any, worker: Any, now_ms: float) -> float:
+    """If it went to this worker now, and no later prompt shared its last step."""
+    waited_ms: float = now_ms - ticket.arrived_ms + backlog_ms(worker, now_ms)
+    return waited_ms + first_token_ms(books, worker, ticket.prompt_tokens)
+
+
+def crowding_ms(books: Books, worker: Any) -> float:
+    """What the prompts after one may add to its last step, if there are always some."""
+    num_tokens = max(usual_chunk(books, worker), books.state[0].computed_tokens)
+    tokens_ms = step_ms(books, worker, min(num_tokens, token_budget(books, worker)))
+    return tokens_ms - base_ms(books, worker)
+
+
+def handoff_ms(books: Books, prompt_tokens: int, decode_step_ms: float) -> float:
+    """A hand-off waits for blocks, is pulled, and then waits to join a step."""
+    costs, pool = books.costs[GENERATING], books.pools[GENERATING]
+    transfer_ms: float = costs.transfer_base_ms + prompt_tokens * costs.transfer_token_ms
+    num_steps: float = pool.steps_ahead + 0.5
+    return transfer_ms + num_steps * decode_step_ms
+
+
+def can_start(books: Books, worker: Any, now_ms: float) -> bool:
+    """Whether a step that it is yet to schedule would be short of prompt tokens.
+
+    A worker that is far behind its forecast gets no more until it answers.
     """
-    (prompt, cached), answer = _prompt_parts(traffic), traffic.answer_tokens
-    slowdown, fed = backlog.decode_slowdown, capacity.tokens_fed
-    # Requests that are still in prefill will soon be here.
-    wanted = max((backlog.in_flight + 1) / backlog.num_decode_workers, 1.0)
-    held = traffic.prompt_tokens + answer / 2 + traffic.extra_held
-    own_tokens = max(held - traffic.common_tokens, 1.0)
-    places = max(min(capacity.max_batch_size, capacity.kv_tokens / own_tokens), 1.0)
-    batch = min(wanted, places)
-    step_ms = slowdown * mean_step_ms(terms, dense_ms, fed, 0.0, prompt, cached, batch, held)
-
-    local_ttft_ms = math.inf
-    if capacity.takes_prompts or not backlog.num_prefill_workers:
-        room = max(capacity.max_num_tokens - batch * fed, 1.0)
-        full_ms = slowdown * mean_step_ms(terms, dense_ms, fed, room, prompt, cached, batch, held)
-        token_ms, num_tokens = (full_ms - step_ms) / room, backlog.decode_queued + prompt
-        local_ttft_ms = (1 + num_tokens / room) * step_ms + num_tokens * token_ms
-        prefill_share = traffic.local_tokens_per_ms / backlog.num_decode_workers * token_ms
-        step_ms = min(step_ms / max(1 - prefill_share, 1e-9), full_ms)
-    tpot_ms = step_ms / capacity.tokens_per_step
-
-    # Answers that began together end together, so even a small surplus can wait long for a place.
-    surplus = wanted / places - 1 if wanted > places else 0.0
-    place_ms = max(surplus, math.sqrt(surplus)) * answer * tpot_ms
-    ttft_ms = local_ttft_ms + place_ms
-    if backlog.num_prefill_workers:
-        handoff_ms = place_ms + _HANDOFF_STEPS * step_ms
-        if capacity.holds_first_token:
-            ttft_ms = min(ttft_ms, remote_ttft_ms + handoff_ms)
-        else:
-            ttft_ms = min(ttft_ms, remote_ttft_ms)
-            tpot_ms += handoff_ms / answer
-    return ttft_ms, tpot_ms if answer >= 2 else 0.0
+    if not worker.num_prompts:
+        return True
+    steps_ms = books.pools[worker.pool].steps_ahead * step_ms(
+        books, worker, usual_chunk(books, worker)
+    )
+    # Where steps are short, a prompt's way to the worker and back may take longer than they do.
+    lead_ms = max(steps_ms, _STEP_SHARE * books.rules[0].ttft_ms)
+    return bool(backlog_ms(worker, now_ms) < lead_ms and now_ms < worker.overdue_ms + lead_ms)

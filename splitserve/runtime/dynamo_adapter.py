@@ -252,7 +252,7 @@ def _paths(network: Network) -> list[str]:
     served = {
         f"{pool}.prefill": ("generate", "status", "renew", "release"),
         f"{pool}.backend": ("generate", "status"),
-        f"{front}.router": ("generate", "metrics"),
+        f"{front}.router": ("generate", "metrics", "queue"),
     }
     return [f"{component}.{name}" for component, names in served.items() for name in names]
 

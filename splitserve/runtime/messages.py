@@ -138,7 +138,8 @@ class StageTotals(msgspec.Struct, kw_only=True):
 
 class RouterStatus(msgspec.Struct, frozen=True, kw_only=True):
     in_flight: int
-    # The load that this router sees, that of other routers included.
+    # These four are of all routers, from the one that dispatches for them. The others give 0.
+    waiting: int = 0  # requests in the queue
     queued_tokens: int
     held_tokens: int
     num_routers: int

@@ -219,7 +219,7 @@ class MultiplexedClient(EndpointClient):
         return connection
 
 
-async def client_of_our_workers(runtime: Runtime, path: str) -> EndpointClient:
+async def multiplexed_client(runtime: Runtime, path: str) -> EndpointClient:
     """Multiplexed if the whole deployment is on this machine."""
     if os.environ.get(SWITCH) == "0" or not is_loopback(os.environ.get("DYN_TCP_RPC_HOST", "")):
         return await runtime.client(path)

@@ -114,11 +114,14 @@ class Deployment:
         return [self.status(name).router for name in ("first", "second")]
 
     def routers_see(self, **counts):
-        return all(
-            router and getattr(router, name) == count
-            for router in self.routers()
-            for name, count in counts.items()
-        )
+        return all(shows(router, counts) for router in self.routers())
+
+    def dispatcher_sees(self, **counts):
+        return any(shows(router, counts) for router in self.routers())
+
+
+def shows(router, counts):
+    return router and all(getattr(router, name) == count for name, count in counts.items())
 
 
 @pytest.fixture(scope="module")
@@ -165,12 +168,13 @@ def test_a_wrong_key_is_refused(both, door, key):
         both.ask(tokens, door, 5, key=key)
 
 
-def test_each_router_sees_the_load_of_the_other(both, expected):
-    until(lambda: both.routers_see(num_routers=2, held_tokens=0))
+@pytest.mark.parametrize("door", [0, 1])
+def test_one_router_keeps_the_books_for_both(both, expected, door):
+    until(lambda: both.dispatcher_sees(num_routers=2, held_tokens=0))
     [worker] = both.status("decode").workers
     with stopped(worker.pid):  # so that the request stays
-        answer = both.ask(stream, 0, 20)
-        until(lambda: both.routers_see(held_tokens=len(PROMPT) + 1), 10)
+        answer = both.ask(stream, door, 20)
+        until(lambda: both.dispatcher_sees(num_routers=2, held_tokens=len(PROMPT)), 10)
         assert sorted(router.in_flight for router in both.routers()) == [0, 1]
     assert list(answer) == expected[:20]
     until(lambda: both.routers_see(held_tokens=0, queued_tokens=0))
@@ -210,10 +214,11 @@ def test_a_worker_joins_and_another_leaves_under_a_stream(both, expected):
 
 def test_serving_resumes_after_nats_restarts(both, expected):
     both.nats.kill()
-    until(lambda: both.routers_see(num_routers=1))
+    both.nats.wait()
+    assert not both.serves(expected[:20])
     both.nats = start_nats(both.first)
     until(lambda: both.serves(expected[:20]))
-    until(lambda: both.routers_see(num_routers=2))
+    until(lambda: both.dispatcher_sees(num_routers=2))
 
 
 def test_everything_registers_again_with_an_etcd_that_lost_its_data(both, expected):

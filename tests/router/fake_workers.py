@@ -6,6 +6,7 @@ from router.request_flow import serve_request
 from router.state import RouterState
 from router.workers.handle import WorkerHandle
 from tests.deploy.deployments import deployment_of
+from tests.splitserve.policy.fleet import assert_empty
 
 
 class FakeWorker:
@@ -54,7 +55,6 @@ class FakeDeployment:
         try:
             await serve_request(self.state, body | fields, self.chunks.append)
         finally:
-            loads = [worker.own for worker in self.state.workers]
-            assert not any(load.queued or load.held or load.in_flight for load in loads)
+            assert_empty(self.state.driver.books)
             assert not self.state.in_flight
         return self.tokens

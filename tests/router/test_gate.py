@@ -384,15 +384,15 @@ async def test_a_missing_router_is_a_503_and_another_model_a_404(model, answer, 
         assert (got.status, "retry-after" in got.headers) == (status, status == 503)
 
 
-def test_a_hold_off_ends_and_spares_smaller_requests():
+def test_a_hold_off_ends_and_spares_smaller_requests_and_other_tenants():
     hold_off = HoldOff()
-    assert hold_off.refusal(0, 1000) is None
-    hold_off.begin(1, 0, 1000, "why")
-    assert hold_off.refusal(1, 1000) == "why"
-    assert hold_off.refusal(1, 500) is None
-    assert hold_off.refusal(1 + HOLD_OFF_S, 1000) is None
+    assert hold_off.refusal(0, "a", 1000) is None
+    hold_off.begin(1, 0, "a", 1000, "why")
+    assert hold_off.refusal(1, "a", 1000) == "why"
+    assert hold_off.refusal(1, "a", 500) is hold_off.refusal(1, "b", 1000) is None
+    assert hold_off.refusal(1 + HOLD_OFF_S, "a", 1000) is None
     hold_off.end(1)
-    assert hold_off.refusal(1, 1000) is None and hold_off.num_refused == 1
+    assert hold_off.refusal(1, "a", 1000) is None and hold_off.num_refused == 1
 
 
 async def test_the_gate_repeats_a_429_without_asking_again(monkeypatch):

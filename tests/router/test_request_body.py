@@ -6,9 +6,11 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, processors
 
+from router.gate_note import PREFIX
 from router.http.prompt_format import PromptFormat
 from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
 from splitserve.errors import BadInput
+from splitserve.parsers import Parsers
 
 BOS = 1
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -111,3 +113,22 @@ def test_what_dynamo_would_drop_from_a_response_is_refused(with_bos, fields, nam
     assert rewritten("/v1/responses", with_bos[0], **plain) == plain
     with pytest.raises(BadInput, match=named):
         rewritten("/v1/responses", with_bos[0], **plain | fields)
+
+
+def test_priorities_are_ordered_as_vllm_and_dynamo_order_them(tiny_model):
+    prompts = PromptFormat(tiny_model, Parsers())
+
+    def priority(**fields):
+        body = rewritten(COMPLETIONS, prompts, prompt=[5], **fields)
+        assert "priority" not in body and "agent_hints" not in body["nvext"]
+        note = body["nvext"]["annotations"][-1].removeprefix(PREFIX)
+        return json.loads(note).get("priority", 0)
+
+    def hinted(**hints):
+        return priority(nvext={"agent_hints": hints})
+
+    assert priority(priority=2) < priority(priority=1) < priority() < priority(priority=-1)
+    assert hinted(priority=-1) < hinted() < hinted(priority=2**31 - 1) < hinted(strict_priority=1)
+    for fields in ({"priority": "high"}, {"nvext": {"agent_hints": {"priority": 2**40}}}):
+        with pytest.raises(BadInput, match="priority"):
+            priority(**fields)

@@ -190,8 +190,9 @@ async def test_a_vllm_worker_on_two_machines_has_one_workers_queue():
     served = FakeDeployment("vllm", "1Adep16", [], [silent, silent], engine=engine, max_queued=2)
     body = {"token_ids": [1], "stop_conditions": {"max_tokens": 2}}
     asking = [asyncio.create_task(serve_request(served.state, body, print)) for _ in range(19)]
-    with pytest.raises(Overloaded, match="with 18 requests"):
+    with pytest.raises(Overloaded, match="the queue is full"):
         await asyncio.wait_for(asking[-1], 10)
+    assert not any(task.done() for task in asking[:-1])
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import msgspec
 import pytest
 
 from router.workers import call as call_module
-from router.workers.call import WorkerCall
+from router.workers.call import PromptWork, WorkerCall
 from router.workers.handle import WorkerHandle
-from router.workers.load import Load, PromptWork
 from router.workers.pool_speed import PoolSpeed
 from router.workers.transfer_watch import TransferWatch
 from splitserve.engine.ranks import WorkerScheduler
 from splitserve.engine.sequence import Sequence
+from splitserve.policy.books import WorkerLoad
 from splitserve.policy.step_costs import StepCosts
 from tests.deploy.deployments import deployment_of
 
@@ -37,11 +37,15 @@ def group_of(layout, **engine):
     return msgspec.structs.replace(deployment_of(layout, engine=engine).groups[0], costs=costs)
 
 
+def holding(in_flight):
+    return WorkerLoad(in_flight=in_flight, prompt_tokens=100 * in_flight)
+
+
 async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
     """The estimates of the last 20 of 40 seconds, under Poisson arrivals of varied lengths."""
     clock, rng, settings = SimpleNamespace(now_s=0.0), random.Random(0), group.engine
     monkeypatch.setattr(call_module, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    scheduler, sent = WorkerScheduler(group), {}
+    scheduler, sent, queued = WorkerScheduler(group), {}, {}
     worker, speed, calls, estimates = WorkerHandle(1, NO_CLIENT), PoolSpeed(group, 1), {}, []
     arrivals = deque([0.0])
     while arrivals[-1] < 100:
@@ -55,6 +59,7 @@ async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
                 worker, speed, {}, PromptWork(length), length * (answer > 1)
             )
             await calls[sequence].__aenter__()
+            worker.load.queued_tokens += queued.setdefault(sequence, length)
             scheduler.add(sequence)
         clock.now_s = end_s
 
@@ -75,6 +80,7 @@ async def learn(monkeypatch, group, qps, prompt, answer, slowdown):
             elif is_last or count == 1 or fresh >= settings.stream_interval:
                 calls[sequence].note_tokens(fresh, is_last=is_last)
                 sent[sequence] = count
+            worker.load.queued_tokens -= queued.pop(sequence, 0)
             if is_last:
                 await calls.pop(sequence).__aexit__(None, None, None)
         if clock.now_s > 20:
@@ -133,10 +139,10 @@ def test_one_stall_barely_moves_the_estimate_and_a_lasting_one_is_followed():
 def test_slow_transfers_are_told_from_a_wait_for_a_step_or_a_place(waited_ms, in_flight, warns):
     watch, speed = TransferWatch(), PoolSpeed(group_of("1A"), 1)
     for _ in range(32):
-        watch.observe(speed, Load(0, 100 * in_flight, in_flight), 1000, waited_ms)
+        watch.observe(speed, holding(in_flight), 1000, waited_ms)
     assert bool(watch.warning()) == warns
     for _ in range(32):
-        watch.observe(speed, Load(0, 1000, 10), 1000, 50)
+        watch.observe(speed, holding(10), 1000, 50)
     assert watch.warning() is None
 
 
@@ -144,5 +150,5 @@ def test_slow_transfers_are_told_from_a_wait_for_a_step_or_a_place(waited_ms, in
 def test_a_busy_host_is_not_taken_for_a_slow_link(waits_ms, lag_ms):
     watch, speed = TransferWatch(), PoolSpeed(group_of("1A"), 1)
     for waited_ms in waits_ms:
-        watch.observe(speed, Load(0, 1000, 10), 1000, waited_ms, lag_ms)
+        watch.observe(speed, holding(10), 1000, waited_ms, lag_ms)
     assert watch.warning() is None

@@ -3,28 +3,21 @@
 import asyncio
 import contextlib
 import os
-import shutil
-import socket
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
 import msgspec
-import pytest
 
 from deploy.launch import launched
 from harness.resolve import localize, replan, resolve
 from splitserve.config.deployment import Deadlines
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
-from splitserve.runtime.ports import reserve_port
 from tests.serving.client import Completion, complete
 
 HASTY = Deadlines(heartbeat_s=0.2, silence_s=1.5, frozen_s=3, call_s=1, read_s=2, lease_s=2)
-NATS = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
-needs_nats = pytest.mark.skipif(not NATS, reason="nats-server is not installed")
 
 
 class Cluster:
@@ -96,7 +89,9 @@ def leftovers(status):
         left[f"{worker.name} blocks"] = (worker.blocks_total or 0) - (worker.blocks_free or 0)
         for counter in ("in_flight", "queued", "leases", "transfers"):
             left[f"{worker.name} {counter}"] = getattr(worker, counter)
-    for counter in ("in_flight", "queued_tokens", "held_tokens") if status.router else ():
+    for counter in (
+        ("in_flight", "waiting", "queued_tokens", "held_tokens") if status.router else ()
+    ):
         left[f"router {counter}"] = getattr(status.router, counter)
     return {name: count for name, count in left.items() if count != 0}
 
@@ -114,26 +109,6 @@ async def until(condition, timeout_s=30):
         assert time.monotonic() < deadline, "it never came true"
         await asyncio.sleep(0.002)
     return value
-
-
-@contextlib.contextmanager
-def nats_server():
-    """Its URL."""
-    with reserve_port() as reserved:
-        host, port = reserved.getsockname()
-        command = [NATS, "--addr", host, "--port", str(port)]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-            try:
-                while server.poll() is None:
-                    with (
-                        contextlib.suppress(ConnectionError),
-                        socket.create_connection((host, port)),
-                    ):
-                        break
-                    time.sleep(0.02)
-                yield f"nats://{host}:{port}"
-            finally:
-                server.kill()
 
 
 @contextlib.contextmanager

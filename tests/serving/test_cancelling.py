@@ -55,18 +55,37 @@ async def test_fifty_disconnects_in_a_phase_leak_nothing(split, phase):
     assert split.total("leases_expired") == 0
 
 
-async def test_fifty_disconnects_while_queued_cost_no_compute(split):
+async def test_fifty_disconnects_while_queued_cost_no_compute(crowded):
+    before = crowded.total("prefill_tokens")
+    with crowded.fault("hold-prefill-step"):
+        first, _ = crowded.begin(prompt_of(10), 2)
+        await crowded.held_at("prefill-step")
+        queued = [crowded.begin(prompt_of(70, seed), 200)[0] for seed in range(50)]
+        while (await crowded.look()).workers[0].queued < 50:
+            await asyncio.sleep(0.01)
+        await streams_are_open(crowded)
+        await disconnect(*queued)
+        while (await crowded.look()).workers[0].queued:
+            await asyncio.sleep(0.01)
+    await first
+    assert crowded.total("prefill_tokens") - before == 10
+    await crowded.clean()
+
+
+async def test_fifty_disconnects_in_the_routers_queue_reach_no_worker(split):
     before = split.total("prefill_tokens")
     with split.fault("hold-prefill-step"):
         first, _ = split.begin(prompt_of(10), 2)
         await split.held_at("prefill-step")
         queued = [split.begin(prompt_of(70, seed), 200)[0] for seed in range(50)]
-        while (await split.look()).workers[0].queued < 50:
-            await asyncio.sleep(0.01)
+        await router_has(split, 51)
+        assert (await split.look()).router.waiting > 40
         await streams_are_open(split)
         await disconnect(*queued)
-        while (await split.look()).workers[0].queued:
+        await router_has(split, 1)
+        while (seen := await split.look()).workers[0].queued:
             await asyncio.sleep(0.01)
+        assert seen.router.waiting == 0
     await first
     assert split.total("prefill_tokens") - before == 10
     await split.clean()

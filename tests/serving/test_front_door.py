@@ -14,7 +14,7 @@ from splitserve.errors import BadInput
 from splitserve.runtime.multiplex import SWITCH
 from splitserve.runtime.ports import listen, send_without_delay
 from tests.serving.client import Refused, prompt_of
-from tests.serving.cluster import cluster, nats_server, needs_nats, until
+from tests.serving.cluster import HASTY, cluster, until
 
 EMULATED = {"backend": "emulated", "device": "h100", "devices": 2}
 MODEL = "llama3.1-8b"
@@ -24,12 +24,8 @@ def processes(served, kind):
     return [each for each in served.status().processes if each.name.startswith(kind)]
 
 
-@needs_nats
 async def test_each_of_two_frontends_and_two_routers_serves_and_status_counts_them_all():
-    with (
-        nats_server() as nats,
-        cluster(MODEL, "1P+1D", frontends=2, routers=2, nats=nats, **EMULATED) as served,
-    ):
+    with cluster(MODEL, "1P+1D", frontends=2, routers=2, **EMULATED) as served:
         await served.whole()
         frontends = processes(served, "frontend")
         assert [each.name for each in frontends] == ["frontend-0", "frontend-1"]
@@ -50,12 +46,26 @@ async def test_each_of_two_frontends_and_two_routers_serves_and_status_counts_th
         await served.clean()
 
 
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [({"routers": 2}, "needs --nats"), ({"frontends": 2, "router": "dynamo"}, "our router")],
-)
-def test_several_that_could_not_share_the_load_are_refused(keys, cause):
-    with pytest.raises(BadInput, match=cause), cluster(MODEL, "1A", **EMULATED, **keys):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
+async def test_routers_are_one_queue_and_outlive_any_one_of_them(signal_number):
+    keys = EMULATED | {"routers": 2, "max_batch_size": 2, "ttft_ms": 60_000, "deadlines": HASTY}
+    with cluster(MODEL, "1A", **keys) as served:
+        for router in processes(served, "router"):  # one of them is the one that dispatches
+            await served.whole()
+            await until(lambda: served.status().router.num_routers == 2)
+            asking = [served.begin(prompt_of(9, n), 150)[0] for n in range(6)]
+            await until(lambda: served.status().router.waiting == 4)
+            assert served.total("in_flight") <= 2
+            os.kill(router.pid, signal_number)
+            assert [len(each.ids) for each in await asyncio.gather(*asking)] == [150] * 6
+        await served.clean()
+
+
+def test_several_stock_frontends_are_refused():
+    with (
+        pytest.raises(BadInput, match="our router"),
+        cluster(MODEL, "1A", **EMULATED, frontends=2, router="dynamo"),
+    ):
         pass
 
 

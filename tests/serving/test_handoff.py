@@ -127,19 +127,19 @@ async def test_a_character_that_begins_in_prefills_token(split, same, prompt_whe
     await split.clean()
 
 
-async def test_a_seed_gives_the_same_tokens_split_in_a_crowd_and_after_preemption(split, same):
+async def test_a_seed_gives_the_same_tokens_split_in_a_crowd_and_after_preemption(crowded, same):
     prompt, options = prompt_of(30), {"temperature": 1, "seed": 7, "top_k": 50, "top_p": 0.95}
-    alone = await split.complete(prompt, 150, **options)
+    alone = await crowded.complete(prompt, 150, **options)
     await same(alone, prompt, 150, **options)
-    before = split.total("preemptions")
-    with split.fault("hold-decode-step"):
-        crowd = asyncio.gather(*(split.complete(prompt, 150, **options) for _ in range(6)))
-        while (await split.look()).workers[-1].in_flight < 6:
+    before = crowded.total("preemptions")
+    with crowded.fault("hold-decode-step"):
+        crowd = asyncio.gather(*(crowded.complete(prompt, 150, **options) for _ in range(6)))
+        while (await crowded.look()).workers[-1].in_flight < 6:
             await asyncio.sleep(0.01)
     assert await crowd == [alone] * 6
-    assert split.total("preemptions") > before
-    assert (await split.complete(prompt, 150, **options | {"seed": 8})).ids != alone.ids
-    await split.clean()
+    assert crowded.total("preemptions") > before
+    assert (await crowded.complete(prompt, 150, **options | {"seed": 8})).ids != alone.ids
+    await crowded.clean()
 
 
 async def test_without_a_seed_answers_differ(split):

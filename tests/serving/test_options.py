@@ -51,16 +51,16 @@ async def test_no_stop_token_comes_before_the_least_length(split, same):
         await same(longer, PROMPT, 9, min_tokens=place + 1, **stops)
 
 
-async def test_options_last_through_preemptions(split, same):
-    before = split.total("preemptions")
-    with split.fault("slow"):
+async def test_options_last_through_preemptions(crowded, same):
+    before = crowded.total("preemptions")
+    with crowded.fault("slow"):
         prompts = [prompt_of(30, seed) for seed in range(7)]
-        answers = await asyncio.gather(*(split.complete(p, 64, **EVERYTHING) for p in prompts))
-    assert split.total("preemptions") > before
+        answers = await asyncio.gather(*(crowded.complete(p, 64, **EVERYTHING) for p in prompts))
+    assert crowded.total("preemptions") > before
     for prompt, answer in zip(prompts, answers, strict=True):
         assert re.fullmatch(PATTERN, answer.text) and len(answer.logprobs) == len(answer.ids)
         await same(answer, prompt, 64, **EVERYTHING)
-    await split.clean()
+    await crowded.clean()
 
 
 async def test_choices_have_their_own_seeds_and_stop_strings(split, reference):

@@ -44,9 +44,12 @@ async def test_without_bounds_the_queue_is_still_bounded(tiny_model):
     with cluster(tiny_model, "1A", faults=True, max_batch_size=2, max_queued=3) as served:
         with served.fault("hold-decode-step"):
             shedding = asyncio.create_task(burst(served, 20, 8, 4))
-            while sum((await served.look()).router.refusals.values()) != 15:
+            router = (await served.look()).router
+            while sum(router.refusals.values()) + router.in_flight < 20 or router.in_flight > 5:
                 assert not shedding.done()
-        assert await shedding == 15 and served.status().router.refusals["queue_full"]
+                router = (await served.look()).router
+        # The worker has one request or two, if it answered the first prompt soon enough.
+        assert await shedding in (15, 16) and served.status().router.refusals["queue_full"]
         await served.clean()
         batch = [prompt_of(8, seed) for seed in range(20)]  # an idle deployment takes them all
         answer = await served.complete(batch, 40, nvext={})

@@ -19,7 +19,7 @@ import psutil
 from msgspec import structs
 
 from harness.plan.costs import cpu_profile
-from harness.plan.costs.steady import MeanRequest, average_step_ms
+from harness.plan.costs.steady import MeanRequest, average_step_ms, smooth_interval
 from splitserve import engine
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import KvDtype, Weights
@@ -110,11 +110,14 @@ def cpu_costs(
 
 
 def cheap_stream_interval(kernels: StepCosts, request: MeanRequest) -> int:
-    """The fewest tokens in a chunk for which relaying it costs little beside computing them."""
+    """The fewest tokens in a chunk for which relaying it costs little beside computing them.
+
+    Chunks still come often enough, if every step is a full one.
+    """
     many = np.array([1e6])
     token_ms = average_step_ms(kernels, request, many, many)[0] / many[0] / (request.decodes + 1)
     needed = (_OWN.chunk_ms + _SHARED.chunk_ms) / (_MOST_STREAMING_SHARE * token_ms)
-    return min(math.ceil(needed), _LONGEST_INTERVAL)
+    return min(math.ceil(needed), smooth_interval(kernels.dense_ms[-1]), _LONGEST_INTERVAL)
 
 
 def _profile_workers(

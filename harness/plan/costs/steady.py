@@ -139,3 +139,8 @@ def steady_qps(groups: Groups, request: MeanRequest, tpot_ms: float = np.inf) ->
     if len(groups) > 1 and generating(groups).pool.role is Role.AGGREGATED:
         shares = LOCAL_SHARES
     return float(np.min([pool_qps(each, request, tpot_ms, shares) for each in groups], 0).max())
+
+
+def smooth_interval(step_ms: float) -> int:
+    """The most tokens in a streamed chunk, for chunks to come at most half a second apart."""
+    return max(int(500 / step_ms), 1)

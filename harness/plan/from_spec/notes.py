@@ -5,10 +5,8 @@ import contextlib
 from harness.models import PRESETS, bounds_of, recorded_quantization, weights_of
 from harness.plan.costs.fitted import fitted
 from harness.plan.from_spec.machines import read_calibration
-from harness.plan.from_spec.streaming import MOST_CHUNKS_PER_S
-from harness.plan.pools import generating
 from harness.plan.question import Question
-from harness.results import LayoutResult, Published
+from harness.results import Published
 from harness.workload.workload import Workload
 from splitserve.config.engines import ENGINES
 from splitserve.config.model_config import UnsupportedModel
@@ -36,21 +34,6 @@ def assumption_notes(spec: Spec, question: Question) -> list[str]:
     if spec.replicas > 1:
         notes.append(f"Every figure is of one of the {spec.replicas} replicas.")
     return notes
-
-
-def streaming_notes(spec: Spec, best: LayoutResult) -> list[str]:
-    interval = generating(best.groups).engine.stream_interval if best.groups else 1
-    if spec.stream_interval or interval == 1:
-        return []
-    how = f"After the first token, {best.layout} streams {interval} tokens a chunk."
-    if spec.device == "cpu":
-        return [f"{how} Relaying each token (--stream-interval 1) would slow the workers' cores."]
-    chunks_per_s = best.tokens_per_s * spec.replicas / interval
-    if chunks_per_s > MOST_CHUNKS_PER_S:
-        why = f"That is still {chunks_per_s:,.0f} chunks/s, so run several routers."
-    else:
-        why = f"One router then relays at most {MOST_CHUNKS_PER_S:,} chunks/s."
-    return [f"{how} {why} --stream-interval 1 streams token by token, and needs more routers."]
 
 
 def published_for(spec: Spec, workload: Workload) -> Published | None:

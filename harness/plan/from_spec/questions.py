@@ -22,6 +22,9 @@ from splitserve.config.stock_settings import routes_hybrids
 from splitserve.errors import BadInput
 
 _USUAL_REQUEST = (512, 256)  # assumed when there is no workload
+# Where workers, router and client share a few cores, an answer's last chunk waits among those of
+# its whole batch, which makes short answers late near the TPOT bound. From emulation on two cores.
+_SHARED_CORES_DELIVERY_MS = 16.0
 
 
 def question_of(spec: Spec, workload: Workload | None) -> Question:
@@ -57,6 +60,9 @@ def load_of(spec: Spec, workload: Workload, *, whole_trace: bool = True) -> Load
     common["rules"] = run_rules(spec, workload)
     if spec.scenario == "offline":
         return Offline(**common)
+    common["has_queue"] = spec.router != "dynamo"
+    shares_cores = not backend_of(spec).runs_model or spec.device == "cpu"
+    common["delivery_ms"] = _SHARED_CORES_DELIVERY_MS * shares_cores
     return Rate(**common) if workload.arrivals_s is None else Trace(**common, is_whole=whole_trace)
 
 

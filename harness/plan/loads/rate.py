@@ -16,10 +16,6 @@ from splitserve.config.deployment import Bounds, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.policy.step_costs import StepWork
 
-# An answer's last chunk leaves among those of its whole batch, and the stream must then be closed.
-# Where steps are near the TPOT bound, this decides whether short answers are late.
-# The figure is from emulated workers behind the real router, on two busy cores.
-DELIVERY_MS = 16.0
 _SMALL_MACHINE = 16  # devices; a larger one's runs are too expensive to try everything
 _LAST_QUERIES = 32
 _CUT_OVERLOAD, _MOST_OVERLOAD = 1.02, 4.0
@@ -32,6 +28,8 @@ class Rate(Load):
     """With LoadGen's Poisson arrivals, its length of run and its verdict."""
 
     yields_to_bounds = True
+    delivery_ms: float = 0.0  # by which an answer's end takes longer to arrive than its first token
+    has_queue: bool = True  # as our router has
 
     def estimate_pool_qps(self, group: WorkerGroup, shares: Floats) -> Floats:
         """No share of the prompts is any use where a long one is late even on an idle worker."""
@@ -58,10 +56,15 @@ class Rate(Load):
         is_long_enough = max_late(full_length, self.bounds.percentile) is not None
         most_late = self._most_late(queries, full_length)
         outcome = self.simulate(
-            groups, queries, max_late=most_late if stops_early else None, delivery_ms=DELIVERY_MS
+            groups,
+            queries,
+            max_late=most_late if stops_early else None,
+            has_queue=self.has_queue,
+            delivery_ms=self.delivery_ms,
         )
         run = Run(groups, amount, is_long_enough, queries, outcome, full_length)
-        return run if run.num_late <= most_late else replace(run, valid=False)
+        is_served = run.num_late <= most_late and not outcome.has_overloaded
+        return run if is_served else replace(run, valid=False)
 
     def most(self, groups: Groups, effort: Effort, like: Run | None = None) -> Run:
         before = self.estimate_qps(like.groups) if like else 0.0

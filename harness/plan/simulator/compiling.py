@@ -13,13 +13,23 @@ from numba.core import event
 from numba.extending import register_jitable
 
 from splitserve.engine import ranks
-from splitserve.policy import admission, forecast, routing, speculation, step_costs
+from splitserve.policy import (
+    bookkeeping,
+    books,
+    dispatcher,
+    forecast,
+    queue,
+    room,
+    routing,
+    speculation,
+    step_costs,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Nothing compiled here allocates, so arrays are passed without counting references.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_POLICY = (admission, forecast, routing, speculation, step_costs)
+_POLICY = (bookkeeping, dispatcher, forecast, queue, room, routing, speculation, step_costs)
 
 
 def compiled(function: F) -> F:
@@ -49,15 +59,17 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 def entry_point(function: F) -> F:
     event.register("numba:compile", _Notice(function))
+    # This names its cache files, so those of other sources are never opened.
+    function.__qualname__ += "_" + _sources_digest()[:16]
     try:
         return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
     except RuntimeError:  # there is nowhere to write the cache
         return cast(F, numba.njit(function, nogil=True, **_OPTIONS))
 
 
-def sources_digest() -> str:
+def _sources_digest() -> str:
     """Of every file whose code is compiled in. numba itself watches only the entry point's."""
-    paths = [Path(str(module.__file__)) for module in (*_POLICY, ranks)]
+    paths = [Path(str(module.__file__)) for module in (*_POLICY, books, ranks)]
     paths += sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 

@@ -7,8 +7,7 @@ from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import push
 from harness.plan.simulator.state import INBOUND, NONE, UNNOTICED, WAITING, Cache, Record, World
 from splitserve.engine.ranks import CACHE_AFFINITY
-from splitserve.policy import admission, routing
-from splitserve.policy.forecast import Backlog
+from splitserve.policy import bookkeeping, dispatcher
 
 
 @inlined
@@ -27,10 +26,6 @@ def arrive(world: World, now_ms: float) -> None:
     query = run.next_query
     run.next_query += 1
     run.last_sent_ms = now_ms
-    workers = _workers_for(world, query, now_ms)
-    if run.has_admission and not _admits(world, workers, query, now_ms):
-        world.ttft_ms[query] = world.latency_ms[query] = np.inf
-        return
     if run.num_free_slots:
         run.num_free_slots -= 1
         slot = world.free_slots[run.num_free_slots]
@@ -51,36 +46,40 @@ def arrive(world: World, now_ms: float) -> None:
     request.first_token_ms = np.inf
     request.has_run = 0
     request.joined_clock = NONE
-    index = routing.route_prompt(world.pools, workers, prompt, query)
-    worker = world.workers[index]
-    world.last_turn[index] = query
-    request.num_queued_tokens = prompt - world.cached[index]
-    world.queued[index] += request.num_queued_tokens
-    request.work_ms = routing.prompt_ms(world.pools, workers, index, prompt)
-    worker.work_ms += request.work_ms  # as `routing.PromptQueue`
-    world.due_ms[index] = max(world.due_ms[index], now_ms) + request.work_ms
-    if not worker.only_prefills:
-        world.held[index] += prompt
-        world.in_flight[index] += 1
-        worker.num_local += 1
-        if run.has_admission:
-            admission.record_local_prefill(world.admission[0], request.num_queued_tokens)
-    _send(world, index, WAITING, slot)
+    world.books.tickets[slot].prompt_tokens = prompt
+    _look_up(world, slot)
+    if dispatcher.arrive(world.books, slot, now_ms) != dispatcher.WAIT:
+        _refuse(world, slot)
+
+
+@inlined
+def dispatch(world: World, now_ms: float) -> None:
+    while True:
+        slot = dispatcher.next_in_line(world.books, now_ms)
+        if slot == NONE:
+            return
+        _look_up(world, slot)
+        index = dispatcher.decide(world.books, slot, now_ms)
+        if index == dispatcher.WAIT:
+            return
+        if index < 0:
+            _refuse(world, slot)
+        else:
+            world.workers[index].num_local += not world.workers[index].only_prefills
+            _send(world, index, WAITING, slot)
 
 
 @inlined
 def hand_off(world: World, source_rank: int, slot: int) -> None:
     """The prefill rank keeps the request's blocks until they have been pulled."""
     run, request = world.run[0], world.requests[slot]
-    query: Record = np.int64(request.query)  # or numba would compile the choice for 32 bits too
-    workers = _workers_for(world, query, request.prefilled_ms)
-    index = routing.route_handoff(world.pools, workers, query)
+    _look_up(world, slot)
+    index = bookkeeping.hand_off(world.books, slot, request.prefilled_ms)
     request.source, request.leased = source_rank, request.held
     if run.holds_first_token:
         request.first_token_ms = np.inf
     request.final_length += run.resamples_first_token  # prefill's token is not one of the answer's
-    world.held[index] += request.length
-    world.in_flight[index] += 1
+    bookkeeping.generated(world.books, index, 1)
     _send(world, index, UNNOTICED if run.overlaps_steps else INBOUND, slot)
 
 
@@ -104,28 +103,35 @@ def finish(world: World, slot: int, now_ms: float) -> None:
         run.num_late_ttft += ttft_ms > run.ttft_bound_ms
         run.num_late_tpot += after_ms > run.tpot_bound_ms * (world.output_lens[query] - 1)
     run.ended_ms = now_ms
-    world.free_slots[run.num_free_slots] = slot
-    run.num_free_slots += 1
+    bookkeeping.leave(
+        world.books, slot, request.length - request.prompt, world.output_lens[query], now_ms
+    )
+    _free(world, slot)
     if run.num_sent < len(world.arrivals_ms):
         world.arrivals_ms[run.num_sent] = now_ms + run.mean_ingress_ms
         run.num_sent += 1
 
 
 @inlined
-def _workers_for(world: World, query: int, now_ms: float) -> routing.Workers:
-    run = world.run[0]
-    if run.caches:
+def _refuse(world: World, slot: int) -> None:
+    query = world.requests[slot].query
+    world.ttft_ms[query] = world.latency_ms[query] = np.inf
+    _free(world, slot)
+
+
+@inlined
+def _free(world: World, slot: int) -> None:
+    world.free_slots[world.run[0].num_free_slots] = slot
+    world.run[0].num_free_slots += 1
+
+
+@inlined
+def _look_up(world: World, slot: int) -> None:
+    if world.run[0].caches:
+        query: Record = np.int64(world.requests[slot].query)  # or numba compiles for 32 bits too
         prefix_tree.tokens_by_worker(world.cache, query, world.prompt_lens[query], world.cached)
-    return routing.Workers(
-        run.num_prefill,
-        now_ms,
-        world.queued,
-        world.due_ms,
-        world.last_turn,
-        world.held,
-        world.in_flight,
-        world.cached,
-    )
+        for index in range(len(world.cached)):
+            world.books.workers[index].cached = world.cached[index]
 
 
 @inlined
@@ -160,35 +166,3 @@ def _best_rank(cache: Cache, worker: Record, request: Record) -> int:
         if best == NONE or cost < least:
             best, least = index, cost
     return best
-
-
-@compiled
-def _admits(world: World, workers: routing.Workers, query: int, now_ms: float) -> bool:
-    run, state, limits = world.run[0], world.admission[0], world.limits[0]
-    first, num_workers, last = run.num_prefill, len(world.workers), len(world.terms) - 1
-    prefill_queued, decode_queued, held, generating = world.queued[0], world.queued[first], 0, 0
-    for index in range(first):
-        prefill_queued = min(prefill_queued, world.queued[index])
-    for index in range(first, num_workers):
-        decode_queued = min(decode_queued, world.queued[index])
-        held += world.held[index]
-        generating += world.in_flight[index]
-    backlog = Backlog(
-        first,
-        num_workers - first,
-        prefill_queued,
-        decode_queued,
-        run.num_slots - run.num_free_slots,
-        held / max(generating, 1),
-        1.0,
-        1.0,
-    )
-    prompt, output = world.prompt_lens[query], world.output_lens[query]
-    hits, bound_ms = routing.expected_hits(world.pools, workers), run.tpot_bound_ms
-    admission.record_offer(state, limits, bound_ms, 1.0, backlog, now_ms, prompt, output, hits)
-    prefill = (world.capacities[0], world.terms[0], world.dense_ms[0])
-    decode = (world.capacities[last], world.terms[last], world.dense_ms[last])
-    verdict = admission.decide(state, limits, 1.0, prefill, decode, backlog)
-    world.forecasts_ms[query, 0] = state.ttft_ms
-    world.forecasts_ms[query, 1] = state.tpot_ms
-    return verdict == admission.ADMIT

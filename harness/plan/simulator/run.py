@@ -1,5 +1,6 @@
 """Serve given queries with given workers, on a virtual clock."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,9 @@ from harness.plan.simulator import state
 from harness.plan.simulator.events import run_events
 from harness.plan.simulator.queries import Queries
 from harness.plan.simulator.state import NONE, Cache, World
-from splitserve.config.deployment import AdmissionLimits, Bounds, WorkerGroup
+from splitserve.config.deployment import Bounds, WorkerGroup
 from splitserve.config.layout import Role
-from splitserve.policy.forecast import capacity_of
-from splitserve.policy.routing import Pools, pace_of
+from splitserve.policy.books import Books, TenantLoad, Ticket, WorkerLoad, count_workers, open_books
 from splitserve.policy.step_costs import StepCosts
 
 Groups = tuple[WorkerGroup, ...]
@@ -29,13 +29,13 @@ class Outcome:
     latency_ms: NDArray[np.float64]
     # Tokens of each prompt that were found in a cache. None where none could be.
     cached_lens: NDArray[np.int32] | None
-    forecasts_ms: NDArray[np.float64]  # admission's TTFT and TPOT for each query, if it ran
     workers: NDArray[np.void]  # each worker's totals, as in `state.WORKER`
     ranks: NDArray[np.void]
     last_sent_ms: float
     ended_ms: float
     num_late_ttft: int
     num_late_tpot: int
+    has_overloaded: bool  # a deployment would have refused a query, as this did if it might
 
 
 def simulate(
@@ -46,25 +46,25 @@ def simulate(
     max_late: int | None = None,
     *,
     concurrency: int | None = None,
-    admission: AdmissionLimits | None = None,
+    has_queue: bool = True,
+    may_refuse: bool = False,
     delivery_ms: float = 0.0,
 ) -> Outcome:
     """With `max_in_flight`, the client holds further queries back, as it does in Offline.
 
     With `concurrency`, so many clients start at once and each sends a query when its last has
-    ended, whatever `queries` says of arrivals. With `admission`, the router may refuse queries.
+    ended, whatever `queries` says of arrivals. Neither kind waits in the dispatcher's queue,
+    and nor does any query without `has_queue`, as behind another router.
     An answer's end takes `delivery_ms` longer to reach the client than its first token did.
 
     Once more than `max_late` queries have missed one bound the run stops, and only its counts of
     late queries mean anything.
     """
-    assert not (concurrency and admission), "a refused client would never send again"
     num_queries, arrivals_ms = len(queries.arrivals_ms), queries.arrivals_ms
     runs = _run_record(groups, bounds)
     runs["max_in_flight"] = max_in_flight or num_queries
     runs["max_late"] = num_queries if max_late is None else max_late
     runs["delivery_ms"] = delivery_ms
-    runs["has_admission"] = admission is not None
     runs["num_sent"] = concurrency or num_queries
     if concurrency:
         ingress_ms = _costs(groups[0]).ingress_ms(round(queries.prompt_lens.mean()))
@@ -76,11 +76,13 @@ def simulate(
     runs["caches"] = caches = ranks["caches"].any()
     num_workers, num_ranks = len(workers), len(ranks)
     num_timers = 1 << (2 * num_ranks - 1).bit_length()
-    capacities = [capacity_of(group) for group in groups]
+    is_unqueued = bool(concurrency or max_in_flight) or not has_queue
+    books = open_books(
+        groups, bounds, concurrency=np.inf if is_unqueued else 0, may_refuse=may_refuse
+    )
+    runs["holds_first_token"] = books.rules[0].holds_first_token
     # A recomputed request's last token takes one of the budget, and is priced with its drafts.
-    most_fed = max(each.max_num_tokens + num_ranks * each.tokens_fed for each in capacities)
-    paces = [pace_of(_costs(g), g.engine.max_num_tokens) for g in groups]
-    is_hybrid = len(groups) > 1 and groups[-1].pool.role is Role.AGGREGATED
+    most_fed = max(each.max_num_tokens + num_ranks * each.tokens_fed for each in books.pools)
     world = World(
         run=runs,
         arrivals_ms=arrivals_ms,
@@ -90,16 +92,10 @@ def simulate(
         latency_ms=np.empty(num_queries),
         cached_lens=np.zeros(num_queries if caches else 0, np.int32),
         is_warmup=np.zeros(0, np.bool_) if queries.is_warmup is None else queries.is_warmup,
-        forecasts_ms=np.empty((num_queries if admission else 0, 2)),
         # Only as many of these are touched as are ever in flight.
         requests=np.empty(num_queries, state.REQUEST),
         free_slots=np.empty(num_queries, np.int64),
         workers=workers,
-        queued=np.zeros(num_workers, np.int64),
-        due_ms=np.zeros(num_workers),
-        last_turn=np.zeros(num_workers, np.int64),
-        held=np.zeros(num_workers, np.int64),
-        in_flight=np.zeros(num_workers, np.int64),
         cached=np.zeros(num_workers, np.int64),
         woken=np.zeros(num_workers, np.int64),
         ranks=ranks,
@@ -107,20 +103,10 @@ def simulate(
         growers=np.zeros((num_ranks, ranks["block_size"].max()), np.int64),
         buckets=np.full((num_ranks, state.NUM_BUCKETS), NONE, np.int64),
         terms=_records(state.COST_TERMS, [_costs(group) for group in groups]),
-        capacities=_records(state.CAPACITY, capacities),
         dense_ms=np.stack([_costs(group).dense_ms_at(np.arange(most_fed + 1)) for group in groups]),
         times=np.full(num_timers, np.inf),
         soonest=_tournament(num_timers),
-        limits=_records(state.LIMITS, [admission]) if admission else np.zeros(1, state.LIMITS),
-        admission=np.zeros(1, state.ADMISSION_STATE),
-        pools=Pools(
-            paces[0],
-            paces[-1],
-            is_hybrid,
-            float(bounds.ttft_ms),
-            float(bounds.tpot_ms),
-            float(bounds.percentile),
-        ),
+        books=_as_records(books, workers, num_queries),
         cache=cache,
     )
     run_events(world)
@@ -131,13 +117,13 @@ def simulate(
         ttft_ms=world.ttft_ms,
         latency_ms=world.latency_ms,
         cached_lens=world.cached_lens if caches else None,
-        forecasts_ms=world.forecasts_ms,
         workers=workers,
         ranks=ranks,
         last_sent_ms=float(run["last_sent_ms"]),
         ended_ms=float(run["ended_ms"]),
         num_late_ttft=int(run["num_late_ttft"]),
         num_late_tpot=int(run["num_late_tpot"]),
+        has_overloaded=bool(world.books.state[0]["has_overloaded"]),
     )
 
 
@@ -152,12 +138,34 @@ def _records(dtype: np.dtype[np.void], sources: list[Any]) -> NDArray[np.void]:
     return np.array([tuple(getattr(source, name) for name in names) for source in sources], dtype)
 
 
+def _as_records(books: Books, workers: NDArray[np.void], num_tickets: int) -> Books:
+    """The dispatcher's objects as arrays, for compiled code."""
+
+    def dtype_of(kind: Any) -> np.dtype[np.void]:
+        return np.dtype([(field.name, field.type) for field in dataclasses.fields(kind)])
+
+    def records(objects: list[Any]) -> NDArray[np.void]:
+        return _records(dtype_of(objects[0]), objects)
+
+    books.workers.extend(WorkerLoad(pool=1 - each) for each in workers["only_prefills"].tolist())
+    count_workers(books)
+    return Books(
+        state=records(books.state),
+        rules=records(books.rules),
+        pools=records(books.pools),
+        costs=_records(state.COST_TERMS, books.costs),
+        dense_ms=np.stack(books.dense_ms),
+        workers=records(books.workers),
+        tickets=np.zeros(num_tickets, dtype_of(Ticket)),
+        tenants=records([TenantLoad()]),
+    )
+
+
 def _run_record(groups: Groups, bounds: Bounds) -> NDArray[np.void]:
     runs, last = np.zeros(1, state.RUN), groups[-1]
     runs["num_prefill"] = groups[0].pool.count if len(groups) > 1 else 0
     runs["overlaps_steps"] = last.engine.scheduling.overlaps_steps
     runs["resamples_first_token"] = last.engine.scheduling.resamples_first_token
-    runs["holds_first_token"] = capacity_of(last).holds_first_token
     runs["ttft_bound_ms"], runs["tpot_bound_ms"] = bounds.ttft_ms, bounds.tpot_ms
     return runs
 

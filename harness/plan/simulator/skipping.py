@@ -8,6 +8,7 @@ import numpy as np
 from harness.plan.simulator.compiling import compiled
 from harness.plan.simulator.scheduling import take_blocks
 from harness.plan.simulator.state import NONE, World
+from splitserve.policy import bookkeeping
 from splitserve.policy.step_costs import step_time_ms
 
 
@@ -37,7 +38,7 @@ def skip_quiet_steps(world: World, index: int, now_ms: float, step_ms: float) ->
     rank.clock += count
     take_blocks(world.cache, rank, count // size * rank.num_decoding)
     rank.num_context_tokens += count * rank.num_decoding
-    world.held[index] += count * rank.num_decoding
+    bookkeeping.generated(world.books, index, count * rank.num_decoding)
     return count + 1, total_ms
 
 
@@ -56,13 +57,15 @@ def _later_step_ms(world: World, index: int, num_steps: int) -> float:
 def _next_routing_ms(world: World, now_ms: float) -> float:
     """A time before which no request arrives and none is handed off."""
     run = world.run[0]
+    if world.books.state[0].num_waiting:
+        return now_ms
     soonest_ms = np.inf
     if run.next_query < len(world.arrivals_ms):
         if run.is_closed_loop and len(world.workers) > run.num_prefill + 1:
             return now_ms  # another worker may end a request at any moment
         soonest_ms = world.arrivals_ms[run.next_query]
     for index in range(run.num_prefill):
-        if world.queued[index]:
+        if world.books.workers[index].num_prompts:
             worker = world.workers[index]
             end_ms = world.times[2 * worker.first_rank] if worker.is_stepping else now_ms
             soonest_ms = min(soonest_ms, end_ms)

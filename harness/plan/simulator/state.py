@@ -1,21 +1,16 @@
 """The simulator's records. numba reads their fields as attributes."""
 
-import dataclasses
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from splitserve.config.deployment import AdmissionLimits
-from splitserve.policy import routing
-from splitserve.policy.admission import AdmissionState
-from splitserve.policy.forecast import Capacity
+from splitserve.policy.books import NONE as NONE
+from splitserve.policy.books import Books
 from splitserve.policy.step_costs import TERMS
 
 Record = Any
 Array = Any
 
-NONE = -1  # the end of a list, where compiled code cannot use None
 NUM_BUCKETS = 1024
 
 
@@ -24,18 +19,14 @@ def _record(ints: str, floats: str, int_type: type = np.int64) -> np.dtype[np.vo
     return np.dtype([*fields, *((name, int_type) for name in ints.split())], align=True)
 
 
-def _floats(names: Iterable[str]) -> np.dtype[np.void]:
-    return _record(ints="", floats=" ".join(names))
-
-
 # A request in flight. While it decodes, nothing in it changes from step to step: its length is
 # `offset` plus its rank's clock, and it is found again by `end_clock`.
 REQUEST = _record(
     ints="query prompt final_length length computed offset phase end_clock joined_clock has_run "
-    "source older newer next serial num_queued_tokens "
+    "source older newer next serial "
     # The nodes at which its published blocks end: here, on `source`, and in the router's belief.
     "held leased expected",
-    floats="sent_ms prefilled_ms first_token_ms work_ms",
+    floats="sent_ms prefilled_ms first_token_ms",
     int_type=np.int32,
 )
 
@@ -60,13 +51,13 @@ WORKER = _record(
     ints="pool only_prefills first_rank end_rank is_stepping is_woken num_quiet_steps "
     "num_steps num_preemptions num_local num_prefill_tokens num_counted_steps num_counted_decodes",
     # Totals for the report. The last three are time in which a limit kept a request waiting.
-    floats="tokens_per_step work_ms busy_ms queue_ms prefill_ms handoff_ms "
+    floats="tokens_per_step busy_ms queue_ms prefill_ms handoff_ms "
     "kv_full_ms batch_full_ms budget_full_ms",
 )
 
 RUN = _record(
     ints="num_prefill caches overlaps_steps holds_first_token resamples_first_token "
-    "has_admission max_in_flight is_closed_loop max_late "
+    "max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
     "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot",
     floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms",
@@ -84,10 +75,7 @@ NODE = _record(
 )
 NODE_STORE = _record(ints="num_used deleted", floats="")
 
-COST_TERMS = _floats(TERMS)
-CAPACITY = _floats(Capacity._fields)
-LIMITS = _floats(AdmissionLimits.__struct_fields__)
-ADMISSION_STATE = _floats(field.name for field in dataclasses.fields(AdmissionState))
+COST_TERMS = _record(ints="", floats=" ".join(TERMS))
 
 
 class Cache(NamedTuple):
@@ -107,7 +95,7 @@ class World(NamedTuple):
     `r`, and timer `2 * r + 1` ends rank `r`'s pull.
     """
 
-    run: Array  # of one record, as are `limits` and `admission`
+    run: Array  # of one record
     # One for each query.
     arrivals_ms: Array
     prompt_lens: Array
@@ -116,16 +104,10 @@ class World(NamedTuple):
     latency_ms: Array
     cached_lens: Array  # with a cache
     is_warmup: Array  # if any is
-    forecasts_ms: Array  # [query, TTFT or TPOT], with admission
     requests: Array
     free_slots: Array
     # One for each worker.
     workers: Array
-    queued: Array
-    due_ms: Array
-    last_turn: Array
-    held: Array
-    in_flight: Array
     cached: Array  # of the request being routed
     woken: Array
     # One for each rank.
@@ -135,12 +117,9 @@ class World(NamedTuple):
     buckets: Array
     # One for each pool.
     terms: Array
-    capacities: Array
     dense_ms: Array  # [pool, tokens]
 
     times: Array
     soonest: Array
-    limits: Array
-    admission: Array
-    pools: routing.Pools
+    books: Books  # the dispatcher's, with a ticket for each of `requests`
     cache: Cache

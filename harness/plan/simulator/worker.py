@@ -32,6 +32,7 @@ from harness.plan.simulator.state import (
     Record,
     World,
 )
+from splitserve.policy import bookkeeping
 from splitserve.policy.speculation import step_gain
 from splitserve.policy.step_costs import step_time_ms
 
@@ -155,7 +156,7 @@ def _end_decodes(world: World, index: int, rank_index: int, num_left: int, now_m
     """Each decode gains a token. The step has `num_left` more for those that go on."""
     rank, requests, buckets = world.ranks[rank_index], world.requests, world.buckets[rank_index]
     rank.num_context_tokens += rank.num_decoding
-    world.held[index] += rank.num_decoding
+    bookkeeping.generated(world.books, index, rank.num_decoding)
     rank.clock += 1
     rank.phase = 0 if rank.phase + 1 == rank.block_size else rank.phase + 1
     while True:
@@ -174,12 +175,11 @@ def _end_prefill(world: World, index: int, rank_index: int, slot: int, now_ms: f
     if request.length == request.prompt:
         request.prefilled_ms = now_ms
         worker.prefill_ms += now_ms - request.sent_ms
-        world.queued[index] -= request.num_queued_tokens
-        worker.work_ms -= request.work_ms
-        world.due_ms[index] = now_ms + worker.work_ms
+        bookkeeping.prefilled(world.books, slot, now_ms)
         stop_expecting(world, index, request)
     request.length += 1
-    world.held[index] += not worker.only_prefills
+    if not worker.only_prefills:
+        bookkeeping.generated(world.books, index, 1)
     if request.length == request.final_length:
         _retire(world, index, rank, slot, request.length - 1, now_ms)
     elif worker.only_prefills:
@@ -212,9 +212,6 @@ def _retire(
     publish(world.cache, rank, request, request.length - 1)
     give_back(world.cache, rank, request.held, num_covered)
     worker.num_quiet_steps = 0
-    if not worker.only_prefills:
-        world.in_flight[index] -= 1
-        world.held[index] -= request.length
     finish(world, slot, now_ms)
 
 

@@ -13,13 +13,14 @@ import yaml
 from deploy.backends import BACKENDS
 from harness.cli.main import main
 from harness.models import PRESETS
+from harness.plan.pools import with_generating
 from harness.results import LayoutResult, LoadPoint, Results, read_results
 from harness.spec_file import read_spec
-from splitserve.config.deployment import Bounds, Deployment
+from splitserve.config.deployment import Bounds, Deployment, PlannedLoad
 from splitserve.config.layout import parse_layout
 from splitserve.errors import BadInput
 from splitserve.files import read_json, write_json
-from tests.deploy.deployments import AWKWARD, deployment_of
+from tests.deploy.deployments import AWKWARD, deployment_of, planned
 from tests.deploy.targets.written import written
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -175,14 +176,27 @@ def test_without_from_the_rate_and_the_settings_are_those_of_plan(tmp_path, caps
     assert read_json(tmp_path / "out/deployment.json", Deployment).groups == row.groups
 
 
-def test_more_replicas_than_were_planned_get_longer_chunks(deploy):
+@pytest.mark.parametrize(
+    ("flags", "interval", "count"),
+    [
+        ((), 1, 1),
+        (("--replicas", "4"), 2, 1),
+        (("--replicas", "40"), 4, 6),
+        (("--replicas", "4", "--stream-interval", "1"), 1, 2),
+        (("--replicas", "4", "--routers", "3", "--frontends", "3"), 1, 3),
+    ],
+)
+def test_enough_routers_start_for_chunks_half_a_second_apart(deploy, flags, interval, count):
+    """A full step takes 110 ms, and a replica streams 2,560 tokens a second."""
     sweep = read_results(Path(AWKWARD))
-    groups = deployment_of("3P+5D", engine={"stream_interval": 1}).groups
-    row = msgspec.structs.replace(sweep.layouts[0], groups=groups, tokens_per_s=1000)
+    groups = planned(deployment_of("8A", engine={"max_num_tokens": 4500})).groups
+    groups = with_generating(groups, admission=PlannedLoad(qps=10))
+    row = msgspec.structs.replace(sweep.layouts[0], layout="8A", groups=groups)
     write_json(Path(AWKWARD) / "results.json", msgspec.structs.replace(sweep, layouts=(row,)))
-    for replicas in (1, 4):
-        deploy("--replicas", str(replicas))
-        assert engine("decode")["stream_interval"] == replicas
+    deploy("--layout", "8A", *flags)
+    network = read_json(Path("out/deployment.json"), Deployment).network
+    assert engine("aggregated")["stream_interval"] == interval
+    assert (network.frontends, network.routers) == (count, count)
 
 
 def test_replicas_multiply_the_rate_and_keep_the_settings(deploy):

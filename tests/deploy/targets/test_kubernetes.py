@@ -288,15 +288,15 @@ def test_an_existing_claim_holds_the_download_or_the_folder(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("nats", "routers"), [(None, 1), ("nats://nats:4222", 3)])
-def test_replicas_multiply_the_pods_and_replace_none(tmp_path, nats, routers):
+@pytest.mark.parametrize("nats", [None, "nats://nats:4222"])
+def test_replicas_multiply_the_pods_and_replace_none(tmp_path, nats):
     def components(replicas):
         deployment = deployment_of("2P+3Dtp2", replicas=replicas, network=Network(nats=nats))
         return applied(deployment, tmp_path)[1]
 
     one, three = components(1), components(3)
     counts = {name: each.replicas for name, each in three.items()}
-    assert counts == {"frontend": 3, "router": routers, "prefill": 6, "decode": 9}
+    assert counts == {"frontend": 3, "router": 3, "prefill": 6, "decode": 9}
     assert all(one[name].pod_template == three[name].pod_template for name in one)
 
 

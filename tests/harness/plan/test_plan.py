@@ -75,12 +75,11 @@ def test_a_layout_that_the_search_tuned_is_the_same_when_it_is_named():
     assert searched["3P+5D"] | {"too_close_to_call": False} == only(f"{REFERENCE} --layout 3P+5D")
 
 
-def test_only_tuned_rows_have_admission_limits_and_the_table_marks_the_others(capsys):
+def test_the_table_marks_the_rows_that_were_not_tuned(capsys):
     plan = planned(f"{REFERENCE} --devices 8")
     found = {row["layout"]: row for row in plan["layouts"]}
     assert found["8A"]["tuned"] and found["7P+1D"]["tuned"] is False
     assert found["8A"]["groups"][-1]["admission"]["qps"] == found["8A"]["qps"]
-    assert found["7P+1D"]["groups"][-1]["admission"] is None
     print_results(msgspec.convert(plan, Results), every_row=True)
     out = capsys.readouterr().out
     assert "\n7P+1D ? " in out and "\n8A ? " not in out and "? is not tuned" in out
@@ -95,10 +94,9 @@ def test_the_first_token_is_held_where_that_gains_unless_the_spec_decides():
     assert chosen["tokens_per_s"] > 1.05 * fixed["tokens_per_s"]
 
 
-def test_chunks_are_as_small_as_one_router_can_relay():
+def test_the_reference_machine_streams_a_few_tokens_a_chunk_unless_told_otherwise():
     row = rows(f"{REFERENCE} --devices 8")["8A"]
-    interval = row["groups"][0]["engine"]["stream_interval"]
-    assert row["tokens_per_s"] / interval <= 1000 < row["tokens_per_s"] / (interval - 1)
+    assert 100 < row["groups"][0]["engine"]["stream_interval"] * row["tpot_p99_ms"] <= 500
     given = only(f"{REFERENCE} --layout 2A {QUICK} --stream-interval 1")
     assert given["groups"][0]["engine"]["stream_interval"] == 1
 

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
@@ -13,38 +12,32 @@ from harness.sweep import layout_run, trial_runner
 from harness.sweep.candidates import Candidate
 from harness.sweep.deadline import Deadline
 from harness.workload.load import load_workload
-from router.workers.cached_blocks import CachedBlocks
-from router.workers.prefix_index import PromptBlocks
-from router.workers.selector import WorkerSelector
+from splitserve.config.layout import parse_layout
 from splitserve.config.spec import PoolSpec, Spec
 from splitserve.errors import RunFailed
 from splitserve.output_folder import OutputFolder
-from splitserve.policy.routing import PromptQueue
+from splitserve.policy import bookkeeping
 from tests.deploy.deployments import deployment_of
 from tests.harness.mlperf.command import splitserve
+from tests.splitserve.policy.fleet import Fleet
 
 ROOT = Path(__file__).parents[3]
 
 
-class IdleWorker:
-    load = SimpleNamespace(queued=0, held=0, in_flight=0)
-    cached, prompts, last_turn = CachedBlocks(), PromptQueue(), 0
-
-
 @pytest.mark.parametrize("layout", ["1P+1D", "2P+2D", "2P+6D", "3P+5D", "4P+6D"])
 def test_the_warm_up_makes_a_transfer_between_every_pair_of_workers(monkeypatch, layout):
-    deployment = deployment_of(layout)
-    selector, pairs = WorkerSelector(deployment), set()
-    prefills, decodes = ([IdleWorker() for _ in range(p.count)] for p in deployment.layout.pools)
+    fleet, pairs, parsed = Fleet(layout), set(), parse_layout(layout)
 
     def route(_, num_requests, max_tokens=2):
-        prefill, _ = selector.for_prompt(3, PromptBlocks(), prefills, decodes)
+        slot = fleet.arrive(3)
         if max_tokens > 1:
-            pairs.add((prefill, selector.for_handoff(PromptBlocks(), decodes)))
+            pairs.add((fleet.verdicts[slot], bookkeeping.hand_off(fleet.books, slot, 0.0)))
+        fleet.leave(slot)
 
     monkeypatch.setattr(trial_runner, "warm_up", route)
-    trial_runner.warm_every_pair(None, deployment.layout, Deadline())
-    assert pairs == set(itertools.product(prefills, decodes))
+    trial_runner.warm_every_pair(None, parsed, Deadline())
+    workers, count = range(len(fleet.books.workers)), parsed.prefill.count
+    assert pairs == set(itertools.product(workers[:count], workers[count:]))
 
 
 @pytest.mark.parametrize(

@@ -105,5 +105,5 @@ async def test_it_is_used_only_on_one_machine(monkeypatch, host, switch, is_used
     monkeypatch.setenv("DYN_TCP_RPC_HOST", host)
     monkeypatch.setenv(multiplex.SWITCH, switch)
     runtime = mock.AsyncMock(endpoint=lambda path: mock.AsyncMock())
-    client = await multiplex.client_of_our_workers(runtime, "a.b.c")
+    client = await multiplex.multiplexed_client(runtime, "a.b.c")
     assert isinstance(client, multiplex.MultiplexedClient) == is_used

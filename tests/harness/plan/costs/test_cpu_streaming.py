@@ -15,7 +15,7 @@ from splitserve.config.spec import Spec
 from splitserve.policy.step_costs import StepCosts
 
 
-@pytest.mark.parametrize(("token_ms", "interval"), [(0.01, 8), (3, 3), (10, 1)])
+@pytest.mark.parametrize(("token_ms", "interval"), [(0.01, 8), (0.6, 3), (10, 1)])
 def test_the_faster_the_kernels_the_more_tokens_share_a_chunk(token_ms, interval):
     kernels = StepCosts(
         token_counts=(1, 256),

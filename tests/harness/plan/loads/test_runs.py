@@ -11,8 +11,6 @@ from harness.plan.api import groups_for, with_usual_length
 from harness.plan.costs.steady import steady_qps
 from harness.plan.from_spec.questions import load_of
 from harness.plan.loads.run import TUNING, Effort
-from harness.plan.search.admission_limits import with_admission, with_measured_load
-from harness.plan.simulator.latencies import is_on_time
 from harness.plan.simulator.run import simulate
 from harness.workload.load import load_workload
 from splitserve.config.layout import parse_layout
@@ -37,8 +35,10 @@ def planned(layout, **changes):
 def served(load, groups, qps, seconds, seed):
     """The queries of a run with admission, whether each was admitted, and whether on time."""
     queries = replace(load, seed=seed).queries(groups, qps, int(qps * seconds))
-    outcome = simulate(groups, load.bounds, queries, admission=groups[-1].admission)
-    return queries, np.isfinite(outcome.ttft_ms), is_on_time(queries, outcome, load.bounds)
+    outcome, bounds = simulate(groups, load.bounds, queries, may_refuse=True), load.bounds
+    most_ms = outcome.ttft_ms + bounds.tpot_ms * (queries.output_lens - 1)
+    on_time = (outcome.ttft_ms <= bounds.ttft_ms) & (outcome.latency_ms <= most_ms)
+    return queries, np.isfinite(outcome.ttft_ms), on_time
 
 
 @pytest.mark.parametrize(
@@ -55,29 +55,51 @@ def served(load, groups, qps, seconds, seed):
 )
 def test_a_planned_load_is_admitted_and_an_overload_keeps_its_goodput(layout, changes):
     load, rate = planned(layout, **changes)
-    groups = with_admission(load, rate)
+    groups = rate.groups
     for seed in (1, 2):
         _, admitted, on_time = served(load, groups, 0.9 * rate.qps, 300, seed)
         assert admitted.all() and on_time.mean() > 0.99
         queries, admitted, on_time = served(load, groups, 3 * rate.qps, 300, seed)
-        assert on_time.sum() / 300 > 0.95 * rate.qps and on_time[admitted].mean() > 0.95
-        for lens in (queries.prompt_lens, queries.output_lens):
-            assert lens[admitted].mean() == pytest.approx(lens.mean(), rel=0.03)
+        assert on_time.sum() / 300 > 0.95 * rate.qps and on_time[admitted].mean() > 0.9
+        # Of those that wait, long prompts run out of time first. Answers' lengths are not known.
+        for lens, rel in ((queries.prompt_lens, 0.15), (queries.output_lens, 0.03)):
+            assert lens[admitted].mean() == pytest.approx(lens.mean(), rel=rel)
 
 
 def test_longer_answers_than_planned_are_shed_at_the_planned_rate():
-    load, rate = planned("2P+6D", workload="250:280", scenario="interactive")
+    _, rate = planned("2P+6D", workload="250:280", scenario="interactive")
     heavier, _ = prepared("2P+6D", workload="250:900", scenario="interactive")
-    _, admitted, on_time = served(heavier, with_admission(load, rate), 0.9 * rate.qps, 1200, 1)
+    _, admitted, on_time = served(heavier, rate.groups, 0.9 * rate.qps, 1200, 1)
     assert not admitted.all() and on_time[admitted][-1000:].mean() > 0.8
 
 
-def test_a_measured_load_replaces_the_planned_one():
-    load, rate = planned("8A", scenario="interactive")
-    groups = with_admission(load, rate)
-    assert not served(load, groups, 1.3 * rate.qps, 120, 1)[1].all()
-    groups = with_measured_load(groups, load.bounds, qps=1.3 * rate.qps)
-    assert served(load, groups, 1.3 * rate.qps, 120, 1)[1].all()
+@pytest.mark.parametrize("seed", range(10))
+def test_a_load_unlike_the_plans_is_not_refused_at_85_percent_of_what_it_allows(seed):
+    rng = np.random.default_rng(seed)
+    layout = rng.choice(["1A", "3A", "1P+1D", "2P+3D", "2P+2A"]).item()
+    prompt, answer = (int(np.exp(rng.uniform(*np.log(each)))) for each in ((60, 1500), (30, 600)))
+    workload = f"{prompt // 2}-{2 * prompt}:{answer // 2}-{3 * answer // 2}"
+    load, _ = prepared(layout, workload=workload)
+    _, rate = planned(layout, workload="3000:300")
+    allowed = load.most(rate.groups, Effort(0.01, is_short=False))
+    assert allowed.valid
+    assert served(load, rate.groups, 0.85 * allowed.qps, 600, seed + 1)[1].all()
+
+
+@pytest.mark.parametrize(
+    ("layout", "device", "workload", "tpot_ms"),
+    [("3A", "h100", "33-100:7-30", 25), ("1A", "b200", "openorca", 15)],
+)
+def test_the_queue_costs_no_rate_where_steps_wait_for_their_launch(
+    layout, device, workload, tpot_ms
+):
+    keys = {"model": "llama3.1-8b", "device": device, "workload": workload, "tpot_ms": tpot_ms}
+    load, groups = prepared(layout, **keys)
+    effort = Effort(0.01, is_short=False)
+    assert (
+        load.most(groups, effort).qps
+        > 0.97 * replace(load, has_queue=False).most(groups, effort).qps
+    )
 
 
 def test_a_closed_loop_obeys_littles_law_and_pays_for_its_start_and_drain():
@@ -88,7 +110,6 @@ def test_a_closed_loop_obeys_littles_law_and_pays_for_its_start_and_drain():
     assert 0.9 * 64 < point.qps * run.outcome.latency_ms.mean() / 1000 < 64
     assert point.ttft_median_ms < point.ttft_mean_ms < point.ttft_p99_ms / 3
     assert point.tokens_per_s == pytest.approx(64 * 1000 / point.tpot_median_ms, rel=0.1)
-    assert with_admission(load, run)[-1].admission.concurrency == 64
 
 
 def test_a_closed_loop_goes_on_for_the_duration_asked():
@@ -129,8 +150,7 @@ def test_a_traces_bursts_are_part_of_its_planned_load(tmp_path):
     gaps_s = np.tile(np.repeat([0.02, 0.2], 500), 3)
     path = trace_file(tmp_path / "bursts.csv", np.cumsum(gaps_s), np.full(3000, 300))
     load, rate = planned("2A", workload=path)
-    groups = with_admission(load, rate)
-    assert groups[-1].admission.slow_burst > 300
+    groups = rate.groups
     assert served(load, groups, rate.qps, 6000 / rate.qps, 0)[1].all()
 
 

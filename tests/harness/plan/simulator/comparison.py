@@ -5,16 +5,13 @@ from msgspec import structs
 
 from harness.plan.simulator.run import simulate
 from splitserve.config.deployment import (
-    AdmissionLimits,
     Bounds,
     EngineSettings,
     Scheduling,
     WorkerGroup,
 )
 from splitserve.config.layout import parse_layout
-from splitserve.policy.admission import Admission
 from splitserve.policy.step_costs import StepCosts
-from tests.deploy.deployments import deployment_of
 from tests.harness.plan.simulator.real_cluster import RealCluster
 
 # Every term differs, so that a step with any other content takes another time.
@@ -30,19 +27,9 @@ COSTS = StepCosts(
     transfer_base_ms=1.3,
     transfer_token_ms=0.29,
 )
-BOUNDS = Bounds(ttft_ms=150, tpot_ms=20, percentile=90)  # where routing has all its rules
+BOUNDS = Bounds(ttft_ms=150, tpot_ms=20, percentile=90)
 LAYOUTS = ["1A", "3A", "1P+1D", "2P+1D", "2P+3D", "1P+1A", "2P+2A"]
 LAYOUTS += ["1Adep4", "2Adep2", "1Pdep2+1Ddep3", "2P+2Adep2"]
-LIMITS = AdmissionLimits(
-    qps=20,
-    slow_burst=12,
-    fast_burst=5,
-    ttft_limit_ms=90,
-    tpot_limit_ms=9,
-    ttft_ceiling_ms=200,
-    tpot_ceiling_ms=30,
-    answer_tokens=12,
-)
 
 
 def cluster(layout, rng, longest, caches=False):
@@ -75,15 +62,11 @@ def cluster(layout, rng, longest, caches=False):
     return tuple(groups)
 
 
-def simulate_both(groups, queries, concurrency=None, limits=None, texts=None):
+def simulate_both(groups, queries, concurrency=None, may_refuse=False, texts=None):
     """The simulator's outcome, once it is known to be the same."""
-    admission = None
-    if limits:
-        groups = (*groups[:-1], structs.replace(groups[-1], admission=limits))
-        admission = Admission(structs.replace(deployment_of("1A", bounds=BOUNDS), groups=groups))
-    real = RealCluster(groups, BOUNDS, queries, concurrency, admission, texts)
+    real = RealCluster(groups, BOUNDS, queries, concurrency, may_refuse, texts)
     real.run()
-    outcome = simulate(groups, BOUNDS, queries, concurrency=concurrency, admission=limits)
+    outcome = simulate(groups, BOUNDS, queries, concurrency=concurrency, may_refuse=may_refuse)
 
     for simulated, times in (
         (outcome.ttft_ms, real.first_token_ms),

@@ -1,4 +1,4 @@
-"""The engine's real schedulers and the router's real policy, stepped on a virtual clock."""
+"""The engine's real schedulers and the router's real dispatcher, stepped on a virtual clock."""
 
 import math
 from collections import deque
@@ -8,24 +8,20 @@ from splitserve.config.layout import Role
 from splitserve.engine.block_hashes import block_hashes
 from splitserve.engine.ranks import WorkerScheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.errors import Overloaded
-from splitserve.policy import routing
-from splitserve.policy.admission import PoolLoad
+from splitserve.policy import bookkeeping, dispatcher
+from splitserve.policy.books import NONE, TenantLoad, Ticket, WorkerLoad, count_workers, open_books
 
 
 class Worker:
     def __init__(self, group):
         self.role, self.costs, num_ranks = group.pool.role, group.costs, group.pool.attention_dp
-        self.pace = routing.pace_of(group.costs, group.engine.max_num_tokens)
         self.scheduler = WorkerScheduler(group)
         self.step, self.step_ends = None, math.inf
         self.pulls, self.pull_ends = [deque() for _ in range(num_ranks)], [math.inf] * num_ranks
         self.pulled = []
         self.queries = {}  # sequence -> query number
         self.engine = group.engine
-        # Of the sequences whose prompts it has yet to compute or pull.
-        self.num_queued_tokens, self.expected = {}, {}
-        self.prompts, self.work_ms, self.last_turn = routing.PromptQueue(), {}, 0
+        self.expected = {}  # hashes of the prompts that it has yet to compute or pull
 
     def cached(self, prompt):
         """As a router with an index that is never stale would have it."""
@@ -40,18 +36,6 @@ class Worker:
         self.queries[sequence] = query
         if self.engine.prefix_caching:
             self.expected[sequence] = block_hashes(prompt, self.engine.block_size)
-
-    @property
-    def queued(self):
-        return sum(self.num_queued_tokens.values())
-
-    @property
-    def held(self):
-        return sum(len(s.tokens) for s in self.queries)
-
-    @property
-    def in_flight(self):
-        return len(self.queries)
 
     def start_pull(self, rank, now):
         self.pull_ends[rank] = math.inf
@@ -78,19 +62,18 @@ class Worker:
 
 
 class RealCluster:
-    def __init__(self, groups, bounds, queries, concurrency=None, admission=None, texts=None):
+    def __init__(self, groups, bounds, queries, concurrency=None, may_refuse=False, texts=None):
         """`texts` has each query's tokens: its prompt's, and then those that are generated."""
         lens = queries.prompt_lens + queries.output_lens + 1
         self.texts = texts or [[query] * length for query, length in enumerate(lens)]
         self.workers = [Worker(group) for group in groups for _ in range(group.pool.count)]
-        self.prefill = [worker for worker in self.workers if worker.role is Role.PREFILL]
-        self.decode = self.workers[len(self.prefill) :]
-        self.queries, self.admission, self.cached_lens = queries, admission, {}
-        first, last = self.workers[0], self.workers[-1]
-        is_hybrid = bool(self.prefill) and last.role is Role.AGGREGATED
-        self.pools = routing.Pools(
-            first.pace, last.pace, is_hybrid, bounds.ttft_ms, bounds.tpot_ms, bounds.percentile
-        )
+        self.queries, self.cached_lens = queries, {}
+        unqueued = math.inf if concurrency else 0
+        self.books = books = open_books(groups, bounds, concurrency=unqueued, may_refuse=may_refuse)
+        books.workers.extend(WorkerLoad(int(w.role is not Role.PREFILL)) for w in self.workers)
+        books.tickets.extend(Ticket(int(length)) for length in queries.prompt_lens)
+        books.tenants.append(TenantLoad())
+        count_workers(books)
         self.resamples = groups[-1].engine.scheduling.resamples_first_token
         self.holds = groups[-1].holds_first_token or self.resamples
         self.sent_ms, self.first_token_ms, self.end_ms, self.leases = {}, {}, {}, {}
@@ -108,9 +91,16 @@ class RealCluster:
                 for rank, time in enumerate((worker.step_ends, *worker.pull_ends), -1)
             ]
             now, index, rank = min(timers)
-            if self.arrivals and self.arrivals[0][1] < now:
+            arrival_ms = self.arrivals[0][1] if self.arrivals else math.inf
+            wake_ms = self.books.state[0].wake_ms
+            if wake_ms <= min(now, arrival_ms) and wake_ms < math.inf:
+                self._dispatch(now := wake_ms)
+            elif arrival_ms < now:
                 query, now = self.arrivals.popleft()
-                self._arrive(query, now)
+                self.sent_ms[query] = now
+                self._look_up(query)
+                if dispatcher.arrive(self.books, query, now) != dispatcher.WAIT:
+                    self.first_token_ms[query] = self.end_ms[query] = math.inf
             elif now == math.inf:
                 return
             elif rank < 0:
@@ -120,50 +110,45 @@ class RealCluster:
             for worker in self.workers:
                 worker.wake(now)
 
-    def _view(self, prompt, now):
-        loads = [
-            (w.queued, w.prompts.due_ms, w.last_turn, w.held, w.in_flight, w.cached(prompt))
-            for w in self.workers
-        ]
-        return routing.Workers(len(self.prefill), now, *zip(*loads, strict=True))
+    def _look_up(self, query):
+        prompt = self.texts[query][: self.queries.prompt_lens[query]]
+        for worker, load in zip(self.workers, self.books.workers, strict=True):
+            load.cached = worker.cached(prompt)
+        return prompt
 
-    def _arrive(self, query, now):
-        prompt, output = int(self.queries.prompt_lens[query]), int(self.queries.output_lens[query])
-        self.sent_ms[query], tokens = now, self.texts[query][:prompt]
-        view = self._view(tokens, now)
-        if self.admission:
-            try:
-                pools = PoolLoad(self.prefill), PoolLoad(self.decode)
-                hits = routing.expected_hits(self.pools, view)
-                self.admission.check(now / 1000, prompt, output, *pools, hits=hits)
-            except Overloaded:
-                self.first_token_ms[query] = self.end_ms[query] = math.inf
+    def _dispatch(self, now):
+        while (query := dispatcher.next_in_line(self.books, now)) != NONE:
+            tokens, output = self._look_up(query), int(self.queries.output_lens[query])
+            if (index := dispatcher.decide(self.books, query, now)) == dispatcher.WAIT:
                 return
-        index = routing.route_prompt(self.pools, view, prompt, query)
-        worker = self.workers[index]
-        if worker.role is Role.PREFILL:
-            sequence = Sequence(tokens, 1, keeps_blocks=output > 1)
-        else:
-            sequence = Sequence(tokens, output)
-            if self.admission:
-                self.admission.record_local_prefill(prompt - view.cached[index])
-        worker.num_queued_tokens[sequence] = prompt - view.cached[index]
-        worker.work_ms[sequence] = routing.prompt_ms(self.pools, view, index, prompt)
-        worker.last_turn = query
-        worker.prompts.add(worker.work_ms[sequence], now)
-        worker.expect(sequence, tokens, query)
-        worker.scheduler.add(sequence)
+            if index < 0:
+                self.first_token_ms[query] = self.end_ms[query] = math.inf
+                continue
+            worker = self.workers[index]
+            if worker.role is Role.PREFILL:
+                sequence = Sequence(tokens, 1, keeps_blocks=output > 1)
+            else:
+                sequence = Sequence(tokens, output)
+            worker.expect(sequence, tokens, query)
+            worker.scheduler.add(sequence)
 
     def _end_step(self, worker, now):
         step, worker.step, worker.step_ends = worker.step, None, math.inf
-        advanced = self._record(worker, step)
+        self._record(worker, step, now)
         for _ in range(step.gain - 1):
-            self._record(worker, step.next_draft())
+            self._record(worker, step.next_draft(), now)
+
+    def _record(self, worker, step, now):
+        pairs = zip(step.sequences, step.chunks, strict=True)
+        tokens = [self.texts[worker.queries[s]][len(s.tokens)] for s, c in pairs if c.sampling]
+        advanced, books = worker.scheduler.record(step, tokens), self.books
+        if worker.role is not Role.PREFILL:
+            bookkeeping.generated(books, self.workers.index(worker), len(advanced))
         for sequence in advanced:
             query = worker.queries[sequence]
-            self.cached_lens.setdefault(query, sequence.num_cached_tokens)
-            if worker.num_queued_tokens.pop(sequence, None):
-                worker.prompts.remove(worker.work_ms.pop(sequence), now)
+            if query not in self.cached_lens:
+                self.cached_lens[query] = sequence.num_cached_tokens
+                bookkeeping.prefilled(books, query, now)
                 worker.expected.pop(sequence, None)
             if sequence.finish_reason:
                 del worker.queries[sequence]
@@ -172,14 +157,10 @@ class RealCluster:
             if sequence.keeps_blocks:
                 self._hand_off(worker, sequence, query, now)
             elif sequence.finish_reason:
-                self.end_ms[query] = now
+                self.end_ms[query], answer = now, int(self.queries.output_lens[query])
+                bookkeeping.leave(books, query, sequence.num_generated, answer, now)
                 if self.unsent:
                     self.arrivals.append((self.unsent.popleft(), now))
-
-    def _record(self, worker, step):
-        pairs = zip(step.sequences, step.chunks, strict=True)
-        tokens = [self.texts[worker.queries[s]][len(s.tokens)] for s, c in pairs if c.sampling]
-        return worker.scheduler.record(step, tokens)
 
     def _hand_off(self, source, sequence, query, now):
         num_tokens = int(self.queries.output_lens[query]) + self.resamples
@@ -187,7 +168,9 @@ class RealCluster:
         handed = Sequence(list(prompt), num_tokens)
         handed.append(first_token)
         self.leases[handed] = source, sequence.blocks
-        target = self.workers[routing.route_handoff(self.pools, self._view(prompt, now), query)]
+        self._look_up(query)
+        target = self.workers[index := bookkeeping.hand_off(self.books, query, now)]
+        bookkeeping.generated(self.books, index, 1)
         target.expect(handed, prompt, query)
         target.scheduler.add_inbound(handed)
 

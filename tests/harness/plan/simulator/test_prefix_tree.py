@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from harness.plan.simulator.queries import Queries
 from harness.workload.prefixes import NO_ROW, prefix_tree
 from harness.workload.workload import Workload
-from tests.harness.plan.simulator.comparison import LAYOUTS, LIMITS, cluster, simulate_both
+from tests.harness.plan.simulator.comparison import LAYOUTS, cluster, simulate_both
 
 SYSTEM = 9  # tokens, which outlast a pass
 
@@ -48,14 +48,16 @@ def texts_of(workload, rows):
     return texts
 
 
-def compare(layout, seed, concurrency=None, limits=None, count=40, max_output=20, gaps_ms=None):
+def compare(
+    layout, seed, concurrency=None, may_refuse=False, count=40, max_output=20, gaps_ms=None
+):
     rng = np.random.default_rng(seed)
     workload = sharing_workload(rng, count * 5 // 8, max_output)
     rows = np.arange(count) % len(workload)
     arrivals_ms = np.cumsum(rng.exponential(rng.choice(gaps_ms or [1, 15, 100]), count))
     groups = cluster(layout, rng, workload.longest_request + 4, caches=True)
     queries = Queries.of(workload, rows, arrivals_ms)
-    return simulate_both(groups, queries, concurrency, limits, texts_of(workload, rows))
+    return simulate_both(groups, queries, concurrency, may_refuse, texts_of(workload, rows))
 
 
 @settings(max_examples=200)
@@ -65,7 +67,7 @@ def test_every_hit_and_every_token_comes_as_with_the_real_cache(layout, seed, co
 
 
 def test_the_comparison_reaches_hits_beside_preemptions():
-    outcomes = [compare("2A", seed) for seed in range(12)]
+    outcomes = [compare("2A", seed, concurrency=7) for seed in range(40)]
     assert any(
         each.workers["num_preemptions"].sum() > 2 and (each.cached_lens > 0).sum() > 20
         for each in outcomes
@@ -74,7 +76,7 @@ def test_the_comparison_reaches_hits_beside_preemptions():
 
 @pytest.mark.parametrize("layout", ["2A", "1P+2D", "1P+1A"])
 def test_admission_counts_on_the_same_hits_as_the_router(layout):
-    refused = [np.isinf(compare(layout, seed, limits=LIMITS).ttft_ms).sum() for seed in range(8)]
+    refused = [np.isinf(compare(layout, seed, may_refuse=True).ttft_ms).sum() for seed in range(8)]
     assert any(5 < count < 35 for count in refused)
 
 

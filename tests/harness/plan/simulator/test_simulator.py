@@ -17,13 +17,14 @@ from tests.harness.plan.simulator.comparison import (
     BOUNDS,
     COSTS,
     LAYOUTS,
-    LIMITS,
     cluster,
     simulate_both,
 )
 
 
-def compare(layout, seed, max_output=30, count=40, concurrency=None, limits=None, gaps_ms=None):
+def compare(
+    layout, seed, max_output=30, count=40, concurrency=None, may_refuse=False, gaps_ms=None
+):
     rng = np.random.default_rng(seed)
     queries = Queries(
         np.cumsum(rng.exponential(rng.choice(gaps_ms or [1, 15, 100]), count)),
@@ -31,7 +32,7 @@ def compare(layout, seed, max_output=30, count=40, concurrency=None, limits=None
         rng.integers(1, max_output, count, dtype=np.int32),
     )
     groups = cluster(layout, rng, int((queries.prompt_lens + queries.output_lens).max()))
-    return simulate_both(groups, queries, concurrency, limits)
+    return simulate_both(groups, queries, concurrency, may_refuse)
 
 
 @settings(max_examples=200)
@@ -41,7 +42,8 @@ def test_every_token_comes_when_the_real_scheduler_gives_it(layout, seed, concur
 
 
 def test_the_comparison_reaches_preempted_hand_offs_and_both_hybrid_routes():
-    split = [compare("2P+1D", seed).workers["num_preemptions"].sum() for seed in range(12)]
+    closed = [compare("2P+1D", seed, concurrency=7) for seed in range(12)]
+    split = [each.workers["num_preemptions"].sum() for each in closed]
     local = [compare("1P+1A", seed).workers["num_local"].sum() for seed in range(12)]
     assert max(split) > 5
     assert any(5 < count < 35 for count in local)
@@ -49,8 +51,11 @@ def test_the_comparison_reaches_preempted_hand_offs_and_both_hybrid_routes():
 
 @pytest.mark.parametrize("layout", ["2A", "1P+2D", "1P+1A", "1Pdep2+1Ddep3"])
 def test_the_simulator_refuses_the_very_requests_that_the_router_does(layout):
-    refused = [np.isinf(compare(layout, seed, limits=LIMITS).ttft_ms).sum() for seed in range(8)]
-    assert any(5 < count < 35 for count in refused)
+    refused = [
+        np.isinf(compare(layout, seed, count=120, may_refuse=True).ttft_ms).sum()
+        for seed in range(8)
+    ]
+    assert any(5 < count < 115 for count in refused)
 
 
 @pytest.mark.parametrize("layout", ["1A", "2A", "1P+2D", "1P+1A"])

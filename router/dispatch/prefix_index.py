@@ -6,12 +6,13 @@ Our workers report their blocks to the registry. NVIDIA's publish KV events, whi
 import asyncio
 import contextlib
 import logging
-from typing import NamedTuple
 
-from router.workers.handle import WorkerHandle
+from msgspec import structs
+
+from router.dispatch.messages import Prompt
 from router.workers.registry import WorkerRegistry
 from splitserve.config.deployment import Deployment
-from splitserve.engine.block_hashes import BlockHash, block_hashes
+from splitserve.engine.block_hashes import block_hashes
 from splitserve.errors import Unavailable
 from splitserve.runtime.dynamo_adapter import Body, Runtime
 from splitserve.runtime.dynamo_indexes import KvEventIndex
@@ -24,20 +25,6 @@ _MATCH_S = 0.1  # after which a request goes on without Dynamo's index
 _log = logging.getLogger(__name__)
 
 
-class PromptBlocks(NamedTuple):
-    """The whole blocks of a prompt that a cache could spare it: its last token is computed."""
-
-    block_size: int = 0
-    hashes: list[BlockHash] = []  # noqa: RUF012
-    indexed: dict[int, int] = {}  # noqa: RUF012 (blocks by instance id, from Dynamo's index)
-
-    def cached_tokens(self, worker: WorkerHandle) -> int:
-        num_blocks = worker.cached.match(self.hashes)
-        if self.indexed:
-            num_blocks = max(num_blocks, self.indexed.get(worker.instance_id, 0))
-        return num_blocks * self.block_size
-
-
 class PrefixIndex:
     def __init__(self, deployment: Deployment, registry: WorkerRegistry) -> None:
         self._namespace = deployment.network.worker_namespace
@@ -46,9 +33,10 @@ class PrefixIndex:
         self._registry = registry
         self._indexes: dict[str, KvEventIndex] = {}
 
-    async def look_up(self, body: Body) -> PromptBlocks:
+    async def look_up(self, body: Body, prompt: Prompt) -> Prompt:
+        """With the whole blocks that a cache could spare it: its last token is computed."""
         if not self._is_on:
-            return PromptBlocks()
+            return prompt
         token_ids, salt = body["token_ids"], read_request(body).cache_salt
         size, tokens = self._block_size, token_view(token_ids)
         num_blocks = (len(tokens) - 1) // size
@@ -60,7 +48,8 @@ class PrefixIndex:
                 async with asyncio.timeout(_MATCH_S):
                     for index in [*self._indexes.values()]:
                         indexed |= await index.match(whole, salt)
-        return PromptBlocks(size, hashes, indexed)
+        by_name = tuple((f"{worker:x}", count) for worker, count in indexed.items() if count)
+        return structs.replace(prompt, hashes=b"".join(hashes), indexed=by_name)
 
     async def follow_kv_events(self, runtime: Runtime) -> None:
         """For NVIDIA's workers. A pool's index is made once it has a worker, as after a resplit."""
