@@ -1,7 +1,7 @@
 """Three times capacity, and back: goodput, the time to refuse, and the time to recover.
 
 Capacity is the best valid rate at p99: planned for the emulated GPUs, and searched for with
-LoadGen for the real model. Each deployment gets half of it for 15 s, three times it for 27 s, and
+LoadGen for the real model. Each deployment gets half of it for 15 s, three times it for 35 s, and
 then the first 15 s of arrivals again. Goodput counts the requests that arrived in the last 20 s
 of the overload and met both bounds. Latency is normal again after the last request that was
 refused, or slower than its twin before the overload by a tenth of a bound.
@@ -39,7 +39,7 @@ EMULATED = {
 CPU = {"model": DEFAULT_MODEL, "ignore_eos": True, "min_duration_s": 25, "precision": 0.08}
 REAL = {"SmolLM2": ("2A", "64:16", CPU | {"ttft_ms": 2000, "tpot_ms": 200})}
 SCENARIOS = {"emulated": EMULATED, "real": REAL}
-CALM_S, STORM_S, SETTLED_S = 15, 27, 7
+CALM_S, STORM_S, SETTLED_S = 15, 35, 15  # an overload begins once a wait reaches the cap, 8 s
 
 
 async def storm(name, served, capacity):
@@ -57,25 +57,25 @@ async def storm(name, served, capacity):
     await served.clean()
     assert not [each.error for each in calm + rush + after if each.error and not each.is_shed]
 
-    def within(outcome, ttft_ms, tpot_ms):
-        return not outcome.error and outcome.ttft_ms <= ttft_ms and outcome.tpot_ms <= tpot_ms
-
     settled = [each for each in rush if each.completion.began > began + SETTLED_S]
-    good = sum(within(each, spec.ttft_ms, spec.tpot_ms) for each in settled) / (STORM_S - SETTLED_S)
+    good = sum(each.is_within(spec.ttft_ms, spec.tpot_ms) for each in settled) / (
+        STORM_S - SETTLED_S
+    )
     refusal_ms = [(each.ended - each.completion.began) * 1000 for each in rush if each.is_shed]
     slow = [
         each.completion.began - dropped
         for twin, each in zip(calm, after, strict=True)
         if not twin.error
-        and not within(each, twin.ttft_ms + spec.ttft_ms / 10, twin.tpot_ms + spec.tpot_ms / 10)
+        and not each.is_within(twin.ttft_ms + spec.ttft_ms / 10, twin.tpot_ms + spec.tpot_ms / 10)
     ]
     admitted = sum(not each.is_shed for each in settled) / (STORM_S - SETTLED_S)
     print(name, f"admitted {admitted:.1f}/s", served.status().router.refusals, np.round(slow, 1))
-    late = [each for each in rush if each.is_shed and each.ended - each.completion.began > 0.025]
-    print("refusals over 25 ms, at", np.round([each.completion.began - began for each in late], 2))
     title, basis = f"{served.deployment.layout}, {spec.workload}, {name}", served.status().basis
-    worst = "median {:.0f} ms, p99 {:.0f}, most {:.0f}".format(
-        *np.percentile(refusal_ms, [50, 99, 100])
+    at_once = [each for each in rush if each.is_shed and each.completion.began > began + SETTLED_S]
+    at_once_ms = np.array([(each.ended - each.completion.began) * 1000 for each in at_once])
+    worst = (
+        f"median {np.median(at_once_ms):.0f} ms, {np.mean(at_once_ms < 50):.0%} within 50 ms; "
+        f"at the onset, up to {max(refusal_ms) / 1000:.1f} s"
     )
     return [
         Row(
@@ -84,10 +84,10 @@ async def storm(name, served, capacity):
             f"capacity, {capacity:.1f}",
             "",
             f"{good / capacity:.2f}x",
-            "0.9x",
+            "0.95x",
             basis,
         ),
-        Row("... time to refuse", worst, "", "", "", "under 50 ms", basis),
+        Row("... time to refuse", worst, "", "", "", "50 ms, unless it waited", basis),
         Row(
             "... latency normal again after",
             f"{max(slow, default=0):.1f} s",

@@ -30,6 +30,10 @@ def race(name):
         error = f"plan {arm.plan.qps / ours.qps - 1:+.1%}"
         rates = f"{ours.qps:.1f}", f"plan: {arm.plan.qps:.1f}"
         yield Row("... beside its plan", *rates, "", error, "within 5%", "emulated")
+    if name == "azure":
+        four = search(arm.changed(routers=4), ours.qps / arm.plan.qps)
+        rates, ratio = (str(four), f"one router: {ours}"), f"{four.qps / ours.qps:.2f}x"
+        yield Row("... with four routers", *rates, four.machine, ratio, "0.97x", "emulated")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from benchmarks.soak_server import LAYOUT, Server
 from splitserve.runtime.messages import DeploymentStatus
+from tests.serving.client import complete, prompt_of
 
 OTHER_LAYOUTS = ("1P+3D", "3P+1D", "2P+2A")
+_CROWD = 40
 
 
 class Fault(NamedTuple):
@@ -30,6 +32,7 @@ HIDDEN = (
     Fault("pause"),
     Fault("kill"),
     Fault("pause", "frontend"),
+    Fault("hang up", "queue"),
 )
 # These may end the requests under way, but only with an error.
 FATAL = (
@@ -68,6 +71,8 @@ class Disturber:
         if fault.blow == "resplit":
             is_home = before.layout == LAYOUT
             await self._server.status(self._rng.choice(OTHER_LAYOUTS) if is_home else LAYOUT)
+        elif fault.victim == "queue":
+            await self._hang_up_in_queue()
         elif fault == Fault("kill", "supervisor"):
             self._survivors += await self._server.kill()
             self._server.start()  # as a service manager would
@@ -77,6 +82,18 @@ class Disturber:
         if fault in FATAL:
             self._outage_ended = time.monotonic()
         return after
+
+    async def _hang_up_in_queue(self) -> None:
+        """Far more long requests than the pools hold, all cancelled while some are waiting."""
+        url, model = self._server.url, str(self._server.model)
+        prompts = [prompt_of(200, self._rng.randrange(1000)) for _ in range(_CROWD)]
+        crowd = [asyncio.create_task(complete(url, model, prompt, 200)) for prompt in prompts]
+        async with asyncio.timeout(60):
+            while (await self._server.whole()).router.waiting < _CROWD // 2:
+                await asyncio.sleep(0.01)
+        for task in crowd:
+            task.cancel()
+        await asyncio.wait(crowd)
 
     async def _signal(self, blow: str, pid: int) -> None:
         os.kill(pid, signal.SIGKILL if blow == "kill" else signal.SIGSTOP)

@@ -26,6 +26,9 @@ class Outcome:
         times = self.completion.times
         return (times[-1] - times[0]) * 1000 / max(len(times) - 1, 1)
 
+    def is_within(self, ttft_ms, tpot_ms):
+        return not self.error and self.ttft_ms <= ttft_ms and self.tpot_ms <= tpot_ms
+
     @property
     def is_shed(self):
         return isinstance(self.error, Refused) and self.error.status == 429
@@ -34,26 +37,31 @@ class Outcome:
 class Traffic:
     """Poisson arrivals, seeded, on connections kept alive. `requests` yields prompt, max_tokens."""
 
-    def __init__(self, served, requests):
+    def __init__(self, served, requests, api_key=None):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._served, self._requests = served, requests
         self._rng, self._tasks = random.Random(0), []
         self._session = None
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def offer(self, qps, duration_s, seed=None):
         """Returns when the last is sent. The outcomes go on filling. A seed repeats arrivals."""
         rng = self._rng if seed is None else random.Random(seed)
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0)
-        )
         due, outcomes = time.monotonic(), []
         end = due + duration_s
         while (due := due + rng.expovariate(qps)) < end:
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            outcomes.append(Outcome(Completion()))
-            self._tasks.append(asyncio.create_task(self._send(outcomes[-1])))
+            outcomes.append(self.send())
         return outcomes
+
+    def send(self):
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), headers=self._headers
+        )
+        outcome = Outcome(Completion())
+        self._tasks.append(asyncio.create_task(self._send(outcome)))
+        return outcome
 
     async def finish(self):
         await asyncio.gather(*self._tasks, return_exceptions=True)
