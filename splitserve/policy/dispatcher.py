@@ -99,10 +99,18 @@ def cap_ms(books: Books) -> float:
 
 def _urgency(books: Books, slot: int, now_ms: float) -> int:
     ticket = books.tickets[slot]
-    if books.state[0].overload > 0 or ticket.is_late:
+    if ticket.is_late or (books.state[0].overload > 0 and not _is_bystander(books, ticket.tenant)):
         return PATIENT
     slack_ms = queue.slack_ms(books, ticket, queue.soonest_start_ms(books, now_ms))
     return URGENT if slack_ms < _PATIENT_SHARE * books.rules[0].ttft_ms else PATIENT
+
+
+def _is_bystander(books: Books, tenant: int) -> bool:
+    """An overload is another tenant's doing if that is being served over twice as much."""
+    most = 0
+    for other in books.tenants:
+        most = max(most, other.served_tokens)
+    return bool(2 * books.tenants[tenant].served_tokens < most)
 
 
 def _would_wait_too_long(books: Books, slot: int, now_ms: float) -> bool:

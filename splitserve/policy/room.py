@@ -33,7 +33,7 @@ def has_room(
     fullness = max(batch / pool.max_batch_size, (held - worker.common_tokens) / pool.kv_tokens, 1.0)
     # After prefill's token has been sent, a wait for a place counts in TPOT, which may have slack.
     waits_in_tpot = rules.has_bounds and not (is_local or rules.holds_first_token)
-    may_park = waits_in_tpot and state.overload == 0
+    may_park = waits_in_tpot and (is_urgent or state.overload == 0)
     if fullness > 1 and not (
         may_park and _can_park(books, batch - batch / fullness, prompt_tokens)
     ):
