@@ -59,8 +59,7 @@ CASES = {
     ),
     "mooncake-p99": ("Mooncake, 15 s at p99", structs.replace(_MOONCAKE, ttft_ms=15_000), "8A"),
     "chat": ("Multi-turn chat", CHAT, "3P+5A"),
-    "azure": ("Azure's conversations", _AZURE, "3P+5A"),
-    "azure-split": ("Azure's conversations", _AZURE, "3P+5D"),
+    "azure": ("Azure's conversations", _AZURE, "3P+5D"),
 }
 
 

@@ -42,7 +42,7 @@ def knobs(arm):
         start["conditional_disagg_eff_isl_threshold"] = 256
         start["conditional_disagg_eff_isl_ratio_threshold"] = 0.3
     yield [start]
-    yield values("prefill_load_scale", 1, 4, 64)
+    yield values("prefill_load_scale", 4, 64)
     if has_hits:
         yield values("overlap_score_credit", 1, 4)
     if is_hybrid:

@@ -10,12 +10,13 @@ from msgspec import structs
 
 from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.loads.run import TUNING, Effort, Run
-from harness.plan.pools import Groups, generating, with_generating
+from harness.plan.pools import Groups, costs_of, generating, with_generating
 from harness.plan.question import Question
 from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.plan.settings.kv_pool import DoesNotFit
 from splitserve.config.deployment import WorkerGroup
 from splitserve.config.layout import Layout, Role
+from splitserve.policy.step_costs import StepWork
 
 _MOST_ROUNDS = 3
 _BUDGET_MOVES = (-1, 1, -2, 2, -3, 3, -5, 5)  # along the ladder; tiles make the curve jagged
@@ -69,8 +70,16 @@ class Tuner:
         if batch >= chooser.batch_within(group.pool, budget):  # only the budget held it down
             batch = chooser.fitting_batch(group, self._load.reuse.request((group,)))
         place = bisect_left(ladder, budget)
-        for move in _PREFILL_BUDGET_MOVES if group.pool.role is Role.PREFILL else _BUDGET_MOVES:
-            yield BatchLimits(ladder[min(max(place + move, 0), len(ladder) - 1)], batch)
+        moves = _PREFILL_BUDGET_MOVES if group.pool.role is Role.PREFILL else _BUDGET_MOVES
+        places = [place + move for move in moves]
+        if best.broken == "TPOT" and group.pool.role is Role.AGGREGATED:
+            # All budgets whose full step breaks the bound do about as badly, so look below them.
+            most_ms = self._load.bounds.tpot_ms * group.engine.tokens_per_step
+            context = self._load.request.pairs / self._load.request.prompt
+            edge = sum(costs_of(group).step_ms(StepWork(n, n * context)) < most_ms for n in ladder)
+            places += [edge + move for move in moves if move < 0 and edge < place]
+        for each in places:
+            yield BatchLimits(ladder[min(max(each, 0), len(ladder) - 1)], batch)
 
     def _batch_moves(self, best: Run, index: int) -> Iterator[BatchLimits]:
         group, workers = best.groups[index], best.outcome.workers
