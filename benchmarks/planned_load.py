@@ -1,9 +1,8 @@
 """Is what was planned served? `python -m benchmarks.planned_load [CASE]`, on emulated workers.
 
-Only the commands are used, with default settings: `plan`, `serve`, `resplit`, and `bench`, which
-runs LoadGen. Each layout gets 90% of its planned rate and then three times it. Then the deployment
-is resplit into it from another layout, and gets the 90% again. Goodput counts the requests that
-arrived in the second half of the overload and met both bounds.
+Only the commands are used, with default settings: `plan`, `serve`, and `bench`, which runs
+LoadGen. Each layout gets 90% of its planned rate and then three times it. Goodput counts the
+requests that arrived in the second half of the overload and met both bounds.
 """
 
 import contextlib
@@ -56,7 +55,7 @@ class Case:
 
     @contextlib.contextmanager
     def serving(self, layout):
-        """Yields the endpoint and the state folder."""
+        """Its URL."""
         with tempfile.TemporaryDirectory() as state:
             words = ("serve", *self._flags, *MACHINE, "--layout", layout, "--backend", "emulated")
             words += ("--port", "0", "--state-dir", state, "--json")
@@ -64,7 +63,7 @@ class Case:
                 try:
                     if not server.stdout.readline():
                         sys.exit(f"{layout} did not start")
-                    yield printed("status", "--state-dir", state)["url"], state
+                    yield printed("status", "--state-dir", state)["url"]
                 finally:
                     server.terminate()
 
@@ -77,9 +76,9 @@ class Case:
         return trial
 
 
-def within_plan(measure, trial, prefix=""):
+def within_plan(measure, trial):
     ours = (
-        f"{prefix}{'VALID' if trial['valid'] else 'INVALID'}, {trial['num_refused']:,} of "
+        f"{'VALID' if trial['valid'] else 'INVALID'}, {trial['num_refused']:,} of "
         f"{trial['num_queries']:,} refused; p99 TTFT {trial['ttft_p99_ms']:,.0f} ms, "
         f"TPOT {trial['tpot_p99_ms']:.1f} ms"
     )
@@ -101,37 +100,24 @@ def overload_row(case, plan, url, measure="... goodput at 3x"):
 
 def halved_overload_row(case, layout):
     plan = case.plan(layout)
-    with case.serving(layout) as (url, _):
+    with case.serving(layout) as url:
         measure = f"... goodput at 3x, on fewer GPUs: {layout}, planned at {plan['qps']:.1f}"
         return overload_row(case, plan, url, measure)
-
-
-def resplit_row(case, plan, url, state):
-    before = printed("status", "--state-dir", state)["layout"]
-    status = printed("resplit", "--layout", plan["layout"], "--state-dir", state)
-    settings = "the plan's settings; " if status["groups"] == plan["groups"] else "OTHER settings; "
-    trial = case.offer(url, 0.9 * plan["qps"], case.duration_s)
-    return within_plan(f"... at 90%, after `resplit` from {before}", trial, settings)
 
 
 def rows_of(name):
     traffic, layouts = CASES[name]
     case = Case(name, traffic)
-    plans = [case.plan(layout) for layout in layouts]
-    rows = {}
-    # Each deployment ends as the next one's layout, so that no layout is started twice.
-    for plan, following in zip(plans, plans[1:] + plans[:1], strict=True):
+    for plan in map(case.plan, layouts):
         half = HALVED.get((name, plan["layout"]))
-        overload = half and halved_overload_row(case, half)
-        with case.serving(plan["layout"]) as (url, state):
-            fresh = fresh_row(case, plan, url)
-            rows[plan["layout"], 0] = [fresh, overload or overload_row(case, plan, url)]
-            if following is plan:
-                printed("resplit", "--layout", "8A", "--state-dir", state)
-            rows[following["layout"], 1] = [resplit_row(case, following, url, state)]
-    return [row for plan in plans for part in (0, 1) for row in rows[plan["layout"], part]]
+        with case.serving(plan["layout"]) as url:
+            yield fresh_row(case, plan, url)
+            if not half:
+                yield overload_row(case, plan, url)
+        if half:
+            yield halved_overload_row(case, half)
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        record(f"planned_load {name}", rows_of(name))
+        record(f"planned_load {name}", list(rows_of(name)))
