@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from harness.plan.search.candidates import KINDS, kind_of
 from harness.results import LayoutResult
 from splitserve.config.layout import parse_layout
 
@@ -29,10 +30,22 @@ def high_end(row: LayoutResult) -> float:
 
 
 def best_first(rows: Sequence[LayoutResult], error: float) -> list[LayoutResult]:
-    """From rows in order of rate. Among those too close to call, the best low end goes first."""
+    """From rows in order of rate. Among those too close to call, the best low end goes first.
+
+    A split or a hybrid is more to run than a layout of a simpler kind. To be preferred to one, it
+    must serve more, or have a low end that is better by more than the planner's error.
+    """
     least = (1 - error) * rows[0].tokens_per_s if rows else 0.0
     close = [row for row in rows if row.tokens_per_s >= least]
-    best = max(_distinct(close), key=low_end, default=None)
+    tuned = [row for row in close if row.tuned]
+
+    def yields(row: LayoutResult, other: LayoutResult) -> bool:
+        serves_more = row.tokens_per_s > TIE * other.tokens_per_s
+        is_safer = low_end(row) > (1 + error) * low_end(other)
+        return _kind(row) > _kind(other) and not (serves_more or is_safer)
+
+    worthwhile = (row for row in tuned if not any(yields(row, other) for other in tuned))
+    best = max(worthwhile, key=low_end, default=None)
     if best is None:
         return list(rows)
     others = (structs.replace(row, too_close_to_call=True) for row in close if row is not best)
@@ -57,6 +70,10 @@ def contenders(ranked: Sequence[LayoutResult]) -> tuple[str, ...]:
     """The first layout and those that beat it somewhere in the range; nothing if none does."""
     names = [upset.layout for upset in upsets(ranked)]
     return tuple(dict.fromkeys((ranked[0].layout, *names))) if names else ()
+
+
+def _kind(row: LayoutResult) -> int:
+    return KINDS.index(kind_of(parse_layout(row.layout)))
 
 
 def _distinct(rows: Sequence[LayoutResult]) -> list[LayoutResult]:

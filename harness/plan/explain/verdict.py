@@ -131,8 +131,9 @@ def _doubts(ranked: Rows, error: float) -> Iterator[str]:
     if close:
         named = ", ".join(row.layout for row in close[:_MOST_NAMED])
         more = f" and {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
-        is_safer = close[0].tokens_per_s > best.tokens_per_s and low_end(close[0]) < low_end(best)
-        why = f"; {best.layout} has the best low end" * is_safer
+        is_safest = all(low_end(row) < low_end(best) for row in close if row.tuned)
+        is_slower = close[0].tokens_per_s > best.tokens_per_s
+        why = f"; {best.layout} has the best low end" * (is_slower and is_safest)
         within = f"within the planner's own error of {error:.0%}"
         yield f"Too close to call against {named}{more}, {within}{why}."
     if leads := [

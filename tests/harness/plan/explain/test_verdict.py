@@ -1,5 +1,7 @@
 """The choice among layouts, and its words."""
 
+import pytest
+
 from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.explain.verdict import at_most_load
 from harness.results import LayoutResult
@@ -55,3 +57,14 @@ def test_neither_an_untuned_row_nor_a_hybrid_that_ties_with_a_simpler_layout_win
     assert rows[0].layout == "2P+6D" and contenders(rows) == ()
     assert ranked(row("2P+6A", 90.1, 100.1, 110), row("8A", 90, 100, 110))[0].layout == "8A"
     assert ranked(row("2P+6A", 92, 102, 112), row("8A", 90, 100, 110))[0].layout == "2P+6A"
+
+
+@pytest.mark.parametrize(
+    ("simpler", "other"), [("8A", "2P+6A"), ("8A", "2P+6D"), ("3P+5D", "2P+6A")]
+)
+def test_a_layout_that_serves_no_more_than_a_simpler_one_wins_only_if_clearly_safer(simpler, other):
+    rows = ranked(row(simpler, 90, 100, 110), row(other, 92, 99.3, 110))
+    assert rows[0].layout == simpler and contenders(rows) == (simpler, other)
+    rows = ranked(row(other, 94, 100.5, 110), row(simpler, 90, 100, 110))
+    assert rows[0].layout == simpler and "best low end" not in at_most_load(rows, (), 0.05)
+    assert ranked(row(simpler, 40, 100, 110), row(other, 90, 99.3, 110))[0].layout == other
