@@ -133,6 +133,7 @@ class State:
     num_answers: int = 0
     oldest: int = NONE  # in the queue
     newest: int = NONE
+    after_late: int = NONE  # all that are older are late, so a long backlog is not read again
     num_waiting: int = 0
     is_mixed: int = 0  # the queue has several tenants or priorities
     num_served: int = 0  # that have left the queue, and have not ended

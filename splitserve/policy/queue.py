@@ -20,6 +20,8 @@ def append(books: Books, slot: int) -> None:
         state.is_mixed |= newest.tenant != ticket.tenant or newest.priority != ticket.priority
     ticket.older, ticket.newer, ticket.is_waiting = state.newest, NONE, 1
     state.newest = slot
+    if state.after_late == NONE:
+        state.after_late = slot
     state.num_waiting += 1
 
 
@@ -33,15 +35,17 @@ def remove(books: Books, slot: int) -> None:
         state.newest = ticket.older
     else:
         books.tickets[ticket.newer].older = ticket.older
+    if state.after_late == slot:
+        state.after_late = ticket.newer
     ticket.is_waiting = 0
     state.num_waiting -= 1
 
 
 def first(books: Books, now_ms: float, takes_late: bool) -> int:
     """The one to serve next. With `takes_late`, any that is found to be late comes before it."""
-    tickets, start_ms = books.tickets, soonest_start_ms(books, now_ms)
-    slot: int = books.state[0].oldest
-    best = slot
+    state, tickets, start_ms = books.state[0], books.tickets, soonest_start_ms(books, now_ms)
+    best: int = state.oldest
+    slot: int = best if takes_late or state.is_mixed else state.after_late
     while slot != NONE:
         ticket = tickets[slot]
         ticket.is_late |= not ticket.is_admitted and slack_ms(books, ticket, start_ms) < 0
@@ -49,8 +53,10 @@ def first(books: Books, now_ms: float, takes_late: bool) -> int:
             return slot
         if _overtakes(books, ticket, tickets[best]):
             best = slot
-        if not (ticket.is_late or books.state[0].is_mixed):
+        if not (ticket.is_late or state.is_mixed):
             break
+        if ticket.is_late and slot == state.after_late:
+            state.after_late = ticket.newer
         slot = ticket.newer
     return best
 

@@ -1,6 +1,6 @@
 """Who goes next, who waits and who is refused."""
 
-from splitserve.policy import dispatcher
+from splitserve.policy import dispatcher, queue
 from splitserve.policy.books import count_workers
 from tests.splitserve.policy.fleet import CAP_MS, Fleet, assert_empty
 
@@ -140,3 +140,14 @@ def test_those_who_wait_are_told_when_the_last_worker_goes():
     count_workers(fleet.books)
     fleet.at(100)
     assert fleet.verdicts[slot] == dispatcher.NO_WORKER
+
+
+def test_a_backlog_of_late_requests_is_not_read_again_at_each_arrival(monkeypatch):
+    fleet, holder = full(may_refuse=False)
+    late = [fleet.arrive(100) for _ in range(200)]
+    fleet.at(CAP_MS / 2)
+    reads, slack_ms = [], queue.slack_ms
+    monkeypatch.setattr(queue, "slack_ms", lambda *given: reads.append(1) or slack_ms(*given))
+    on_time = fleet.arrive(100)
+    assert 0 < len(reads) < 10
+    assert order_served(fleet, holder) == [on_time, *late]
