@@ -82,7 +82,7 @@ def tune(name):
             label = " ".join(f"{key}={value}" for key, value in change.items()) if best else "start"
             tried[label] = score = pressure(stock(arm, settings))
             print(name, label, score, flush=True)
-            if score < least:
+            if score < least or not best:
                 best, least = settings, score
     return {"best": best, "qps": round(LOAD * arm.plan.qps, 1), "share_of_bound": tried}
 
