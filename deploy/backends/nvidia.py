@@ -6,7 +6,7 @@ from pathlib import Path
 from deploy.backends.backend import DYNAMO_VERSION, GPU_DEFAULTS, Address, Backend
 from deploy.backends.engine_keys import flatten
 from deploy.checkpoint import check_precision
-from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.deployment import LOW_LATENCY_TOKENS, Deployment, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
@@ -18,6 +18,11 @@ TORCH_STORE_PORT = (
     "opens a random port on every address for torch's rendezvous store, which has no setting for "
     "its address"
 )
+_RACK_NVLINK = {
+    "NCCL_MNNVL_ENABLE": "1",
+    "NCCL_CUMEM_ENABLE": "1",
+    "UCX_CUDA_IPC_ENABLE_MNNVL": "y",
+}
 _CANARY = "DYN_HEALTH_CHECK_ENABLED"
 # The engines' own keys that change what a KV block holds.
 _KV_KEYS = ("dtype", "kv_cache_dtype", "kv_cache_config.dtype", "revision")
@@ -44,6 +49,31 @@ def endpoint(deployment: Deployment, group: WorkerGroup) -> str:
 
 def has_fp8_kv(deployment: Deployment, group: WorkerGroup) -> bool:
     return deployment.kv_dtype(group) == "fp8"
+
+
+def hands_off_over_rack(deployment: Deployment) -> bool:
+    """Whether the KV crosses by NVLink between machines, for which it must be in fabric memory."""
+    shapes = [deployment.shape(group) for group in deployment.groups]
+    is_one_kind = len(shapes) == 2 and shapes[0].device == shapes[1].device
+    return is_one_kind and all(shape.can_join_rack for shape in shapes)
+
+
+def needs_rack(deployment: Deployment, group: WorkerGroup) -> bool:
+    """Whether its workers need NVLink to other machines."""
+    shape = deployment.shape(group)
+    return hands_off_over_rack(deployment) or (shape.can_join_rack and shape.num_machines > 1)
+
+
+def low_latency_tokens(group: WorkerGroup, num_rank_tokens: int, flag: str) -> int | None:
+    """What DeepEP's buffers are sized for, if the worker decodes with it. `flag` sets that."""
+    if not group.engine.experts.is_low_latency(group.pool.role):
+        return None
+    if num_rank_tokens > LOW_LATENCY_TOKENS:
+        raise BadInput(
+            f"each rank of {group.pool.suffix} would decode {num_rank_tokens:,} tokens in a step, "
+            f"and DeepEP takes {LOW_LATENCY_TOKENS:,}: lower {flag}"
+        )
+    return num_rank_tokens
 
 
 def handoff_timeout_s(deployment: Deployment) -> int:
@@ -108,6 +138,8 @@ class NvidiaBackend(Backend):
         environment = {_CANARY: "false"} if deployment.benchmark else {}
         if deployment.router == "splitserve":
             environment[LABEL_VARIABLE] = _label(deployment)
+        if needs_rack(deployment, group):
+            environment |= _RACK_NVLINK
         if address is None:
             return environment
         return environment | {

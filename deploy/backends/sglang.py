@@ -13,8 +13,10 @@ from deploy.backends.nvidia import (
     disaggregation_mode,
     endpoint,
     handoff_timeout_s,
+    hands_off_over_rack,
     has_fp8_kv,
     kv_events_endpoint,
+    low_latency_tokens,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
@@ -26,6 +28,12 @@ _NUM_ATTENTION_DP_PORTS = 7
 # SGLang refuses a prompt within 6 tokens of its context length, and silently cuts an answer that
 # would end within 2. So it gets more than the router allows, even past the model's own length.
 _SPARE_TOKENS = 8
+_DEEPEP_MODES = {Role.PREFILL: "normal", Role.DECODE: "low_latency", Role.AGGREGATED: "auto"}
+_EXPERT_GEMMS = {
+    "cutedsl": "flashinfer_cutedsl",
+    "deepgemm": "deep_gemm",
+    "cutlass": "flashinfer_mxfp4",  # which is chosen only for those weights
+}
 
 _FIXED = {
     **dict.fromkeys(("model", "model_path"), set_with("--checkpoint")),
@@ -87,11 +95,22 @@ class Sglang(NvidiaBackend):
             for wait in ("BOOTSTRAP", "WAITING"):
                 timeout_s = handoff_timeout_s(deployment)
                 environment[f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT"] = str(timeout_s)
+        if hands_off_over_rack(deployment):
+            environment["SGLANG_MOONCAKE_CUSTOM_MEM_POOL"] = "True"  # it serves NIXL as well
+        if num_tokens := _dispatched_tokens(group):
+            environment["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(num_tokens)
+        if group.engine.experts.gemm == "cutedsl":
+            environment["SGLANG_MOE_NVFP4_DISPATCH"] = "1"  # tokens leave in 4 bits, as planned
+            if group.engine.num_drafts:  # the prediction layer's experts are not in nvfp4
+                environment["SGLANG_NVFP4_CKPT_FP8_NEXTN_MOE"] = "1"
         return environment
 
     def defaults(self, device: Device) -> dict[str, str]:
-        # As with the other engines, the temperature does not enter a log-probability.
-        return super().defaults(device) | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1"}
+        return super().defaults(device) | {
+            # As with the other engines, the temperature does not enter a log-probability.
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # or a crashed worker lingers for a minute
+        }
 
     def num_ports(self, deployment: Deployment, group: WorkerGroup) -> int:
         """Those for the rendezvous, and then a port for each rank's KV events."""
@@ -123,10 +142,36 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         settings["ep_size"] = pool.ep
     if pool.attention_dp > 1:
         settings |= {"enable_dp_attention": True, "dp_size": pool.attention_dp}
+        # Or it slices the dense layers and the output head over all ranks, which we do not plan.
+        settings |= {"moe_dense_tp_size": 1, "enable_dp_lm_head": True}
     if deployment.layout.prefill:
         settings["disaggregation_mode"] = disaggregation_mode(deployment, group)
         settings["disaggregation_transfer_backend"] = "nixl"
-    return settings | _batch_limits(group) | _speculation(group)
+    return settings | _batch_limits(group) | _experts(group) | _speculation(group)
+
+
+def _experts(group: WorkerGroup) -> dict[str, str]:
+    experts = group.engine.experts
+    settings: dict[str, str] = {}
+    _dispatched_tokens(group)  # refuses a batch that is too large
+    if experts.exchange == "deepep":
+        settings |= {"moe_a2a_backend": "deepep", "deepep_mode": _DEEPEP_MODES[group.pool.role]}
+    if experts.gemm:
+        settings["moe_runner_backend"] = _EXPERT_GEMMS[experts.gemm]
+    if experts.gemm == "cutedsl":
+        settings["quantization"] = "modelopt_fp4"  # it checks this before it reads the checkpoint
+        if group.engine.num_drafts:
+            settings["speculative_moe_runner_backend"] = "deep_gemm"
+            settings["speculative_moe_a2a_backend"] = "deepep"
+    return settings
+
+
+def _dispatched_tokens(group: WorkerGroup) -> int | None:
+    """Rounded up as CUDA graphs are, which also gives DeepEP the multiple of 4 that it needs."""
+    padded_batch = -(-group.rank_engine.max_batch_size // 8) * 8
+    return low_latency_tokens(
+        group, padded_batch * (1 + group.engine.num_drafts), "--max-batch-size"
+    )
 
 
 def _batch_limits(group: WorkerGroup) -> dict[str, int]:

@@ -28,9 +28,16 @@ from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
 from splitserve.config.quantization import read_quantization
 from splitserve.config.spec import Device
+from splitserve.config.worker_shape import RACK_DEVICES
 from splitserve.errors import BadInput
 
 _MANAGER_V2 = "use_kv_cache_manager_v2"
+_EXPERT_GEMMS = {
+    "cutlass": "CUTLASS",
+    "trtllm_gen": "TRTLLM",
+    "cutedsl": "CUTEDSL",
+    "deepgemm": "DEEPGEMM",
+}
 
 # Engine keys that the plan and the router rely on, each with what to do instead.
 _FIXED = {
@@ -176,14 +183,29 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if pool.ep > 1:
         config["moe_expert_parallel_size"], config["moe_tensor_parallel_size"] = pool.ep, 1
         config["enable_attention_dp"] = pool.attention_dp > 1
+    if engine.experts.gemm:
+        config["moe_config"] = {"backend": _EXPERT_GEMMS[engine.experts.gemm]}
     if engine.num_drafts:
         config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": engine.num_drafts}
     if deployment.layout.prefill:
-        config["cache_transceiver_config"] = {
-            "backend": "NIXL",
-            "max_tokens_in_buffer": deployment.max_seq_len,
-            "kv_transfer_timeout_ms": 1000 * handoff_timeout_s(deployment),
-        }
+        config["cache_transceiver_config"] = _transceiver(deployment)
+    return config
+
+
+def _transceiver(deployment: Deployment) -> dict[str, Any]:
+    config = {
+        "backend": "NIXL",
+        # It copies from pool to pool. The C++ one would allocate two buffers of the size below.
+        "transceiver_runtime": "PYTHON",
+        # This also caps the prompt tokens on their way to a rank, so it holds several prompts.
+        "max_tokens_in_buffer": max(4 * deployment.max_seq_len, 8192),
+        "kv_transfer_timeout_ms": 1000 * handoff_timeout_s(deployment),
+    }
+    prefill, decode = map(deployment.shape, deployment.groups)
+    if prefill.tp != decode.tp and {prefill.device, decode.device} <= {*RACK_DEVICES}:
+        # Regrouped KV heads cross in tiny pieces unless they are gathered first (PR 16832). The
+        # buffer is fabric memory, which other GPUs cannot share (PR 17241).
+        config["kv_cache_bounce_size_mb"] = 512
     return config
 
 

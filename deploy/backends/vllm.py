@@ -13,8 +13,10 @@ from deploy.backends.nvidia import (
     NvidiaBackend,
     disaggregation_mode,
     endpoint,
+    hands_off_over_rack,
     has_fp8_kv,
     kv_events_endpoint,
+    low_latency_tokens,
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
@@ -122,6 +124,8 @@ class Vllm(NvidiaBackend):
             environment["OMP_NUM_THREADS"] = str(deployment.shape(group).num_threads)
             if with_user_flags({}, group.engine.extra, {}).get("enforce_eager", True):
                 environment["TORCHDYNAMO_DISABLE"] = "1"  # or the sampler compiles, for minutes
+        if num_tokens := _dispatched_tokens(group):  # DeepEP needs room for twice as many
+            environment["NVSHMEM_QP_DEPTH"] = str(max(1024, 2 * (num_tokens + 1)))
         if address:
             environment["VLLM_HOST_IP"] = environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = address.host
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(address.first_port)
@@ -187,6 +191,15 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "gpu_memory_utilization": _memory_utilization(group),
         "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
     }
+    if engine.engine_fits_context:
+        settings["max_model_len"] = -1  # or it refuses to start unless the KV holds all of it
+    if engine.experts.exchange == "all_to_all":
+        settings["all2all_backend"] = "flashinfer_nvlink_one_sided"
+    elif engine.experts.exchange == "deepep":
+        mode = "low_latency" if _dispatched_tokens(group) else "high_throughput"
+        settings["all2all_backend"] = f"deepep_{mode}"
+    if hands_off_over_rack(deployment):
+        settings["enable_cumem_allocator"] = True
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bfloat16"  # `auto` would follow a quantised checkpoint
     largest_decode_step = group.rank_engine.max_batch_size * (1 + engine.num_drafts)
@@ -199,6 +212,10 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
             "num_speculative_tokens": engine.num_drafts,
         }
     return settings
+
+
+def _dispatched_tokens(group: WorkerGroup) -> int | None:
+    return low_latency_tokens(group, group.rank_engine.max_num_tokens, "--max-num-tokens")
 
 
 def _memory_utilization(group: WorkerGroup) -> float | None:

@@ -17,6 +17,8 @@ from deploy.targets.containers import (
     HUB_HOME,
     MODEL_DIR,
     STARTUP_S,
+    arguments_in_container,
+    download_process,
     downloads,
     frontend_check,
     grace_period_s,
@@ -25,7 +27,6 @@ from deploy.targets.containers import (
     to_yaml,
 )
 from deploy.targets.describe import title_of
-from deploy.targets.download import download_arguments
 from deploy.targets.image import CACHE_DIR, USER
 from deploy.targets.machines import uses_gpus
 from deploy.targets.options import TargetOptions
@@ -91,8 +92,7 @@ class _ComposeFile:
 
     def _download(self) -> Service:
         """It runs first, which also gives a new volume the owner that our image has for it."""
-        arguments = download_arguments(self._deployment.checkpoint, CONFIG_DIR)
-        service = self._service(Process(name="download", arguments=arguments))
+        service = self._service(download_process(self._deployment))
         del service["pull_policy"]
         return service | {"build": ".", "restart": "no"}
 
@@ -102,7 +102,9 @@ class _ComposeFile:
         if self._deployment.layout.prefill:
             service["pid"] = "host"
             if shares_virtual_memory(self._deployment, worker.group):
-                service["cap_add"] = ["SYS_PTRACE"]  # or Docker's filter refuses pidfd_getfd
+                # Or Docker's filter refuses pidfd_getfd. Our user gains no right by it, and needs
+                # none: under Yama's usual scope of 1, UCX lets the same user's processes trace it.
+                service["cap_add"] = ["SYS_PTRACE"]
         service["ulimits"] |= {"memlock": -1, "stack": 64 * 2**20}
         if gpus:
             service["environment"]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -138,7 +140,7 @@ class _ComposeFile:
         return {
             "image": literal(process.image or self._options.image),
             **({} if process.image else {"pull_policy": "never"}),
-            "command": ["python3", *map(literal, process.arguments)],
+            "command": ["python3", *arguments_in_container(self._deployment, process)],
             "environment": self._environment(process),
             **({"secrets": ["hub_token"]} if self._downloads else {}),
             "volumes": self._mounts(),

@@ -7,6 +7,8 @@ import msgspec
 import yaml
 
 from deploy.backends import backend_of
+from deploy.processes import Process
+from deploy.targets.download import download_arguments, with_folder
 from deploy.targets.image import CACHE_DIR, EMULATED_MODEL_DIR
 from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
@@ -40,6 +42,22 @@ def frontend_check(port: int, path: str, host: str = "127.0.0.1") -> list[str]:
 def downloads(deployment: Deployment) -> bool:
     """Whether the checkpoint is a hub id. A folder's path is absolute by now."""
     return backend_of(deployment).runs_model and not Path(deployment.checkpoint).is_absolute()
+
+
+def download_process(deployment: Deployment) -> Process:
+    arguments = download_arguments(deployment.checkpoint, CONFIG_DIR, _link(deployment))
+    return Process(name="download", arguments=arguments)
+
+
+def arguments_in_container(deployment: Deployment, process: Process) -> list[str]:
+    link = _link(deployment)
+    words = with_folder(process.arguments, link) if link else process.arguments
+    return [literal(word) for word in words]
+
+
+def _link(deployment: Deployment) -> str | None:
+    """To the download, whose own folder is named by a commit that is not yet known."""
+    return f"{CACHE_DIR}/checkpoints/{deployment.checkpoint}" if downloads(deployment) else None
 
 
 def in_container(deployment: Deployment) -> tuple[Deployment, str | None]:

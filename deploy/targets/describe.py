@@ -5,6 +5,7 @@ from deploy.targets import pod_fields
 from deploy.targets.containers import downloads
 from deploy.targets.machines import GPU_PRODUCTS, PRODUCT_LABEL, spanning_groups, uses_gpus
 from deploy.targets.options import TargetOptions
+from deploy.targets.pods import joins_rack
 from splitserve.config.deployment import Deployment
 from splitserve.config.worker_shape import gpus_per_machine
 
@@ -48,4 +49,6 @@ def cluster_notes(deployment: Deployment, options: TargetOptions) -> list[str]:
         notes.append(f"the pods have your fields from {pod_fields.FILE}")
     if spanning_groups(deployment):
         notes.append("a worker spans machines, so the cluster needs Grove or LeaderWorkerSet")
+    if any(joins_rack(deployment, group) for group in deployment.groups):
+        notes.append("workers use NVLink between machines, which needs NVIDIA's DRA driver")
     return notes

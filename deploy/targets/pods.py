@@ -4,32 +4,32 @@ import math
 from typing import Any
 
 from deploy.backends import backend_of
+from deploy.backends.nvidia import needs_rack
 from deploy.processes import Process, watchdog_options
 from deploy.targets.containers import (
     CONFIG_DIR,
     HUB_HOME,
     MODEL_DIR,
     STARTUP_S,
+    arguments_in_container,
+    download_process,
     downloads,
     frontend_check,
     grace_period_s,
     literal,
 )
-from deploy.targets.download import download_arguments
 from deploy.targets.image import CACHE_DIR
 from deploy.targets.machines import (
     GPU_PRODUCTS,
     PRODUCT_LABEL,
     devices_per_machine,
     num_machines,
-    spanning_groups,
     uses_gpus,
 )
 from deploy.targets.options import TargetOptions
 from deploy.targets.resources import resources_of
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.spec import Device
-from splitserve.config.worker_shape import RACK_DEVICES, gpus_per_machine
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 SERVICE_PORT = 8000
@@ -41,11 +41,8 @@ GPU = "nvidia.com/gpu"
 
 _UNWELL_S = 30  # before a probe fails
 _RACK_CLAIM = "compute-domain-channel"
-_RACK_NVLINK = {
-    "NCCL_MNNVL_ENABLE": "1",
-    "NCCL_CUMEM_ENABLE": "1",
-    "UCX_CUDA_IPC_ENABLE_MNNVL": "y",
-}
+# Open MPI, by which TensorRT-LLM starts its ranks, otherwise refuses to run as root.
+_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 # A Service sends requests to a stopping pod until every node has heard of it.
 _BEFORE_STOP = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
 
@@ -53,12 +50,7 @@ Container = dict[str, Any]
 
 
 def joins_rack(deployment: Deployment, group: WorkerGroup) -> bool:
-    """Whether its pods claim NVLink between machines, which one pod on each machine may do."""
-    device = deployment.device_of(group)
-    spanning = map(deployment.device_of, spanning_groups(deployment))
-    if device not in RACK_DEVICES or device not in spanning:
-        return False
-    return 2 * devices_per_machine(deployment, group) > gpus_per_machine(device)
+    return uses_gpus(deployment) and needs_rack(deployment, group)
 
 
 def env_list(settings: dict[str, str]) -> list[dict[str, Any]]:
@@ -119,8 +111,7 @@ class Pods:
             drain_s = f"{deployment.deadlines.drain_s:g}"
             main["env"] += env_list({"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": drain_s})
         if backend_of(deployment).runs_model:
-            arguments = download_arguments(deployment.checkpoint, CONFIG_DIR)
-            download = Process(name="download", arguments=arguments)
+            download = download_process(deployment)
             pod["initContainers"] = [self._main(download) | {"name": download.name}]
         devices = dict(self._options.cluster.worker_resources)
         tolerations = self._options.cluster.tolerations
@@ -128,10 +119,11 @@ class Pods:
             devices[GPU] = str(devices_per_machine(deployment, group))
             pod["affinity"] = _on_nodes_of(deployment.device_of(group))
             tolerations = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}, *tolerations]
-            # To pin memory for RDMA. A pod sees only its own GPUs, so unlike a container of
-            # Compose it gains nothing from the host's processes, or the right to trace them.
+            # To pin memory for RDMA. An added capability takes effect only for root. A pod sees
+            # only its own GPUs, so it gains nothing from the host's processes, or tracing them.
             if deployment.layout.prefill or num_machines(deployment, group) > 1:
-                main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+                main["securityContext"] = {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK"]}}
+                main["env"] += env_list(_AS_ROOT)
         if tolerations:
             pod["tolerations"] = tolerations
         for amounts in main["resources"].values():
@@ -140,7 +132,6 @@ class Pods:
             claim = {"name": _RACK_CLAIM, "resourceClaimTemplateName": self.rack_template}
             pod["resourceClaims"] = [claim]
             main["resources"]["claims"] = [{"name": _RACK_CLAIM}]
-            main["env"] += env_list(_RACK_NVLINK)
         return pod
 
     def _mount_weights(self, folder: str | None) -> None:
@@ -187,7 +178,7 @@ class Pods:
             "name": "main",
             "image": process.image or self._options.image,
             "command": ["python3"],
-            "args": [literal(word) for word in process.arguments],
+            "args": arguments_in_container(self._deployment, process),
             "env": env_list(settings),
             "envFrom": [{"secretRef": {"name": HUB_SECRET, "optional": True}}],
             "volumeMounts": self._mounts,

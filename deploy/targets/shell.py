@@ -10,7 +10,7 @@ import msgspec
 from deploy import processes
 from deploy.backends import backend_of
 from deploy.targets.describe import title_of
-from deploy.targets.download import download_arguments
+from deploy.targets.download import download_arguments, with_folder
 from deploy.targets.image import EMULATED_MODEL
 from splitserve.config.deployment import Deployment
 from splitserve.host import IS_LINUX
@@ -119,12 +119,13 @@ def _preparation(deployment: Deployment) -> str:
     arguments = f"{kind} {processes.fleet(deployment)} --device {deployment.device}"
     if kind == "gpu" and not processes.shares_devices(deployment):
         arguments += " --exclusive"
+    name = "checkpoint" if backend_of(deployment).image else "_"  # our own workers find it again
     return _text(
         [
             "# Each worker's devices, chosen from those of the machine that this runs on.",
             f'assigned=$("$python" -P -m deploy.targets.devices {arguments})',
             'mapfile -t devices <<<"$assigned"',
-            f'"$python" {shlex.join(download_arguments(deployment.checkpoint, "."))}',
+            f'{name}=$("$python" {shlex.join(download_arguments(deployment.checkpoint, "."))})',
         ]
     )
 
@@ -171,7 +172,8 @@ def _start(
     ]
     python = '"$worker_python"' if process.image else '"$python"'
     start = f"start {process.name} {shlex.join(processes.watchdog_options(deployment, process))}"
-    command = f"{start} {pinning}{python} {shlex.join(process.arguments)}"
+    words = with_folder([*map(shlex.quote, process.arguments)], '"$checkpoint"')
+    command = f"{start} {pinning}{python} {' '.join(words)}"
     return " \\\n    ".join([*assignments, command])
 
 

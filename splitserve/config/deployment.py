@@ -19,6 +19,7 @@ from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
 Basis = Literal["measured", "emulated", "predicted"]
+LOW_LATENCY_TOKENS = 1024
 
 
 class Bounds(msgspec.Struct, frozen=True):
@@ -38,6 +39,18 @@ class Scheduling(msgspec.Struct, frozen=True, kw_only=True):
     resamples_first_token: bool = False
 
 
+class ExpertKernels(msgspec.Struct, frozen=True):
+    """How a worker runs a model's experts. None leaves a choice to the engine."""
+
+    # How attention-dp ranks bring tokens to the experts. `gather` gives every GPU all of them.
+    exchange: Literal["gather", "all_to_all", "deepep"] | None = None
+    gemm: Literal["cutlass", "trtllm_gen", "cutedsl", "deepgemm"] | None = None
+
+    def is_low_latency(self, role: Role) -> bool:
+        """DeepEP decodes in a mode that takes at most `LOW_LATENCY_TOKENS` from a rank."""
+        return self.exchange == "deepep" and role is not Role.PREFILL
+
+
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Counts are the whole worker's, also where attention-dp divides them among its GPUs."""
 
@@ -47,6 +60,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # told neither and choose their own, and the counts are only the router's estimate of those.
     engine_chooses_limits: bool = False
     max_seq_len: int
+    # For a model with no plan, if that is its whole context: vLLM may lower it to what fits.
+    engine_fits_context: bool = False
     block_size: int
     # Our engines allocate `num_blocks`. NVIDIA's are told `kv_fraction`, the share of the memory
     # that the weights leave, which it was predicted from.
@@ -55,6 +70,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # Shares of one GPU's whole memory that the plan gives to the weights and to the KV pool.
     weights_share: float | None = None
     kv_share: float | None = None
+    experts: ExpertKernels = ExpertKernels()
     scheduling: Scheduling = Scheduling()
     stream_interval: int = 1
     prefix_caching: bool = False

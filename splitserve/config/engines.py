@@ -29,6 +29,7 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     slow_at_fp8_latents: tuple[Device, ...] = ()
     # GPU memory for each place in the batch and each token of max_seq_len. Two int32s for each
     # block of 32 are a block table; SGLang has them for each token, in req_to_token and kv_indices.
+    # These were read in vLLM's and SGLang's source, and are assumed for TensorRT-LLM.
     table_bytes: float = 8 / 32
     # A long request can have the memory that its sliding windows do not need. SGLang divides its
     # pool between the kinds of layer beforehand, and our workers count whole blocks.

@@ -38,6 +38,11 @@ class WorkerShape(msgspec.Struct, frozen=True):
         return next(count for count in itertools.count(fewest) if self.num_gpus % count == 0)
 
     @property
+    def can_join_rack(self) -> bool:
+        """On Kubernetes only one pod on each machine can have NVLink to other machines."""
+        return self.device in RACK_DEVICES and 2 * self.num_gpus > gpus_per_machine(self.device)
+
+    @property
     def num_threads(self) -> int:
         """The threads that compute a step."""
         return self.num_devices if self.device == "cpu" else 1

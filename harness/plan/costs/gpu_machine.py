@@ -1,20 +1,24 @@
 """A model on one kind of GPU, under one engine."""
 
+import math
 from dataclasses import dataclass
 
 from harness.plan.costs.calibration import Correction
+from harness.plan.costs.expert_kernels import choose_expert_kernels, sglang_fault
 from harness.plan.costs.fitted import Constants, ModelKind, fitted
 from harness.plan.costs.gpu_costs import gpu_costs
 from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS, Gpu
 from harness.plan.costs.layers.layer import Placement
 from harness.plan.costs.machines import Machine
+from harness.plan.costs.reserve import VLLM_SHARE, most_kv_fraction, sglang_reserve_bytes
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
+from splitserve.config.deployment import ExpertKernels
 from splitserve.config.layout import Layout, Pool
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import Link
-from splitserve.config.worker_shape import WorkerShape
+from splitserve.config.worker_shape import RACK_DEVICES, WorkerShape, gpus_per_machine
 from splitserve.errors import BadInput
 from splitserve.policy.step_costs import StepCosts
 
@@ -58,7 +62,7 @@ class GpuMachine(Machine):
         """Tensor parallelism syncs twice a layer, so it crosses the network only if it must."""
         device, domain = self.device, self.gpu.domain
         one_domain = WorkerShape(device, min(domain, _MOST_TP))
-        is_cramped = self.model.weight_bytes(one_domain) > _CRAMPED * self.gpu.memory_gb * 1e9
+        is_cramped = self.model.weight_bytes(one_domain) > _CRAMPED * self._memory_bytes
         shapes = []
         for size in _SIZES:
             spreads = size > 1 and not self.config.is_dense
@@ -74,23 +78,43 @@ class GpuMachine(Machine):
         if fault := self._fault(worker):
             allowed = ", ".join(each.suffix or "tp1" for each in self.worker_shapes())
             raise BadInput(f"layout {layout}: {worker.suffix or 'tp1'} {fault}; use {allowed}")
-        rate = self.gpu.link_gb_per_s(self.link or self.gpu.usual_link(layout.num_devices))
+        rate = self.gpu.link_gb_per_s(self.link or self._usual_link(layout))
         if len(kinds := {each.device or pool.device for each in layout.pools} - {None}) > 1:
             rate = min(GPUS[kind].network_gb_per_s for kind in kinds if kind)
         assert rate is not None
         # A hand-off uses as many links as the smaller of its two workers has tp ranks.
         rate *= min(each.tp for each in layout.pools) / worker.tp
-        place = Placement(worker, self.engine.kernels, self.num_drafts)
+        place = Placement(worker, self.engine.kernels, self.num_drafts, self.expert_kernels(pool))
         costs = gpu_costs(self.model, place, request, self.constants, rate)
         return self.correction.for_layout(layout).apply(costs)
 
+    def expert_kernels(self, pool: Pool) -> ExpertKernels:
+        if not (experts := self.model.experts):
+            return ExpertKernels()
+        worker = pool.shape(self.device)
+        return choose_expert_kernels(self.engine.kernels, self.config, experts, worker, pool.role)
+
+    def kv_fraction(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> float:
+        """The usual one, or less if the engine's own accounting leaves more memory free."""
+        usual, worker = super().kv_fraction(pool, limits, max_seq_len), pool.shape(self.device)
+        engine, experts, memory = self.engine.kernels, self.expert_kernels(pool), self._memory_bytes
+        if self.model.experts:
+            usual = min(usual, most_kv_fraction(engine, worker, pool.role, experts))
+        if engine == "trtllm":
+            return usual
+        spare = (1 - VLLM_SHARE) * memory
+        if engine == "sglang":
+            drafts = self.num_drafts
+            reserve = sglang_reserve_bytes(worker, pool.role, limits, drafts, experts, memory)
+            spare = reserve - self._working_bytes(pool, limits)
+        free = max(self._free_bytes(pool, limits, max_seq_len), 1)
+        return min(usual, max(math.floor(1000 * (1 - spare / free)) / 1000, 0))
+
     def kv_tokens(
-        self, worker: WorkerShape, limits: BatchLimits, request: MeanRequest, max_seq_len: int
+        self, pool: Pool, limits: BatchLimits, request: MeanRequest, max_seq_len: int
     ) -> float | None:
-        entries = limits.max_batch_size / worker.attention_dp * max_seq_len
-        free_bytes = self.model.free_bytes(worker, *limits)
-        free_bytes = max(free_bytes - entries * self.engine.table_bytes, 0)
-        return worker.attention_dp * free_bytes / self._token_bytes(worker, request)
+        token_bytes = self._token_bytes(pool.shape(self.device), request)
+        return pool.attention_dp * self._free_bytes(pool, limits, max_seq_len) / token_bytes
 
     def request_tokens(
         self, worker: WorkerShape, max_num_tokens: int, request: MeanRequest, length: int
@@ -107,7 +131,7 @@ class GpuMachine(Machine):
         self, worker: WorkerShape, num_kv_tokens: int, request: MeanRequest
     ) -> tuple[float, float] | None:
         kv_bytes = num_kv_tokens * self._token_bytes(worker, request)
-        memory = self.gpu.memory_gb * 1e9
+        memory = self._memory_bytes
         return self.model.weight_bytes(worker) / memory, kv_bytes / worker.attention_dp / memory
 
     def limit_qps(self, request: MeanRequest) -> float:
@@ -127,6 +151,33 @@ class GpuMachine(Machine):
             )
         return notes
 
+    @property
+    def _memory_bytes(self) -> float:
+        return self.gpu.memory_gb * 1e9
+
+    def _usual_link(self, layout: Layout) -> Link:
+        """Between the machines of a rack, small workers may have only the network."""
+        spans = self.device in RACK_DEVICES and layout.num_devices > gpus_per_machine(self.device)
+        if spans and not all(pool.shape(self.device).can_join_rack for pool in layout.pools):
+            return "network"
+        return self.gpu.usual_link(layout.num_devices)
+
+    def _working_bytes(self, pool: Pool, limits: BatchLimits) -> float:
+        working = self.model.working_bytes(pool.shape(self.device), *limits)
+        if experts := self.model.experts:
+            working += experts.exchange_bytes(self.expert_kernels(pool), limits.max_num_tokens)
+        return working
+
+    def _free_bytes(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> float:
+        budget, batch = (count / pool.attention_dp for count in limits)
+        taken = self.model.weight_bytes(pool.shape(self.device)) + self._working_bytes(pool, limits)
+        taken += batch * max_seq_len * self.engine.table_bytes
+        if self.model.experts and self.expert_kernels(pool).is_low_latency(pool.role):
+            # vLLM sizes the buffers by its token budget, and SGLang as we tell it.
+            tokens = budget if self.engine.kernels == "vllm" else batch * (1 + self.num_drafts)
+            taken += self.model.experts.low_latency_bytes(tokens)
+        return max(self._memory_bytes - taken, 0)
+
     def _token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
         """The embedded engine keeps the KV that has left a sliding window."""
         return self.model.kv_bytes_per_token(worker, 1 if self.engine.is_embedded else request.held)
@@ -138,4 +189,7 @@ class GpuMachine(Machine):
             return f"is more than the limit of {MOST_GPUS_A_WORKER} GPUs a worker"
         if worker.num_devices > self.gpu.domain and worker.num_devices % self.gpu.domain:
             return f"does not fill whole machines of {self.gpu.domain} x {worker.device}"
-        return self.model.fault(worker)
+        fault, experts = self.model.fault(worker), self.model.experts
+        if not fault and experts and self.engine.kernels == "sglang":
+            return sglang_fault(self.config, experts, worker)
+        return fault

@@ -1,10 +1,11 @@
 """A model as a list of layers, and what it takes of a GPU's memory."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from harness.plan.costs.architectures import Layers, layers_of
-from harness.plan.costs.gpus import GPUS, Gpu
+from harness.plan.costs.gpus import Gpu
+from harness.plan.costs.layers.experts import Experts
 from harness.plan.costs.layers.vocabulary import Vocabulary
 from harness.plan.costs.steady import MeanRequest
 from splitserve.config.model_config import ModelConfig
@@ -42,6 +43,10 @@ class GpuModel:
     def layers(self) -> Layers:
         return (*self.hidden, *self.draft, (1, self.vocabulary))
 
+    @cached_property
+    def experts(self) -> Experts | None:
+        return next((layer for _, layer in self.hidden if isinstance(layer, Experts)), None)
+
     def fault(self, worker: WorkerShape) -> str | None:
         return next(filter(None, (layer.fault(worker) for _, layer in self.layers)), None)
 
@@ -52,12 +57,11 @@ class GpuModel:
     def weight_bytes(self, worker: WorkerShape) -> float:
         return _fixed_bytes(self, worker)[0]
 
-    def free_bytes(self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int) -> float:
-        """What is left for the KV. The limits are the whole worker's."""
-        weights, token_bytes = _fixed_bytes(self, worker)
+    def working_bytes(self, worker: WorkerShape, max_num_tokens: int, max_batch_size: int) -> float:
+        """The runtime, and the activations of a step. The limits are the whole worker's."""
+        activations = max_num_tokens * _fixed_bytes(self, worker)[1]
         logits = max_batch_size * 4 * self.vocabulary.size
-        memory = (GPUS[worker.device].memory_gb - _RUNTIME_GB) * 1e9
-        return memory - weights - (max_num_tokens * token_bytes + logits) / worker.attention_dp
+        return _RUNTIME_GB * 1e9 + (activations + logits) / worker.attention_dp
 
     def limit_qps(self, gpu: Gpu, request: MeanRequest, gain: float = 1.0) -> float:
         """One GPU's rate with arithmetic at its peak, and the KV read once for `gain` tokens."""

@@ -15,6 +15,7 @@ WEIGHT_BYTES: dict[Weights, float] = {
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     table: str  # its name in the kernel tables
+    sm: int  # CUDA's compute capability. The B300 runs the B200's kernels, and counts as 100
     memory_gb: float
     memory_gb_per_s: float
     tflops: dict[Weights, float]  # dense; only the precisions that it computes in
@@ -45,6 +46,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
 def _hopper(table: str, memory_gb: float, memory_gb_per_s: float) -> Gpu:
     return Gpu(
         table=table,
+        sm=90,
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"fp8": 1978, "bf16": 989},
@@ -57,6 +59,7 @@ def _blackwell(
 ) -> Gpu:
     return Gpu(
         table=table,
+        sm=100,
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"nvfp4": fp4, "fp8": fp8, "bf16": fp8 / 2},
@@ -69,12 +72,14 @@ def _blackwell(
 GPUS: dict[Device, Gpu] = {
     "rtx-pro-6000": Gpu(
         table="rtx_pro_6000_server",
+        sm=120,
         memory_gb=102.6,
         memory_gb_per_s=1597,  # the Server Edition's; the tables' spec file has the Workstation's
         tflops={"nvfp4": 1871, "fp8": 936, "bf16": 468},
     ),
     "l40s": Gpu(
         table="l40s",
+        sm=89,
         memory_gb=48.3,
         memory_gb_per_s=864,
         tflops={"fp8": 733, "bf16": 362},
@@ -82,6 +87,7 @@ GPUS: dict[Device, Gpu] = {
     ),
     "a100": Gpu(
         table="a100_sxm",
+        sm=80,
         memory_gb=85.9,
         memory_gb_per_s=2039,
         tflops={"int8": 624, "bf16": 312},

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from harness.plan.costs.calibration import Correction
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
+from splitserve.config.deployment import ExpertKernels
 from splitserve.config.engines import EngineFacts
-from splitserve.config.layout import Layout, Pool
+from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import Device, KvDtype, Weights
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
+
+# MLPerf's split submissions leave a prefill worker more room, for its transfer buffers.
+_KV_FRACTION, PREFILL_KV_FRACTION = 0.95, 0.85
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,8 +53,15 @@ class Machine(ABC):
     def costs(self, layout: Layout, pool: Pool, request: MeanRequest) -> StepCosts:
         """Raises BadInput for a worker shape that the model does not allow."""
 
+    def expert_kernels(self, pool: Pool) -> ExpertKernels:
+        return ExpertKernels()
+
+    def kv_fraction(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> float:
+        """The share of `kv_tokens` that a worker takes unless the user says. It may be 0."""
+        return PREFILL_KV_FRACTION if pool.role is Role.PREFILL else _KV_FRACTION
+
     def kv_tokens(
-        self, worker: WorkerShape, limits: BatchLimits, request: MeanRequest, max_seq_len: int
+        self, pool: Pool, limits: BatchLimits, request: MeanRequest, max_seq_len: int
     ) -> float | None:
         """The KV tokens that would fill a worker's memory, over all its attention-dp ranks.
 

@@ -22,7 +22,7 @@ def with_context_limit(spec: Spec, groups: Groups, measured: Workload | None) ->
     if spec.max_seq_len:
         return groups
     if measured and (measured.official or measured.name in MLPERF_SETS):
-        return with_engine(groups, max_seq_len=measured.longest_request)
+        return with_engine(groups, max_seq_len=measured.longest_request, engine_fits_context=False)
     return tuple(structs.replace(group, engine=_widened(spec, group)) for group in groups)
 
 
@@ -45,11 +45,12 @@ def _widened(spec: Spec, group: WorkerGroup) -> EngineSettings:
     if fresh.max_seq_len <= stored.max_seq_len:
         return stored
     widened = structs.replace(stored, max_seq_len=fresh.max_seq_len)
-    if not (fresh.kv_share and stored.kv_share and fresh.kv_share < stored.kv_share):
+    if not (fresh.kv_share and stored.kv_share):
         return widened
-    # The engine's tables grow with the limit, and take from the pool.
-    num_blocks = int(stored.num_blocks * fresh.kv_share / stored.kv_share)
-    return structs.replace(widened, num_blocks=num_blocks, kv_share=fresh.kv_share)
+    # The engine's tables grow with the limit, and take from the pool. Its stored fraction stays.
+    share = min(stored.kv_share, fresh.kv_share * stored.kv_fraction / fresh.kv_fraction)
+    num_blocks = int(stored.num_blocks * (share / stored.kv_share))
+    return structs.replace(widened, num_blocks=num_blocks, kv_share=share)
 
 
 def _sized_again(spec: Spec, group: WorkerGroup) -> EngineSettings:

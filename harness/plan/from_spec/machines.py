@@ -51,7 +51,7 @@ def machine_for(spec: Spec) -> Machine:
             engine=backend.facts,
             weights=weights_of(spec),
             kv_dtype=spec.kv_dtype,
-            block_size=spec.block_size or max(16, backend.block_multiple("cpu")),
+            block_size=block_size_of(spec, config.has_latent_attention),
             given_interval=spec.stream_interval or (None if is_full else 1),
             correction=correction,
             num_cores=num_cores,
@@ -73,7 +73,7 @@ def machine_for(spec: Spec) -> Machine:
         engine=backend.facts,
         weights=weights_of(spec),
         kv_dtype=kv_dtype_of(spec),
-        block_size=spec.block_size or max(32, backend.block_multiple(spec.device)),
+        block_size=block_size_of(spec, config.has_latent_attention),
         given_interval=spec.stream_interval,
         correction=correction,
         model=model,
@@ -89,6 +89,25 @@ def weights_gb(spec: Spec) -> float:
     config = config_of(spec)
     check_architecture(spec.model, config)
     return _model_of(spec, config).weight_bytes(WorkerShape(spec.device)) / 1e9
+
+
+def block_size_of(spec: Spec, has_latent_attention: bool) -> int:
+    """Latent attention's fast kernels take blocks of 64, and Blackwell's also 32.
+
+    Given another size, vLLM takes a slow kernel. The others change the size by themselves, and
+    their KV events then match nothing that the router looks up.
+    """
+    if spec.device == "cpu":
+        return spec.block_size or max(16, backend_of(spec).block_multiple("cpu"))
+    if not has_latent_attention:
+        return spec.block_size or 32
+    sizes = (64,) if any(GPUS[kind].sm == 90 for kind in spec.kinds) else (32, 64)
+    if spec.block_size not in (None, *sizes):
+        raise BadInput(
+            f"--block-size {spec.block_size}: on {spec.device}, the latent attention of "
+            f"{spec.model} needs {' or '.join(map(str, sizes))}"
+        )
+    return spec.block_size or 64
 
 
 def acceptance_of(spec: Spec) -> float:

@@ -1,10 +1,14 @@
 """Settings for a model whose costs and memory are unknown."""
 
-from harness.models import stated_context
+import contextlib
+
+from harness.models import config_of, stated_context
+from harness.plan.from_spec.machines import block_size_of
 from harness.plan.from_spec.questions import choices_of
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.layout import Layout, Role
+from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 
 _KV_FRACTION = 0.9
@@ -32,6 +36,9 @@ def unplanned_groups(
 def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> EngineSettings:
     choices = choices_of(spec)
     given, block_size = choices.pools[role], spec.block_size or 32
+    if spec.device != "cpu" and not spec.block_size:  # its kernels may take sizes that we lack
+        with contextlib.suppress(UnsupportedModel):
+            block_size = block_size_of(spec, config_of(spec).has_latent_attention)
     context = min(stated_context(spec) or _UNSTATED_CONTEXT, _MOST_CONTEXT)
     if spec.device == "cpu":  # a GPU's pool is the engine's to size
         kv_tokens = given.kv_blocks * block_size if given.kv_blocks else _KV_TOKENS
@@ -45,6 +52,7 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
         or max(_USUAL_BUDGET, 2 * batch * (1 + spec.num_drafts)),
         engine_chooses_limits=not (given.max_batch_size or given.max_num_tokens),
         max_seq_len=max_seq_len,
+        engine_fits_context=not spec.max_seq_len and max_seq_len == stated_context(spec),
         block_size=block_size,
         num_blocks=given.kv_blocks
         or -(-max(_KV_TOKENS, _REQUESTS_HELD * max_seq_len) // block_size),

@@ -1,6 +1,7 @@
 """A pool's engine settings, for given limits on a step or for a first guess at those."""
 
 import contextlib
+from bisect import bisect_left
 from functools import cached_property
 
 from msgspec import structs
@@ -10,12 +11,13 @@ from harness.plan.costs.token_budget import BUDGETS, BatchLimits, without_transf
 from harness.plan.pools import Groups
 from harness.plan.question import Question
 from harness.plan.settings.kv_pool import DoesNotFit, WorkerMemory
-from splitserve.config.deployment import EngineSettings, WorkerGroup
+from splitserve.config.deployment import LOW_LATENCY_TOKENS, EngineSettings, WorkerGroup
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
 _Worker = tuple[Role, WorkerShape, StepCosts]
+_BATCH_STEP = 8  # of one attention-dp rank
 
 
 class EngineSettingsChooser:
@@ -59,20 +61,34 @@ class EngineSettingsChooser:
                 for role in (Role.PREFILL, Role.DECODE):
                     pool = self._question.pool(role, 1, worker)
                     budget = self.budgets(pool)[0]
-                    memory = self._memory(pool, self._allowed(pool, BatchLimits(budget, budget)))
+                    memory = self._memory(pool, self._allowed(pool, BatchLimits(budget, 1)))
                     memory.kv_pool(self._longest, self._least_seq_len)
                 fitting.append(worker)
         return sorted(fitting, key=lambda worker: worker.num_devices)
 
     def budgets(self, pool: Pool) -> list[int]:
-        """TensorRT-LLM cuts prompts at whole blocks, so on a GPU a step must hold several."""
+        """TensorRT-LLM cuts prompts at whole blocks, so on a GPU a step must hold several.
+
+        None takes half of the KV for its buffers, which would cut the context to the sample's.
+        """
         machine = self._question.machine(pool)
         least = 0 if machine.device == "cpu" else 4 * machine.block_size
         most = max(least, machine.most_limits.max_num_tokens)
-        return [budget * pool.attention_dp for budget in BUDGETS if least <= budget <= most]
+        if pool.role is Role.DECODE and self._is_low_latency(pool):
+            most = LOW_LATENCY_TOKENS
+        ladder = [budget * pool.attention_dp for budget in BUDGETS if least <= budget <= most]
+        half = self._num_blocks(pool, BatchLimits(ladder[0], 1)) / 2
+
+        def is_too_large(budget: int) -> bool:
+            return self._num_blocks(pool, BatchLimits(budget, 1)) < half
+
+        return ladder[: bisect_left(ladder, True, key=is_too_large)]
 
     def most_batch_size(self, pool: Pool) -> int:
-        return self._question.machine(pool).most_limits.max_batch_size * pool.attention_dp
+        most = self._question.machine(pool).most_limits.max_batch_size
+        if self._is_low_latency(pool):
+            most = LOW_LATENCY_TOKENS // (1 + self._choices.num_drafts)
+        return (most - most % _BATCH_STEP) * pool.attention_dp
 
     def batch_within(self, pool: Pool, budget: int) -> int:
         """The most requests that one step can feed, with their drafts."""
@@ -80,12 +96,21 @@ class EngineSettingsChooser:
         return max(budget // (1 + self._choices.num_drafts) // ranks, 1) * ranks
 
     def fitting_batch(self, group: WorkerGroup, request: MeanRequest) -> int:
-        """As many requests as the KV holds on average: more would only be preempted."""
-        held = request.whole_prompt if group.pool.role is Role.PREFILL else request.held
-        held = max(held - request.common, 1)
-        engine, ranks = group.engine, group.pool.attention_dp
-        fitting = int(engine.num_blocks / ranks / (held / engine.block_size + 0.5))
-        return min(self.most_batch_size(group.pool), max(8, fitting - fitting % 8) * ranks)
+        """As many requests as the KV holds on average: more would only be preempted.
+
+        A larger batch leaves less KV, since the engine's graphs and buffers grow with it.
+        """
+        pool, engine = group.pool, group.engine
+        held = request.whole_prompt if pool.role is Role.PREFILL else request.held
+        blocks_each = max(held - request.common, 1) / engine.block_size + 0.5
+
+        def overflows(batch: int) -> bool:
+            return batch * blocks_each > self._num_blocks(pool, BatchLimits(budget, batch))
+
+        budget, step = engine.max_num_tokens, _BATCH_STEP * pool.attention_dp
+        most = self.most_batch_size(pool)
+        num_steps = bisect_left(range(step, most + step, step), True, key=overflows)
+        return min(most, max(num_steps, 1) * step)
 
     def with_limits(self, group: WorkerGroup, limits: BatchLimits) -> WorkerGroup:
         """Raises DoesNotFit if such steps would leave too little memory for the KV."""
@@ -108,6 +133,7 @@ class EngineSettingsChooser:
             kv_fraction=kv.fraction,
             weights_share=shares[0],
             kv_share=shares[1],
+            experts=machine.expert_kernels(pool),
             stream_interval=machine.stream_interval(self._request),
             kv_dtype=machine.kv_dtype,
         )
@@ -120,21 +146,29 @@ class EngineSettingsChooser:
         batch = min(max(wanted.max_batch_size // ranks, 1) * ranks, self.batch_within(pool, budget))
         return BatchLimits(budget, given.max_batch_size or batch)
 
+    def _is_low_latency(self, pool: Pool) -> bool:
+        return self._question.machine(pool).expert_kernels(pool).is_low_latency(pool.role)
+
+    def _num_blocks(self, pool: Pool, wanted: BatchLimits) -> int:
+        return self._memory(pool, self._allowed(pool, wanted)).num_blocks(self._least_seq_len)
+
     def _memory(self, pool: Pool, limits: BatchLimits) -> WorkerMemory:
         machine = self._question.machine(pool)
         in_effect = BatchLimits(limits.max_num_tokens, min(limits))
         return WorkerMemory(self._choices, machine, pool, in_effect, self._request)
 
     def _with_each_budget(self, pool: Pool, costs: StepCosts) -> list[WorkerGroup]:
-        """Their batches are not yet chosen, so they are spared a long context's tables."""
+        """Their batches are not yet chosen, so they have the memory that the least one leaves."""
         options: list[WorkerGroup] = []
         for budget in self.budgets(pool):
-            limits = self._allowed(pool, BatchLimits(budget, self.most_batch_size(pool)))
+            least = self._allowed(pool, BatchLimits(budget, _BATCH_STEP * pool.attention_dp))
+            most = self._allowed(pool, BatchLimits(budget, self.most_batch_size(pool)))
             try:
-                engine = self._engine(pool, limits, self._least_seq_len)
+                engine = self._engine(pool, least, self._least_seq_len)
             except DoesNotFit:
                 if not options:
                     raise
                 break
+            engine = structs.replace(engine, **most._asdict())
             options.append(WorkerGroup(pool=pool, engine=engine, costs=costs))
         return options

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.plan.costs.cpu_machine import usual_cpu_tokens
-from harness.plan.costs.machines import Machine
+from harness.plan.costs.machines import PREFILL_KV_FRACTION, Machine
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.question import Choices
-from splitserve.config.layout import Pool, Role
+from splitserve.config.layout import Pool
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.errors import BadInput
 
-# MLPerf's split submissions leave a prefill worker more room, for its transfer buffers.
-_KV_FRACTION, _PREFILL_KV_FRACTION = 0.95, 0.85
 # vLLM does not start unless its real pool holds a request of max_seq_len. So a limit that we choose
 # still fits if the engine needs this much more of each GPU's memory than predicted.
 _UNSURE_MEMORY_SHARE = 0.03
@@ -49,10 +47,18 @@ class WorkerMemory:
         lengths = range(size, context, size)
         return size * bisect_left(lengths, True, key=lambda length: not self._offers(length))
 
+    def num_blocks(self, max_seq_len: int) -> int:
+        """However few they are."""
+        free, ranks = self._free_tokens(max_seq_len), self.pool.attention_dp
+        if free is None or self._given_blocks:
+            return self._given_blocks or self._usual_cpu_blocks
+        return int(free * self._fraction(max_seq_len) / self.machine.block_size / ranks) * ranks
+
     def kv_pool(self, longest: int, max_seq_len: int) -> KvPool:
         """`longest` is the workload's longest request, which the simulator keeps whole."""
         machine, ranks, given_blocks = self.machine, self.pool.attention_dp, self._given_blocks
         size, free = self.machine.block_size, self._free_tokens(max_seq_len)
+        fraction, num_blocks = self._fraction(max_seq_len), self.num_blocks(max_seq_len)
         needed = max(longest, self._request_tokens(max_seq_len))
         fewest_blocks = math.ceil(needed / size) * ranks
         if given_blocks and given_blocks < fewest_blocks:
@@ -61,36 +67,34 @@ class WorkerMemory:
                 f"the longest request has {max_seq_len:,}: give at least {fewest_blocks}"
             )
         if free is None:
-            return KvPool(
-                given_blocks or max(self._usual_cpu_blocks, fewest_blocks), self._fraction
-            )
+            return KvPool(max(num_blocks, fewest_blocks), fraction)
 
-        num_blocks = int(free * self._fraction / size / ranks) * ranks
         worker = _worker_name(self._worker)
         if not self._free_tokens(0):
             raise DoesNotFit(f"{machine.name} with {machine.weights} weights does not fit {worker}")
         if given_blocks and given_blocks * size >= 0.99 * free:
-            raise DoesNotFit(f"--kv-blocks {given_blocks}: {worker} has room for {num_blocks}")
+            most = int(free * fraction / size / ranks) * ranks
+            raise DoesNotFit(f"--kv-blocks {given_blocks}: {worker} has room for {most}")
         if given_blocks:
             return KvPool(given_blocks, math.ceil(1e4 * given_blocks * size / free) / 1e4)
         room: float = num_blocks // ranks * size
         if not self.choices.max_seq_len:
-            room = min(room, self._sure_tokens(free * self._fraction))
+            room = min(room, self._sure_tokens(free * fraction))
         if room < needed:
             raise DoesNotFit(
                 f"the longest request ({max_seq_len:,} tokens) does not fit {worker}, which has "
                 f"room for {int(room):,} beside the weights"
             )
-        return KvPool(num_blocks, self._fraction)
+        return KvPool(num_blocks, fraction)
 
     def _offers(self, length: int) -> bool:
         size, free = self.machine.block_size, self._free_tokens(length)
         if free is None or self._given_blocks:
-            room = (self._given_blocks or self._usual_cpu_blocks) // self.pool.attention_dp * size
+            room = self.num_blocks(length) // self.pool.attention_dp * size
             return self._request_tokens(length) <= room
-        # A prefill worker's share for every role, so that a resplit can keep the limit.
-        sure = self._sure_tokens(free * (self.choices.kv_fraction or _PREFILL_KV_FRACTION))
-        return self._request_tokens(length) <= sure
+        # At most a prefill worker's usual share in any role, so that a resplit can keep the limit.
+        fraction = self.choices.kv_fraction or min(self._fraction(length), PREFILL_KV_FRACTION)
+        return self._request_tokens(length) <= self._sure_tokens(free * fraction)
 
     def _sure_tokens(self, num_tokens: float) -> float:
         """What one rank of a pool has if the prediction errs. A cramped pool counts on half."""
@@ -101,7 +105,7 @@ class WorkerMemory:
         return max(num_tokens - unsure, num_tokens / 2) / worker.attention_dp
 
     def _free_tokens(self, max_seq_len: int) -> float | None:
-        return self.machine.kv_tokens(self._worker, self.limits, self.request, max_seq_len)
+        return self.machine.kv_tokens(self.pool, self.limits, self.request, max_seq_len)
 
     def _request_tokens(self, length: int) -> float:
         worker = self._worker
@@ -119,10 +123,9 @@ class WorkerMemory:
     def _usual_cpu_blocks(self) -> int:
         return -(-usual_cpu_tokens(self.machine.config) // self.machine.block_size)
 
-    @property
-    def _fraction(self) -> float:
-        usual = _PREFILL_KV_FRACTION if self.pool.role is Role.PREFILL else _KV_FRACTION
-        return self.choices.kv_fraction or usual
+    def _fraction(self, max_seq_len: int) -> float:
+        given = self.choices.kv_fraction
+        return given or self.machine.kv_fraction(self.pool, self.limits, max_seq_len)
 
 
 def _worker_name(worker: WorkerShape) -> str:

@@ -10,6 +10,7 @@ from deploy.backends.engine_keys import flatten
 from deploy.backends.trtllm import engine_config
 from deploy.checkpoint import check_precision
 from deploy.supervisor.launches import Launches
+from splitserve.config.deployment import ExpertKernels
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of, planned
 from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
@@ -20,8 +21,10 @@ from tests.deploy.nvidia import needs_ai_dynamo, parse_with_dynamo
 TRTLLM_KEYS = {
     "backend": {"pytorch"},
     "cache_transceiver_config.backend": {"NIXL"},
+    "cache_transceiver_config.kv_cache_bounce_size_mb": int,
     "cache_transceiver_config.kv_transfer_timeout_ms": int,
     "cache_transceiver_config.max_tokens_in_buffer": int,
+    "cache_transceiver_config.transceiver_runtime": {"PYTHON"},
     "context_parallel_size": int,
     "cuda_graph_config": {None},
     "cuda_graph_config.enable_padding": bool,
@@ -39,6 +42,7 @@ TRTLLM_KEYS = {
     "max_batch_size": int,
     "max_num_tokens": int,
     "max_seq_len": int,
+    "moe_config.backend": {"CUTLASS", "TRTLLM", "CUTEDSL", "DEEPGEMM"},
     "moe_expert_parallel_size": int,
     "moe_tensor_parallel_size": int,
     "pipeline_parallel_size": int,
@@ -88,7 +92,8 @@ def test_dynamos_parser_does_refuse_an_unknown_flag():
 
 def test_every_engine_key_is_one_of_tensorrt_llms():
     seen = set()
-    large = planned(deployment_of("1Ptep4+1Ddep4", engine={"num_drafts": 2}))
+    settings = {"num_drafts": 2, "experts": ExpertKernels("all_to_all", "cutedsl")}
+    large = planned(deployment_of("1Ptep4+1Ddep4", engine=settings, device="gb200"))
     for deployment in (deployment_of("2P+3Dtp2"), deployment_of("8A", weights="bf16"), large):
         for group in deployment.groups:
             for key, value in flatten(engine_config(deployment, group)):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from urllib.request import urlopen
 
 import msgspec
@@ -240,8 +241,9 @@ def gib(quantity):
 )
 def test_the_only_privilege_is_to_pin_memory_for_rdma(tmp_path, layout, with_rdma):
     for name, each in applied(deployment_of(layout), tmp_path)[1].items():
-        added = each.main.get("securityContext", {}).get("capabilities", {}).get("add")
-        assert added == (["IPC_LOCK"] if name in with_rdma else None)
+        context = each.main.get("securityContext", {})
+        added, user = context.get("capabilities", {}).get("add"), context.get("runAsUser")
+        assert (added, user) == ((["IPC_LOCK"], 0) if name in with_rdma else (None, None))
         assert "hostPID" not in each.pod
 
 
@@ -273,6 +275,24 @@ def test_a_hub_id_is_downloaded_to_one_volume_before_a_worker_starts(tmp_path):
         assert mount["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
         first = [each["args"][-1] for each in component.pod.get("initContainers", ())]
         assert first == ([] if name in ("frontend", "router") else [deployment.checkpoint])
+        for words in (each["args"] for each in component.pod.get("initContainers", ())):
+            own = component.main["args"]
+            assert own[own.index("--model-path") + 1] == words[words.index("--link") + 1]
+
+
+def test_each_download_leaves_one_link_to_the_folder(tmp_path, tiny_model):
+    link = tmp_path / "checkpoints/owner/name"
+    for _ in range(2):
+        words = ["-m", "deploy.targets.download", "--link", link, tiny_model]
+        printed = subprocess.check_output([sys.executable, *words], text=True)
+        assert link.resolve() == Path(printed.strip()) == tiny_model.resolve()
+
+
+@pytest.mark.parametrize(("layout", "machines"), [("2Ptp4+3Dtp4", 5), ("2Ptp4+3Dtp2", None)])
+def test_a_split_across_a_rack_gets_its_nvlink(tmp_path, layout, machines):
+    deployment = deployment_of(layout, device="gb200", num_devices=72)
+    domain = resources(deployment, tmp_path).get("ComputeDomain")
+    assert (domain and domain["spec"]["numNodes"]) == machines
 
 
 def test_an_existing_claim_holds_the_download_or_the_folder(tmp_path):

@@ -199,6 +199,7 @@ def test_a_worker_gets_the_users_settings_but_not_the_key_or_slurms(
     worker = tmp_path / "python"
     worker.write_text(
         f"#!/bin/sh\nenv | grep -E '^(UCX|PMIX|SLURM|CUDA|SPLITSERVE)_' > {tmp_path}/env\n"
+        f'echo "model=$4" >> {tmp_path}/env\n'
     )
     worker.chmod(0o755)
     network = Network(port=two_free_ports())
@@ -214,3 +215,4 @@ def test_a_worker_gets_the_users_settings_but_not_the_key_or_slurms(
     found = dict(line.partition("=")[::2] for line in lines)
     assert (passed | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).items() <= found.items()
     assert not withheld.keys() & found.keys()
+    assert found["model"] == str(tiny_model)  # as the download step printed it

@@ -60,7 +60,7 @@ def test_a_context_that_does_not_fit_is_cut_to_what_a_smaller_pool_still_holds(s
     pools = [group.engine.num_blocks * group.engine.block_size for group in deployment.groups]
     for group, pool in zip(deployment.groups, pools, strict=True):
         assert group.engine.max_seq_len * TOKEN_BYTES <= pool * TOKEN_BYTES - 2e9
-    assert deployment.max_seq_len > 0.7 * min(pools)
+    assert deployment.max_seq_len * TOKEN_BYTES > min(pools) * TOKEN_BYTES - 3e9
     assert any(f"{deployment.max_seq_len:,} tokens of the model's 262,144" in n for n in notes)
 
 
@@ -82,7 +82,7 @@ def test_only_the_user_may_fill_the_whole_predicted_pool(spec_of):
 def test_windows_lengthen_the_limit_where_one_request_can_have_what_they_free(
     spec_of, backend, is_whole
 ):
-    windows = {"sliding_window": 1024, "sliding_window_pattern": 8}
+    windows = {"sliding_window": 1024, "sliding_window_pattern": 16}
     spec = spec_of(LARGE | windows, backend=backend)
     [group] = groups_for(spec, ONE, None)
     engine = group.engine

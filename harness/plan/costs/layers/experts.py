@@ -11,6 +11,7 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
+    block_fault,
     gemms_time,
     least_gemms_ms,
     residual_time,
@@ -18,12 +19,11 @@ from harness.plan.costs.layers.layer import (
 )
 from harness.plan.costs.layers.mlp import Mlp
 from harness.plan.costs.steady import MeanRequest
-from harness.plan.costs.tables.exchange import all_to_all_ms
+from harness.plan.costs.tables.exchange import all_reduce_ms, all_to_all_ms
 from harness.plan.costs.tables.gemm import ExpertShape, experts_ms
+from splitserve.config.deployment import ExpertKernels
 from splitserve.config.spec import Weights
 from splitserve.config.worker_shape import WorkerShape
-
-_BLOCK = 128  # the side of a block of fp8 weights that share a scale
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,26 @@ class Experts:
     def fault(self, worker: WorkerShape) -> str | None:
         if worker.ep > self.num_experts:
             return f"has more GPUs than the model's {self.num_experts} experts"
-        # vLLM and SGLang refuse this when they load the weights.
-        if self.has_block_scales and self.inner_width % (_BLOCK * self.spread(worker).tp):
-            return f"cuts the experts' {self.inner_width} columns within a block of {_BLOCK} scales"
-        return None
+        num_slices = self.spread(worker).tp if self.is_block_fp8 else 1
+        routed = block_fault("the experts'", self.inner_width, num_slices)
+        return routed or (self.shared.fault(worker) if self.shared else None)
+
+    def exchange_bytes(self, kernels: ExpertKernels, num_tokens: float) -> float:
+        """On each GPU, for a step with this many tokens on all ranks together."""
+        if kernels.exchange == "gather":  # the GEMMs' buffers have room for every token's choices
+            return num_tokens * 2 * self.num_chosen * (self.width + self.inner_width)
+        return num_tokens * 4 * self.width if kernels.exchange else 0  # there and back
+
+    def low_latency_bytes(self, num_rank_tokens: float) -> float:
+        """DeepEP keeps a place for each expert and token in two send and two receive buffers.
+
+        The GEMMs' input, inner values and output have the same shape.
+        """
+        return num_rank_tokens * self.num_experts * (11 * self.width + 4 * self.inner_width)
+
+    @property
+    def is_block_fp8(self) -> bool:
+        return self.weights == "fp8" and self.has_block_scales
 
     @property
     def router(self) -> Matrix:
@@ -80,25 +96,33 @@ def _time(layer: Experts, place: Placement) -> LayerTime:
     gpu, worker = place.gpu, place.worker
     tokens, spread = COUNTS * worker.attention_dp, layer.spread(worker)
     weights = (layer.weights, layer.has_block_scales)
-    each_ms = [
-        experts_ms(each, gpu, *weights, spread, tokens) for each in place.source.and_others()
-    ]
     # The engines share these kernels and choose among them, while each table has one or two. So
-    # the middle one is taken. Under attention-dp it is the fastest, since the others were timed
-    # sorting every rank's tokens, where a rank really receives only its own experts'.
-    chosen_ms = np.min(each_ms, axis=0) if worker.attention_dp > 1 else np.median(each_ms, axis=0)
+    # the middle one is taken, but for CUTLASS, which only TensorRT-LLM's tables time throughout.
+    sources = place.source.and_others()
+    if place.experts.gemm == "cutlass":
+        sources = [place.source._replace(kernels="trtllm")]
+    each_ms = [experts_ms(each, gpu, *weights, spread, tokens) for each in sources]
+    # After an all-to-all it is the fastest, since the others were timed sorting every rank's
+    # tokens, where a rank really receives only its own experts'.
+    is_routed = place.experts.exchange in ("all_to_all", "deepep")
+    chosen_ms = np.min(each_ms, axis=0) if is_routed else np.median(each_ms, axis=0)
     # The router, its choice, two GEMMs, and the sum of their results.
     time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + gemms_time(place, [layer.router])
     time += residual_time(place, layer.width, layer.weights)
     if layer.shared:
         time += layer.shared.time_without_residual(place)
     if worker.attention_dp > 1:
+        time += LayerTime(num_kernels=2, num_network_trips=2 * (worker.attention_dp > gpu.domain))
+    if place.experts.exchange == "gather":  # an all-gather and a reduce-scatter make an all-reduce
+        ranks = worker.attention_dp
+        time += LayerTime(
+            all_reduce_ms=all_reduce_ms(gpu, place.kernels, ranks, tokens * layer.width)
+        )
+    if is_routed:
         # A token leaves as the experts' input, and comes back in 16 bits.
         sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else layer.weights]
         token_bytes = COUNTS * layer.width * (sent + 2)
         time += LayerTime(
-            num_kernels=2,
-            all_to_all_ms=all_to_all_ms(gpu, worker.attention_dp, layer.num_chosen, token_bytes),
-            num_network_trips=2 * (worker.attention_dp > gpu.domain),
+            all_to_all_ms=all_to_all_ms(gpu, worker.attention_dp, layer.num_chosen, token_bytes)
         )
     return time

@@ -12,6 +12,7 @@ from harness.plan.costs.steady import Floats, MeanRequest
 from harness.plan.costs.tables import exchange
 from harness.plan.costs.tables.files import Source
 from harness.plan.costs.tables.gemm import gemm_ms
+from splitserve.config.deployment import ExpertKernels
 from splitserve.config.engines import Kernels
 from splitserve.config.spec import Device, Weights
 from splitserve.config.worker_shape import WorkerShape
@@ -25,6 +26,7 @@ TOKEN_COUNTS = (
     *(2048, 3072, 4096, 8192, 16384),
 )
 COUNTS = np.array(TOKEN_COUNTS, np.float64)
+SCALE_BLOCK = 128  # the side of a block of fp8 weights that share a scale
 MEMORY_EFFICIENCY = 0.88  # what the best kernels in the tables reach on data that is not cached
 
 
@@ -34,6 +36,7 @@ class Placement(NamedTuple):
     worker: WorkerShape
     kernels: Kernels
     num_drafts: int = 0
+    experts: ExpertKernels = ExpertKernels()
 
     @property
     def gpu(self) -> Gpu:
@@ -112,6 +115,13 @@ class Layer(Hashable, Protocol):
 
     def fault(self, worker: WorkerShape) -> str | None:
         """Why the layer cannot be spread over this worker."""
+
+
+def block_fault(name: str, num_columns: int, num_slices: int) -> str | None:
+    """For weights with block scales. vLLM and SGLang refuse this when they load them."""
+    if num_slices > 1 and num_columns % (SCALE_BLOCK * num_slices):
+        return f"cuts {name} {num_columns} columns within a block of {SCALE_BLOCK} scales"
+    return None
 
 
 def weight_bytes(matrices: Iterable[Matrix]) -> float:

@@ -7,6 +7,7 @@ from harness.plan.costs.layers.layer import (
     LayerTime,
     Matrix,
     Placement,
+    block_fault,
     gemms_time,
     least_gemms_ms,
     residual_time,
@@ -47,6 +48,8 @@ class Mlp:
         return least_gemms_ms(gpu, self._matrices(1), request)
 
     def fault(self, worker: WorkerShape) -> str | None:
+        if self.weights == "fp8" and self.has_block_scales:
+            return block_fault("a feed-forward block's", self.inner_width, worker.tp)
         return None
 
     def _matrices(self, tp: int) -> list[Matrix]:

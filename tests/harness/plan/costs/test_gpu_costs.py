@@ -54,18 +54,19 @@ def test_no_step_beats_the_gpus_memory_or_its_arithmetic(device):
 
 @pytest.mark.parametrize("device", ["a100", "rtx-pro-6000", "h200", "gb300"])
 def test_every_engine_prices_experts_and_latents_above_their_limit(spec_of, device):
-    times = set()
+    times = []
     for backend in ALL_KERNELS:
         for config, weights in ((DEEPSEEK, "bf16"), (GPT_OSS, None)):
             spec = spec_of(config, device, backend=backend, weights=weights)
             least_ms = 1000 / machine_for(spec).limit_qps(
                 MeanRequest.of(np.array([4000]), np.array([1]))
             )
-            for layout in ("1Atp8", "1Atep8", "1Adep8"):
+            can_spread = (device, backend, config) != ("a100", "sglang", GPT_OSS)
+            for layout in ("1Atp8", "1Atep8", "1Adep8")[: 3 if can_spread else 1]:
                 step_ms = costs_of(spec, layout).step_ms(StepWork(8 * 4000, 8 * 4000**2 / 2))
                 assert 1 < step_ms / least_ms < 30
-                times.add(step_ms)
-    assert len(times) == 18  # each engine has its own tables
+                times.append(step_ms)
+    assert len(set(times)) == len(times) >= 16  # each engine has its own tables
 
 
 def test_models_have_their_published_sizes(spec_of):
@@ -89,7 +90,7 @@ def test_kv_is_sliced_only_down_to_one_head_and_a_latent_never(spec_of):
 
 def test_attention_dp_caches_more_and_makes_all_ranks_wait_for_one_prompt(spec_of):
     spec = spec_of(DEEPSEEK)
-    sliced, spread = WorkerShape("b200", 8, 8), WorkerShape("b200", 1, 8, 8)
+    sliced, spread = (parse_layout(each).decode for each in ("1Atep8", "1Adep8"))
     tokens = [
         machine_for(spec).kv_tokens(each, BatchLimits(8192, 256), SHAPE, 8192)
         for each in (sliced, spread)
