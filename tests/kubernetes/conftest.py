@@ -10,7 +10,10 @@ from tests.kubernetes.control_plane import running
 
 @pytest.fixture(scope="session")
 def cluster(test_data, tmp_path_factory):
-    """With Dynamo's CRDs, less the old versions, which only its operator's webhook converts."""
+    """With Dynamo's CRDs, less the old versions, which only its operator's webhook converts.
+
+    The files are gzipped from `deploy/operator/config/crd/bases/` in Dynamo's repository.
+    """
     if not (programs := os.environ.get("SPLITSERVE_TEST_KUBERNETES")):
         pytest.skip("SPLITSERVE_TEST_KUBERNETES is not set: run `make test-kubernetes`")
     with running(Path(programs), tmp_path_factory.mktemp("cluster")) as cluster:
