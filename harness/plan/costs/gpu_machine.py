@@ -4,18 +4,17 @@ import math
 from dataclasses import dataclass
 
 from harness.plan.costs.calibration import Correction
-from harness.plan.costs.expert_kernels import choose_expert_kernels, sglang_fault
+from harness.plan.costs.engine_rules import ENGINE_RULES, EngineRules
 from harness.plan.costs.fitted import Constants, ModelKind, fitted
 from harness.plan.costs.gpu_costs import gpu_costs
 from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS, Gpu
 from harness.plan.costs.layers.layer import Placement
 from harness.plan.costs.machines import Machine
-from harness.plan.costs.reserve import VLLM_SHARE, most_kv_fraction, sglang_reserve_bytes
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
 from splitserve.config.deployment import ExpertKernels
-from splitserve.config.layout import Layout, Pool
+from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import Link
 from splitserve.config.worker_shape import RACK_DEVICES, WorkerShape, gpus_per_machine
@@ -62,7 +61,7 @@ class GpuMachine(Machine):
         """Tensor parallelism syncs twice a layer, so it crosses the network only if it must."""
         device, domain = self.device, self.gpu.domain
         one_domain = WorkerShape(device, min(domain, _MOST_TP))
-        is_cramped = self.model.weight_bytes(one_domain) > _CRAMPED * self._memory_bytes
+        is_cramped = self.model.weight_bytes(one_domain) > _CRAMPED * self.gpu.memory_gb * 1e9
         shapes = []
         for size in _SIZES:
             spreads = size > 1 and not self.config.is_dense
@@ -89,24 +88,13 @@ class GpuMachine(Machine):
         return self.correction.for_layout(layout).apply(costs)
 
     def expert_kernels(self, pool: Pool) -> ExpertKernels:
-        if not (experts := self.model.experts):
-            return ExpertKernels()
-        worker = pool.shape(self.device)
-        return choose_expert_kernels(self.engine.kernels, self.config, experts, worker, pool.role)
+        return self._rules(pool.shape(self.device), pool.role).expert_kernels()
 
     def kv_fraction(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> float:
         """The usual one, or less if the engine's own accounting leaves more memory free."""
-        usual, worker = super().kv_fraction(pool, limits, max_seq_len), pool.shape(self.device)
-        engine, experts, memory = self.engine.kernels, self.expert_kernels(pool), self._memory_bytes
-        if self.model.experts:
-            usual = min(usual, most_kv_fraction(engine, worker, pool.role, experts))
-        if engine == "trtllm":
-            return usual
-        spare = (1 - VLLM_SHARE) * memory
-        if engine == "sglang":
-            drafts = self.num_drafts
-            reserve = sglang_reserve_bytes(worker, pool.role, limits, drafts, experts, memory)
-            spare = reserve - self._working_bytes(pool, limits)
+        rules = self._rules(pool.shape(self.device), pool.role)
+        usual = min(super().kv_fraction(pool, limits, max_seq_len), rules.most_kv_fraction())
+        spare = rules.spare_bytes(limits, self._working_bytes(pool, limits))
         free = max(self._free_bytes(pool, limits, max_seq_len), 1)
         return min(usual, max(math.floor(1000 * (1 - spare / free)) / 1000, 0))
 
@@ -131,7 +119,7 @@ class GpuMachine(Machine):
         self, worker: WorkerShape, num_kv_tokens: int, request: MeanRequest
     ) -> tuple[float, float] | None:
         kv_bytes = num_kv_tokens * self._token_bytes(worker, request)
-        memory = self._memory_bytes
+        memory = self.gpu.memory_gb * 1e9
         return self.model.weight_bytes(worker) / memory, kv_bytes / worker.attention_dp / memory
 
     def limit_qps(self, request: MeanRequest) -> float:
@@ -151,9 +139,9 @@ class GpuMachine(Machine):
             )
         return notes
 
-    @property
-    def _memory_bytes(self) -> float:
-        return self.gpu.memory_gb * 1e9
+    def _rules(self, worker: WorkerShape, role: Role) -> EngineRules:
+        rules = ENGINE_RULES[self.engine.kernels]
+        return rules(self.config, self.model.experts, worker, role, self.num_drafts)
 
     def _usual_link(self, layout: Layout) -> Link:
         """Between the machines of a rack, small workers may have only the network."""
@@ -169,14 +157,13 @@ class GpuMachine(Machine):
         return working
 
     def _free_bytes(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> float:
-        budget, batch = (count / pool.attention_dp for count in limits)
-        taken = self.model.weight_bytes(pool.shape(self.device)) + self._working_bytes(pool, limits)
-        taken += batch * max_seq_len * self.engine.table_bytes
+        worker = pool.shape(self.device)
+        taken = self.model.weight_bytes(worker) + self._working_bytes(pool, limits)
+        taken += limits.max_batch_size / pool.attention_dp * max_seq_len * self.engine.table_bytes
         if self.model.experts and self.expert_kernels(pool).is_low_latency(pool.role):
-            # vLLM sizes the buffers by its token budget, and SGLang as we tell it.
-            tokens = budget if self.engine.kernels == "vllm" else batch * (1 + self.num_drafts)
+            tokens = self._rules(worker, pool.role).low_latency_tokens(limits)
             taken += self.model.experts.low_latency_bytes(tokens)
-        return max(self._memory_bytes - taken, 0)
+        return max(self.gpu.memory_gb * 1e9 - taken, 0)
 
     def _token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
         """The embedded engine keeps the KV that has left a sliding window."""
@@ -189,7 +176,4 @@ class GpuMachine(Machine):
             return f"is more than the limit of {MOST_GPUS_A_WORKER} GPUs a worker"
         if worker.num_devices > self.gpu.domain and worker.num_devices % self.gpu.domain:
             return f"does not fill whole machines of {self.gpu.domain} x {worker.device}"
-        fault, experts = self.model.fault(worker), self.model.experts
-        if not fault and experts and self.engine.kernels == "sglang":
-            return sglang_fault(self.config, experts, worker)
-        return fault
+        return self.model.fault(worker) or self._rules(worker, Role.PREFILL).fault()
