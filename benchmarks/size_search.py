@@ -12,10 +12,12 @@ import itertools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.table import Row, record, skip
+from harness.plan import sizing
 from harness.plan.api import with_usual_length
 from harness.plan.costs.steady import pool_qps
 from harness.plan.costs.token_budget import BatchLimits
@@ -24,7 +26,7 @@ from harness.plan.from_spec.questions import question_of
 from harness.plan.pools import with_costs
 from harness.plan.progress import Progress
 from harness.plan.search.candidates import Candidates
-from harness.plan.search.estimates import SHARES
+from harness.plan.search.estimates import SHARES, Memo
 from harness.plan.search.least_cost import LeastCost
 from harness.plan.search.trials import Trials
 from harness.plan.settings.kv_pool import DoesNotFit
@@ -64,10 +66,17 @@ def sized(spec, qps):
     return offer
 
 
-def exhaustive(spec, qps):
-    """The fewest GPUs and their fleet, and how many layouts were finished, of how many."""
+@contextlib.contextmanager
+def sharing_simulations(spec):
+    """No simulation depends on the rate to be served, so one question's searches repeat none."""
     spec = with_usual_length(spec)
-    trials = Trials(question_of(spec, load_workload(spec)))
+    trials, memo = Trials(question_of(spec, load_workload(spec))), Memo({}, {}, {})
+    with mock.patch.multiple(sizing, Trials=lambda *_: trials, Memo=lambda *_: memo):
+        yield trials
+
+
+def exhaustive(spec, qps, trials):
+    """The fewest GPUs and their fleet, and how many layouts were finished, of how many."""
     every = Candidates.within(trials.question, trials.chooser.fitting_shapes, [spec.devices])
     objective, most = LeastCost(qps, (1.0,), (np.inf,), (1,), 0), _most_qps(trials, every)
     least = objective.costs(every.devices, most)
@@ -114,9 +123,10 @@ def _worker_qps(trials, group):
 
 def row_of(seed, configs):
     spec, qps = case_of(seed, configs)
-    offer = sized(spec, qps)
-    fewest, fleet, num_finished, num_layouts = exhaustive(spec, qps)
-    others = {share: sized(spec, share * qps).devices for share in _OTHER_RATES}
+    with sharing_simulations(spec) as trials:
+        offer = sized(spec, qps)
+        others = {share: sized(spec, share * qps).devices for share in _OTHER_RATES}
+        fewest, fleet, num_finished, num_layouts = exhaustive(spec, qps, trials)
     counts = [count or np.inf for _, count in sorted((others | {1: offer.devices}).items())]
     ours = offer.devices or np.inf
     row = Row(
