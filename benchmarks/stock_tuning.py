@@ -32,7 +32,7 @@ def knobs(arm):
 
     is_hybrid, has_hits = parse_layout(arm.plan.layout).is_hybrid, arm.spec.prefix_caching
     start = {"mode": "kv-conditional" if is_hybrid else "kv" if has_hits else "load-aware"}
-    start["prefill_load_scale"] = 16
+    start["prefill_load_scale"] = 64 if has_hits else 16
     if has_hits:
         start["overlap_score_credit"] = 2
     if is_hybrid:
@@ -42,16 +42,16 @@ def knobs(arm):
         start["conditional_disagg_eff_isl_threshold"] = 256
         start["conditional_disagg_eff_isl_ratio_threshold"] = 0.3
     yield [start]
-    yield values("prefill_load_scale", 4, 64)
+    yield values("prefill_load_scale", start["prefill_load_scale"] // 4)
     if has_hits:
-        yield values("overlap_score_credit", 1, 4)
+        yield values("overlap_score_credit", 4)
     if is_hybrid:
         yield values("conditional_disagg_prefill_busy_threshold", steps(5000), steps(11_000))
     yield values("decode_active_request_weight", 32)
     yield [
         {"router_queue_policy": policy, "router_queue_threshold": steps(num_tokens)}
         for policy in ("fcfs", "wspt")
-        for num_tokens in (1500, 6000, 24_000)
+        for num_tokens in (3000, 16_000)
     ]
     if not (is_hybrid or has_hits):
         yield values("mode", "least-loaded", "round-robin")
