@@ -76,6 +76,8 @@ def start_decode(books: Books, ticket: Any, index: int) -> None:
     ticket.decode_worker = index
     ticket.common_tokens = books.workers[index].cached
     for other in books.workers:
+        if not ticket.common_tokens:
+            break
         if other.pool == GENERATING and other.is_usable:
             ticket.common_tokens = min(ticket.common_tokens, other.cached)
     worker = books.workers[index]

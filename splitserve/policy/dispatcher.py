@@ -9,6 +9,7 @@ more of them reach the cap than the percentile allows, and only in an overload i
 """
 
 import math
+from typing import Any
 
 from splitserve.policy import bookkeeping, forecast, queue
 from splitserve.policy.books import GENERATING, NONE, PREFILL, Books
@@ -30,9 +31,9 @@ def arrive(books: Books, slot: int, now_ms: float) -> int:
     ticket.arrived_ms, ticket.least_ms = now_ms, math.inf
     ticket.is_waiting = ticket.is_late = ticket.awaits_decode = 0
     ticket.prompt_worker = ticket.decode_worker = NONE
-    for worker in books.workers:
-        if worker.is_usable and forecast.takes_prompts(books, worker.pool):
-            least_ms = forecast.first_token_ms(books, worker, ticket.prompt_tokens)
+    for pool in (PREFILL, GENERATING):
+        if books.pools[pool].num_usable and forecast.takes_prompts(books, pool):
+            least_ms = forecast.first_token_ms(books, _quickest(books, pool), ticket.prompt_tokens)
             ticket.least_ms = min(ticket.least_ms, least_ms)
     feasible_ms = ticket.least_ms if ticket.least_ms < rules.ttft_ms else 0.0
     state.longest_ms = max(state.longest_ms * (1 - 1 / _NUM_RECENT), feasible_ms)
@@ -95,6 +96,17 @@ def decide(books: Books, slot: int, now_ms: float) -> int:
 def cap_ms(books: Books) -> float:
     rules = books.rules[0]
     return CAP_BOUNDS * rules.ttft_ms if rules.has_bounds else math.inf
+
+
+def _quickest(books: Books, pool: int) -> Any:
+    """The pool's worker that has the most of the prompt cached, and then the smallest batch."""
+    best, least = 0, math.inf
+    for index in range(len(books.workers)):
+        worker = books.workers[index]
+        rank = worker.in_flight - worker.cached * 2.0**20
+        if rank < least and worker.pool == pool and worker.is_usable:
+            best, least = index, rank
+    return books.workers[best]
 
 
 def _urgency(books: Books, slot: int, now_ms: float) -> int:

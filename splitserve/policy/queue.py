@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from splitserve.policy import forecast
-from splitserve.policy.books import NONE, Books
+from splitserve.policy.books import GENERATING, NONE, PREFILL, Books
 
 
 def append(books: Books, slot: int) -> None:
@@ -72,11 +72,13 @@ def num_ahead(books: Books, ticket: Any) -> int:
 
 def soonest_start_ms(books: Books, now_ms: float) -> float:
     """When any worker will have answered the prompts that it has."""
-    wait_ms = math.inf
+    start_ms, all_take_prompts = math.inf, forecast.takes_prompts(books, GENERATING)
     for worker in books.workers:
-        if worker.is_usable and forecast.takes_prompts(books, worker.pool):
-            wait_ms = min(wait_ms, forecast.backlog_ms(worker, now_ms))
-    return now_ms + wait_ms
+        if worker.is_usable and (all_take_prompts or worker.pool == PREFILL):
+            if worker.due_ms <= now_ms:
+                return now_ms
+            start_ms = min(start_ms, worker.due_ms)
+    return start_ms
 
 
 def slack_ms(books: Books, ticket: Any, start_ms: float) -> float:

@@ -47,11 +47,12 @@ def route_prompt(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
         return free
 
     # Some worker is free, so nothing is gained by holding back a prompt that another has cached.
-    best, least = free, 0.0
+    best, least, cached = free, 0.0, books.workers[free].cached
     for index in range(len(books.workers)):
         worker = books.workers[index]
-        is_allowed = may_be_remote if worker.pool == PREFILL else may_be_local
-        if is_allowed and worker.is_usable and worker.cached > books.workers[free].cached:
+        if worker.cached <= cached or not worker.is_usable:
+            continue
+        if may_be_remote if worker.pool == PREFILL else may_be_local:
             cost = _extra_cost_ms(books, worker, books.workers[free], ticket.prompt_tokens, now_ms)
             if cost < least and (
                 worker.pool == PREFILL
@@ -65,10 +66,11 @@ def route_handoff(books: Books, now_ms: float) -> int:
     """The worker that is to pull a prompt's KV, and then generate."""
     best = idlest = _idlest(books, GENERATING, now_ms)
     held_ms, least = books.pools[GENERATING].token_ms / QUEUED_WEIGHT, math.inf
+    cached = books.workers[idlest].cached
     for index in range(len(books.workers)):
         worker = books.workers[index]
-        is_candidate = index == idlest or worker.cached > books.workers[idlest].cached
-        if worker.pool == GENERATING and worker.is_usable and is_candidate:
+        is_candidate = index == idlest or worker.cached > cached
+        if is_candidate and worker.pool == GENERATING and worker.is_usable:
             cost = _load_ms(books, worker, now_ms) - worker.cached * held_ms
             if cost < least:
                 best, least = index, cost
@@ -116,23 +118,36 @@ def _extra_cost_ms(
 
 
 def _idlest_free(books: Books, pool: int, ticket: Any, now_ms: float, urgency: int) -> int:
-    """Of the workers that can start on the prompt now. Equal ones take turns."""
-    best, least = NONE, (math.inf, 0)
+    """Of the workers that can start on the prompt now. That is usually the idlest of all."""
+    idlest = _idlest(books, pool, now_ms)
+    if idlest == NONE or _is_free(books, books.workers[idlest], ticket, now_ms, urgency):
+        return idlest
+    best, least = NONE, math.inf
     for index in range(len(books.workers)):
         worker = books.workers[index]
-        if worker.pool == pool and worker.is_usable:
-            load = (_load_ms(books, worker, now_ms), worker.last_turn)
-            if (
-                load < least
-                and (urgency == AT_ONCE or forecast.can_start(books, worker, now_ms))
-                and (pool == PREFILL or _has_room(books, worker, ticket, now_ms, True, urgency))
-            ):
-                best, least = index, load
+        if worker.pool == pool and worker.is_usable and index != idlest:
+            load_ms = _load_ms(books, worker, now_ms)
+            if load_ms < least and _is_free(books, worker, ticket, now_ms, urgency):
+                best, least = index, load_ms
     return best
 
 
 def _idlest(books: Books, pool: int, now_ms: float) -> int:
-    return _idlest_free(books, pool, books.tickets[0], now_ms, AT_ONCE)
+    """Equal ones take turns."""
+    best, least, turn, token_ms = NONE, math.inf, 0, books.pools[pool].token_ms
+    for index in range(len(books.workers)):
+        worker = books.workers[index]
+        if worker.pool == pool and worker.is_usable:
+            load_ms = _load_at(worker, token_ms, now_ms)
+            if load_ms <= least and (load_ms < least or worker.last_turn < turn):
+                best, least, turn = index, load_ms, worker.last_turn
+    return best
+
+
+def _is_free(books: Books, worker: Any, ticket: Any, now_ms: float, urgency: int) -> bool:
+    if urgency != AT_ONCE and not forecast.can_start(books, worker, now_ms):
+        return False
+    return bool(worker.pool == PREFILL) or _has_room(books, worker, ticket, now_ms, True, urgency)
 
 
 def _has_room(
@@ -146,8 +161,11 @@ def _has_room(
 
 
 def _load_ms(books: Books, worker: Any, now_ms: float) -> float:
+    return _load_at(worker, books.pools[worker.pool].token_ms, now_ms)
+
+
+def _load_at(worker: Any, token_ms: float, now_ms: float) -> float:
     """An overdue worker's prompts count whole until they are answered, so that it draws no more."""
-    token_ms = books.pools[worker.pool].token_ms
     busy_ms = worker.due_ms - now_ms if now_ms < worker.due_ms else worker.queued_tokens * token_ms
     load_ms: float = busy_ms + forecast.held_tokens(worker) * token_ms / QUEUED_WEIGHT
     return load_ms
