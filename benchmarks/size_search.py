@@ -21,7 +21,6 @@ from harness.plan import sizing
 from harness.plan.api import with_usual_length
 from harness.plan.costs.steady import pool_qps
 from harness.plan.costs.token_budget import BatchLimits
-from harness.plan.from_spec.checks import MAX_DEVICES
 from harness.plan.from_spec.questions import question_of
 from harness.plan.pools import with_costs
 from harness.plan.progress import Progress
@@ -38,10 +37,13 @@ from splitserve.config.spec import Spec
 SEEDS = range(100, 120)  # the search's rules were chosen on seeds below these
 _DENSE = ("llama2-70b", "llama3.1-8b", "Llama-3.3-70B-Instruct")
 _EXPERTS = ("Qwen3-30B-A3B", "gpt-oss-120b", "Mixtral-8x7B-v0.1", "Qwen3-235B-A22B")
+_MOST_DEVICES = (
+    16  # of a replica. At the 72 that `size` allows, one exhaustive search takes minutes
+)
 _OTHER_RATES = (0.5, 0.7, 0.85, 0.95, 1.05, 1.2, 1.5)
 
 
-def case_of(seed, configs, most_devices=MAX_DEVICES):
+def case_of(seed, configs, most_devices=_MOST_DEVICES):
     """A spec, and a rate that takes about a third as many GPUs as a replica may have."""
     rng = np.random.default_rng(seed)
     model = str(rng.choice(_EXPERTS if seed % 2 else _DENSE))
@@ -86,7 +88,9 @@ def exhaustive(spec, qps, trials):
             break
         layout = every.layout(index)
         found_qps = objective.finished_qps(trials, layout)
-        assert found_qps <= most[index], f"{layout} exceeds its limit"
+        assert found_qps <= most[index], (
+            f"{layout} serves {found_qps}, over its limit of {most[index]}"
+        )
         [cost] = objective.costs(every.devices[[index]], np.array([found_qps]))
         if cost < best:
             best, fleet = cost, f"{cost / layout.num_devices:.0f} x {layout}"
@@ -97,7 +101,8 @@ def exhaustive(spec, qps, trials):
 def _most_qps(trials, every):
     """What each layout could keep up with its best settings, were there no bursts.
 
-    The mean TPOT is given a tenth more than its bound, since steps are not all the mean one.
+    The mean TPOT is given a tenth more than its bound, since steps are not all the mean one. So is
+    the rate, since a run of long answers can end before its queue has grown.
     """
     of_workers = {}
     for layout in every.one_of_each_family():
@@ -106,7 +111,7 @@ def _most_qps(trials, every):
                 of_workers[key] = np.max([*_worker_qps(trials, group)], axis=0)
     pools = [p.count * of_workers.get((p.role, p.suffix), 0 * SHARES) for p in every.pools]
     rates = np.array([*pools, np.where(SHARES == 1, np.inf, 0)])  # the last is for no prefill pool
-    return 1.01 * np.minimum(rates[every.prefill], rates[every.generating]).max(axis=1)
+    return 1.1 * np.minimum(rates[every.prefill], rates[every.generating]).max(axis=1)
 
 
 def _worker_qps(trials, group):
