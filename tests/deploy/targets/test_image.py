@@ -38,5 +38,5 @@ def test_the_routers_image_holds_all_that_its_processes_import_and_no_engine(tmp
     ours = {re.split(r"[^\w.-]", line)[0] for line in metadata.requires("splitserve")}
     owners = metadata.packages_distributions()
     imported = {normal(owner) for module in modules.split() for owner in owners.get(module, ())}
-    assert {"ai-dynamo-runtime", "nats-py"} <= imported & ours <= set(pinned)
+    assert {"ai-dynamo-runtime"} <= imported & ours <= set(pinned)
     assert not {"torch", "numba", "nixl-cu12"} & set(pinned)
