@@ -14,6 +14,8 @@ from router.gate_note import apply_gate_note
 from router.request_flow import serve_request
 from router.state import RouterState
 from router.thoughts import close_thought
+from splitserve.config.deployment import Deployment
+from splitserve.config.engines import ENGINES
 from splitserve.engine.grammar import GrammarChecker
 from splitserve.errors import BadInput
 from splitserve.parsers import parsers_of
@@ -42,6 +44,7 @@ class Choices:
                 raise BadInput(f"n times the prompt is over {MAX_PROMPT_TOKENS:,} tokens")
             # An engine might take a bad schema for a failure of its own, or leave part of it out.
             if guided:
+                check_has_grammars(self._state.deployment)
                 await self._grammars.check(guided)
         except BadInput:
             self._state.counters.refusals["invalid"] += 1
@@ -58,6 +61,16 @@ class Choices:
             await serve_request(self._state, body, send)
         else:
             await _serve_each(self._state, body, send, count)
+
+
+def check_has_grammars(deployment: Deployment) -> None:
+    facts = ENGINES[deployment.backend]
+    if not all(facts.has_grammars(group.engine) for group in deployment.groups):
+        raise BadInput(
+            "response_format, forced and strict tools and guided decoding are off with "
+            "--speculation on this engine, where they may deadlock. Serve without it, or with "
+            f"--engine {facts.risky_grammar_key}=xgrammar"
+        )
 
 
 async def _serve_each(state: RouterState, body: Body, send: Send, count: int) -> None:

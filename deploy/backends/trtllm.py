@@ -25,6 +25,7 @@ from deploy.backends.nvidia import (
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Role
 from splitserve.config.quantization import read_quantization
 from splitserve.config.spec import Device
@@ -161,7 +162,6 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "disable_overlap_scheduler": prefills,
         "stream_interval": engine.stream_interval,
         "enable_iter_perf_stats": False,  # a cost in every step, which Dynamo's operator turns on
-        "guided_decoding_backend": "xgrammar",
         "cuda_graph_config": None if prefills else graphs,  # these graphs are of decode steps
         "kv_cache_config": {
             "dtype": "fp8" if has_fp8_kv(deployment, group) else "auto",
@@ -185,6 +185,8 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         config["enable_attention_dp"] = pool.attention_dp > 1
     if engine.experts.gemm:
         config["moe_config"] = {"backend": _EXPERT_GEMMS[engine.experts.gemm]}
+    if ENGINES["trtllm"].has_grammars(engine):
+        config["guided_decoding_backend"] = "xgrammar"
     if engine.num_drafts:
         config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": engine.num_drafts}
     if deployment.layout.prefill:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from splitserve.config.deployment import Scheduling
+from splitserve.config.deployment import EngineSettings, Scheduling
 from splitserve.config.spec import BackendName, Device
 
 Kernels = Literal["trtllm", "vllm", "sglang"]
@@ -24,6 +24,8 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     keeps_first_token: bool = True
     decode_can_prefill: bool = True  # a worker that takes hand-offs can compute a prompt itself
     decode_can_cache: bool = True  # and can have a prefix cache
+    # The engine key for grammars, if they may deadlock with drafts. Then only a user may set it.
+    risky_grammar_key: str | None = None
 
     # Where its latent attention is several times slower from an fp8 cache than from bf16.
     slow_at_fp8_latents: tuple[Device, ...] = ()
@@ -40,10 +42,17 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     cpu_layer_ms: float = 0.0
     cpu_decode_ms: float = 0.0
 
+    def has_grammars(self, engine: EngineSettings) -> bool:
+        key = self.risky_grammar_key
+        return not (key and engine.num_drafts) or key in engine.extra
+
 
 ENGINES: dict[BackendName, EngineFacts] = {
     "trtllm": EngineFacts(
-        kernels="trtllm", scheduling=Scheduling(overlaps_steps=True), pools_windows=True
+        kernels="trtllm",
+        scheduling=Scheduling(overlaps_steps=True),
+        risky_grammar_key="guided_decoding_backend",  # see TensorRT-LLM's PRs 15855 and 19455
+        pools_windows=True,
     ),
     "vllm": EngineFacts(
         kernels="vllm",

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from deploy.backends.engine_keys import flatten
 from deploy.backends.trtllm import engine_config
 from deploy.checkpoint import check_precision
 from deploy.supervisor.launches import Launches
+from router.choices import check_has_grammars
 from splitserve.config.deployment import ExpertKernels
 from splitserve.errors import BadInput
 from tests.deploy.deployments import AWKWARD, deployment_of, planned
@@ -118,6 +120,22 @@ def test_engine_settings_are_those_planned():
         "tokens_per_block": 32,
         "enable_block_reuse": False,
     }
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_on"),
+    [
+        ({}, True),
+        ({"num_drafts": 2}, False),
+        ({"num_drafts": 2, "extra": {"guided_decoding_backend": "xgrammar"}}, True),
+    ],
+)
+def test_grammars_go_with_drafts_only_when_asked_and_are_otherwise_refused(settings, is_on):
+    deployment = deployment_of("1P+1D", engine=settings, backend="trtllm")
+    for group in deployment.groups:
+        assert ("guided_decoding_backend" in engine_config(deployment, group)) == is_on
+    with nullcontext() if is_on else pytest.raises(BadInput, match="off with --speculation"):
+        check_has_grammars(deployment)
 
 
 def test_attention_dp_counts_the_gpus_and_takes_one_ranks_limits():
