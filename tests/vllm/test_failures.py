@@ -23,14 +23,18 @@ def expected(reference, tokenizer):
 
 async def test_prefill_is_killed_in_mid_stream_and_in_mid_prompt(split, expected):
     (first, first_answer), (second, second_answer), _ = expected
+    [worker], decoder = split.workers("prefill"), engine_core_of(*split.workers("decode"))
     streaming, answer = split.begin(first, 60)
     await until(lambda: len(answer.ids) > 3, 60)
-    [worker] = split.workers("prefill")
-    psutil.Process(worker.pid).suspend()
-    waiting, _ = split.begin(second, 60)
-    await until(lambda: split.status().router.queued_tokens, 60)
-    killed = kill(worker)
-    assert len(answer.ids) < 60
+    decoder.suspend()  # or the answer may end first
+    try:
+        psutil.Process(worker.pid).suspend()
+        waiting, _ = split.begin(second, 60)
+        await until(lambda: split.status().router.queued_tokens, 20)
+        killed = kill(worker)
+        assert len(answer.ids) < 60
+    finally:
+        decoder.resume()
     assert [await streaming, await waiting] == [first_answer, second_answer]
     split.assert_recovers(killed)
     before = split.counters("decode")
