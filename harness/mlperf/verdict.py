@@ -239,7 +239,10 @@ def _outcome(
             f"too few queries: {count}, and VALID at p{bounds.percentile:g} needs {needed}; "
             "raise --min-queries, or lower --percentile"
         )
-    return "too slow", f"{late}, where {allowed or 0} may be"
+    reason = f"{late}, where {allowed or 0} may be"
+    if summary and allowed is not None and num_late <= allowed:  # its clock differs a little
+        reason += f", but LoadGen's own times fail its {' and '.join(summary.unmet)}"
+    return "too slow", reason
 
 
 def _closed_loop_outcome(
