@@ -5,7 +5,7 @@ import asyncio
 import psutil
 import pytest
 
-from tests.deploy.served import family_of, is_alive, kill, prose
+from tests.deploy.served import eventually, family_of, is_alive, kill, prose
 from tests.serving.cluster import until
 
 
@@ -38,7 +38,7 @@ async def test_prefill_is_killed_in_mid_stream_and_in_mid_prompt(split, expected
     assert [await streaming, await waiting] == [first_answer, second_answer]
     split.assert_recovers(killed)
     before = split.counters("decode")
-    assert await split.complete(first, 60, cache_salt="not cached yet") == first_answer
+    assert await split.complete(first, 60, cache_salt="after the kill") == first_answer
     assert (split.counters("decode") - before)["external_kv_transfer"] == len(first)
 
 
@@ -52,6 +52,8 @@ async def test_the_only_decode_worker_is_killed_in_mid_stream(split, expected):
     assert all(len(answer.ids) < 60 for answer in answers)
     assert await asyncio.gather(*tasks) == [answer for _, answer in expected]
     assert split.status().router.migrations >= moved + 3
+    # vLLM frees a prompt that was computed for the dead worker only when its lease ends.
+    eventually(lambda: not split.counters("prefill")["kv_cache_usage_perc"])
     split.assert_recovers(killed)
 
 
