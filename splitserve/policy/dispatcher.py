@@ -5,7 +5,7 @@ and calls `decide` on it, until the answer is to wait. It reports the rest to `b
 
 A request waits until a worker can start on it and its answer has room. Those that can still be on
 time go first. The others go when none of those waits, or at the cap. That is an overload only once
-more of them reach the cap than the percentile allows, and only in an overload is anyone refused.
+more of them reach the cap than the percentile allows. Outside one, only a full queue refuses.
 """
 
 import math

@@ -2,7 +2,8 @@
 
 Room is judged twice. For a request that can wait, a short answer must stay within the TPOT bound,
 with a margin. For one that is urgent, only the average answer must. So a burst uses up the slack
-in TTFT first and the slack in TPOT next, and an overload, in which nothing is urgent, uses neither.
+in TTFT first and the slack in TPOT next. In an overload, only a tenant that did not cause it can
+be urgent.
 """
 
 import math
