@@ -41,8 +41,10 @@ ENGINE_KEYS = (
     "kv_blocks",
     "kv_fraction",
     "prefix_caching",
+    "host_cache_gb",
     "stream_interval",
     "speculation",
+    "draft_model",
     "acceptance",
     "hold_first_token",
 )
@@ -66,7 +68,7 @@ DEPLOYMENT_KEYS = PLAN_KEYS + BACKEND_KEYS
 _GROUPS = {
     "model": MODEL_KEYS,
     "hardware": (*MACHINE_KEYS, "price"),
-    "workload": (*WORKLOAD_KEYS, "concurrency"),
+    "workload": (*WORKLOAD_KEYS, "concurrency", "sessions"),
     "latency bounds": BOUND_KEYS,
     "length of a run": (*RUN_KEYS, "budget", "precision"),
     "layout and engine": (*LAYOUT_KEYS, "replicas"),

@@ -15,6 +15,20 @@ Seconds = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Sessions:
+    """Which requests wait for which answers. Every array has one entry a sample.
+
+    A session's first turn follows nothing. A sub-agent's first turn follows a turn of its parent,
+    whose own next turn does not wait for it, so several turns may follow one.
+    """
+
+    ids: Lengths  # of its session, numbered from 0 in order of appearance
+    follows: Lengths  # the earlier sample whose answer it waits for, or its own index if none
+    pauses_s: Seconds  # from the end of that answer
+    shared_tokens: Lengths  # the head of its prompt that all sessions have in common
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Workload:
     """Every array and sequence has one entry a sample."""
 
@@ -30,6 +44,7 @@ class Workload:
     references: Sequence[str | None] | None = None
     arrivals_s: Seconds | None = None  # a trace's own times, ascending from 0
     prefixes: Prefixes | None = None  # None if no two requests begin alike
+    sessions: Sessions | None = None  # None if no request waits for another's answer
     official: bool = False  # MLPerf's own data for this model, with its own limit on answers
     notes: tuple[str, ...] = ()  # what was assumed or left out, for the user to read
 

@@ -9,6 +9,7 @@ from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import (
     BackendName,
     Device,
+    DraftMethod,
     KvDtype,
     RequestPlane,
     RouterKind,
@@ -67,6 +68,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # that the weights leave, which it was predicted from.
     num_blocks: int
     kv_fraction: float = 0.9
+    # What one request takes of `num_blocks` beside its tokens' KV, for layers that keep a state.
+    state_blocks: int = 0
+    # A prefix hit ends at a multiple of this many tokens, where a state was saved. 0: at any block.
+    state_interval: int = 0
+    # The tier of host memory: what the engine is told for each GPU, and the blocks that it holds.
+    host_cache_gb: float = 0.0
+    host_blocks: int = 0
     # Shares of one GPU's whole memory that the plan gives to the weights and to the KV pool.
     weights_share: float | None = None
     kv_share: float | None = None
@@ -75,7 +83,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     stream_interval: int = 1
     prefix_caching: bool = False
     kv_dtype: KvDtype | None = None  # None follows the weights
-    num_drafts: int = 0  # of multi-token prediction
+    num_drafts: int = 0
+    draft_method: DraftMethod = "mtp"
     acceptance: float = 0.0  # the chance that each further draft is kept
     # The user's further settings of the engine.
     extra: dict[str, Any] = {}
@@ -124,6 +133,7 @@ class WorkerGroup(msgspec.Struct, frozen=True, kw_only=True):
             max_batch_size=min(-(-engine.max_batch_size // num_ranks), num_tokens // num_fed),
             max_num_tokens=num_tokens,
             num_blocks=engine.num_blocks // num_ranks,
+            host_blocks=engine.host_blocks // num_ranks,
         )
 
 
@@ -168,6 +178,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     # A hub id or folder. In a deployment that is about to run it is a local folder, which for
     # the emulated backend holds only a config and a tokenizer.
     checkpoint: str
+    draft_model: str | None = None  # a hub id or folder, as `checkpoint`
     weights: Weights
     has_sliding_window: bool = False  # some layers keep only a window of KV
     device: Device

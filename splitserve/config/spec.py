@@ -11,8 +11,9 @@ Device = Literal[
     "cpu", "rtx-pro-6000", "h100", "h200", "b200", "b300", "gb200", "gb300", "l40s", "a100"
 ]
 BackendName = Literal["trtllm", "vllm", "sglang", "embedded", "emulated"]
-Weights = Literal["nvfp4", "mxfp4", "fp8", "bf16", "int8"]
+Weights = Literal["nvfp4", "mxfp4", "int4", "fp8", "mxfp8", "bf16", "int8"]
 KvDtype = Literal["fp8", "bf16"]
+DraftMethod = Literal["mtp", "eagle"]
 Scenario = Literal["server", "interactive", "offline"]
 RouterKind = Literal["splitserve", "dynamo"]
 StockMode = Literal["round-robin", "least-loaded", "load-aware", "kv", "kv-conditional"]
@@ -66,6 +67,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     scenario: Annotated[Scenario, _doc("MLPerf scenario")] = "server"
     concurrency: Annotated[
         Count | None, _doc("closed loop: requests in flight over the whole deployment")
+    ] = None
+    sessions: Annotated[
+        Count | None, _doc("sessions open at once, for a workload whose turns wait for answers")
     ] = None
     ttft_ms: Annotated[Positive | None, _doc("bound on the time to the first token")] = None
     tpot_ms: Annotated[Positive | None, _doc("bound on the time per output token")] = None
@@ -126,11 +130,16 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     prefix_caching: Annotated[
         bool | None, _doc("reuse the KV of prompts' shared beginnings (off in MLPerf runs)")
     ] = None
+    host_cache_gb: Annotated[
+        Annotated[float, Meta(gt=0, le=2**16)] | None,
+        _doc("host memory that keeps evicted KV, for each GPU"),
+    ] = None
     stream_interval: Annotated[Count | None, _doc("tokens in a streamed chunk")] = None
     speculation: Annotated[
-        Annotated[str, Meta(pattern=r"^mtp[1-8]\Z")] | None,
-        _doc("multi-token prediction with N drafts: mtp1 to mtp8"),
+        Annotated[str, Meta(pattern=r"^(mtp|eagle)[1-8]\Z")] | None,
+        _doc("N drafts a step, from 1 to 8: mtpN by the model's own layer, eagleN by EAGLE-3"),
     ] = None
+    draft_model: Annotated[str | None, _doc("the EAGLE-3 draft model: hub id or folder")] = None
     acceptance: Annotated[Fraction | None, _doc("chance that each further draft is kept")] = None
     engine: Annotated[dict[str, Any], _doc("a further setting of the engine: a.b=value")] = {}
     prefill: PoolSpec = PoolSpec()
@@ -156,7 +165,11 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def num_drafts(self) -> int:
-        return int(self.speculation.removeprefix("mtp")) if self.speculation else 0
+        return int(self.speculation[-1]) if self.speculation else 0
+
+    @property
+    def draft_method(self) -> DraftMethod:
+        return "eagle" if (self.speculation or "").startswith("eagle") else "mtp"
 
     @property
     def resolved_backend(self) -> BackendName:

@@ -33,6 +33,7 @@ class StepCosts(msgspec.Struct, frozen=True, kw_only=True):
     request_ms: float
     transfer_base_ms: float
     transfer_token_ms: float
+    host_token_ms: float = 0.0  # to load a token's KV from host memory
     prefill_step_ms: float = 0.0  # once in a step that has any prompt tokens
     prefill_token_ms: float = 0.0
     decode_ms: float = 0.0
