@@ -24,7 +24,10 @@ class Field(StrEnum):
     MAX_TOKENS = "max_tokens"
     MAX_COMPLETION_TOKENS = "max_completion_tokens"
     SESSION = "session"
-    DELAY = "delay"
+    DELAY = "delay"  # from the end of the session's last answer
+    OFFSET = "offset"  # from the session's start
+    DURATION = "duration"
+    SHARED_TOKENS = "shared_tokens"
     HASH_IDS = "hash_ids"
 
 
@@ -36,6 +39,12 @@ def plain_name(name: str) -> str:
 
 def _names(*lists: str) -> tuple[str, ...]:
     return tuple(plain_name(name) for names in lists for name in names.split())
+
+
+def _with_units(names: str) -> tuple[str, ...]:
+    return tuple(
+        name + unit for name in _names(names) for unit in ("", "s", "ms", "us", "ns", "utc")
+    )
 
 
 def _length_names(sides: str) -> str:
@@ -63,15 +72,16 @@ _NAMES = {
         _length_names("generated output completion response decode answer"),
         "osl tokens_out",
     ),
-    Field.TIME: tuple(
-        name + unit
-        for name in _names("timestamp arrival_time arrival arrived_at start_time datetime time ts")
-        for unit in ("", "s", "ms", "us", "ns", "utc")
+    Field.TIME: _with_units(
+        "timestamp arrival_time arrival arrived_at start_time datetime time ts"
     ),
     Field.MAX_TOKENS: _names("max_tokens max_new_tokens max_output_tokens"),
     Field.MAX_COMPLETION_TOKENS: _names("max_completion_tokens"),
     Field.SESSION: _names("session_id conversation_id"),
-    Field.DELAY: _names("delay delay_ms"),
+    Field.DELAY: _with_units("delay think_time think pause"),
+    Field.OFFSET: _with_units("offset t"),
+    Field.DURATION: _with_units("api_time api duration latency"),
+    Field.SHARED_TOKENS: _names("shared_head_tokens"),
     Field.HASH_IDS: _names("hash_ids block_hashes"),
 }
 TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
@@ -80,6 +90,9 @@ OPTIONAL_FIELDS = (
     Field.MAX_COMPLETION_TOKENS,
     Field.SESSION,
     Field.DELAY,
+    Field.OFFSET,
+    Field.DURATION,
+    Field.SHARED_TOKENS,
     Field.HASH_IDS,
 )
 
@@ -139,6 +152,8 @@ def recognise(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
     unused: Sequence[Field] = (Field.PROMPT_TOKENS, Field.HASH_IDS)
     if Field.PROMPT not in found or lengths_chosen:
         unused = TEXT_FIELDS
+    if Field.SESSION not in found:
+        unused = (*unused, Field.OFFSET, Field.DURATION, Field.SHARED_TOKENS)
     return {field: i for field, i in found.items() if field not in unused or chosen.get(field)}
 
 

@@ -110,6 +110,7 @@ def _interleaved(table: Table, to_add: list[list[int]], rng: np.random.Generator
         places=table.places[[turn.row for turn in turns]],
         prompts=[turn.prompt for turn in turns],
         references=[turn.reference for turn in turns],
+        sessions=None,
         previous_turns=new_rows[[turn.previous for turn in turns]],
         notes=tuple(notes),
     )

@@ -7,6 +7,7 @@ from harness.workload.context import Context
 from harness.workload.conversations import as_turns
 from harness.workload.mlperf_sets import MLPERF_SETS
 from harness.workload.prefixes import Rows
+from harness.workload.sessions import sessions_of
 from harness.workload.table import Table
 from harness.workload.workload import Lengths, Seconds, Workload
 from splitserve.config.spec import Spec
@@ -43,9 +44,13 @@ def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workloa
     rows, arrivals_s = _in_time_order(table, rows, notes)
     hash_ids = table.hash_ids
     prefixes = hash_ids.prefixes(rows, prompt_lens, table.place, notes) if hash_ids else None
+    sessions = sessions_of(
+        table.sessions, rows, prompt_lens[rows], output_lens[rows], prefixes, notes
+    )
     return Workload(
         name=name,
         prefixes=prefixes,
+        sessions=sessions,
         prompt_lens=prompt_lens[rows],
         output_lens=output_lens[rows],
         max_output_tokens=int(output_lens[rows].max()),
@@ -97,10 +102,13 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: 
     rows, arrivals_s = _in_time_order(table, rows, notes)
     is_whole = len(rows) == len(table.prompts) and table.times_s is None
     scorable = tokens.prompts is not None and has_references
+    prefixes = real_prefixes(table, tokens, rows, output_lens)
+    prompt_lens, output_lens = tokens.prompt_lens[rows], np.maximum(output_lens[rows], 1)
+    sessions = sessions_of(table.sessions, rows, prompt_lens, output_lens, prefixes, notes)
     return Workload(
         name=name,
-        prompt_lens=tokens.prompt_lens[rows],
-        output_lens=np.maximum(output_lens[rows], 1),
+        prompt_lens=prompt_lens,
+        output_lens=output_lens,
         max_output_tokens=int(room[rows].max()),
         longest_request=int((tokens.prompt_lens + room)[rows].max()),
         ignore_eos=forced,
@@ -108,7 +116,8 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: 
         prompts=[tokens.prompts[row] for row in rows] if tokens.prompts else None,
         references=[table.references[row] for row in rows] if scorable else None,
         arrivals_s=arrivals_s,
-        prefixes=real_prefixes(table, tokens, rows, output_lens),
+        prefixes=prefixes,
+        sessions=sessions,
         official=is_mlperf and is_whole and bool((limits == usual_cap).all()) and not forced,
         notes=tuple(notes),
     )
@@ -154,6 +163,8 @@ def _usable_rows(
 
 def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Seconds | None]:
     if table.times_s is None:
+        if (log := table.sessions) and not np.isnan(log.starts_s).any():
+            rows = rows[np.lexsort((log.starts_s[rows], log.ids[rows]))]
         return rows, None
     rows = rows[np.argsort(table.times_s[rows], kind="stable")]
     rows = _without_strays(table, rows, notes)

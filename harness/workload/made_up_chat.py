@@ -10,7 +10,8 @@ from harness.workload.context import context_of
 from harness.workload.length_ranges import LengthRange, parse_range
 from harness.workload.limits import MAX_ROWS
 from harness.workload.prefixes import NO_ROW, prefix_tree
-from harness.workload.workload import Lengths, Workload
+from harness.workload.sessions import in_order_of_appearance, previous_in_group
+from harness.workload.workload import Lengths, Sessions, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
@@ -25,6 +26,7 @@ class ChatShape(NamedTuple):
     answer: LengthRange = LengthRange(100, 300)
     turns: LengthRange = LengthRange(4, 6)  # so that the last fits 4,096 tokens
     users: LengthRange = LengthRange(USUAL_USERS, USUAL_USERS)  # conversations open at once
+    pause: LengthRange = LengthRange(0, 0)  # seconds after an answer; if given, turns wait for it
 
 
 def is_chat(name: str) -> bool:
@@ -54,6 +56,16 @@ def made_up_chat(name: str, spec: Spec) -> Workload:
     sources = np.roll(np.argsort(order), 1)  # the row of the turn before
     sources[firsts] = 0  # the first request brings the system prompt
     sources[order[0]], shared_lens[order[0]] = NO_ROW, 0
+    sessions = None
+    if "pause" in given:
+        ids = in_order_of_appearance(np.repeat(firsts, num_turns)[order])
+        follows = previous_in_group(ids)
+        sessions = Sessions(
+            ids=ids,
+            follows=follows,
+            pauses_s=rng.uniform(*shape.pause, count) * (follows != np.arange(count)),
+            shared_tokens=np.full(count, shape.system.most, np.int32),
+        )
     is_cut = cap < shape.answer.most
     return Workload(
         name=name,
@@ -67,6 +79,7 @@ def made_up_chat(name: str, spec: Spec) -> Workload:
             is_stated=True,
             lasting_len=shape.system.most,
         ),
+        sessions=sessions,
         notes=(f"--max-output-tokens cuts the longer answers to {cap}.",) if is_cut else (),
     )
 
@@ -92,7 +105,7 @@ def _check(name: str, shape: ChatShape, cap: int, spec: Spec) -> None:
             raise BadInput(f"workload {name}: write a range with its smaller end first")
         if key in ("system", "users") and lengths.least != lengths.most:
             raise BadInput(f"workload {name}: {key} takes one number, not a range")
-        if key not in ("system", "document") and not lengths.least:
+        if key not in ("system", "document", "pause") and not lengths.least:
             raise BadInput(f"workload {name}: {key} must be at least 1")
     if _CONVERSATIONS_A_USER * shape.users.most * shape.turns.most > MAX_ROWS:
         raise BadInput(f"workload {name} could have over {MAX_ROWS:,} requests: give fewer users")

@@ -35,10 +35,9 @@ class ArrivalReader:
         times_s = self._times.seconds() if self._num_timed else None
         if times_s is not None and self._num_timed < self._num_rows:
             times_s = self._delays.completed(times_s)
-        if times_s is None and (self._saw_delay or self._num_timed):
-            unused = "`delay` is" if self._saw_delay else "The times are"
+        if times_s is None and self._num_timed:
             notes.append(
-                f"{unused} not used, since not every conversation starts with a time: "
+                "The times are not used, since not every conversation starts with a time: "
                 "arrivals are Poisson."
             )
         return times_s

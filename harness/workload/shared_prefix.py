@@ -33,9 +33,11 @@ def with_shared_prefix(workload: Workload, num_tokens: int, seed: int) -> Worklo
             "and share nothing.",
         )
     # A run will keep the rows' order, so here is the fair draw that it would otherwise make.
-    is_trace = workload.arrivals_s is not None
-    rows = slice(None) if is_trace else np.random.RandomState(seed).permutation(len(workload))
+    is_ordered = workload.arrivals_s is not None or workload.sessions is not None
+    rows = slice(None) if is_ordered else np.random.RandomState(seed).permutation(len(workload))
     limits = workload.output_limits
+    if sessions := workload.sessions:
+        sessions = dataclasses.replace(sessions, shared_tokens=is_longer * np.int32(num_tokens))
     return dataclasses.replace(
         workload,
         prompt_lens=workload.prompt_lens[rows],
@@ -48,5 +50,6 @@ def with_shared_prefix(workload: Workload, num_tokens: int, seed: int) -> Worklo
             is_stated=True,
             lasting_len=num_tokens,
         ),
+        sessions=sessions,
         notes=notes,
     )

@@ -13,6 +13,8 @@ from harness.workload.optional_columns import LimitReader
 from harness.workload.prefixes import Rows
 from harness.workload.prompts import Prompt, PromptReader
 from harness.workload.row_times import ArrivalReader
+from harness.workload.session_columns import SessionReader
+from harness.workload.sessions import SessionLog
 from harness.workload.workload import Lengths, Seconds
 from splitserve.errors import BadInput
 
@@ -32,6 +34,7 @@ class Table:
     output_limits: Lengths | None  # 0 for a row that has none
     times_s: Seconds | None
     hash_ids: HashIds | None
+    sessions: SessionLog | None
     previous_turns: Rows | None = None  # the row that each continues, or NO_ROW
     notes: tuple[str, ...]
 
@@ -43,6 +46,7 @@ def read_table(path: Path, chosen: Chosen) -> Table:
     prompts = PromptReader()
     limits = LimitReader()
     hash_ids = HashIdReader()
+    sessions = SessionReader()
     lengths = {Field.PROMPT_TOKENS: LengthReader(), Field.OUTPUT_TOKENS: LengthReader()}
     places = []
     notes: list[str] = []
@@ -62,6 +66,7 @@ def read_table(path: Path, chosen: Chosen) -> Table:
                 reader.add(batch[field])
         limits.add(batch, len(some.cells))
         hash_ids.add(batch.get(Field.HASH_IDS), len(some.cells))
+        sessions.add(batch, len(some.cells))
         arrivals.add(batch, len(some.cells))
     times_s = arrivals.seconds(notes)
     if Field.SESSION in first and not prompts.prompts and hash_ids.hash_ids() is None:
@@ -76,6 +81,7 @@ def read_table(path: Path, chosen: Chosen) -> Table:
         output_limits=limits.limits(),
         times_s=times_s,
         hash_ids=hash_ids.hash_ids(),
+        sessions=sessions.log(times_s),
         notes=tuple(notes),
     )
     _refuse_a_total(table)

@@ -82,6 +82,10 @@ class Workload:
         if (tree := self.prefixes) and tree.is_stated:  # else the prompts say it all
             for array in (tree.parents, tree.ends, tree.last_segments):
                 digest.update(array.tobytes())
+        if (turns := self.sessions) is not None:
+            for array in (turns.ids, turns.follows, turns.shared_tokens):
+                digest.update(array.tobytes())
+            digest.update(np.rint(turns.pauses_s * 1e3).tobytes())
         for reference in self.references or ():
             digest.update(f"{reference or ''}\0".encode(errors="replace"))
         return digest.hexdigest()[:16]

@@ -175,10 +175,10 @@ def test_a_later_turn_comes_its_delay_after_its_conversations_last(load):
     np.testing.assert_allclose(arrivals_s, [0, 0.7, 4, *(10.7 + 10 * np.arange(BATCH_ROWS))])
 
 
-def test_delays_that_cannot_be_placed_are_named(load):
+def test_delays_without_times_are_pauses_and_no_trace(load):
     workload = load("a.jsonl", turns(("a", {}), ("a", {"delay": 5})))
     assert len(workload) == 2 and workload.arrivals_s is None
-    assert "`delay` is not used" in workload.notes[0]
+    assert workload.sessions.pauses_s.tolist() == [0, 0.005]
 
 
 def test_the_result_of_vllm_bench_is_a_trace(load):
