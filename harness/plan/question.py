@@ -27,11 +27,16 @@ class Choices:
     acceptance: float
     holds: tuple[bool, ...]  # what a split's `holds_first_token` may be, the first guess first
 
-    def engine_settings(self, role: Role, **sized: Any) -> EngineSettings:
+    def engine_settings(
+        self, role: Role, *, host_cache_gb: float, host_blocks: int = 0, **sized: Any
+    ) -> EngineSettings:
+        """Only a pool with a prefix cache has a tier of host memory."""
+        caches = self.prefix_caching and (role is not Role.DECODE or self.engine.decode_can_cache)
         return EngineSettings(
             scheduling=self.engine.scheduling,
-            prefix_caching=self.prefix_caching
-            and (role is not Role.DECODE or self.engine.decode_can_cache),
+            prefix_caching=caches,
+            host_cache_gb=host_cache_gb * caches,
+            host_blocks=host_blocks * caches,
             num_drafts=self.num_drafts,
             acceptance=self.acceptance,
             extra=self.pools[role].engine,

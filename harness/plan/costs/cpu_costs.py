@@ -99,6 +99,7 @@ def cpu_costs(
         decode_ms=kernels.decode_ms + chunk_ms / interval,
         request_ms=kernels.decode_ms + request_ms + bool(layout.prefill) * handoff_ms,
         transfer_base_ms=_TRANSFER_BASE_MS,
+        host_token_ms=kernels.transfer_token_ms,  # both are one copy within this machine's memory
     )
     if pool.role is not Role.PREFILL:
         return costs

@@ -63,6 +63,9 @@ class CpuMachine(Machine):
         has_windows = any(map(self.config.window, range(self.config.num_hidden_layers)))
         return length * (2 if has_windows and self.engine.pools_windows else 1)
 
+    def token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
+        return kv_bytes_per_token(self.config, cuda=False, kv_dtype=self.kv_dtype)
+
     def costs(self, layout: Layout, pool: Pool, request: MeanRequest) -> StepCosts:
         if pool.ep > 1 or pool.attention_dp > 1:
             raise BadInput(f"layout {layout}: {pool.suffix} is for GPUs; on a CPU use tp")

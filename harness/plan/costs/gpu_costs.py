@@ -72,6 +72,7 @@ def gpu_costs(
         ingress_token_ms=constants.tokenize_us / 1000,
         transfer_base_ms=_TRANSFER_BASE_MS,
         transfer_token_ms=kv_bytes / (link_gb_per_s * 1e6 * LINK_EFFICIENCY),
+        host_token_ms=kv_bytes / (place.gpu.host_gb_per_s * 1e6 * LINK_EFFICIENCY),
     )
 
 

@@ -101,7 +101,7 @@ class GpuMachine(Machine):
     def kv_tokens(
         self, pool: Pool, limits: BatchLimits, request: MeanRequest, max_seq_len: int
     ) -> float | None:
-        token_bytes = self._token_bytes(pool.shape(self.device), request)
+        token_bytes = self.token_bytes(pool.shape(self.device), request)
         return pool.attention_dp * self._free_bytes(pool, limits, max_seq_len) / token_bytes
 
     def request_tokens(
@@ -113,12 +113,16 @@ class GpuMachine(Machine):
             in_flight = 2 * max_num_tokens / worker.attention_dp
             windowed = self.model.kv_bytes_per_token(worker, length) + whole * in_flight / length
             token_bytes = min(whole, windowed)
-        return length * (token_bytes / self._token_bytes(worker, request))
+        return length * (token_bytes / self.token_bytes(worker, request))
+
+    def token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
+        """The embedded engine keeps the KV that has left a sliding window."""
+        return self.model.kv_bytes_per_token(worker, 1 if self.engine.is_embedded else request.held)
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, request: MeanRequest
     ) -> tuple[float, float] | None:
-        kv_bytes = num_kv_tokens * self._token_bytes(worker, request)
+        kv_bytes = num_kv_tokens * self.token_bytes(worker, request)
         memory = self.gpu.memory_gb * 1e9
         return self.model.weight_bytes(worker) / memory, kv_bytes / worker.attention_dp / memory
 
@@ -164,10 +168,6 @@ class GpuMachine(Machine):
             tokens = self._rules(worker, pool.role).low_latency_tokens(limits)
             taken += self.model.experts.low_latency_bytes(tokens)
         return max(self.gpu.memory_gb * 1e9 - taken, 0)
-
-    def _token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
-        """The embedded engine keeps the KV that has left a sliding window."""
-        return self.model.kv_bytes_per_token(worker, 1 if self.engine.is_embedded else request.held)
 
     def _fault(self, worker: WorkerShape) -> str | None:
         if worker.ep > 1 and self.config.is_dense:

@@ -19,7 +19,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     memory_gb: float
     memory_gb_per_s: float
     tflops: dict[Weights, float]  # dense; only the precisions that it computes in
-    pcie_gb_per_s: float = 64
+    pcie_gb_per_s: float = 64  # each way: 16 lanes of PCIe 5.0, or half of that for 4.0
+    c2c_gb_per_s: float | None = None  # to a Grace CPU's memory, in place of PCIe
     nvlink_gb_per_s: float | None = None
     network_gb_per_s: float = 50
     domain: int = 8  # GPUs that PCIe or NVLink joins; beyond them lies the network
@@ -32,6 +33,10 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
         if weights == "mxfp4":
             return self.tflops["fp8" if "nvfp4" in self.tflops else "bf16"]
         return self.tflops[weights]
+
+    @property
+    def host_gb_per_s(self) -> float:
+        return self.c2c_gb_per_s or self.pcie_gb_per_s
 
     def usual_link(self, num_devices: int) -> Link:
         if num_devices > self.domain:
@@ -63,6 +68,8 @@ def _blackwell(
         memory_gb=memory_gb,
         memory_gb_per_s=memory_gb_per_s,
         tflops={"nvfp4": fp4, "fp8": fp8, "bf16": fp8 / 2},
+        # NVIDIA's Grace datasheet gives NVLink-C2C 450 GB/s each way, and two GPUs share a CPU.
+        c2c_gb_per_s=450 / 2 if domain > 8 else None,
         nvlink_gb_per_s=900,
         network_gb_per_s=100,
         domain=domain,

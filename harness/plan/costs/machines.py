@@ -10,7 +10,7 @@ from splitserve.config.deployment import ExpertKernels
 from splitserve.config.engines import EngineFacts
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.model_config import ModelConfig
-from splitserve.config.spec import Device, KvDtype, Weights
+from splitserve.config.spec import Device, DraftMethod, KvDtype, Weights
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
@@ -29,6 +29,8 @@ class Machine(ABC):
     block_size: int
     given_interval: int | None  # the tokens in a streamed chunk, unless the machine is to choose
     correction: Correction  # from a calibration
+    host_cache_gb: float  # for each GPU, or for a worker on a CPU
+    draft_method: DraftMethod
 
     @property
     @abstractmethod
@@ -74,6 +76,15 @@ class Machine(ABC):
         self, worker: WorkerShape, max_num_tokens: int, request: MeanRequest, length: int
     ) -> float:
         """How many of those one request takes: its `length`, unless layers have windows."""
+
+    @abstractmethod
+    def token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
+        """What one of the pool's tokens takes on each device that holds a part of it."""
+
+    def host_blocks(self, worker: WorkerShape, request: MeanRequest) -> int:
+        """Each GPU saves its own part of a block, even where the others have the same part."""
+        block_bytes = self.block_size * self.token_bytes(worker, request)
+        return int(self.host_cache_gb * 1e9 / block_bytes) * worker.attention_dp
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, request: MeanRequest

@@ -57,6 +57,8 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
         num_blocks=given.kv_blocks
         or -(-max(_KV_TOKENS, _REQUESTS_HELD * max_seq_len) // block_size),
         kv_fraction=spec.kv_fraction or _KV_FRACTION,
+        host_cache_gb=spec.host_cache_gb or 0.0,
+        draft_method=spec.draft_method,
         stream_interval=spec.stream_interval or 1,
         kv_dtype=spec.kv_dtype,
     )
