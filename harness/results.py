@@ -34,6 +34,7 @@ class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_s_low: float | None = None
     tokens_per_s_high: float | None = None
     concurrency: int | None = None  # of a closed loop, whose `qps` is the rate achieved
+    sessions: int | None = None  # open at once, whose `qps` is also the rate achieved
     ttft_p99_ms: float | None = None
     tpot_p99_ms: float | None = None
     ttft_mean_ms: float | None = None
@@ -45,6 +46,8 @@ class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
     tpot_at_percentile_ms: float | None = None
     # The share of the prompts' tokens that were not computed. None with prefix caching off.
     cache_hit_rate: float | None = None
+    # The part of that share which was loaded from host memory. None without such a tier.
+    host_hit_rate: float | None = None
     num_queries: int = 0
     stages: Stages | None = None
 

@@ -11,6 +11,13 @@ from splitserve.policy.routing import route_handoff
 _NUM_ANSWERS, _PLANS_WEIGHT = 256, 8
 
 
+def note_cached(books: Books, worker: Any, device_tokens: int, host_tokens: int) -> None:
+    """The first tokens of the prompt in question that each of the worker's tiers has."""
+    hit_tokens, cached = books.pools[worker.pool].hit_tokens, max(device_tokens, host_tokens)
+    worker.cached = cached - cached % hit_tokens
+    worker.on_host = worker.cached - (device_tokens - device_tokens % hit_tokens)
+
+
 def start_prompt(books: Books, slot: int, index: int, now_ms: float) -> None:
     """The request goes to this worker. The workers' `cached` must be of its prompt."""
     state, ticket, worker = books.state[0], books.tickets[slot], books.workers[index]

@@ -59,11 +59,14 @@ class Ticket:
 
 @dataclass(slots=True)
 class WorkerLoad:
-    """One worker. Its driver keeps the first three fields true, and then calls `count_workers`."""
+    """One worker. Its driver keeps the first two fields true, and then calls `count_workers`."""
 
     pool: int = GENERATING
     is_usable: int = 1
-    cached: int = 0  # the first tokens that it has of the prompt in question
+    # From `bookkeeping.note_cached`: the first tokens that it has of the prompt in question, and
+    # how many of those it would first load from host memory.
+    cached: int = 0
+    on_host: int = 0
 
     # The prompts that it was sent and has not yet answered.
     num_prompts: int = 0
@@ -100,6 +103,9 @@ class PoolFacts:
     max_batch_size: float
     max_num_tokens: float
     kv_tokens: float
+    host_tokens: float
+    state_tokens: float  # the KV that a request's state displaces
+    hit_tokens: int  # a prefix hit ends at a multiple of this
     num_ranks: float  # of attention-dp
     num_instances: float
     tokens_fed: float  # by each decode: its token and its drafts
@@ -214,6 +220,9 @@ def pool_facts(group: WorkerGroup, costs: StepCosts, num_instances: int) -> Pool
         max_batch_size=math.inf if rank.engine_chooses_limits else rank.max_batch_size * num_ranks,
         max_num_tokens=rank.max_num_tokens * num_ranks,
         kv_tokens=rank.num_blocks * rank.block_size * num_ranks if group.costs else math.inf,
+        host_tokens=rank.host_blocks * rank.block_size * num_ranks,
+        state_tokens=rank.state_blocks * rank.block_size,
+        hit_tokens=rank.state_interval or 1,
         num_ranks=num_ranks,
         num_instances=num_instances,
         tokens_fed=1 + rank.num_drafts,
