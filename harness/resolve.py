@@ -1,5 +1,6 @@
 """From what a user asked for to a deployment with every choice made."""
 
+import os
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -31,7 +32,7 @@ from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
 from splitserve.errors import BadInput
 from splitserve.files import cache_dir, to_json, write_atomically
 from splitserve.host import num_usable_cores
-from splitserve.hub import locate
+from splitserve.hub import HUB_ID, NO_TOKENIZER, locate
 from splitserve.parsers import check_parsers
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ def resolve(
         backend=backend.name,
         model=spec.served_model_name or spec.model,
         checkpoint=checkpoint_of(spec) if backend.runs_model else str(_stand_in(spec)),
+        draft_model=_draft_model(spec) if backend.runs_model else None,
         weights=weights_of(spec),
         has_sliding_window=is_planned and has_sliding_window(spec),
         device=layout.decode.device if is_named and layout.decode.device else spec.device,
@@ -193,11 +195,22 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
         )
 
 
+def _draft_model(spec: Spec) -> str | None:
+    """A folder's whole path, or a hub id, which the engine fetches."""
+    if spec.draft_model is None:
+        return None
+    if (path := Path(spec.draft_model).expanduser()).is_absolute() or os.path.isdir(path):
+        return str(path.resolve())
+    if not HUB_ID.fullmatch(spec.draft_model):
+        raise BadInput(f"--draft-model {spec.draft_model} is not a folder, nor a hub id")
+    return spec.draft_model
+
+
 def _check_tokenizer(checkpoint: str, path: Path) -> None:
     from tokenizers import Tokenizer
 
     if not path.is_file():
-        raise BadInput(f"{checkpoint} has no tokenizer.json, which the frontend needs")
+        raise BadInput(f"{checkpoint} {NO_TOKENIZER}")
     try:
         Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower

@@ -2,12 +2,18 @@
 
 import errno
 import logging
+import re
 import sys
 from pathlib import Path
 
 from splitserve.errors import BadInput, RunFailed, SplitserveError
 from splitserve.files import cache_dir, write_atomically
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+NO_TOKENIZER = (
+    "has no tokenizer.json, which the frontend needs. If it has a tiktoken.model, as Kimi's do, "
+    "docs/backends.md says how to convert that"
+)
 _WITHOUT_WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 
@@ -25,7 +31,8 @@ def locate(checkpoint: str, *, with_weights: bool) -> Path:
 
 
 def _download(hub_id: str, with_weights: bool) -> Path:
-    patterns = _WITHOUT_WEIGHTS + (["*.safetensors"] if with_weights else [])
+    # A checkpoint's own code runs only if the user gives an engine `trust_remote_code`.
+    patterns = _WITHOUT_WEIGHTS + (["*.safetensors", "*.py"] if with_weights else [])
     # Only what was fetched whole is trusted offline, and a cut download leaves no mark of its own.
     mark = cache_dir() / "hub" / hub_id / ("weights" if with_weights else "config")
     if mark.is_file() and (Path(mark.read_text()) / "config.json").is_file():

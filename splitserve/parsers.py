@@ -67,8 +67,16 @@ _REASONING_MARKS = (
     ("qwen3", "</think>"),  # it also reads a thought that the template has opened, as R1's does
     ("qwen3", "<think>"),
 )
-# Models that have no template, and that Dynamo formats itself. Both parsers go by this name.
-_BY_MODEL_TYPE = {"deepseek_v32": "deepseek_v3_2", "deepseek_v4": "deepseek_v4"}
+# Families whose format is their own, and may have no template: Dynamo then formats them itself.
+# Both parsers go by the name given here for the start of a `model_type`.
+_BY_MODEL_TYPE = {
+    "deepseek_v32": "deepseek_v3_2",
+    "deepseek_v41": "deepseek_v41",
+    "deepseek_v4": "deepseek_v4",
+    "gemma4": "gemma4",
+    "kimi_k3": "kimi_k3",
+    "minimax_m3": "minimax_m3",
+}
 
 
 class Parsers(msgspec.Struct, frozen=True):
@@ -87,9 +95,9 @@ def parsers_of(deployment: Deployment) -> Parsers:
 
 def parsers_for(folder: Path) -> Parsers:
     """A template that has no tools gets them from `router/http/tools.py`, in Hermes's format."""
-    if not (template := chat_template(folder)):
-        config = read_json_object(folder / "config.json")
-        name = _BY_MODEL_TYPE.get(config.get("model_type", ""))
+    family = str(read_json_object(folder / "config.json").get("model_type"))
+    name = next((name for start, name in _BY_MODEL_TYPE.items() if family.startswith(start)), None)
+    if name or not (template := chat_template(folder)):
         return Parsers(name, name)
     tool_call = _first_match(_TOOL_CALL_MARKS, template) if shows_tools(template) else HERMES
     return Parsers(tool_call, _first_match(_REASONING_MARKS, template))

@@ -49,6 +49,9 @@ class Backend(ABC):
     unset_prefixes: ClassVar[tuple[str, ...]] = ()
     kept_variables: ClassVar[tuple[str, ...]] = ()
 
+    # The variable that tells a worker its pod's address, if it cannot be left to find that itself.
+    pod_address_variable: ClassVar[str | None] = None
+
     runs_model: ClassVar[bool] = True  # it needs weights and devices, and its tokens mean something
     serves_unplanned_models: ClassVar[bool] = False  # also those that the planner cannot price
     takes_precision_from_checkpoint: ClassVar[bool] = False
@@ -93,6 +96,9 @@ class Backend(ABC):
 
     def check_spec(self, spec: Spec) -> None:  # noqa: B027
         """Refuse, by name, each key that this engine cannot act on."""
+
+    def check_capacity_keys(self, spec: Spec) -> None:  # noqa: B027
+        """Refuse the engine keys that would give a worker another capacity than is planned."""
 
     def check_model(self, spec: Spec, config: ModelConfig) -> None:  # noqa: B027
         """Refuse a model that this engine lacks. Not asked if it `serves_unplanned_models`."""

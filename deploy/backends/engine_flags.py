@@ -27,7 +27,8 @@ def with_user_flags(
         if key.startswith("no_") and isinstance(value, bool):
             key, value = key.removeprefix("no_"), not value
         # argparse takes the start of a flag for the whole.
-        if key not in fixed and key not in planned:
+        is_table = isinstance(value, dict) and any(name.startswith(f"{key}.") for name in fixed)
+        if key not in fixed and key not in planned and not is_table:
             for name, reason in fixed.items():
                 if name.startswith(key):
                     raise BadInput(f"engine key {written} is short for {name}: {reason}")

@@ -1,7 +1,10 @@
 """What NVIDIA's workers share, whichever engine they wrap."""
 
 import json
+from abc import abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, ClassVar
 
 from deploy.backends.backend import DYNAMO_VERSION, GPU_DEFAULTS, Address, Backend
 from deploy.backends.engine_keys import flatten
@@ -76,6 +79,12 @@ def low_latency_tokens(group: WorkerGroup, num_rank_tokens: int, flag: str) -> i
     return num_rank_tokens
 
 
+def draft_model(deployment: Deployment) -> str:
+    if not deployment.draft_model:
+        raise BadInput("--speculation eagleN needs its weights: name them with --draft-model")
+    return deployment.draft_model
+
+
 def handoff_timeout_s(deployment: Deployment) -> int:
     """How long prefill keeps KV that no decode worker has taken.
 
@@ -109,6 +118,19 @@ class NvidiaBackend(Backend):
     usual_startup_s = 300.0
     serves_unplanned_models = True
     takes_precision_from_checkpoint = True
+    # The engine keys that decide a worker's capacity, each with what to do instead. A model that
+    # has no plan may be spread, and its KV stored, as the user's keys say.
+    capacity_keys: ClassVar[Mapping[str, str]]
+
+    @abstractmethod
+    def with_keys(
+        self, planned: Mapping[str, Any], extra: Mapping[str, Any], fixed: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """The planned settings with the user's keys, as this engine spells them."""
+
+    def check_capacity_keys(self, spec: Spec) -> None:
+        for table in (spec, spec.prefill, spec.decode):
+            self.with_keys({}, table.engine, self.capacity_keys)
 
     def check_spec(self, spec: Spec) -> None:
         if spec.hold_first_token is False and not self.facts.keeps_first_token:

@@ -5,12 +5,19 @@ from typing import Any
 
 from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
-from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
+from deploy.backends.engine_keys import (
+    BY_LAYOUT,
+    NO_OTHER_PARALLELISM,
+    NO_REUSE,
+    NOT_PRICED,
+    set_with,
+)
 from deploy.backends.nvidia import (
     POD_KV_EVENTS_PORT,
     TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
+    draft_model,
     endpoint,
     handoff_timeout_s,
     hands_off_over_rack,
@@ -21,7 +28,8 @@ from deploy.backends.nvidia import (
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Layout, Role
-from splitserve.config.spec import Device
+from splitserve.config.spec import Device, Spec
+from splitserve.errors import BadInput
 
 # Under attention-dp SGLang takes the rendezvous port and the six after it.
 _NUM_ATTENTION_DP_PORTS = 7
@@ -48,12 +56,33 @@ _FIXED = {
     "page_size": set_with("--block-size"),
     "stream_interval": set_with("--stream-interval"),
 }
-# A model that has no plan may be spread, and its KV stored, as the user's keys say.
-_FIXED_BY_PLAN = {
+_CAPACITY = {
     **dict.fromkeys(("dp_size", "data_parallel_size", "enable_dp_attention"), BY_LAYOUT),
     **dict.fromkeys(("ep_size", "expert_parallel_size"), BY_LAYOUT),
     "kv_cache_dtype": set_with("--kv-dtype"),
     **dict.fromkeys(("mem_fraction_static", "max_total_tokens"), set_with("--kv-fraction")),
+    **dict.fromkeys(("attn_cp_size", "dcp_size"), NO_OTHER_PARALLELISM),
+    "speculative_algorithm": set_with("--speculation"),
+    **dict.fromkeys(
+        ("enable_hierarchical_cache", "hicache_size", "hicache_ratio"), set_with("--host-cache-gb")
+    ),
+    **dict.fromkeys(
+        (
+            "cpu_offload_gb",
+            "disable_hybrid_swa_memory",
+            "disaggregation_decode_enable_offload_kvcache",
+            "enable_hisparse",
+            "enable_lmcache",
+            "hicache_storage_backend",
+            "hicache_write_policy",
+            "mamba_full_memory_ratio",
+            "mamba_radix_cache_strategy",
+            "mamba_ssm_dtype",
+            "max_mamba_cache_size",
+            "swa_full_tokens_ratio",
+        ),
+        NOT_PRICED,
+    ),
 }
 
 
@@ -65,6 +94,13 @@ class Sglang(NvidiaBackend):
     module = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
     whole_memory_key = "mem_fraction_static"
+    capacity_keys = _CAPACITY
+    with_keys = staticmethod(with_user_flags)
+
+    def check_spec(self, spec: Spec) -> None:
+        if (spec.host_cache_gb or 0) % 1:
+            raise BadInput(f"--host-cache-gb {spec.host_cache_gb:g}: SGLang takes whole gigabytes")
+        super().check_spec(spec)
 
     def reuses_prefixes(self, engine_keys: Mapping[str, Any]) -> bool | None:
         given = with_user_flags({}, engine_keys, {}).get("disable_radix_cache")
@@ -73,8 +109,8 @@ class Sglang(NvidiaBackend):
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
     ) -> list[str]:
-        fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
-        fixed |= dict.fromkeys(_speculation(group), set_with("--speculation"))
+        fixed = _FIXED | (_CAPACITY if group.costs else {})
+        fixed |= dict.fromkeys(_speculation(deployment, group), set_with("--speculation"))
         if deployment.benchmark and not any(g.engine.prefix_caching for g in deployment.groups):
             fixed["disable_radix_cache"] = NO_REUSE
         planned = _planned(deployment, group) | _listening(group, address)
@@ -147,7 +183,9 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if deployment.layout.prefill:
         settings["disaggregation_mode"] = disaggregation_mode(deployment, group)
         settings["disaggregation_transfer_backend"] = "nixl"
-    return settings | _batch_limits(group) | _experts(group) | _speculation(group)
+    if engine.host_cache_gb:
+        settings |= {"enable_hierarchical_cache": True, "hicache_size": int(engine.host_cache_gb)}
+    return settings | _batch_limits(group) | _experts(group) | _speculation(deployment, group)
 
 
 def _experts(group: WorkerGroup) -> dict[str, str]:
@@ -190,11 +228,15 @@ def _batch_limits(group: WorkerGroup) -> dict[str, int]:
     return limits
 
 
-def _speculation(group: WorkerGroup) -> dict[str, Any]:
+def _speculation(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if not group.engine.num_drafts:
         return {}
+    method = {"speculative_algorithm": "EAGLE"}  # with no draft model, the checkpoint's MTP layer
+    if group.engine.draft_method == "eagle":
+        method["speculative_algorithm"] = "EAGLE3"
+        method["speculative_draft_model_path"] = draft_model(deployment)
     return {
-        "speculative_algorithm": "EAGLE",  # with no draft model, it uses the checkpoint's MTP layer
+        **method,
         "speculative_num_steps": group.engine.num_drafts,
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": group.engine.num_drafts + 1,

@@ -11,6 +11,7 @@ from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
     NO_REUSE,
+    NOT_PRICED,
     set_with,
     table_of,
     with_user_keys,
@@ -18,6 +19,7 @@ from deploy.backends.engine_keys import (
 from deploy.backends.nvidia import (
     NvidiaBackend,
     disaggregation_mode,
+    draft_model,
     endpoint,
     flag_words,
     handoff_timeout_s,
@@ -55,12 +57,26 @@ _FIXED = {
     "kv_cache_config.free_gpu_memory_fraction": set_with("--kv-fraction"),
     "kv_cache_config.tokens_per_block": set_with("--block-size"),
 }
-# A model that has no plan may be spread, and its KV stored, as the user's keys say.
-_FIXED_BY_PLAN = {
+_CAPACITY = {
     "moe_expert_parallel_size": BY_LAYOUT,
     "moe_tensor_parallel_size": BY_LAYOUT,
     "enable_attention_dp": BY_LAYOUT,
     "kv_cache_config.dtype": set_with("--kv-dtype"),
+    **dict.fromkeys(
+        ("kv_cache_config.max_tokens", "kv_cache_config.max_gpu_total_bytes"),
+        set_with("--kv-fraction"),
+    ),
+    "kv_cache_config.host_cache_size": set_with("--host-cache-gb"),
+    "speculative_config.decoding_type": set_with("--speculation"),
+    **dict.fromkeys(
+        (
+            "kv_cache_config.mamba_ssm_cache_dtype",
+            "kv_cache_config.mamba_state_config",
+            "kv_cache_config.max_attention_window",
+            "kv_connector_config",
+        ),
+        NOT_PRICED,
+    ),
 }
 
 
@@ -74,6 +90,8 @@ class Trtllm(NvidiaBackend):
     # The engine spawns its ranks by MPI, which fails if it finds itself inside a Slurm step.
     unset_prefixes = ("SLURM_", "PMI_", "PMIX_")
     kept_variables = ("PMIX_HOSTNAME",)  # the cure for long host names under Open MPI 5
+    capacity_keys = _CAPACITY
+    with_keys = staticmethod(with_user_keys)
 
     def shares_virtual_memory(
         self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_sliding_window: bool
@@ -188,7 +206,12 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if ENGINES["trtllm"].has_grammars(engine):
         config["guided_decoding_backend"] = "xgrammar"
     if engine.num_drafts:
-        config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": engine.num_drafts}
+        drafts = {"decoding_type": "MTP", "max_draft_len": engine.num_drafts}
+        if engine.draft_method == "eagle":
+            drafts |= {"decoding_type": "Eagle3", "speculative_model": draft_model(deployment)}
+        config["speculative_config"] = drafts
+    if engine.host_cache_gb:
+        config["kv_cache_config"]["host_cache_size"] = round(1e9 * engine.host_cache_gb)  # a GPU's
     if deployment.layout.prefill:
         config["cache_transceiver_config"] = _transceiver(deployment)
     return config
@@ -213,9 +236,14 @@ def _transceiver(deployment: Deployment) -> dict[str, Any]:
 
 def _fixed_keys(deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
     engine = group.rank_engine
-    fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
+    fixed = _FIXED | (_CAPACITY if group.costs else {})
     if engine.num_drafts:
-        for key in ("decoding_type", "max_draft_len", "num_nextn_predict_layers"):
+        for key in (
+            "decoding_type",
+            "max_draft_len",
+            "num_nextn_predict_layers",
+            "speculative_model",
+        ):
             fixed[f"speculative_config.{key}"] = set_with("--speculation")
     if engine.max_num_tokens < engine.max_seq_len:
         fixed["enable_chunked_prefill"] = (

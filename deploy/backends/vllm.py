@@ -6,12 +6,19 @@ from typing import Any
 
 from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
-from deploy.backends.engine_keys import BY_LAYOUT, NO_OTHER_PARALLELISM, NO_REUSE, set_with
+from deploy.backends.engine_keys import (
+    BY_LAYOUT,
+    NO_OTHER_PARALLELISM,
+    NO_REUSE,
+    NOT_PRICED,
+    set_with,
+)
 from deploy.backends.nvidia import (
     POD_KV_EVENTS_PORT,
     TORCH_STORE_PORT,
     NvidiaBackend,
     disaggregation_mode,
+    draft_model,
     endpoint,
     hands_off_over_rack,
     has_fp8_kv,
@@ -44,12 +51,39 @@ _FIXED = {
     "stream_interval": set_with("--stream-interval"),
     "num_gpu_blocks_override": set_with("--kv-fraction, or on a CPU --kv-blocks"),
 }
-# A model that has no plan may be spread, and its KV stored, as the user's keys say.
-_FIXED_BY_PLAN = {
+_CAPACITY = {
     "enable_expert_parallel": BY_LAYOUT,
-    "kv_cache_dtype": set_with("--kv-dtype"),
+    "decode_context_parallel_size": NO_OTHER_PARALLELISM,
+    **dict.fromkeys(("kv_cache_dtype", "kv_cache_dtype_skip_layers"), set_with("--kv-dtype")),
+    "quantization": set_with("--weights, and a --checkpoint that holds them"),
     "gpu_memory_utilization": set_with("--kv-fraction"),
     "kv_cache_memory_bytes": set_with("--kv-fraction, or on a CPU --kv-blocks"),
+    **dict.fromkeys(
+        (
+            "kv_offloading_size",  # which would also take the place of NIXL
+            "kv_offloading_backend",
+            "kv_transfer_config.kv_connector",
+            "kv_transfer_config.kv_connector_extra_config.connectors",
+            "kv_transfer_config.kv_connector_extra_config.cpu_bytes_to_use",
+        ),
+        set_with("--host-cache-gb"),
+    ),
+    **dict.fromkeys(
+        ("speculative_config.method", "speculative_config.num_speculative_tokens"),
+        set_with("--speculation"),
+    ),
+    **dict.fromkeys(
+        (
+            "cpu_offload_gb",
+            "offload_group_size",
+            "disable_hybrid_kv_cache_manager",
+            "mamba_block_size",
+            "mamba_cache_dtype",
+            "mamba_cache_mode",
+            "mamba_ssm_cache_dtype",
+        ),
+        NOT_PRICED,
+    ),
 }
 
 
@@ -62,6 +96,10 @@ class Vllm(NvidiaBackend):
     packages = {"ai-dynamo": DYNAMO_VERSION, "vllm": "0.31.0"}  # noqa: RUF012
     whole_memory_key = "gpu_memory_utilization"
     usual_startup_s = 120.0
+    # Dynamo finds it only for a NIXL connector that stands alone.
+    pod_address_variable = "VLLM_NIXL_SIDE_CHANNEL_HOST"
+    capacity_keys = _CAPACITY
+    with_keys = staticmethod(with_user_flags)
 
     def block_multiple(self, device: Device) -> int:
         return 32 if device == "cpu" else 16
@@ -74,6 +112,8 @@ class Vllm(NvidiaBackend):
     def _check_on_cpu(self, spec: Spec) -> None:
         if spec.kv_fraction:
             raise BadInput("--kv-fraction is of a GPU's memory: on a CPU, give --kv-blocks")
+        if spec.host_cache_gb:
+            raise BadInput("--host-cache-gb: on a CPU all of vLLM's KV is there: give --kv-blocks")
         if spec.weights not in (None, "bf16") or spec.kv_dtype == "fp8" or spec.speculation:
             raise BadInput(
                 "on a CPU, vLLM is run with bf16 weights and KV, and without --speculation"
@@ -91,10 +131,9 @@ class Vllm(NvidiaBackend):
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
     ) -> list[str]:
-        fixed = _FIXED | (_FIXED_BY_PLAN if group.costs else {})
-        if group.engine.num_drafts:
-            for key in ("method", "num_speculative_tokens"):
-                fixed[f"speculative_config.{key}"] = set_with("--speculation")
+        fixed = _FIXED | (_CAPACITY if group.costs else {})
+        for key in _speculation(deployment, group):
+            fixed[f"speculative_config.{key}"] = set_with("--speculation and --draft-model")
         if deployment.benchmark and not group.engine.prefix_caching:
             fixed["enable_prefix_caching"] = NO_REUSE
         planned = _planned(deployment, group)
@@ -162,15 +201,36 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         settings["max_num_seqs"] = engine.max_batch_size
         settings["max_num_batched_tokens"] = engine.max_num_tokens
     settings |= _on_cpu(group) if deployment.device == "cpu" else _on_gpus(deployment, group)
-    if deployment.layout.prefill:
-        settings["kv_transfer_config"] = {
-            "kv_connector": "NixlConnector",
-            "kv_role": "kv_producer" if group.pool.role is Role.PREFILL else "kv_consumer",
-            "kv_buffer_device": "cpu" if deployment.device == "cpu" else "cuda",
-            # As our own workers do when the prefill worker dies under a read.
-            "kv_load_failure_policy": "fail" if deployment.benchmark else "recompute",
-        }
+    if connector := _connector(deployment, group):
+        settings["kv_transfer_config"] = connector
     return settings
+
+
+def _connector(deployment: Deployment, group: WorkerGroup) -> dict[str, Any] | None:
+    """What moves KV: to other workers, to host memory, or both."""
+    nixl = {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_producer" if group.pool.role is Role.PREFILL else "kv_consumer",
+        "kv_buffer_device": "cpu" if deployment.device == "cpu" else "cuda",
+        # As our own workers do when the prefill worker dies under a read.
+        "kv_load_failure_policy": "fail" if deployment.benchmark else "recompute",
+    }
+    if not group.engine.host_cache_gb:
+        return nixl if deployment.layout.prefill else None
+    host = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "cpu_bytes_to_use": round(1e9 * group.engine.host_cache_gb * group.pool.tp),  # a rank's
+            "offload_prompt_only": False,  # the next turn repeats the answer
+            "self_describing_kv_events": True,  # or Dynamo cannot index them
+        },
+    }
+    if not deployment.layout.prefill:
+        return host
+    # The first that has tokens for a request loads them, and a hand-off has all.
+    both = {"connectors": [nixl, host]}
+    return nixl | {"kv_connector": "MultiConnector", "kv_connector_extra_config": both}
 
 
 def _on_cpu(group: WorkerGroup) -> dict[str, Any]:
@@ -206,12 +266,18 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     has_decode_batch = pool.role is not Role.PREFILL and not engine.engine_chooses_limits
     if has_decode_batch and largest_decode_step > _USUAL_LARGEST_GRAPH:
         settings["max_cudagraph_capture_size"] = largest_decode_step
-    if engine.num_drafts:
-        settings["speculative_config"] = {
-            "method": "mtp",
-            "num_speculative_tokens": engine.num_drafts,
-        }
+    if drafts := _speculation(deployment, group):
+        settings["speculative_config"] = drafts
     return settings
+
+
+def _speculation(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
+    if not group.engine.num_drafts:
+        return {}
+    count = {"num_speculative_tokens": group.engine.num_drafts}
+    if group.engine.draft_method == "mtp":
+        return {"method": "mtp", **count}
+    return {"method": "eagle3", "model": draft_model(deployment), **count}
 
 
 def _dispatched_tokens(group: WorkerGroup) -> int | None:

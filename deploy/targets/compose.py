@@ -15,7 +15,6 @@ from deploy.supervisor.launches import reachable
 from deploy.targets.containers import (
     CONFIG_DIR,
     HUB_HOME,
-    MODEL_DIR,
     STARTUP_S,
     arguments_in_container,
     download_process,
@@ -60,7 +59,7 @@ def compose_files(deployment: Deployment, options: TargetOptions) -> dict[str, s
 
 class _ComposeFile:
     def __init__(self, deployment: Deployment, options: TargetOptions) -> None:
-        self._deployment, self._model_folder = in_container(deployment)
+        self._deployment, self._folders = in_container(deployment)
         self._options = options
         self.configs = processes.config_files(self._deployment)
         self.configs[_WATCHDOG] = Path(watchdog.__file__).read_text()  # NVIDIA's image lacks it
@@ -175,9 +174,7 @@ class _ComposeFile:
     def _mounts(self) -> list[dict[str, Any]]:
         mounts = [{"type": "volume", "source": "cache", "target": CACHE_DIR}]
         mounts += [_read_only(f"./{name}", f"{CONFIG_DIR}/{name}") for name in self.configs]
-        if self._model_folder:
-            mounts.append(_read_only(self._model_folder, MODEL_DIR))
-        return mounts
+        return mounts + [_read_only(folder, mount) for mount, folder in self._folders.items()]
 
 
 def _with_dynamo_health(service: Service, port: int) -> Service:

@@ -14,7 +14,7 @@ from splitserve.config.deployment import Deployment
 from splitserve.errors import BadInput
 
 CONFIG_DIR = "/etc/splitserve"
-MODEL_DIR = "/model"
+MODEL_DIR, _DRAFT_DIR = "/model", "/draft-model"
 HUB_HOME = f"{CACHE_DIR}/huggingface"
 STARTUP_S = 7200  # for a worker to load and compile: the allowance of Dynamo's operator
 
@@ -60,21 +60,28 @@ def _link(deployment: Deployment) -> str | None:
     return f"{CACHE_DIR}/checkpoints/{deployment.checkpoint}" if downloads(deployment) else None
 
 
-def in_container(deployment: Deployment) -> tuple[Deployment, str | None]:
-    """The deployment as a container sees it, and the host's folder to mount at `MODEL_DIR`."""
+def in_container(deployment: Deployment) -> tuple[Deployment, dict[str, str]]:
+    """The deployment as a container sees it, and the host's folders by where they are mounted."""
     deployment = msgspec.structs.replace(deployment, worker_python=None)
     if not backend_of(deployment).runs_model:
-        return msgspec.structs.replace(deployment, checkpoint=EMULATED_MODEL_DIR), None
-    if downloads(deployment):
-        return deployment, None
-    folder = Path(deployment.checkpoint)
+        return msgspec.structs.replace(deployment, checkpoint=EMULATED_MODEL_DIR), {}
+    folders = {}
+    for key, mount in (("checkpoint", MODEL_DIR), ("draft_model", _DRAFT_DIR)):
+        if (folder := Path(getattr(deployment, key) or "")).is_absolute():
+            _check_links(folder, key)
+            folders[mount] = str(folder)
+            deployment = msgspec.structs.replace(deployment, **{key: mount})
+    return deployment, folders
+
+
+def _check_links(folder: Path, key: str) -> None:
     for path in folder.iterdir() if folder.is_dir() else ():
         if path.is_symlink() and (path.readlink().is_absolute() or ".." in path.readlink().parts):
             raise BadInput(
                 f"{path} links out of its folder, where a container cannot follow: give "
-                "--checkpoint a hub id, or a folder filled by `hf download --local-dir`"
+                f"--{key.replace('_', '-')} a hub id, or a folder filled by "
+                "`hf download --local-dir`"
             )
-    return msgspec.structs.replace(deployment, checkpoint=MODEL_DIR), str(folder)
 
 
 def literal(text: str) -> str:

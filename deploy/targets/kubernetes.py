@@ -70,14 +70,14 @@ def on_kubernetes(deployment: Deployment) -> Deployment:
 
 
 def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str, str]:
-    deployment, model_folder = in_container(deployment)
+    deployment, folders = in_container(deployment)
     name = deployment.network.namespace
     configs = processes.config_files(deployment)
     # New settings get a new name, which is what makes the operator replace the pods. Another
     # number of replicas does not, so that scaling leaves the running ones alone.
     settings = processes.config_files(msgspec.structs.replace(deployment, replicas=1))
     config_name = f"{name}-{zlib.crc32(msgspec.json.encode(settings)):08x}"
-    pods = Pods(deployment, options, model_folder, config_name)
+    pods = Pods(deployment, options, folders, config_name)
     graph = _graph(deployment, options, pods)
     documents = [
         graph,

@@ -9,7 +9,6 @@ from deploy.processes import Process, watchdog_options
 from deploy.targets.containers import (
     CONFIG_DIR,
     HUB_HOME,
-    MODEL_DIR,
     STARTUP_S,
     arguments_in_container,
     download_process,
@@ -58,13 +57,13 @@ def env_list(settings: dict[str, str]) -> list[dict[str, Any]]:
 
 
 class Pods:
-    """`deployment` is as a container sees it, with `model_folder` to be mounted as its weights."""
+    """`deployment` is as a container sees it, with `folders` of weights by their mounts."""
 
     def __init__(
         self,
         deployment: Deployment,
         options: TargetOptions,
-        model_folder: str | None,
+        folders: dict[str, str],
         config_map: str,
     ) -> None:
         self._deployment, self._options = deployment, options
@@ -78,7 +77,7 @@ class Pods:
         self._mounts: list[dict[str, Any]] = [
             {"name": "config", "mountPath": CONFIG_DIR, "readOnly": True}
         ]
-        self._mount_weights(model_folder)
+        self._mount_weights(folders)
 
     def frontend(self, frontend: Process) -> dict[str, Any]:
         """The operator's own probes would restart it.
@@ -110,6 +109,9 @@ class Pods:
             # NVIDIA's workers leave discovery, wait this long, and then cut their streams.
             drain_s = f"{deployment.deadlines.drain_s:g}"
             main["env"] += env_list({"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": drain_s})
+        if name := backend_of(deployment).pod_address_variable:
+            address = {"fieldRef": {"fieldPath": "status.podIP"}}
+            main["env"].append({"name": name, "valueFrom": address})
         if backend_of(deployment).runs_model:
             download = download_process(deployment)
             pod["initContainers"] = [self._main(download) | {"name": download.name}]
@@ -134,18 +136,21 @@ class Pods:
             main["resources"]["claims"] = [{"name": _RACK_CLAIM}]
         return pod
 
-    def _mount_weights(self, folder: str | None) -> None:
-        claim = {"persistentVolumeClaim": {"claimName": self.weights_claim}}
-        mount: dict[str, Any] = {"name": "weights", "mountPath": MODEL_DIR, "readOnly": True}
+    def _mount_weights(self, folders: dict[str, str]) -> None:
+        are_in_claim = self._options.cluster.weights_claim
+        if self.downloads or (folders and are_in_claim):
+            claim = {"persistentVolumeClaim": {"claimName": self.weights_claim}}
+            self._volumes.append({"name": "weights", **claim})
         if self.downloads:
-            self._volumes.append({"name": "weights", **claim})
             self._mounts.append({"name": "weights", "mountPath": CACHE_DIR})
-        elif folder and self._options.cluster.weights_claim:
-            self._volumes.append({"name": "weights", **claim})
-            self._mounts.append(mount | {"subPath": literal(folder.lstrip("/"))})
-        elif folder:
-            host_path = {"path": folder, "type": "Directory"}
-            self._volumes.append({"name": "weights", "hostPath": host_path})
+        for path, folder in folders.items():
+            mount = {"name": "weights", "mountPath": path, "readOnly": True}
+            if are_in_claim:
+                mount["subPath"] = literal(folder.lstrip("/"))
+            else:
+                mount["name"] = path.lstrip("/")
+                host_path = {"path": folder, "type": "Directory"}
+                self._volumes.append({"name": mount["name"], "hostPath": host_path})
             self._mounts.append(mount)
 
     def _pod(self, main: Container) -> dict[str, Any]:

@@ -38,12 +38,13 @@ def resources_of(process: Process, deployment: Deployment, footprint: Footprint)
     # The reservation fits a machine with 4 cores and 32 GiB for each GPU, unless the engine pins a
     # copy of its KV pool. The limit lets any engine stage all of a GPU's weights in host memory.
     pinned_gib = device_gib if shares_virtual_memory(deployment, process.group) else 0
+    host_gib = gib(process.group.engine.host_cache_gb)  # which vLLM keeps in shared memory
     return Resources(
         cores=3 * count,
         max_cores=16 * count,
-        memory_gib=(24 + pinned_gib) * count,
-        max_memory_gib=(40 + device_gib) * count,
-        shared_memory_gib=16 * count,
+        memory_gib=(24 + (host_gib or pinned_gib)) * count,
+        max_memory_gib=(40 + device_gib + host_gib) * count,
+        shared_memory_gib=(16 + host_gib) * count,
     )
 
 

@@ -1,7 +1,6 @@
 """What `splitserve deploy` writes: the layout, its settings and rate, and its checkpoint."""
 
 import os
-import re
 from pathlib import Path
 
 from msgspec import structs
@@ -20,15 +19,16 @@ from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import read_json
+from splitserve.hub import HUB_ID, NO_TOKENIZER
 
 # Stored settings and rates hold only while these keys are as they were.
 _PLANNED_KEYS = ({*flags.PLAN_KEYS, "gpus", "engine", "prefill", "decode"}) - {
     "checkpoint",
+    "draft_model",
     "layouts",
     "stream_interval",
 }
 _UNKNOWN_CPU_WORKER_GB = 32.0
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def chosen_layout(spec: Spec, results: Results | None) -> Layout:
@@ -98,7 +98,7 @@ def with_checkpoint(deployment: Deployment, notes: list[str]) -> Deployment:
     if path.is_absolute():
         notes.append(f"{path} is not a folder here; it must be one where this runs")
         return structs.replace(deployment, checkpoint=os.path.normpath(path))
-    if not _HUB_ID.fullmatch(checkpoint):
+    if not HUB_ID.fullmatch(checkpoint):
         raise BadInput(f"--checkpoint {checkpoint} is not a folder, nor a hub id (owner/name)")
     unquantised = checkpoint in {preset.hub_id for preset in PRESETS.values()}
     if backend.takes_precision_from_checkpoint and unquantised and deployment.weights != "bf16":
@@ -137,7 +137,7 @@ def _check_folder(deployment: Deployment, folder: Path, notes: list[str]) -> Non
         return
     if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
         if not (folder / "tokenizer.json").is_file():
-            raise BadInput(f"checkpoint {deployment.checkpoint} has no tokenizer.json")
+            raise BadInput(f"checkpoint {deployment.checkpoint} {NO_TOKENIZER}")
     elif not (folder / "tokenizer.json").is_file():
         notes.append(
             f"{folder} has no weights or tokenizer: where this runs it must hold a whole "

@@ -26,12 +26,24 @@ TOOLS = "{%- if tools %}{{ tools | tojson }}{% endif %}"
 )
 def test_the_parsers_follow_the_templates_format(tmp_path, template, expected):
     (tmp_path / "chat_template.jinja").write_text(template)
+    (tmp_path / "config.json").write_text("{}")
     assert parsers_for(tmp_path) == expected
 
 
-def test_a_model_without_a_template_goes_by_its_type(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v32"}))
-    assert parsers_for(tmp_path) == Parsers("deepseek_v3_2", "deepseek_v3_2")
+@pytest.mark.parametrize(
+    ("model_type", "template", "name"),
+    [
+        ("deepseek_v32", "", "deepseek_v3_2"),
+        ("deepseek_v41", "", "deepseek_v41"),
+        ("deepseek_v4", "", "deepseek_v4"),
+        ("minimax_m3_vl", TOOLS + "<tool_call>", "minimax_m3"),
+        ("gemma4", TOOLS + "<|tool_call>", "gemma4"),
+    ],
+)
+def test_a_family_with_a_format_of_its_own_goes_by_its_type(tmp_path, model_type, template, name):
+    (tmp_path / "chat_template.jinja").write_text(template)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert parsers_for(tmp_path) == Parsers(name, name)
 
 
 def test_dynamo_has_every_parser_that_can_be_chosen():

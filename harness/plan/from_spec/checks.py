@@ -34,6 +34,7 @@ def check_settings(spec: Spec) -> None:
     unsized = {
         name: structs.replace(getattr(spec, name), kv_blocks=None) for name in ("prefill", "decode")
     }
+    backend_of(spec).check_capacity_keys(spec)
     backend_of(spec).check_spec(structs.replace(spec, kv_blocks=None, **unsized))
 
 

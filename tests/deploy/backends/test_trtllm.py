@@ -39,6 +39,7 @@ TRTLLM_KEYS = {
     "kv_cache_config.dtype": {"auto", "fp8"},
     "kv_cache_config.enable_block_reuse": bool,
     "kv_cache_config.free_gpu_memory_fraction": float,
+    "kv_cache_config.host_cache_size": int,
     "kv_cache_config.tokens_per_block": int,
     "kv_cache_config.use_kv_cache_manager_v2": bool,
     "max_batch_size": int,
@@ -49,7 +50,8 @@ TRTLLM_KEYS = {
     "moe_tensor_parallel_size": int,
     "pipeline_parallel_size": int,
     "scheduler_config.capacity_scheduler_policy": {"GUARANTEED_NO_EVICT", "MAX_UTILIZATION"},
-    "speculative_config.decoding_type": {"MTP"},
+    "speculative_config.decoding_type": {"MTP", "Eagle3"},
+    "speculative_config.speculative_model": str,
     "speculative_config.max_draft_len": int,
     "stream_interval": int,
     "tensor_parallel_size": int,
@@ -96,7 +98,9 @@ def test_every_engine_key_is_one_of_tensorrt_llms():
     seen = set()
     settings = {"num_drafts": 2, "experts": ExpertKernels("all_to_all", "cutedsl")}
     large = planned(deployment_of("1Ptep4+1Ddep4", engine=settings, device="gb200"))
-    for deployment in (deployment_of("2P+3Dtp2"), deployment_of("8A", weights="bf16"), large):
+    settings = {"num_drafts": 2, "draft_method": "eagle", "host_cache_gb": 8.0}
+    small = deployment_of("8A", engine=settings, weights="bf16", draft_model="owner/draft")
+    for deployment in (deployment_of("2P+3Dtp2"), small, large):
         for group in deployment.groups:
             for key, value in flatten(engine_config(deployment, group)):
                 allowed = TRTLLM_KEYS[key]
