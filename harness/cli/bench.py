@@ -24,14 +24,16 @@ from harness.mlperf.listing import ROUTE_PATHS
 from harness.mlperf.logs import Summary, read_summary
 from harness.mlperf.progress import to_stderr
 from harness.mlperf.records import Performance
-from harness.mlperf.rules import check_closed_loop
+from harness.mlperf.rules import check_closed_loop, check_sessions
 from harness.mlperf.trial import DEFAULT_MAX_STREAMS, TrialOptions
 from harness.mlperf.user_conf import with_user_conf
+from harness.mlperf.verdict import load_in_words
 from harness.report import BENCH_PAGE_FILE
 from harness.report.bench_page import trial_table
 from harness.sweep.bench import BenchFolder, Loads, bench
 from harness.sweep.budget import parse_budget
 from harness.workload.load import load_workload
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.files import FORMAT, to_json
 
@@ -80,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_list_of(positive),
         action="extend",
         metavar="N[,N...]",
-        help="one run at each rate; with neither this nor --concurrency, a search",
+        help="one run at each rate; with no load given, a search",
     )
     load.add_argument(
         "--concurrency",
@@ -88,6 +90,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="N[,N...]",
         help="one closed-loop run with each number of requests in flight",
+    )
+    load.add_argument(
+        "--sessions",
+        type=_list_of(_whole),
+        action="extend",
+        metavar="N[,N...]",
+        help="one run with each number of sessions open",
     )
     load.add_argument("--start-qps", type=positive, metavar="N", help="the search's first rate")
     parser.add_argument(
@@ -112,18 +121,19 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput("give a folder for the logs with --out")
     out, spec = BenchFolder(args.out, args.user_conf), spec_from(args)
     parse_budget(spec.budget)
-    rates, concurrencies = args.qps or [], args.concurrency or []
-    if spec.concurrency and not (rates or concurrencies or args.start_qps):
-        concurrencies = [spec.concurrency]
-    for count in concurrencies:
+    loads = _loads(args, spec)
+    spec = structs.replace(spec, concurrency=None, sessions=None)
+    for count in loads.concurrencies:
         check_closed_loop(structs.replace(spec, concurrency=count))
-    spec = structs.replace(spec, concurrency=None)
+    for count in loads.sessions:
+        check_closed_loop(structs.replace(spec, sessions=count))
     endpoint, spec = connect_external(args.url, spec, args.route, to_stderr)
     if args.user_conf:
         spec, conf_qps = with_user_conf(spec, args.user_conf)
-        if conf_qps and not (rates or concurrencies or args.start_qps):
-            rates = [conf_qps]
+        if conf_qps and loads == Loads():
+            loads = Loads(rates=[conf_qps])
     workload = load_workload(spec)
+    check_sessions(structs.replace(spec, sessions=max(loads.sessions, default=None)), workload)
     for note in workload.notes:
         to_stderr(note)
     options = TrialOptions(
@@ -131,7 +141,6 @@ def run(args: argparse.Namespace) -> int:
         stall_s=args.stall_s,
         waits_when_busy=spec.scenario == "offline",
     )
-    loads = Loads(rates=rates, concurrencies=concurrencies, start_qps=args.start_qps)
     result = bench(endpoint, spec, workload, out, loads, options, to_stderr)
     if args.json:
         print(to_json(result), end="")
@@ -143,10 +152,28 @@ def run(args: argparse.Namespace) -> int:
     return 2 if result.outcome == "refused" else 1
 
 
+def _loads(args: argparse.Namespace, spec: Spec) -> Loads:
+    """The flags' load; else the spec file's."""
+    loads = Loads(
+        rates=args.qps or (),
+        concurrencies=args.concurrency or (),
+        sessions=args.sessions or (),
+        start_qps=args.start_qps,
+    )
+    if loads != Loads():
+        return loads
+    check_closed_loop(spec)
+    if spec.concurrency:
+        return Loads(concurrencies=[spec.concurrency])
+    return Loads(sessions=[spec.sessions] if spec.sessions else ())
+
+
 def _print_result(result: Performance, folder: Path) -> None:
     word = "VALID" if result.valid else "INVALID" if result.has_figures else "FAILED"
     word = "DONE" if result.passed and not result.valid else word
-    scenario = f"{result.concurrency:,} in flight" if result.concurrency else result.spec.scenario
+    is_closed_loop = result.concurrency or result.sessions
+    load = load_in_words(result.qps, result).removeprefix("with ")
+    scenario = load if is_closed_loop else result.spec.scenario
     lines = [f"{word} ({result.basis}, {scenario}): {result.reason}"]
     if result.has_figures:
         lines.append(_rates(result.tokens_per_s, result.qps))

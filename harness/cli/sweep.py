@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fresh", action="store_true", help="set the folder's earlier trials aside, and start anew"
     )
     add_spec_arguments(
-        parser, (*DEPLOYMENT_KEYS, *RUN_KEYS, "concurrency", "budget", "precision", "price")
+        parser,
+        (*DEPLOYMENT_KEYS, *RUN_KEYS, "concurrency", "sessions", "budget", "precision", "price"),
     )
     add_json_argument(parser)
 

@@ -48,11 +48,11 @@ def write_bodies(
     )
     file.write(msgspec.json.encode(header) + b"\n")
     shares = workload.prefixes is not None if is_made_up else workload.states_sharing
-    if not (is_timed and (shares or endpoint.keeps_runs_apart)):
+    if not (is_timed and (shares or endpoint.keeps_runs_apart or spec.sessions)):
         return _encoded(endpoint, tokenizer, sample_of, rows, file, is_made_up)
     pickle.dump(workload, file)
     file.flush()
-    return Composition(file.fileno(), list(rows), endpoint, vocab_size)
+    return Composition(file.fileno(), list(rows), endpoint, vocab_size, bool(spec.sessions))
 
 
 def _encoded(

@@ -1,6 +1,7 @@
 """Sends queries as they are issued, times their answers, and ends a run that cannot be valid."""
 
 import asyncio
+import math
 import time
 from array import array
 from collections import Counter, deque
@@ -26,7 +27,8 @@ class LoadClient:
     """Lives on the event loop's thread.
 
     `ended` gets the run's figures at the first `stop`. `drained` is set when `close` has been
-    called and every query has been answered or dropped.
+    called and every query has been answered or dropped. Sessions' turns count for nothing until
+    `start_judging`.
     """
 
     def __init__(self, job: Job, on_first_token: OnAnswer, on_done: OnAnswer) -> None:
@@ -48,7 +50,13 @@ class LoadClient:
         self._first_refusal = ""
         self._start_s = self._last_issued_s = monotonic()
         self._last_done_s = self._last_issued_done_s = self._start_s
+        self._closed_s = self._start_s
+        self._judged_from_s = math.inf if job.turns else -math.inf
         self._start_cpu_s = self._tails_s = 0.0
+
+    @property
+    def num_issued(self) -> int:
+        return self._counts["issued"]
 
     @property
     def has_dropped(self) -> bool:
@@ -69,17 +77,21 @@ class LoadClient:
 
     def issue(self, queries: Sequence[tuple[int, int]], issued_s: float) -> None:
         """Take (query id, sample) pairs, whose latency runs from `issued_s`."""
-        if not self._counts["issued"]:
-            self._start_s = self._last_done_s = self._last_issued_done_s = issued_s
-            self._start_cpu_s = time.process_time()
-        self._counts["issued"] += len(queries)
-        self._last_issued_s = issued_s
+        if not (self.num_issued or self._job.turns):
+            self._start_clock(issued_s)
+        if issued_s >= self._judged_from_s:
+            self._counts["issued"] += len(queries)
+            self._last_issued_s = issued_s
         self._held.extend((query, sample, issued_s) for query, sample in queries)
         self._send_held()
 
+    def start_judging(self) -> None:
+        self._judged_from_s = monotonic()
+        self._start_clock(self._judged_from_s)
+
     def close(self) -> None:
         """No further query will be issued."""
-        self._is_closed = True
+        self._is_closed, self._closed_s = True, monotonic()
         self._send_held()
 
     async def watch(self, report: Callable[[Progress], None]) -> None:
@@ -89,12 +101,21 @@ class LoadClient:
                 await asyncio.sleep(_TICK_S)
                 due_s, woke_s = woke_s + _TICK_S, monotonic()
                 self._lags_ms.append(max(0.0, woke_s - due_s) * 1000)
-            if self._counts["issued"]:
+            if self.num_issued or self._job.turns:
                 report(self._check())
 
     def stop(self, ending: RunEnd, failure: str = "") -> None:
         if not self.ended.done():
             self.ended.set_result(self._stats(ending, without_key(failure)))
+
+    def _start_clock(self, now_s: float) -> None:
+        self._start_s = self._last_done_s = self._last_issued_done_s = now_s
+        self._start_cpu_s = time.process_time()
+        self._counts["peak open"] = 0
+        del self._lags_ms[:]
+
+    def _judged_open(self) -> list[tuple[float, Answer]]:
+        return [each for each in self._open.values() if each[0] >= self._judged_from_s]
 
     def _send_held(self) -> None:
         most = self._job.max_streams
@@ -128,9 +149,9 @@ class LoadClient:
         def on_first_token() -> None:
             self._on_first_token(query, answer)
             ttft_ms = (monotonic() - issued_s) * 1000
-            self._counts["late first"] += bool(bounds and ttft_ms > bounds.ttft_ms)
+            self._counts["late first"] += bool(is_judged and bounds and ttft_ms > bounds.ttft_ms)
 
-        job, bounds = self._job, self._job.bounds
+        job, bounds, is_judged = self._job, self._job.bounds, issued_s >= self._judged_from_s
         request, was_refused = self._requests.next(sample), False
         answer.max_tokens = request.max_tokens
         if request.answer_ids is not None:
@@ -142,7 +163,7 @@ class LoadClient:
                 if not error.is_backpressure:
                     ending: RunEnd = "refused" if error.is_refusal else "failed"
                     return self.stop(ending, f"a request failed: {error}")
-                self._counts["refused"] += not was_refused
+                self._counts["refused"] += is_judged and not was_refused
                 self._first_refusal = self._first_refusal or without_key(str(error))
                 was_refused = True
                 if job.when_busy == "stop":
@@ -163,8 +184,9 @@ class LoadClient:
         self._last_done_s = max(self._last_done_s, last_s)
         if issued_s == self._last_issued_s:
             self._last_issued_done_s = max(self._last_issued_done_s, last_s)
-        self._tails_s += monotonic() - last_s
-        self._tally.add(issued_s, request, answer)
+        if issued_s >= self._judged_from_s:
+            self._tails_s += monotonic() - last_s
+            self._tally.add(issued_s, request, answer)
         if self._requests.header.endpoint.prompt_count == "ids" and (
             cut := cut_in_answer(answer, request.num_prompt_tokens)
         ):
@@ -177,7 +199,7 @@ class LoadClient:
         now_s = monotonic()
         waits_ms = (
             (now_s - issued_s) * 1000
-            for issued_s, answer in self._open.values()
+            for issued_s, answer in self._judged_open()
             if answer.first_token_s is None
         )
         return [wait_ms for wait_ms in waits_ms if wait_ms > self._job.bounds.ttft_ms]
@@ -202,6 +224,7 @@ class LoadClient:
             num_late=num_late,
             num_refused=counts["refused"],
             is_draining=self._is_closed and not self._held,
+            is_warming=self._judged_from_s == math.inf,
         )
 
     def _stats(self, ending: RunEnd, failure: str) -> ClientStats:
@@ -214,14 +237,14 @@ class LoadClient:
             ttfts_ms = [each.ttft_ms for each in timings] + self._overdue_ms()
             ttfts_ms += [
                 (answer.first_token_s - issued_s) * 1000
-                for issued_s, answer in self._open.values()
+                for issued_s, answer in self._judged_open()
                 if answer.first_token_s is not None
             ]
             ttft = latency_stats(ttfts_ms, bounds.percentile, bounds.ttft_ms)
             tpot = latency_stats(tally.tpots_ms(), bounds.percentile, bounds.tpot_ms)
             latency = latency_stats(latencies_ms, bounds.percentile)
         lag = latency_stats(self._lags_ms, 99)
-        open_s = sum(latencies_ms) / 1000 + sum(now_s - at_s for at_s, _ in self._open.values())
+        open_s = sum(latencies_ms) / 1000 + sum(now_s - at_s for at_s, _ in self._judged_open())
         halfway_s, good_issued_s = (self._start_s + self._last_issued_s) / 2, tally.good_issued_s()
         return ClientStats(
             ending=ending,
@@ -231,6 +254,7 @@ class LoadClient:
             last_issued_s=self._last_issued_s - self._start_s,
             last_issued_done_s=self._last_issued_done_s - self._start_s,
             last_done_s=self._last_done_s - self._start_s,
+            closed_s=self._closed_s - self._start_s,
             num_issued=counts["issued"],
             num_done=len(timings),
             num_tokens=tally.counts["tokens"],
@@ -248,6 +272,7 @@ class LoadClient:
             num_wrong_length=tally.counts["wrong length"],
             num_cached=tally.counts["cached"],
             cache_hit_rate=tally.cache_hit_rate,
+            num_lost_context=tally.counts["lost context"],
             num_uncounted=tally.counts["uncounted"],
             cpu_share=(time.process_time() - self._start_cpu_s) / max(elapsed_s, 1.0),
             lag_p99_ms=lag.p99_ms if lag else 0.0,

@@ -23,6 +23,7 @@ import uvloop
 from harness.mlperf.answer import Answer
 from harness.mlperf.client import LoadClient
 from harness.mlperf.job import AUDIT_CONF, USER_CONF, ClosedLoop, Job
+from harness.mlperf.sessions import run_sessions
 
 _MACOS_OPEN_MAX = 10_240  # its hard limit is infinite, which it may refuse as a soft one
 
@@ -53,7 +54,10 @@ async def _run(job: Job) -> None:
     if job.closed_loop:
         answered: asyncio.Queue[int] = asyncio.Queue()
         client = LoadClient(job, lambda *_: None, lambda query, _: answered.put_nowait(query))
-        issuing = _run_closed_loop(job.closed_loop, job.num_samples, answered, client)
+        if job.turns:
+            issuing = run_sessions(job.turns, job.closed_loop, answered, client)
+        else:
+            issuing = _run_closed_loop(job.closed_loop, job.num_samples, answered, client)
     elif job.replay_s is not None:
         client = LoadClient(job, lambda *_: None, lambda *_: None)
         issuing = _replay(job.replay_s, client)

@@ -45,6 +45,7 @@ class Composition(msgspec.Struct, frozen=True, tag=True):
     rows: list[int]  # of each sample
     endpoint: Endpoint
     vocab_size: int
+    are_turns: bool  # of sessions, each of which is sent once
 
 
 class ClosedLoop(msgspec.Struct, frozen=True):
@@ -53,6 +54,16 @@ class ClosedLoop(msgspec.Struct, frozen=True):
     concurrency: int
     min_queries: int
     min_duration_s: float
+
+
+class SessionTurns(msgspec.Struct, frozen=True, kw_only=True):
+    """When a closed loop of sessions sends each sample. `Turns` gives the rule."""
+
+    follows: list[int]
+    pauses_s: list[float]
+    lasts: frozenset[int]
+    num_primers: int
+    settle_s: float
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +78,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     # With either of these, the queries are issued without LoadGen.
     replay_s: list[float] | None  # when to issue each sample
     closed_loop: ClosedLoop | None
+    turns: SessionTurns | None  # if the closed loop's clients are sessions
     bounds: Bounds | None  # None when latency is not judged
     max_late: int | None  # give up once more queries than this are late
     max_streams: int | None  # hold further queries back; only when latency is not judged
@@ -82,6 +94,7 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
     num_late: int
     num_refused: int
     is_draining: bool  # the last query has been sent
+    is_warming: bool  # sessions are filling the caches, and nothing is judged yet
 
 
 class LatencyStats(msgspec.Struct, frozen=True, kw_only=True):
@@ -104,6 +117,7 @@ class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     last_issued_s: float
     last_issued_done_s: float  # when the query issued last was answered
     last_done_s: float
+    closed_s: float  # when it was known that no further query would be issued
     num_issued: int
     num_done: int
     num_tokens: int
@@ -121,6 +135,7 @@ class ClientStats(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     num_wrong_length: int  # answers that did not have the length they were forced to
     num_cached: int  # prompts that the server says it did not compute in full
     cache_hit_rate: float | None  # the share of prompt tokens; None if `usage` does not say
+    num_lost_context: int  # turns that found less than half of their session's context cached
     num_uncounted: int  # answers that came with neither token ids nor usage
     cpu_share: float
     lag_p99_ms: float  # how long work waited for the load generator's own event loop

@@ -4,6 +4,7 @@ from harness.mlperf.endpoint import Endpoint
 from harness.mlperf.job import ClientStats
 from harness.mlperf.logs import Summary
 from harness.mlperf.requests import NUM_TAG_TOKENS
+from harness.workload.shared_prompts import NUM_COPY_TOKENS
 from harness.workload.workload import Workload
 from splitserve.config.deployment import Bounds
 
@@ -33,6 +34,15 @@ def on_prompts(endpoint: Endpoint, workload: Workload) -> list[str]:
             "server's own answer: it can find only the earlier prompt in a prefix cache."
         )
     return notes
+
+
+def on_copies(workload: Workload) -> list[str]:
+    if workload.prompts is None:
+        return []
+    return [
+        f"In each copy of a session, the {NUM_COPY_TOKENS} tokens after the part that all sessions "
+        "share are replaced by random ones, which may change the answers."
+    ]
 
 
 def _on_repeats(endpoint: Endpoint) -> str:
@@ -75,6 +85,13 @@ def on_backlog(summary: Summary | None) -> list[str]:
         f"{summary.completed_qps:.3g}: the run is too short to show that the rate can be kept up. "
         "Raise --min-duration-s."
     ]
+
+
+def on_eviction(lost_share: float) -> str:
+    return (
+        f"eviction: {lost_share:.1%} of the turns found less than half of their session's context "
+        "in the cache"
+    )
 
 
 def on_late_ends(stats: ClientStats) -> list[str]:

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     max_tokens: int
     is_forced: bool  # to `max_tokens`, by `ignore_eos`
     answer_ids: list[int] | None = None  # where to keep the answer, which a later turn repeats
+    least_cached: int = 0  # with fewer cached tokens, a session has lost most of its context
 
 
 def open_requests(bodies: Bodies | Composition, spec: Spec) -> "StoredRequests | ComposedRequests":
@@ -76,6 +77,7 @@ class ComposedRequests:
         self._rows, self._endpoint = composition.rows, composition.endpoint
         self._plain_ids = plain_ids(composition.vocab_size)
         self._prompts = SharedPrompts(self._workload, composition.vocab_size)
+        self._are_turns = composition.are_turns
         self._tokenizer = None if self._endpoint.takes_ids else load_tokenizer(spec)
         self._run = secrets.randbits(64)
         self._num_sent = 0
@@ -84,11 +86,16 @@ class ComposedRequests:
     def next(self, sample: int) -> Request:
         workload, endpoint = self._workload, self._endpoint
         # LoadGen shuffles its samples, which would send a turn before the one that it continues.
-        row = self._num_sent % len(workload) if workload.states_sharing else self._rows[sample]
+        is_in_order = workload.states_sharing and not self._are_turns
+        row = self._num_sent % len(workload) if is_in_order else self._rows[sample]
         pass_number = self._times_sent[row]
         self._num_sent += 1
         self._times_sent[row] += 1
-        tokens, answer_ids = self._prompts.next(row, pass_number)
+        least_cached = 0
+        if self._are_turns:
+            tokens, answer_ids, least_cached = self._prompts.next_turn(row)
+        else:
+            tokens, answer_ids = self._prompts.next(row, pass_number)
         ids, max_tokens, salt = tokens.tolist(), workload.max_tokens(row), None
         if endpoint.keeps_runs_apart == "salt":
             salt = f"{self._run:016x}-{pass_number}"
@@ -98,4 +105,4 @@ class ComposedRequests:
             max_tokens = max(1, min(max_tokens, workload.longest_request - len(ids)))
         prompt = endpoint.prompt_of(ids, self._tokenizer)
         body = endpoint.body(prompt, max_tokens, workload.ignore_eos, cache_salt=salt)
-        return Request(body, len(ids), max_tokens, workload.ignore_eos, answer_ids)
+        return Request(body, len(ids), max_tokens, workload.ignore_eos, answer_ids, least_cached)

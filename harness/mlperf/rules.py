@@ -92,12 +92,33 @@ def percentile_of(values: Sequence[float] | NDArray[np.float64], percentile: flo
 
 
 def check_closed_loop(spec: Spec) -> None:
-    if spec.concurrency and spec.scenario == "offline":
+    flag, count = "--sessions" if spec.sessions else "--concurrency", num_clients(spec)
+    if spec.concurrency and spec.sessions:
+        raise BadInput("--concurrency and --sessions are different loads: leave one out")
+    if count and spec.scenario == "offline":
         raise BadInput(
-            "--concurrency is a closed loop, and Offline sends every query at once: leave one out"
+            f"{flag} is a closed loop, and Offline sends every query at once: leave one out"
         )
-    if (spec.concurrency or 0) > MAX_STREAMS:
-        raise BadInput(f"--concurrency {spec.concurrency} is over the limit of {MAX_STREAMS:,}")
+    if count > MAX_STREAMS:
+        raise BadInput(f"{flag} {count} is over the limit of {MAX_STREAMS:,}")
+
+
+def check_sessions(spec: Spec, workload: Workload) -> None:
+    if spec.sessions and workload.sessions is None:
+        raise BadInput(
+            f"--sessions needs turns that wait for answers, and {workload.name} has none: give a "
+            "log with sessions and times, or --workload chat:pause=2-30"
+        )
+
+
+def num_clients(spec: Spec) -> int:
+    """Those of a closed loop, which may be sessions; 0 if arrivals do not wait for answers."""
+    return spec.concurrency or spec.sessions or 0
+
+
+def runs_sessions(spec: Spec, workload: Workload) -> bool:
+    """Whether the load is a number of sessions, given or to be found."""
+    return workload.sessions is not None and not spec.concurrency and spec.scenario != "offline"
 
 
 def ignores_bounds(spec: Spec) -> bool:
@@ -107,8 +128,7 @@ def ignores_bounds(spec: Spec) -> bool:
 
 def closed_loop_queries(spec: Spec) -> int:
     """The fewest queries of a closed loop. Its clients go on until `min_duration_s` too."""
-    assert spec.concurrency
-    return queries_of_clients(spec.concurrency, spec.min_queries)
+    return queries_of_clients(num_clients(spec), spec.min_queries)
 
 
 def queries_of_clients(concurrency: int, min_queries: int | None) -> int:
@@ -123,7 +143,7 @@ def for_mlperf_run(spec: Spec, workload: Workload) -> Spec:
 
 def is_replayed(spec: Spec, workload: Workload) -> bool:
     """LoadGen's arrivals are always Poisson, so a trace is issued without it."""
-    return workload.arrivals_s is not None and spec.scenario != "offline" and not spec.concurrency
+    return workload.arrivals_s is not None and spec.scenario != "offline" and not num_clients(spec)
 
 
 def run_rules(spec: Spec, workload: Workload) -> RunRules:

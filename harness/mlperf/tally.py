@@ -71,6 +71,7 @@ class Tally:
         counts["cached"] += bool(answer.num_cached_tokens)
         counts["cache reported"] += answer.num_cached_tokens is not None
         counts["cached tokens"] += answer.num_cached_tokens or 0
+        counts["lost context"] += (answer.num_cached_tokens or 0) < request.least_cached
         counts["prompt tokens"] += whole_prompt_tokens(answer, request.num_prompt_tokens)
         reached_limit = answer.finish_reason == "length"
         if reached_limit and not answer.is_counted:  # a chunk may have held several tokens

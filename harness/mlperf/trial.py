@@ -25,6 +25,7 @@ from harness.mlperf.job import (
 )
 from harness.mlperf.listing import list_models, served_name
 from harness.mlperf.logs import SUMMARY_FILE, read_summary
+from harness.mlperf.sessions import draw_turns
 from harness.mlperf.user_conf import loadgen_model, loadgen_scenario, user_conf
 from harness.mlperf.verdict import Trial, judge, load_in_words
 from harness.models import bounds_of, checkpoint_of
@@ -75,13 +76,13 @@ def run_trial(
 ) -> Trial:
     """A performance run at `qps`, with its logs in `folder`.
 
-    In Offline, `qps` is the rate expected. With `spec.concurrency` it is not used.
+    In Offline, `qps` is the rate expected. A closed loop does not use it.
     """
     endpoint = connect(endpoint, spec) if isinstance(endpoint, str) else endpoint
     start_s = monotonic()
     stats = generate_load(endpoint, spec, workload, qps, folder, "performance", options)
     is_whole = stats.ending == "finished" and stats.num_done == stats.num_issued
-    has_summary = is_whole and not (spec.concurrency or rules.is_replayed(spec, workload))
+    has_summary = is_whole and not (rules.num_clients(spec) or rules.is_replayed(spec, workload))
     return judge(
         spec,
         workload,
@@ -94,7 +95,7 @@ def run_trial(
 
 
 def num_queries_of(spec: Spec, workload: Workload, qps: float) -> int:
-    if spec.concurrency:
+    if rules.num_clients(spec):
         return rules.closed_loop_queries(spec)
     return rules.run_length(spec, workload, qps)
 
@@ -114,14 +115,17 @@ def generate_load(
     num_queries = num_queries or num_queries_of(spec, workload, qps)
     if num_queries > rules.MAX_QUERIES:
         raise BadInput(
-            f"a run {load_in_words(qps, spec.concurrency)} would have {num_queries:,} queries, "
+            f"a run {load_in_words(qps, spec)} would have {num_queries:,} queries, "
             f"more than the limit of {rules.MAX_QUERIES:,}"
         )
-    rows = _library_rows(spec, workload, num_queries) if is_timed else range(len(workload))
     replays = is_timed and rules.is_replayed(spec, workload)
-    closed_loop = None
-    if is_timed and spec.concurrency:
-        closed_loop = ClosedLoop(spec.concurrency, num_queries, spec.min_duration_s or 0.0)
+    closed_loop = turns = None
+    if is_timed and (num_clients := rules.num_clients(spec)):
+        closed_loop = ClosedLoop(num_clients, num_queries, spec.min_duration_s or 0.0)
+    if is_timed and spec.sessions:
+        workload, turns = draw_turns(spec, workload)
+    is_drawn = is_timed and not turns
+    rows = _library_rows(spec, workload, num_queries) if is_drawn else range(len(workload))
     folder.mkdir(parents=True, exist_ok=True)
     if not (replays or closed_loop):
         _write_settings(spec, workload, qps, len(rows), mode, folder)
@@ -140,6 +144,7 @@ def generate_load(
             bodies=write_bodies(endpoint, spec, workload, rows, file, is_timed=is_timed),
             replay_s=arrival_times(workload, qps, num_queries).tolist() if replays else None,
             closed_loop=closed_loop,
+            turns=turns,
             bounds=bounds,
             max_late=rules.max_late(num_queries, spec.percentile) if gives_up else None,
             max_streams=None if bounds else options.max_streams,

@@ -34,7 +34,7 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     uncontended: bool = False  # requests hardly overlapped, so a lower rate would be no faster
     pressure: float = 0.0  # the larger of TTFT and TPOT, as a share of its bound
     tightest: Literal["TTFT", "TPOT"] | None = None  # which of the two that is
-    limited_by: str = ""  # from the workers' counters, where they could be read
+    limited_by: str = ""  # eviction; else from the workers' counters, where they could be read
     wall_s: float = 0.0
     ttft_p90_ms: float | None = None
     tpot_p90_ms: float | None = None
@@ -55,17 +55,28 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     def has_figures(self) -> bool:
         return self.outcome not in ("failed", "refused")
 
+    @property
+    def load(self) -> float:
+        """What a search varies."""
+        return self.sessions or self.qps
+
+    @property
+    def target_load(self) -> float:
+        return self.sessions or self.target_qps
+
     def describe(self) -> str:
         word = "VALID" if self.valid else self.outcome
-        load = load_in_words(self.qps, self.concurrency)
+        load = load_in_words(self.qps, self)
         return f"{word} {load}, {self.tokens_per_s:,.1f} tokens/s ({self.reason})"
 
     def as_point(self) -> LoadPoint:
         return LoadPoint(**{name: getattr(self, name) for name in LoadPoint.__struct_fields__})
 
 
-def load_in_words(qps: float, concurrency: int | None) -> str:
-    return f"with {concurrency:,} in flight" if concurrency else f"at {qps:.4g} queries/s"
+def load_in_words(qps: float, run: Spec | LoadPoint) -> str:
+    if run.sessions:
+        return f"with {run.sessions:,} session{'s' * (run.sessions > 1)}"
+    return f"with {run.concurrency:,} in flight" if run.concurrency else f"at {qps:.4g} queries/s"
 
 
 def caches_prefixes(spec: Spec) -> bool:
@@ -83,7 +94,7 @@ def departures(spec: Spec, workload: Workload, *, prefix_caching: bool = False) 
         "bounds": spec.scenario == "offline" or bounds == usual,
         "run length": rules.run_rules(spec, workload).whole_passes,
         "seed": spec.seed == 0,
-        "closed loop": spec.concurrency is None,
+        "closed loop": not rules.num_clients(spec),
         "speculative decoding": spec.speculation is None,
         "prefix caching": not (prefix_caching or caches_prefixes(spec)),
     }
@@ -102,6 +113,7 @@ def judge(
 ) -> Trial:
     """`summary` is None for a run that LoadGen did not issue, or did not see to its end."""
     bounds, is_offline = bounds_of(spec), spec.scenario == "offline"
+    is_closed_loop = bool(rules.num_clients(spec))
     prefix_caching = prefix_caching or caches_prefixes(spec)
     late_ends = notes.on_late_ends(stats) if summary else []
     summary = None if late_ends else summary
@@ -114,7 +126,7 @@ def judge(
     if summary:
         tokens_per_s, completed_qps = summary.tokens_per_s, summary.completed_qps
     else:
-        span_s = _span_s(stats, is_closed_loop=bool(spec.concurrency))
+        span_s = _span_s(stats, spec)
         tokens_per_s, completed_qps = stats.num_tokens / span_s, stats.num_done / span_s
     saturation = notes.on_saturation(stats, None if is_offline else bounds)
     expects_hits = prefix_caching or (workload.states_sharing and spec.prefix_caching is None)
@@ -122,27 +134,40 @@ def judge(
     prefix_caching = prefix_caching or stats.num_cached > 0
     is_uncached = spec.prefix_caching is False and not prefix_caching
     replayed = [notes.REPLAYED] if rules.is_replayed(spec, workload) else []
+    copied = notes.on_copies(workload) if spec.sessions else []
     ttft_share = ttft.at_percentile_ms / bounds.ttft_ms if ttft else 0.0
     tpot_share = tpot.at_percentile_ms / bounds.tpot_ms if tpot else 0.0
     figures = _fields("ttft", ttft) | _fields("tpot", tpot) | _fields("latency", stats.latency)
     if stats.ending == "finished" and not is_offline:
-        figures |= _goodput(stats)
+        figures |= _goodput(stats, stats.closed_s if spec.sessions else _whole_run_s(stats))
+    lost_share = stats.num_lost_context / stats.num_done if stats.num_cached else 0.0
+    is_evicting = outcome == "too slow" and 100 * lost_share > 100 - bounds.percentile
+    eviction = notes.on_eviction(lost_share) if is_evicting else ""
     return Trial(
         valid=outcome == "valid",
-        target_qps=completed_qps if spec.concurrency else qps,
-        qps=completed_qps if is_offline or spec.concurrency else qps,
+        target_qps=completed_qps if is_closed_loop else qps,
+        qps=completed_qps if is_offline or is_closed_loop else qps,
         concurrency=spec.concurrency,
+        sessions=spec.sessions,
         tokens_per_s=tokens_per_s,
         ttft_at_percentile_ms=ttft.at_percentile_ms if ttft else None,
         tpot_at_percentile_ms=tpot.at_percentile_ms if tpot else None,
         num_queries=stats.num_issued,
         num_refused=stats.num_refused,
         outcome=outcome,
-        reason=reason,
-        notes=(*saturation, *corrections, *irregular, *notes.on_backlog(summary), *replayed),
+        reason=f"{reason}; {eviction}" if eviction else reason,
+        notes=(
+            *saturation,
+            *corrections,
+            *irregular,
+            *notes.on_backlog(summary),
+            *replayed,
+            *copied,
+        ),
         official=not (departures(spec, workload) or prefix_caching or irregular or replayed),
         prefix_caching=prefix_caching,
         cache_hit_rate=None if is_uncached else stats.cache_hit_rate,
+        limited_by=eviction,
         saturated=bool(saturation),
         generator_cpu_share=stats.cpu_share,
         peak_streams=stats.peak_open,
@@ -154,11 +179,13 @@ def judge(
     )
 
 
-def _span_s(stats: ClientStats, *, is_closed_loop: bool) -> float:
+def _span_s(stats: ClientStats, spec: Spec) -> float:
     """The time that rates are taken over. LoadGen's ends when the last-issued query does."""
     if stats.ending != "finished":
         return stats.elapsed_s
-    if is_closed_loop or stats.num_done < stats.num_issued:
+    if spec.sessions:  # a window of the steady state
+        return stats.closed_s
+    if spec.concurrency or stats.num_done < stats.num_issued:
         return _whole_run_s(stats)
     return stats.last_issued_done_s
 
@@ -167,10 +194,10 @@ def _whole_run_s(stats: ClientStats) -> float:
     return max(stats.last_done_s, stats.last_issued_s, 1e-6)
 
 
-def _goodput(stats: ClientStats) -> dict[str, Any]:
+def _goodput(stats: ClientStats, run_s: float) -> dict[str, Any]:
     half_s = stats.last_issued_s / 2
     return {
-        "goodput_qps": stats.num_good / _whole_run_s(stats),
+        "goodput_qps": stats.num_good / run_s,
         "steady_goodput_qps": stats.num_good_in_second_half / half_s if half_s else None,
     }
 
@@ -210,7 +237,7 @@ def _outcome(
     if stats.num_refused and not (summary and spec.scenario == "offline"):
         refused = f"{stats.num_refused:,} of {stats.num_issued:,} queries were refused"
         return "overloaded", f"{refused}, the first with {stats.first_refusal}"
-    if spec.concurrency:
+    if rules.num_clients(spec):
         return _closed_loop_outcome(bounds_of(spec), ttft, tpot)
     if summary and summary.num_errors > stats.num_one_token:
         return "failed", f"LoadGen logged {summary.num_errors} errors: see its detail log"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -14,7 +15,7 @@ from harness.mlperf.notes import on_prompts
 from harness.mlperf.prefix_cache import with_runs_kept_apart
 from harness.mlperf.progress import Say
 from harness.mlperf.records import PERFORMANCE_FILE, Performance
-from harness.mlperf.rules import ignores_bounds
+from harness.mlperf.rules import ignores_bounds, runs_sessions
 from harness.mlperf.trial import TrialOptions
 from harness.mlperf.verdict import Trial
 from harness.report import BENCH_CSV_FILE, BENCH_PAGE_FILE, write_bench_report
@@ -43,11 +44,16 @@ _CHAT_NOTE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Loads:
-    """One run for each rate or concurrency. With neither, a search."""
+    """One run for each load. With none, a search: of rates from `start_qps`, if given."""
 
     rates: Sequence[float] = ()
     concurrencies: Sequence[int] = ()
+    sessions: Sequence[int] = ()
     start_qps: float | None = None
+
+    @property
+    def is_search(self) -> bool:
+        return not (self.rates or self.concurrencies or self.sessions)
 
 
 class BenchFolder(OutputFolder):
@@ -76,7 +82,7 @@ def bench(
 ) -> Performance:
     """Earlier trials in the folder are kept but not used, since the endpoint may have changed."""
     budget_s, clock = parse_budget(spec.budget), BudgetClock()
-    is_search = not (loads.rates or loads.concurrencies)
+    is_search = loads.is_search
     with out.locked():
         notes = [_CHAT_NOTE] if endpoint.is_chat else []
         endpoint = with_runs_kept_apart(endpoint, workload)
@@ -89,6 +95,7 @@ def bench(
             options=replace(options, stops_early=is_search),
             deadline=Deadline(clock, budget_s, budget_s, budget_s),
             say=say,
+            by_sessions=runs_sessions(spec, workload) and not loads.start_qps,
         )
         found = search.run([], loads.start_qps) if is_search else _run_each(search, loads)
         as_closed_loop = structs.replace(spec, concurrency=max(loads.concurrencies, default=None))
@@ -102,7 +109,8 @@ def bench(
             notes.append(DEFAULT_BOUNDS_MISSED)
         if workload.states_sharing and shown.has_figures and shown.cache_hit_rate is None:
             notes.append(_NO_HIT_RATE_NOTE)
-        notes += unofficial_note(as_closed_loop, workload, prefix_caching=shown.prefix_caching)
+        as_run = structs.replace(as_closed_loop, sessions=shown.sessions)
+        notes += unofficial_note(as_run, workload, prefix_caching=shown.prefix_caching)
         if found.stop_reason is not StopReason.CONVERGED:
             notes.append(
                 f"The {'search' if is_search else 'runs'} ended because {found.stop_reason}."
@@ -118,14 +126,19 @@ def bench(
 
 
 def _run_each(search: RateSearch, loads: Loads) -> SearchResult:
-    if loads.rates:
-        total_s = sum(trial_seconds(search.spec, search.workload, q, None) for q in loads.rates)
+    spec, workload = search.spec, search.workload
+    timed = [(spec, qps) for qps in loads.rates]
+    timed += [(structs.replace(spec, sessions=count), 0.0) for count in loads.sessions]
+    if timed:
+        total_s = sum(trial_seconds(each, workload, qps, None) for each, qps in timed)
         search.say(f"This should take about {format_duration(total_s)}.")
     trials: list[Trial] = []
-    runs = [(qps, None) for qps in loads.rates] + [(0.0, count) for count in loads.concurrencies]
-    for qps, concurrency in runs:
+    runs = [partial(search.trial, qps) for qps in loads.rates]
+    runs += [partial(search.trial, 0.0, concurrency=count) for count in loads.concurrencies]
+    runs += [partial(search.trial, 0.0, sessions=count) for count in loads.sessions]
+    for run in runs:
         try:
-            trials.append(search.trial(qps, concurrency))
+            trials.append(run())
         except OutOfTime:
             return SearchResult(tuple(trials), StopReason.OUT_OF_TIME)
         except RunFailed as error:  # a heavy load may have brought the server down

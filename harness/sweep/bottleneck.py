@@ -23,6 +23,7 @@ _STAGE_WORDS = {
 class StatusSample(msgspec.Struct, frozen=True):
     at_s: float
     workers: tuple[WorkerStatus, ...]
+    stages: StageTotals | None = None
 
 
 class _PoolUse(msgspec.Struct, frozen=True):
@@ -47,6 +48,8 @@ def limited_by(trial: Trial, groups: Sequence[WorkerGroup], samples: Sequence[St
     if trial.concurrency and trial.valid:  # no bound is at stake: say what holds throughput back
         trial = msgspec.structs.replace(trial, tightest=None)
     bound = f"{trial.tightest}: " if trial.tightest else ""
+    if trial.limited_by:
+        return bound + trial.limited_by
     if trial.uncontended and trial.outcome == "too slow":
         return f"{bound}one request alone takes too long"
     uses = [_use_of(group.pool.role, samples) for group in groups]

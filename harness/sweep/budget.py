@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import msgspec
 
 from harness.mlperf import rules
+from harness.mlperf.sessions import judged_seconds
 from harness.models import bounds_of
 from harness.results import LoadPoint
 from harness.sweep.search import CURVE_DIVISORS
+from harness.workload.session_draws import SessionDraws
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -61,12 +63,14 @@ def format_duration(seconds: float) -> str:
 def usual_trials(spec: Spec) -> int:
     if spec.concurrency:
         return len(CURVE_DIVISORS)
-    return 1 if spec.scenario == "offline" else _USUAL_TRIALS
+    return 1 if spec.scenario == "offline" or spec.sessions else _USUAL_TRIALS
 
 
 def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | None) -> float:
     """Until the last query is issued, and then answered as fast as in `like`, or at the bounds."""
-    if spec.concurrency:
+    if like and like.sessions:
+        spec = msgspec.structs.replace(spec, sessions=spec.sessions or like.sessions)
+    if rules.num_clients(spec):
         return _closed_loop_seconds(spec, workload, like)
     count = rules.run_length(spec, workload, qps)
     if spec.scenario == "offline":
@@ -81,10 +85,13 @@ def trial_seconds(spec: Spec, workload: Workload, qps: float, like: LoadPoint | 
 
 
 def _closed_loop_seconds(spec: Spec, workload: Workload, like: LoadPoint | None) -> float:
-    assert spec.concurrency
     ttft_ms, tpot_ms = (like.ttft_mean_ms or 0, like.tpot_mean_ms or 0) if like else (0, 0)
     answer_s = (ttft_ms + tpot_ms * float(workload.output_lens.mean())) / 1000
-    num_rounds = rules.closed_loop_queries(spec) / spec.concurrency
+    if spec.sessions:
+        draws = SessionDraws(workload, spec.seed)
+        warming_s = draws.turn_s + draws.settle_s  # a turn of every session fills the caches
+        return warming_s + judged_seconds(spec, draws) + answer_s + _OVERHEAD_S
+    num_rounds = rules.closed_loop_queries(spec) / rules.num_clients(spec)
     return max(num_rounds * answer_s, (spec.min_duration_s or 0) + answer_s) + _OVERHEAD_S
 
 

@@ -9,12 +9,13 @@ from msgspec import structs
 
 from harness.mlperf.progress import Say
 from harness.mlperf.records import layout_folder
+from harness.mlperf.rules import runs_sessions
 from harness.mlperf.trial import TrialOptions
 from harness.mlperf.verdict import Trial
 from harness.results import LayoutResult
 from harness.sweep import ranking, store
 from harness.sweep.candidates import Candidate, settings_of
-from harness.sweep.confirmation import confirm, next_confirming_rate
+from harness.sweep.confirmation import confirm, next_confirming_load
 from harness.sweep.deadline import Deadline, OutOfTime
 from harness.sweep.deployment import deployment_of, fitted_to
 from harness.sweep.performance import record_performance
@@ -57,10 +58,10 @@ class LayoutRun:
 
     @property
     def awaits_confirmation(self) -> bool:
-        best, offline = self.found.best, self._spec.scenario == "offline"
+        best = self.found.best
         if best is None or self._failure or self.candidate.deployment is None:
             return False
-        return next_confirming_rate(best, self.confirming_trials(), offline=offline) is not None
+        return next_confirming_load(best, self.confirming_trials(), self._spec) is not None
 
     def confirming_trials(self) -> list[Trial]:
         """Here `valid` means that the trial confirms the result."""
@@ -77,8 +78,10 @@ class LayoutRun:
         deployment = deployment_of(self._spec, layout, self._workload, settings.groups)
         try:
             with self._search(deployment, self._folder, deadline, usual_startup_s) as search:
-                predicted = settings.predicted
-                search.run(list(self.found.trials), predicted.qps if predicted else None)
+                start = None
+                if predicted := settings.predicted:
+                    start = predicted.sessions if search.by_sessions else predicted.qps
+                search.run(list(self.found.trials), start)
         finally:
             self.found = self._stored()
             if self.found.trials:
@@ -162,6 +165,7 @@ class LayoutRun:
                 ),
                 deadline=deadline,
                 say=self._say,
+                by_sessions=runs_sessions(self._spec, self._workload),
                 predicted=self._settings.predicted,
                 startup_s=lambda: 0.0 if runner.is_running else usual_startup_s,
             )

@@ -24,7 +24,7 @@ def record_performance(
 ) -> Performance:
     folder, trial = layout_folder(out.path, layout) if layout else out.path, found.shown
     assert trial
-    spec = structs.replace(spec, concurrency=trial.concurrency)
+    spec = structs.replace(spec, concurrency=trial.concurrency, sessions=trial.sessions)
     performance = Performance(
         **structs.asdict(structs.replace(trial, notes=(*trial.notes, *notes))),
         basis=backend_of(spec).basis,
@@ -46,7 +46,7 @@ def unofficial_note(
     if not differing:
         return ()
     note = f"Unofficial: this differs from an MLPerf run in its {', '.join(differing)}."
-    if spec.percentile < 99 and spec.scenario != "offline" and not spec.concurrency:
+    if spec.percentile < 99 and spec.scenario != "offline" and not rules.num_clients(spec):
         note += (
             f" Bounds at p{spec.percentile:g} are a quick setting: "
             f"VALID at p99 needs {rules.min_queries(0, 99.0)} queries."

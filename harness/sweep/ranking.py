@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from deploy.backends import backend_of
-from harness.mlperf.rules import ignores_bounds
+from harness.mlperf.rules import ignores_bounds, num_clients
+from harness.mlperf.verdict import load_in_words
 from harness.results import LayoutResult, LoadPoint
-from harness.sweep.search import SearchResult, StopReason, nearest_miss
+from harness.sweep.search import SearchResult, StopReason, nearest_miss, searches_bounds
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
 
@@ -32,7 +33,7 @@ def with_trials(row: LayoutResult, spec: Spec, found: SearchResult) -> LayoutRes
         return row
     if not shown.has_figures:
         return structs.replace(row, limited_by=shown.limited_by or shown.reason)
-    if spec.concurrency or (spec.scenario == "offline" and shown.valid):
+    if num_clients(spec) or (spec.scenario == "offline" and shown.valid):
         limited_by = shown.limited_by
     elif miss := nearest_miss(found.trials):  # what breaks at the next rate up limits this one
         limited_by = miss.reason if miss.outcome == "too short" else miss.limited_by
@@ -46,7 +47,9 @@ def with_trials(row: LayoutResult, spec: Spec, found: SearchResult) -> LayoutRes
         row,
         **structs.asdict(shown.as_point()),
         limited_by=limited_by,
-        points=tuple(sorted(points, key=lambda each: each.concurrency or each.qps)),
+        points=tuple(
+            sorted(points, key=lambda each: each.concurrency or each.sessions or each.qps)
+        ),
         tokens_per_s_per_device=per_device,
         cost_per_million_tokens=(
             spec.price / (per_device * 3600) * 1e6 if spec.price and per_device else None
@@ -64,21 +67,31 @@ def notes_on(layout: str, found: SearchResult) -> list[str]:
     ]
     if found.concurrency:
         return notes
-    if best and miss and miss.qps > best.qps and found.stop_reason is not StopReason.CONVERGED:
+    if best and miss and miss.load > best.load and found.stop_reason is not StopReason.CONVERGED:
+        unit = "sessions" if best.sessions else "queries/s"
         notes.append(
-            f"{layout}: its limit is between {best.qps:g} and {miss.qps:g} queries/s, "
+            f"{layout}: its limit is between {best.load:g} and {miss.load:g} {unit}, "
             f"since {found.stop_reason}."
         )
     return notes
 
 
+def merit(point: LoadPoint) -> tuple[int, float]:
+    """More sessions are better; among equals, or without sessions, more tokens/s."""
+    return point.sessions or 0, point.tokens_per_s
+
+
 def ranked(rows: Sequence[LayoutResult], spec: Spec) -> tuple[LayoutResult, ...]:
     """Best first. A layout is too close to call if a rate left untried could make it win."""
-    rows = sorted(rows, key=lambda row: (not _can_win(row, spec), -row.tokens_per_s))
+    rows = sorted(rows, key=lambda row: (_can_win(row, spec), merit(row)), reverse=True)
 
     def is_close(row: LayoutResult) -> bool:
-        if spec.scenario == "offline" or spec.concurrency:
+        if not searches_bounds(spec):
             room = 1 + spec.precision
+        elif held := row.sessions:
+            counts = (each.sessions or 0 for each in row.points if not each.valid)
+            missed = min((n for n in counts if n > held), default=held * (1 + spec.precision))
+            return missed > (rows[0].sessions or 0)
         else:
             misses = (each.qps for each in row.points if not each.valid and each.qps > row.qps)
             room = min(misses, default=row.qps * (1 + spec.precision)) / row.qps
@@ -95,13 +108,17 @@ def verdict_of(rows: Sequence[LayoutResult], spec: Spec) -> str:
     rate = f"{best.tokens_per_s:,.{0 if best.tokens_per_s >= 100 else 1}f} tokens/s ({best.basis})"
     if not _can_win(best, spec):
         why = best.limited_by.rstrip(".")
+        if spec.sessions and best.sessions:
+            load = load_in_words(best.qps, best)
+            return f"No layout keeps the bounds {load}. {best.layout}: {why}."
         if not best.concurrency:
             return f"No layout gave a valid result. {best.layout}: {why}."
         return (
             f"No layout keeps the bounds with {best.concurrency:,} in flight. {best.layout} is "
             f"fastest, with {rate}: {why}."
         )
-    verdict = f"{best.layout} is best, with {rate}"
+    load = f"{load_in_words(best.qps, best)} at" if best.sessions else "with"
+    verdict = f"{best.layout} is best, {load} {rate}"
     if best.concurrency and (per_user := best.tokens_per_s_per_user):
         verdict += f" at {per_user:,.1f} a user"
     if rivals := [row for row in others if _can_win(row, spec)]:
@@ -112,6 +129,8 @@ def verdict_of(rows: Sequence[LayoutResult], spec: Spec) -> str:
         rival = (other_kind or rivals)[0]
         ratio = best.tokens_per_s / rival.tokens_per_s
         margin = f"{ratio - 1:.0%} more than" if ratio < 3 else f"{ratio:.1f} times as much as"
+        if rival.sessions and not spec.sessions:
+            margin = f"against the {rival.sessions:,} of"
         verdict += f", {margin} {rival.layout} ({rival.limited_by})."
     else:
         verdict += ": no other layout has a valid result." if others else "."

@@ -25,6 +25,7 @@ from harness.sweep.search import (
     nearest_miss,
     next_concurrency,
     next_rate,
+    next_sessions,
     rounded,
 )
 from harness.sweep.trial_folders import TrialFolders
@@ -48,28 +49,34 @@ class RateSearch:
     options: TrialOptions
     deadline: Deadline
     say: Say
+    by_sessions: bool = False  # the load is a number of sessions, and not a rate
     predicted: LoadPoint | None = None
     startup_s: Callable[[], float] = lambda: 0.0  # what the next trial must first spend
 
-    def run(self, trials: list[Trial], start_qps: float | None) -> SearchResult:
-        """Go on from `trials`, and add to them. With no rate to start from, pilots find one."""
+    def run(self, trials: list[Trial], start: float | None) -> SearchResult:
+        """Go on from `trials`, and add to them. With no rate to `start` from, pilots find one."""
         concurrency = self.spec.concurrency
         try:
             if concurrency:
                 stop_reason = self._run_closed_loops(trials, concurrency)
+            elif self.by_sessions:
+                stop_reason = self._search_sessions(trials, start)
             else:
-                stop_reason = self._search(trials, start_qps)
+                stop_reason = self._search(trials, start)
         except OutOfTime:
             stop_reason = StopReason.OUT_OF_TIME
         return SearchResult(
             tuple(trials), stop_reason, concurrency, rules.ignores_bounds(self.spec)
         )
 
-    def trial(self, qps: float, concurrency: int | None = None) -> Trial:
-        folder, spec = self.folders.begin(), structs.replace(self.spec, concurrency=concurrency)
+    def trial(
+        self, qps: float, concurrency: int | None = None, sessions: int | None = None
+    ) -> Trial:
+        folder = self.folders.begin()
+        spec = structs.replace(self.spec, concurrency=concurrency, sessions=sessions)
         count = num_queries_of(spec, self.workload, qps)
-        at_least = "at least " if concurrency and spec.min_duration_s else ""
-        self.say(f"{folder.name}: {at_least}{count:,} queries {load_in_words(qps, concurrency)}")
+        at_least = "at least " if rules.num_clients(spec) and spec.min_duration_s else ""
+        self.say(f"{folder.name}: {at_least}{count:,} queries {load_in_words(qps, spec)}")
         trial = self.run_trial(spec, qps, folder, self._watched())
         self.folders.finish(folder, trial)
         self.say(f"{folder.name}: {trial.describe()}")
@@ -96,6 +103,18 @@ class RateSearch:
             ):
                 return StopReason.OUT_OF_TIME
             trials.append(self.trial(0, count))
+        return count
+
+    def _search_sessions(self, trials: list[Trial], planned: float | None) -> StopReason:
+        while not isinstance(count := next_sessions(trials, self.spec, planned), StopReason):
+            best, spec = best_trial(trials), structs.replace(self.spec, sessions=count)
+            trial_s = trial_seconds(spec, self.workload, 0, best or self.predicted)
+            left_s = self.deadline.left_s(has_result=best is not None) - self.startup_s()
+            if trial_s > left_s:
+                return StopReason.OUT_OF_TIME
+            hurried = next_sessions(trials, self.spec, planned, left_s / trial_s)
+            assert not isinstance(hurried, StopReason)
+            trials.append(self.trial(0, sessions=hurried))
         return count
 
     def _affordable_rate(self, trials: list[Trial], start_qps: float) -> float | StopReason:
@@ -169,7 +188,7 @@ def search_url(
     url: str,
     spec: Spec,
     workload: Workload,
-    start_qps: float | None,
+    start: float | None,
     folder: Path,
     say: Say = to_stderr,
     most_s: float = math.inf,
@@ -183,4 +202,5 @@ def search_url(
         options=TrialOptions(stops_early=True),
         deadline=Deadline(hard_s=most_s),
         say=say,
-    ).run([], start_qps)
+        by_sessions=rules.runs_sessions(spec, workload),
+    ).run([], start)

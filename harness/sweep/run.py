@@ -11,7 +11,14 @@ from deploy.launch import check_machine
 from harness.doctor import examine_machine
 from harness.gpus import device_count
 from harness.mlperf.progress import Say, to_stderr
-from harness.mlperf.rules import check_closed_loop, for_mlperf_run, run_rules
+from harness.mlperf.rules import (
+    check_closed_loop,
+    check_sessions,
+    for_mlperf_run,
+    num_clients,
+    run_rules,
+)
+from harness.mlperf.verdict import load_in_words
 from harness.models import bounds_of
 from harness.plan.api import plan
 from harness.plan.from_spec.streaming import streaming_for
@@ -47,13 +54,14 @@ _MOST_RESERVED = 0.1  # of the budget, for the winner's confirmation
 def sweep(spec: Spec, folder: Path, say: Say = to_stderr, *, fresh: bool = False) -> Results:
     clock, budget_s = BudgetClock(), parse_budget(spec.budget)
     check_closed_loop(spec)
-    if spec.replicas > 1 and spec.concurrency:
+    if spec.replicas > 1 and num_clients(spec):
         raise BadInput(
             f"a sweep starts one replica, and replicas is {spec.replicas}: leave that out, and "
-            "give one replica's share as --concurrency"
+            f"give one replica's share as {'--sessions' if spec.sessions else '--concurrency'}"
         )
     out = store.sweep_folder(folder)
     workload = load_workload(spec)
+    check_sessions(spec, workload)
     spec = for_mlperf_run(spec, workload)
     with out.locked():
         store.open_sweep(out, spec, workload, fresh=fresh)
@@ -143,7 +151,7 @@ class _Sweep:
             num_trials = max(1, usual_trials(self._spec) - len(each.found.trials))
             total_s += self._time_estimate(each).with_trials(num_trials)
             predicted = each.candidate.predicted
-            guess = f", predicted at {predicted.qps:.4g} queries/s" if predicted else ""
+            guess = f", predicted {load_in_words(predicted.qps, predicted)}" if predicted else ""
             self._say(f"  {each.name}{guess}")
         left = f"the budget has {format_duration(max(0.0, self._left_s))} left"
         cap = left if self._left_s < math.inf else "--budget caps it"
@@ -192,8 +200,8 @@ class _Sweep:
         return Deadline(self._clock, now_s + soft_s, now_s + extended_s, self._budget_s)
 
     def _winner(self) -> LayoutRun | None:
-        rates = {each: best.tokens_per_s for each in self._layouts if (best := each.found.best)}
-        return max(rates, key=rates.__getitem__, default=None)
+        merits = {each: ranking.merit(best) for each in self._layouts if (best := each.found.best)}
+        return max(merits, key=merits.__getitem__, default=None)
 
     def _confirm_winner(self) -> None:
         if (winner := self._winner()) and winner.awaits_confirmation:
@@ -216,7 +224,11 @@ class _Sweep:
         if winner and best:
             verdict += f" {confirmation_in_words(best, winner.confirming_trials())}"
         is_cached = bool(best and best.prefix_caching)
-        notes = [*self._warnings, *unofficial_note(spec, self._workload, prefix_caching=is_cached)]
+        as_run = structs.replace(spec, sessions=rows[0].sessions or spec.sessions)
+        notes = [
+            *self._warnings,
+            *unofficial_note(as_run, self._workload, prefix_caching=is_cached),
+        ]
         notes += self._workload.notes
         notes += [
             note for each in self._layouts for note in ranking.notes_on(each.name, each.found)

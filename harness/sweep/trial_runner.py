@@ -67,14 +67,15 @@ class TrialRunner:
             with self._deadline.clock.startup():
                 self._live = self._start(spec)
         running, endpoint = self._live
-        before = running.status()
-        samples = [StatusSample(monotonic(), before.workers)]
+        samples = [_sample(running.status())]
 
         def on_progress(now: Progress, num_queries: int) -> None:
             options.on_progress(now, num_queries)
             # The drain at a run's end would make every worker look idle.
             if not now.is_draining and monotonic() - samples[-1].at_s >= _SAMPLE_INTERVAL_S:
                 samples.extend(_read(running))
+                if now.is_warming:
+                    del samples[:-1]
 
         watched = replace(
             options, on_progress=on_progress, max_streams=streams_to_fill(self._deployment)
@@ -97,11 +98,11 @@ class TrialRunner:
         else:
             trial = structs.replace(
                 trial,
-                stages=stages_between(before.stages, after.stages),
+                stages=stages_between(samples[0].stages, after.stages),
                 notes=trial.notes + (after.router.warnings if after.router else ()),
             )
             if len(samples) < 2:
-                samples.append(StatusSample(monotonic(), after.workers))
+                samples.append(_sample(after))
         return structs.replace(
             trial, limited_by=limited_by(trial, self._deployment.groups, samples)
         )
@@ -160,9 +161,13 @@ def warm_every_pair(endpoint: Endpoint, layout: Layout, deadline: Deadline) -> N
         warm_up(endpoint, 1, max_tokens=1)
 
 
+def _sample(status: DeploymentStatus) -> StatusSample:
+    return StatusSample(monotonic(), status.workers, status.stages)
+
+
 def _read(running: Running) -> list[StatusSample]:
     try:
-        return [StatusSample(monotonic(), running.status().workers)]
+        return [_sample(running.status())]
     except RunFailed:
         return []  # the trial is about to fail, and `check` will say why
 

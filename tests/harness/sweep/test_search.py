@@ -9,7 +9,7 @@ from harness.mlperf.verdict import Trial
 from harness.sweep import ranking
 from harness.sweep.bottleneck import StatusSample, limited_by
 from harness.sweep.budget import TimeEstimate, parse_budget, time_share
-from harness.sweep.confirmation import confirmation_in_words, next_confirming_rate
+from harness.sweep.confirmation import confirmation_in_words, next_confirming_load
 from harness.sweep.search import (
     SearchResult,
     StopReason,
@@ -107,7 +107,7 @@ def test_a_closed_loops_row_is_of_the_concurrency_asked_for_even_beyond_the_boun
 )
 def test_a_confirmation_steps_down_and_says_what_held(capacity, rates, words):
     best, trials = trial(100), []
-    while qps := next_confirming_rate(best, trials, offline=False):
+    while qps := next_confirming_load(best, trials, Spec()):
         trials.append(with_capacity(capacity, "overloaded")(qps))
     assert [each.qps for each in trials] == rates and words in confirmation_in_words(best, trials)
 
