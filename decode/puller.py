@@ -8,6 +8,7 @@ from decode.connections import PeerConnections
 from decode.lease_client import HandoffRefused, LeaseClient
 from splitserve.engine.emulated import EmulatedRunner
 from splitserve.engine.loop import Stream
+from splitserve.engine.stepper import EmulatedStepper
 from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.messages import KvLease
 from splitserve.runtime.transfer import TransferFailed, TransferStuck
@@ -49,8 +50,10 @@ class KvPuller:
 
     async def _read(self, stream: Stream, handoff: KvLease) -> str | None:
         worker, sequence = self._worker, stream.sequence
-        blocks = sequence.blocks[: len(handoff.blocks)]
-        lacking, remote = blocks[sequence.num_published :], handoff.blocks[sequence.num_published :]
+        num_prompt = len(sequence.tokens) - 1
+        # Any later blocks stand for a model's state, which only an emulation has.
+        wanted = slice(sequence.num_published, -(-num_prompt // worker.group.engine.block_size))
+        lacking, remote = sequence.blocks[wanted], handoff.blocks[wanted]
         timeout_s = worker.deployment.deadlines.read_s
         try:
             peer_name = await self._connections.begin_read(handoff.prefill_id)
@@ -66,12 +69,11 @@ class KvPuller:
             return str(error)
         await self._connections.end_read(handoff.prefill_id, failed=False)
         if isinstance(worker.runner, EmulatedRunner):
-            assert worker.group.costs
-            prompt = sequence.tokens[:-1]
-            num_pulled = len(prompt) - sequence.num_computed
-            due = started + worker.group.costs.transfer_ms(num_pulled) / 1000
-            await asyncio.sleep(max(due - time.monotonic(), 0))
-            if not worker.runner.holds(prompt, blocks):
+            stepper, start = worker.engine.stepper, sequence.num_computed
+            assert isinstance(stepper, EmulatedStepper)
+            is_sound = worker.runner.holds(sequence.tokens[start:-1], start, sequence.blocks)
+            await asyncio.sleep(stepper.pull(sequence.rank, started, num_prompt - start))
+            if not is_sound:
                 return "the emulated payload arrived damaged"
         self.num_done += 1
         self.kv_bytes += len(lacking) * worker.runner.kv.block_bytes

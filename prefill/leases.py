@@ -67,9 +67,9 @@ class LeaseTable:
             return None
         return list(self._leases.pop(lease_id).handoff.blocks)
 
-    def sweep(self, now: float) -> list[int]:
-        """End the leases that have expired, and return their blocks."""
+    def sweep(self, now: float) -> list[list[int]]:
+        """End the leases that have expired, and return the blocks of each."""
         self._released_early = {id_: end for id_, end in self._released_early.items() if end > now}
         expired = [id_ for id_, lease in self._leases.items() if lease.expires <= now]
         self.num_expired += len(expired)
-        return [block for id_ in expired for block in self._leases.pop(id_).handoff.blocks]
+        return [list(self._leases.pop(id_).handoff.blocks) for id_ in expired]

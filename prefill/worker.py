@@ -95,5 +95,5 @@ class PrefillWorker(Worker):
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self.deployment.deadlines.lease_s / 10)
-            if blocks := self._leases.sweep(time.monotonic()):
+            for blocks in self._leases.sweep(time.monotonic()):
                 self.engine.free(blocks)

@@ -162,7 +162,10 @@ class RequestFlow:
             if decision.refusal:
                 raise _refusal(state, decision.refusal)
             self._is_admitted, worker = True, self._worker_of(decision)
-            self._prompt = PromptWork(asked.num_tokens - decision.num_cached, decision.num_cached)
+            num_cached = decision.num_cached
+            self._prompt = PromptWork(
+                asked.num_tokens - num_cached, num_cached, decision.num_on_host
+            )
             if state.workers.only_prefills(worker):
                 await self._split(worker, answer.remaining_request())
             else:

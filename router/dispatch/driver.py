@@ -43,7 +43,7 @@ class _Request:
     number: int
     session: "Session"
     hashes: list[BlockHash]
-    indexed: dict[str, int]
+    indexed: dict[str, tuple[int, int]]
     num_generated: int = 0
 
 
@@ -124,7 +124,7 @@ class Driver:
             tenants.append(TenantLoad())
         slot = self._free_slots.pop() if self._free_slots else len(tickets)
         tickets[slot : slot + 1] = [Ticket(prompt.num_tokens, tenant, prompt.priority)]
-        request = _Request(slot, number, session, split_hashes(prompt.hashes), dict(prompt.indexed))
+        request = _Request(slot, number, session, split_hashes(prompt.hashes), prompt.indexed)
         self._requests[slot] = request
         return request
 
@@ -202,7 +202,8 @@ class Driver:
     def _send(self, request: _Request, index: int) -> None:
         handle = self._handles[index]
         handle.cached.note_sent(request.hashes)
-        request.session.answer(Decision(request.number, handle.name, handle.load.cached))
+        cached, on_host = handle.load.cached, handle.load.on_host
+        request.session.answer(Decision(request.number, handle.name, cached, num_on_host=on_host))
 
     def _turn_away(self, request: _Request, verdict: int) -> None:
         self._free(request)
@@ -214,10 +215,12 @@ class Driver:
         self._free_slots.append(request.slot)
 
     def _look_up(self, request: _Request) -> None:
-        block_size = self._deployment.groups[-1].engine.block_size
+        size = self._deployment.groups[-1].engine.block_size
         for handle in self._handles:
-            num_blocks = handle.cached.match(request.hashes)
-            handle.load.cached = block_size * max(num_blocks, request.indexed.get(handle.name, 0))
+            on_host, on_device = request.indexed.get(handle.name, (0, 0))
+            on_device = max(on_device, handle.cached.match(request.hashes))
+            on_host = max(on_host, handle.cached.match_on_host(request.hashes))
+            bookkeeping.note_cached(self.books, handle.load, size * on_device, size * on_host)
 
     def _follow_registry(self) -> None:
         """While every prefill worker is failing, decode workers compute the prompts."""

@@ -11,7 +11,8 @@ class Prompt(msgspec.Struct, frozen=True, array_like=True):
     tenant: str = ""
     priority: int = 0
     hashes: bytes = b""  # of its whole blocks, joined
-    indexed: tuple[tuple[str, int], ...] = ()  # blocks by worker, as Dynamo's index has them
+    # Blocks by worker, as Dynamo's index has them: with those in host memory, and without.
+    indexed: dict[str, tuple[int, int]] = {}
 
 
 class _Event(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -61,6 +62,7 @@ class Decision(msgspec.Struct, frozen=True, array_like=True):
     worker: str | None = None
     num_cached: int = 0
     refusal: str | None = None  # its reason
+    num_on_host: int = 0  # of the cached tokens
 
 
 class Exchange(msgspec.Struct, frozen=True):

@@ -41,14 +41,14 @@ class PrefixIndex:
         size, tokens = self._block_size, token_view(token_ids)
         num_blocks = (len(tokens) - 1) // size
         hashes = block_hashes(token_ids, size, salt)[:num_blocks]
-        indexed: dict[int, int] = {}
+        indexed: dict[int, tuple[int, int]] = {}
         if self._indexes and num_blocks:
             whole = list(tokens[: num_blocks * size])
             with contextlib.suppress(TimeoutError, Unavailable):
                 async with asyncio.timeout(_MATCH_S):
                     for index in [*self._indexes.values()]:
                         indexed |= await index.match(whole, salt)
-        by_name = tuple((f"{worker:x}", count) for worker, count in indexed.items() if count)
+        by_name = {f"{worker:x}": counts for worker, counts in indexed.items() if any(counts)}
         return structs.replace(prompt, hashes=b"".join(hashes), indexed=by_name)
 
     async def follow_kv_events(self, runtime: Runtime) -> None:

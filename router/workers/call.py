@@ -19,6 +19,7 @@ class PromptWork(NamedTuple):
 
     num_tokens: int = 0
     num_cached: int = 0  # before those
+    num_on_host: int = 0  # of the cached ones
 
 
 NO_PROMPT = PromptWork()
@@ -97,11 +98,11 @@ class WorkerCall:
 
     def note_prefilled(self) -> None:
         """A prefill worker has computed the prompt, which is still in its books."""
-        worker, (num_tokens, num_cached) = self._worker, self._prompt
+        worker, (num_tokens, num_cached, num_on_host) = self._worker, self._prompt
         if self._speed:
             now_s, queued = time.monotonic(), worker.load.queued_tokens
             worker.prefill_timer.finish(
-                self._speed, now_s, num_tokens, queued, worker.host_lag_ms, num_cached
+                self._speed, now_s, num_tokens, queued, worker.host_lag_ms, num_cached, num_on_host
             )
 
     def note_tokens(self, num_tokens: int, *, is_last: bool) -> None:

@@ -230,7 +230,7 @@ async def _follow_cache(client: EndpointClient, worker: WorkerHandle) -> None:
             pass
         finally:
             call.stop()
-        worker.cached.reported.clear()
+        worker.cached.forget_reports()
         await asyncio.sleep(2 * _TICK_S)
 
 

@@ -37,11 +37,13 @@ class PrefillTimer:
         queued: int,
         lag_ms: float,
         cached: int = 0,
+        on_host: int = 0,
     ) -> None:
         """A prompt is done. `queued` are all routers' tokens there, and still include it."""
         queued = max(queued, self._num_tokens)
         low_ms, high_ms = planned = speed.prompt_ms(prompt, queued - prompt, 0, 0, cached)
         speed.note_prompt(planned)
+        high_ms += on_host * speed.costs.host_token_ms  # it may have stood idle for the load
         if queued - prompt < speed.facts.max_num_tokens:  # it may have waited for work
             high_ms += _ROUND_TRIP_WAKE_UPS * lag_ms
         scale = speed.num_instances * queued / self._num_tokens  # for prompts that we do not see

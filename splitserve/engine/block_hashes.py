@@ -1,6 +1,8 @@
 """The names under which whole KV blocks are shared. Workers and routers compute the same. Pure."""
 
 from array import array
+from bisect import bisect_left
+from collections.abc import Container
 from hashlib import blake2b
 
 # It stands for a block's tokens, all those before them, and the salt. It is cryptographic and
@@ -27,6 +29,11 @@ def hashes_after(
         parent = blake2b(parent + packed[end - num_bytes : end]).digest()[:HASH_BYTES]
         hashes.append(parent)
     return hashes
+
+
+def count_known(hashes: list[BlockHash], known: Container[BlockHash]) -> int:
+    """How many of a sequence's first blocks a cache has. With a block, it has all before it."""
+    return bisect_left(hashes, True, key=lambda each: each not in known)
 
 
 def split_hashes(joined: bytes) -> list[BlockHash]:

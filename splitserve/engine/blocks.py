@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from splitserve.engine.block_hashes import BlockHash
+from splitserve.engine.block_hashes import BlockHash, count_known
+from splitserve.engine.host_cache import HostCache
 
 
 class BlockAllocator:
@@ -14,9 +15,14 @@ class BlockAllocator:
 
     Whoever holds a published block holds all those before it in its sequence, and gives them back
     last first. So the published blocks form a tree of prefixes, which loses only leaves.
+
+    Published blocks are copied to `host` whenever they are given back, which takes no time.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, first_block: int = 0) -> None:
+    def __init__(
+        self, num_blocks: int, block_size: int, first_block: int = 0, host_blocks: int = 0
+    ) -> None:
+        self.host = HostCache(host_blocks)
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.on_evicted: Callable[[list[BlockHash]], None] | None = None
@@ -39,14 +45,12 @@ class BlockAllocator:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def match(self, hashes: Iterable[BlockHash]) -> list[int]:
-        """The published blocks of the longest prefix. Looking does not count as a use."""
-        blocks = []
-        for block_hash in hashes:
-            if (block := self.published.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def count(self, hashes: list[BlockHash]) -> int:
+        """How many of these blocks of a sequence are published. Looking does not count as a use."""
+        return count_known(hashes, self.published)
+
+    def blocks_of(self, hashes: list[BlockHash]) -> list[int]:
+        return [*map(self.published.__getitem__, hashes)]
 
     def num_free_beside(self, matched: list[int]) -> int:
         """How many blocks could be taken once these are held."""
@@ -73,11 +77,10 @@ class BlockAllocator:
         One whose hash is published already is replaced in `blocks` by that block, and becomes
         empty. Returns the index from which on the blocks are new to the cache.
         """
-        twins = self.match(hashes[start:end])
-        first_new = start + len(twins)
-        if twins:
+        first_new = start + self.count(hashes[start:end])
+        if twins := self.blocks_of(hashes[start:first_new]):
             self.hold(twins)
-            self.give_back(blocks[start:first_new])
+            self._let_go(blocks[start:first_new])
             blocks[start:first_new] = twins
         new_blocks, new_hashes = blocks[first_new:end], hashes[first_new:end]
         self.published.update(zip(new_hashes, new_blocks, strict=True))
@@ -85,7 +88,12 @@ class BlockAllocator:
         return first_new
 
     def give_back(self, blocks: list[int]) -> None:
-        """`blocks` are in the order of their sequence."""
+        """`blocks` are all those of one sequence, in its order."""
+        if self.host.num_blocks:
+            self.host.store([*filter(None, map(self._hashes.get, blocks))])
+        self._let_go(blocks)
+
+    def _let_go(self, blocks: list[int]) -> None:
         num_holders = self._num_holders
         for block in reversed(blocks):
             index = block - self._first_block

@@ -38,9 +38,10 @@ class EmulatedRunner:
                 tokens.append(self._first_token + (checksum + seed) % self._num_tokens)
         return tokens
 
-    def holds(self, token_ids: list[int], blocks: list[int]) -> bool:
-        """Whether every block has what computing these tokens would have put there."""
-        expected = self._checksums(token_ids, 0, 0)
+    def holds(self, token_ids: list[int], start: int, blocks: list[int]) -> bool:
+        """Whether the blocks have what computing these tokens from a block's `start` would give."""
+        before = self._pool[blocks[(start - 1) // self._block_size]] if start else 0
+        expected = self._checksums(token_ids, start, before)
         return all(self._pool[blocks[index]] == checksum for index, checksum in expected)
 
     def _checksums(self, token_ids: list[int], start: int, checksum: int) -> list[tuple[int, int]]:

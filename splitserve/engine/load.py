@@ -54,6 +54,11 @@ def check_embedded(spec: Spec, config: ModelConfig) -> None:
             f"the embedded engine has no --speculation {spec.speculation}: "
             "leave it out, or on GPUs choose another --backend"
         )
+    if spec.host_cache_gb:
+        raise BadInput(
+            "the embedded engine has no --host-cache-gb: give it more --kv-blocks instead, "
+            "or on GPUs choose another --backend"
+        )
     _check_kv_dtype(spec.kv_dtype)
 
 

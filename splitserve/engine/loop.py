@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from splitserve.config.deployment import WorkerGroup
 from splitserve.engine.ranks import WorkerScheduler
+from splitserve.engine.runner import Chunk
 from splitserve.engine.sequence import FinishReason, Sequence
 from splitserve.engine.step import Step
 from splitserve.engine.stepper import Stepper
@@ -42,10 +43,14 @@ class Engine:
         self.scheduler = WorkerScheduler(group)
         self.allocator = self.scheduler.blocks
         self.stepper = stepper
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.host_cached_tokens = 0
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.step_s = 0.0
         self._stream_interval = settings.stream_interval
+        self._block_size = settings.block_size
         self._streams: dict[Sequence, Stream] = {}
         self._wake = asyncio.Event()
 
@@ -90,6 +95,8 @@ class Engine:
                 on_blocks = self._streams[sequence].on_blocks
                 assert on_blocks
                 on_blocks()
+            for sequence in step.to_load:
+                self._load(sequence)
             if not step.chunks:
                 was_idle = True
                 await self._wake.wait()
@@ -99,6 +106,9 @@ class Engine:
                 stream = self._streams[sequence]
                 if stream.first_run_at is None and not sequence.num_generated:
                     stream.first_run_at = started
+                    self.prompt_tokens += len(sequence.tokens)
+                    self.cached_tokens += sequence.num_cached_tokens
+                    self.host_cached_tokens += sequence.num_host_tokens
             tokens = await self.stepper.run(step.chunks, work, was_idle)
             was_idle = False
             self._count(work, time.monotonic() - started, len(tokens))
@@ -114,6 +124,16 @@ class Engine:
                     or sequence.num_generated % self._stream_interval < num_fresh
                 ):
                     self._flush(stream)
+
+    def _load(self, sequence: Sequence) -> None:
+        start = sequence.num_published * self._block_size
+        chunk = Chunk(sequence.tokens[start : sequence.num_computed], start, sequence.blocks, None)
+        left_s = self.stepper.load(sequence.rank, chunk)
+        asyncio.get_running_loop().call_later(left_s, self._end_load, sequence)
+
+    def _end_load(self, sequence: Sequence) -> None:
+        self.scheduler.end_load(sequence)
+        self._wake.set()
 
     def _keep_drafts(self, step: Step) -> None:
         for _ in range(step.gain - 1):

@@ -1,7 +1,5 @@
 """A worker's scheduler and KV pool, made of one of each for every attention-dp rank. Pure."""
 
-from itertools import groupby
-
 from splitserve.config.deployment import WorkerGroup
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.scheduler import Scheduler
@@ -19,10 +17,13 @@ class WorkerBlocks:
     def __init__(self, group: WorkerGroup) -> None:
         rank = group.rank_engine
         self.ranks = [
-            BlockAllocator(rank.num_blocks, rank.block_size, index * rank.num_blocks)
+            BlockAllocator(
+                rank.num_blocks, rank.block_size, index * rank.num_blocks, rank.host_blocks
+            )
             for index in range(group.pool.attention_dp)
         ]
         self.num_blocks = len(self.ranks) * rank.num_blocks
+        self.num_host_blocks = len(self.ranks) * rank.host_blocks
 
     @property
     def num_free(self) -> int:
@@ -32,33 +33,27 @@ class WorkerBlocks:
     def num_cached(self) -> int:
         return sum(rank.num_cached for rank in self.ranks)
 
+    @property
+    def num_on_host(self) -> int:
+        return sum(len(rank.host.hashes) for rank in self.ranks)
+
     def give_back(self, blocks: list[int]) -> None:
-        """`blocks` are those of one sequence after another's."""
-        for index, run in groupby(blocks, lambda block: block // self.ranks[0].num_blocks):
-            self.ranks[index].give_back(list(run))
+        """`blocks` are all those of one sequence, in its order."""
+        if blocks:
+            self.ranks[blocks[0] // self.ranks[0].num_blocks].give_back(blocks)
 
 
 class WorkerScheduler:
     """A sequence stays on the rank that had the fewest when it came. All ranks step together.
 
     Each rank has its own cache. It counts as having `CACHE_AFFINITY` fewer sequences, times the
-    share of the newcomer's blocks that it has.
+    share of the newcomer's blocks that it has in either tier.
     """
 
     def __init__(self, group: WorkerGroup) -> None:
         rank = group.rank_engine
         self.blocks = WorkerBlocks(group)
-        self.ranks = [
-            Scheduler(
-                blocks,
-                rank.max_batch_size,
-                rank.max_num_tokens,
-                rank.num_drafts,
-                rank.scheduling,
-                rank.prefix_caching,
-            )
-            for blocks in self.blocks.ranks
-        ]
+        self.ranks = [Scheduler(blocks, rank) for blocks in self.blocks.ranks]
         self.num_steps = 0
         self._tokens_per_step = rank.tokens_per_step
 
@@ -82,6 +77,9 @@ class WorkerScheduler:
 
     def end_pull(self, sequence: Sequence, *, arrived: bool) -> None:
         self.ranks[sequence.rank].end_pull(sequence, arrived=arrived)
+
+    def end_load(self, sequence: Sequence) -> None:
+        self.ranks[sequence.rank].end_load(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         self.ranks[sequence.rank].cancel(sequence)
@@ -113,7 +111,7 @@ class WorkerScheduler:
         if len(self.ranks) > 1:
             num_blocks = self.blocks.ranks[0].blocks_for(len(sequence.tokens))
             costs = [
-                rank.num_sequences * num_blocks - CACHE_AFFINITY * len(rank.match(sequence))
+                rank.num_sequences * num_blocks - CACHE_AFFINITY * max(rank.count_hits(sequence))
                 for rank in self.ranks
             ]
             sequence.rank = costs.index(min(costs))

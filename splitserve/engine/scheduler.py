@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from splitserve.config.deployment import Scheduling
+from splitserve.config.deployment import EngineSettings
 from splitserve.engine.blocks import BlockAllocator
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import Step
@@ -13,14 +13,15 @@ class Scheduler:
     """A step takes, in this order and while its token budget lasts:
 
     1. one token of every decoding sequence, oldest first, preempting the newest for blocks;
-    2. the next chunk of an unfinished prefill;
+    2. the next chunk of an unfinished prefill, then the prompts whose loads have ended;
     3. unless it preempted: preempted sequences, then inbound hand-offs (which need blocks but
        no budget), then new prompts, stopping at the first that has no room.
 
     With `prefill_first`, 2 and 3 come first, and 1 only in a step that they leave empty.
 
     A sequence is admitted with blocks for all its present tokens. Blocks are taken only in
-    `schedule`, so those freed while a step runs cannot be reused under it.
+    `schedule`, so those freed while a step runs cannot be reused under it. A model's state
+    takes `state_blocks` more, which are the last of the sequence's and are never published.
 
     With `prefix_caching`, a sequence is admitted with the published blocks that match its tokens
     but the last, and computes or pulls only the rest. It publishes the whole blocks that it has:
@@ -29,31 +30,30 @@ class Scheduler:
     - when its pull has been confirmed;
     - when it gives its blocks back, having finished, or being preempted or cancelled. Only then
       are generated tokens published, so that a decode step does no work for the cache.
+
+    If host memory has more of a prompt than the pool, the sequence loads the difference beside the
+    steps, and uses no budget until then. With a `state_interval`, a hit ends at a multiple of it.
     """
 
-    def __init__(
-        self,
-        allocator: BlockAllocator,
-        max_batch_size: int,
-        max_num_tokens: int,
-        num_drafts: int = 0,
-        scheduling: Scheduling | None = None,
-        prefix_caching: bool = False,
-    ) -> None:
-        self._prefix_caching = prefix_caching
+    def __init__(self, allocator: BlockAllocator, settings: EngineSettings) -> None:
+        self._prefix_caching = settings.prefix_caching
+        self._state_blocks = settings.state_blocks
+        self._blocks_per_hit = settings.state_interval // settings.block_size or 1
         # Told of a sequence whose published blocks are new to the cache from this index on.
         self.on_published: Callable[[Sequence, int], None] | None = None
-        self._scheduling = scheduling or Scheduling()
-        self._tokens_fed = 1 + num_drafts  # by each decode
+        self._scheduling = settings.scheduling
+        self._tokens_fed = 1 + settings.num_drafts  # by each decode
         self.allocator = allocator
-        self.max_num_tokens = max_num_tokens
+        self.max_num_tokens = settings.max_num_tokens
         # Every decode fits in every step, so none is ever skipped.
-        self.max_batch_size = min(max_batch_size, max_num_tokens // self._tokens_fed)
+        self.max_batch_size = min(settings.max_batch_size, self.max_num_tokens // self._tokens_fed)
         self.waiting: deque[Sequence] = deque()
         self.preempted: deque[Sequence] = deque()
         self.unnoticed: deque[Sequence] = deque()
         self.inbound: deque[Sequence] = deque()
         self.pulling: set[Sequence] = set()
+        self.loading: set[Sequence] = set()
+        self.loaded: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
         self.num_preemptions = 0
 
@@ -62,8 +62,12 @@ class Scheduler:
         return len(self.waiting) + len(self.preempted) + len(self.inbound) + len(self.unnoticed)
 
     @property
+    def num_admitted(self) -> int:
+        return len(self.pulling) + len(self.loading) + len(self.loaded) + len(self.running)
+
+    @property
     def num_sequences(self) -> int:
-        return self.num_queued + len(self.pulling) + len(self.running)
+        return self.num_queued + self.num_admitted
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -86,16 +90,26 @@ class Scheduler:
             self._free(sequence)
             self.preempted.append(sequence)
 
+    def end_load(self, sequence: Sequence) -> None:
+        """Its blocks now hold `num_computed` tokens."""
+        self.loading.remove(sequence)
+        if sequence.finish_reason:
+            self._free(sequence)
+        else:
+            self.loaded.append(sequence)
+
     def cancel(self, sequence: Sequence) -> None:
         if sequence.finish_reason:
             return
         sequence.finish_reason = "cancelled"
+        if sequence in self.pulling or sequence in self.loading:
+            return  # it keeps its blocks while they are written to
         if sequence in self.running:
             del self.running[sequence]
-            self._free(sequence)
-        elif sequence not in self.pulling:  # a pull keeps its blocks until `end_pull`
-            queues = (self.waiting, self.unnoticed, self.inbound, self.preempted)
+        else:
+            queues = (self.waiting, self.unnoticed, self.inbound, self.preempted, self.loaded)
             next(queue for queue in queues if sequence in queue).remove(sequence)
+        self._free(sequence)
 
     def notice_handoffs(self) -> bool:
         """Let the next `schedule` see the hand-offs that `overlaps_steps` hid, if there are any."""
@@ -118,7 +132,7 @@ class Scheduler:
         for sequence in list(self.running):
             if not sequence.blocks:  # preempted for an older one, a moment ago
                 break
-            num_tokens = len(sequence.tokens) + step.gain - 1
+            num_tokens = len(sequence.tokens) + step.gain - 1 + self._state_blocks * block_size
             if not sequence.is_decoding:
                 prefilling.append(sequence)
             elif num_tokens <= len(sequence.blocks) * block_size or self._grow(
@@ -131,12 +145,17 @@ class Scheduler:
             self._prefill(step, prefilling, budget, admits=self.num_preemptions == num_preemptions)
         return step
 
-    def match(self, sequence: Sequence) -> list[int]:
-        """The blocks that it would be spared. Its last token is always computed, for the next."""
+    def count_hits(self, sequence: Sequence) -> tuple[int, int]:
+        """How many of its first blocks the pool could spare it, and how many host memory could.
+
+        Its last token is always computed, for the next.
+        """
         if not self._prefix_caching:
-            return []
-        size = self.allocator.block_size
-        return self.allocator.match(sequence.hash_blocks((len(sequence.tokens) - 1) // size, size))
+            return 0, 0
+        size, grid = self.allocator.block_size, self._blocks_per_hit
+        hashes = sequence.hash_blocks((len(sequence.tokens) - 1) // size, size)
+        in_pool, on_host = self.allocator.count(hashes), self.allocator.host.count(hashes)
+        return in_pool - in_pool % grid, on_host - on_host % grid
 
     def publish(self, sequence: Sequence) -> None:
         size = self.allocator.block_size
@@ -158,6 +177,8 @@ class Scheduler:
         num_before = budget
         for sequence in unfinished:
             budget -= step.add_prefill(sequence, budget)
+        while self.loaded and budget:
+            budget -= self._start(step, self.loaded.popleft(), budget)
         if admits:
             budget = self._admit(step, budget)
         step.most_rank_tokens = max(step.most_rank_tokens, num_before - budget)
@@ -167,36 +188,45 @@ class Scheduler:
         for queue in (self.preempted, self.inbound, self.waiting):
             while queue:
                 if (
-                    len(self.running) + len(self.pulling) >= self.max_batch_size
+                    self.num_admitted >= self.max_batch_size
                     or (budget == 0 and queue is not self.inbound)
-                    or not self._allocate(queue[0])
+                    or not self._allocate(queue[0], may_load=queue is not self.inbound)
                 ):
                     return budget
                 sequence = queue.popleft()
                 if queue is self.inbound:
                     self.pulling.add(sequence)
                     step.to_pull.append(sequence)
+                elif sequence.num_computed > sequence.num_published * self.allocator.block_size:
+                    self.loading.add(sequence)
+                    step.to_load.append(sequence)
                 else:
-                    self.running[sequence] = None
-                    budget -= step.add_prefill(sequence, budget)
+                    budget -= self._start(step, sequence, budget)
         return budget
 
-    def _allocate(self, sequence: Sequence) -> bool:
-        """Give the sequence blocks for all its tokens, if there are enough."""
-        allocator, matched = self.allocator, self.match(sequence)
-        num_lacking = allocator.blocks_for(len(sequence.tokens)) - len(matched)
+    def _start(self, step: Step, sequence: Sequence, budget: int) -> int:
+        self.running[sequence] = None
+        return step.add_prefill(sequence, budget)
+
+    def _allocate(self, sequence: Sequence, *, may_load: bool) -> bool:
+        """Give the sequence blocks for all its tokens and its state, if there are enough."""
+        allocator, (in_pool, on_host) = self.allocator, self.count_hits(sequence)
+        num_lacking = allocator.blocks_for(len(sequence.tokens)) + self._state_blocks - in_pool
+        matched = allocator.blocks_of(sequence.hashes[:in_pool])
         if num_lacking > allocator.num_free_beside(matched):
             return False
         allocator.hold(matched)
         sequence.blocks = matched + allocator.take(num_lacking)
-        sequence.num_published = len(matched)
-        sequence.num_computed = len(matched) * allocator.block_size
+        num_to_load = max(on_host - in_pool, 0) if may_load else 0
+        sequence.num_published = in_pool
+        sequence.num_computed = (in_pool + num_to_load) * allocator.block_size
         if not (sequence.has_run or sequence.num_generated):
             sequence.num_cached_tokens = sequence.num_computed
+            sequence.num_host_tokens = num_to_load * allocator.block_size
         return True
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Give the sequence blocks for so many tokens. False if it was itself preempted instead."""
+        """Give the sequence blocks that could hold so many tokens. False if it was preempted."""
         num_blocks = self.allocator.blocks_for(num_tokens) - len(sequence.blocks)
         while self.allocator.num_free < num_blocks:
             victim, _ = self.running.popitem()

@@ -30,6 +30,7 @@ class Sequence:
     hashes: list[BlockHash] = field(default_factory=list)  # of its first blocks, as far as needed
     num_published: int = 0  # of its first blocks, which it may share and never writes to
     num_cached_tokens: int = 0  # of the prompt, found in the cache when it first ran
+    num_host_tokens: int = 0  # those of them that were loaded from host memory
 
     def hash_blocks(self, count: int, block_size: int) -> list[BlockHash]:
         """The hashes of its first `count` blocks, which its tokens must fill."""

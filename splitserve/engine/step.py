@@ -17,6 +17,7 @@ class Step:
     prefilling: list[Sequence] = field(default_factory=list)  # the rest of `sequences`
     # Sequences that have just been given blocks for KV that is to be pulled into them.
     to_pull: list[Sequence] = field(default_factory=list)
+    to_load: list[Sequence] = field(default_factory=list)  # the same, from host memory
     num_new_requests: int = 0
     most_rank_tokens: int = 0  # of prompts, on any one attention-dp rank
 

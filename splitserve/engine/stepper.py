@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -21,6 +22,9 @@ class Stepper(Protocol):
 
     def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
         """The tokens of drafts that the last step kept, whose time that step has taken."""
+
+    def load(self, rank: int, chunk: Chunk) -> float:
+        """Start to fill the chunk's blocks from host memory. Returns how many seconds are left."""
 
     def stalled_s(self) -> float:
         """How long the present step has made no progress."""
@@ -48,6 +52,9 @@ class RealStepper:
     def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
         raise AssertionError("the embedded engine is never deployed with drafts")
 
+    def load(self, rank: int, chunk: Chunk) -> float:
+        raise AssertionError("the embedded engine is never deployed with host memory")
+
     def stalled_s(self) -> float:
         """A big model's step can take minutes, so progress is judged by the thread's CPU time."""
         if self._started is None:
@@ -63,6 +70,7 @@ class EmulatedStepper:
         self._runner = runner
         self._costs = costs
         self._ends = 0.0
+        self._copies_end: defaultdict[int, float] = defaultdict(float)  # by rank
 
     async def run(self, chunks: Sequence[Chunk], work: StepWork, was_idle: bool) -> list[int]:
         # A step starts when the last was due to end: our own overhead is not the GPU's.
@@ -76,5 +84,19 @@ class EmulatedStepper:
     def run_drafts(self, chunks: Sequence[Chunk]) -> list[int]:
         return self._runner.run(chunks)
 
+    def load(self, rank: int, chunk: Chunk) -> float:
+        started = time.monotonic()
+        self._runner.run([chunk])
+        return self._copy(rank, started, len(chunk.token_ids) * self._costs.host_token_ms)
+
+    def pull(self, rank: int, started: float, num_tokens: int) -> float:
+        """How many seconds are left of a hand-off, whose fixed time includes a model's state."""
+        return self._copy(rank, started, self._costs.transfer_ms(num_tokens))
+
     def stalled_s(self) -> float:
         return 0.0
+
+    def _copy(self, rank: int, started: float, copy_ms: float) -> float:
+        """A rank makes one copy at a time, beside its steps."""
+        self._copies_end[rank] = max(started, self._copies_end[rank]) + copy_ms / 1000
+        return max(self._copies_end[rank] - time.monotonic(), 0)

@@ -14,18 +14,24 @@ class KvEventIndex:
         settings = dynamo.KvRouterConfig(router_event_threads=1, conditional_disagg_enabled=True)
         self._router = dynamo.KvRouter(endpoint, block_size, settings)
 
-    async def match(self, token_ids: list[int], salt: str | None) -> dict[int, int]:
-        """By instance id, how many of the prompt's first blocks a worker's best rank has."""
+    async def match(self, token_ids: list[int], salt: str | None) -> dict[int, tuple[int, int]]:
+        """By instance id, the prompt's first blocks that a worker's best rank has.
+
+        They are counted with those in host memory, and then without.
+        """
         try:
             scores = await self._router.get_overlap_scores(
                 token_ids, include_shared=False, cache_namespace=salt
             )
         except Exception as error:  # the bindings raise nothing narrower
             raise Unavailable(str(error)) from error
-        matched: dict[int, int] = {}
+        matched: dict[int, tuple[int, int]] = {}
         for rank in scores["workers"]:
-            worker_id = rank["worker_id"]
-            matched[worker_id] = max(matched.get(worker_id, 0), rank["device_blocks"])
+            worker_id, counts = (
+                rank["worker_id"],
+                (rank["host_pinned_blocks"], rank["device_blocks"]),
+            )
+            matched[worker_id] = max(matched.get(worker_id, counts), counts)
         return matched
 
 

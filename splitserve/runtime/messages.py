@@ -67,11 +67,12 @@ class StatusQuery(msgspec.Struct, frozen=True):
 
 
 class CacheChanges(msgspec.Struct, frozen=True, kw_only=True):
-    """The blocks that a worker has published or evicted since its last message on this call.
+    """The blocks that one of a worker's tiers has gained or lost since its last message.
 
     A call begins with all that it holds. Hashes are joined, and none is in both fields.
     """
 
+    on_host: bool = False
     stored: bytes = b""
     removed: bytes = b""
 
@@ -91,6 +92,8 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     blocks_total: int | None = None
     blocks_free: int | None = None  # those that are only cached included
     blocks_cached: int | None = None  # free, but holding a prefix that may be reused
+    host_blocks_total: int | None = None
+    host_blocks_cached: int | None = None
     leases: int | None = None
     transfers: int | None = None  # under way
     kv_bytes_received: int | None = None
@@ -100,6 +103,9 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     transfers_failed: int | None = None
     leases_expired: int | None = None
     preemptions: int | None = None
+    prompt_tokens: int | None = None  # of the prompts that ran here, and not of hand-offs
+    cached_tokens: int | None = None  # those of them that either tier had
+    host_cached_tokens: int | None = None  # those of them that came from host memory
     prefill_tokens: int | None = None  # computed here, recomputation included
     generated_tokens: int | None = None
     step_s: float | None = None

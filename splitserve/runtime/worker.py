@@ -16,11 +16,12 @@ from splitserve.engine.load import load_engine
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import BadInput
-from splitserve.runtime.cache_events import CacheFollower, KvEvents
+from splitserve.runtime.cache_events import CacheFollower
 from splitserve.runtime.child import LAST_ARRIVALS_S, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
 from splitserve.runtime.generation import SequenceBuilder
 from splitserve.runtime.identity import identity_of
+from splitserve.runtime.kv_events import KvEvents
 from splitserve.runtime.messages import Fingerprint, Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.multiplex import MultiplexedEndpoint
 from splitserve.runtime.requests import Request, read_request
@@ -77,7 +78,9 @@ class Worker(ABC):
         handoffs = await self.start_handoffs(runtime)
         path, block_size = self.path(role.component, "generate"), self.group.engine.block_size
         if self.deployment.router == "dynamo" and self.deployment.routes_by_cache:
-            self._cache_feed.listeners.append(KvEvents(runtime.endpoint(path), block_size))
+            events = KvEvents(runtime.endpoint(path), block_size)
+            await events.wait_for_publisher()
+            self._cache_feed.listeners.append(events)
         endpoint = MultiplexedEndpoint(runtime, path, self._generate)
         await endpoint.announce(self.deployment, role)
         self._endpoint = endpoint
@@ -150,7 +153,12 @@ class Worker(ABC):
             blocks_total=engine.allocator.num_blocks,
             blocks_free=engine.allocator.num_free,
             blocks_cached=engine.allocator.num_cached,
+            host_blocks_total=engine.allocator.num_host_blocks,
+            host_blocks_cached=engine.allocator.num_on_host,
             preemptions=engine.scheduler.num_preemptions,
+            prompt_tokens=engine.prompt_tokens,
+            cached_tokens=engine.cached_tokens,
+            host_cached_tokens=engine.host_cached_tokens,
             prefill_tokens=engine.prefill_tokens,
             generated_tokens=engine.generated_tokens,
             step_s=engine.step_s,

@@ -1,3 +1,5 @@
+from itertools import chain
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,10 +37,10 @@ def test_blocks_come_back_once_and_never_from_under_a_live_claimant(actions):
             freed += blocks
         elif action == "wait":
             now += number
-            for block in table.sweep(now):
+            for block in chain(*table.sweep(now)):
                 assert block not in claims or now - claims[block][1] >= 10
                 freed.append(block)
-    assert sorted(freed + table.sweep(now + 10)) == sorted(offered) and not len(table)
+    assert sorted(chain(freed, *table.sweep(now + 10))) == sorted(offered) and not len(table)
 
 
 def test_a_release_that_overtakes_its_request_still_frees_the_blocks():

@@ -31,6 +31,15 @@ def test_a_match_is_the_longest_prefix_that_is_reported_or_was_just_sent():
         assert cached.match(hashes) == min(stored, kept)
 
 
+def test_each_tier_is_followed_apart():
+    cached, hashes = CachedBlocks(), block_hashes(PROMPT, 100)
+    for on_host in (False, True):
+        cached.apply(CacheChanges(on_host=on_host, stored=b"".join(hashes)))
+    cached.apply(CacheChanges(removed=b"".join(hashes[3:])))
+    cached.apply(CacheChanges(on_host=True, removed=b"".join(hashes[15:])))
+    assert (cached.match(hashes), cached.match_on_host(hashes)) == (3, 15)
+
+
 def caching(num_workers):
     workers, engine = [decode] * num_workers, {"prefix_caching": True}
     return FakeDeployment("vllm", f"{num_workers}A", [], workers, engine=engine)
@@ -56,12 +65,12 @@ class Index:
 async def test_a_worker_that_is_wrongly_believed_to_have_a_prompt_is_sent_all_of_it():
     served = caching(4)
     believed = served.decodes[2]
-    served.state.prefixes._indexes["backend"] = Index({id(believed): 10})
+    served.state.prefixes._indexes["backend"] = Index({id(believed): (10, 10)})
     assert await served.ask(3, token_ids=PROMPT) == [2010, 2011, 2012]
     assert [request["token_ids"] for request in believed.requests] == [PROMPT]
 
 
-@pytest.mark.parametrize("answer", [None, Unavailable("it broke"), {7: 10}], ids=str)
+@pytest.mark.parametrize("answer", [None, Unavailable("it broke"), {7: (10, 10)}], ids=str)
 async def test_an_index_that_hangs_fails_or_names_a_dead_worker_fails_no_request(answer):
     served = caching(2)
     served.state.prefixes._indexes["backend"] = Index(answer)

@@ -125,6 +125,7 @@ def test_weights_that_the_device_lacks_are_refused(tiny_model):
         ({"kv_dtype": "fp8"}, "no --kv-dtype fp8"),
         ({"kv_dtype": "fp8", "device": "h100"}, "no --kv-dtype fp8"),
         ({"speculation": "mtp2"}, "no --speculation mtp2"),
+        ({"host_cache_gb": 4}, "no --host-cache-gb"),
     ],
 )
 def test_options_that_the_engine_lacks_are_refused_by_name(tiny_model, options, named):

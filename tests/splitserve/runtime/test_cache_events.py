@@ -14,13 +14,14 @@ from tests.splitserve.engine.test_prefix_cache import caching, serve
 async def test_a_router_that_joins_late_follows_stores_and_evictions(monkeypatch):
     monkeypatch.setattr(cache_events, "_PAUSE_S", 0)
     monkeypatch.setattr(cache_events, "_MOST_BYTES", 2 * HASH_BYTES)
-    scheduler, index = caching(num_blocks=7), set()
+    scheduler, index = caching(num_blocks=7, host_blocks=10), {"GPU": set(), "CPU": set()}
     feed = CacheFeed(scheduler)
 
     def take(chunk):
         changes = msgspec.convert(chunk, CacheChanges)
-        index.update(split_hashes(changes.stored))
-        index.difference_update(split_hashes(changes.removed))
+        tier = index["CPU" if changes.on_host else "GPU"]
+        tier.update(split_hashes(changes.stored))
+        tier.difference_update(split_hashes(changes.removed))
 
     serve(scheduler, [0] * 13)
     following = asyncio.create_task(cache_events.CacheFollower(feed).run(take))
@@ -30,7 +31,7 @@ async def test_a_router_that_joins_late_follows_stores_and_evictions(monkeypatch
             serve(scheduler, [token] * 13)
         for _ in range(5):
             await asyncio.sleep(0)
-        assert index == feed.hashes() != set()
+        assert all(hashes == feed.hashes(tier) != set() for tier, hashes in index.items())
     following.cancel()
     await asyncio.wait([following])
     assert not feed.listeners
