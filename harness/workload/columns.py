@@ -1,4 +1,4 @@
-"""Which of a file's columns means what, by its name or by `--column`."""
+"""The fields of a request, the names that their columns usually have, and a column's cells."""
 
 import re
 import reprlib
@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 from splitserve.errors import BadInput
@@ -17,13 +18,17 @@ class Field(StrEnum):
     PROMPT = "prompt"  # text, chat messages or token ids
     CONTEXT = "context"
     SYSTEM = "system"
+    TOOLS = "tools"
     REFERENCE = "reference"
     PROMPT_TOKENS = "prompt_tokens"
+    NEW_TOKENS = "new_tokens"  # the same, less the earlier turns of the session
     OUTPUT_TOKENS = "output_tokens"
     TIME = "time"
+    END_TIME = "end_time"
     MAX_TOKENS = "max_tokens"
     MAX_COMPLETION_TOKENS = "max_completion_tokens"
     SESSION = "session"
+    AGENT = "agent"  # a sub-agent within its session
     DELAY = "delay"  # from the end of the session's last answer
     OFFSET = "offset"  # from the session's start
     DURATION = "duration"
@@ -31,10 +36,16 @@ class Field(StrEnum):
     HASH_IDS = "hash_ids"
 
 
+@lru_cache(maxsize=2**12)
 def plain_name(name: str) -> str:
     """`ContextTokens`, `context_tokens` and `Context tokens (count)` are one name."""
     name = unicodedata.normalize("NFKC", name[:200]).casefold()
     return re.sub(r"\(.*?\)|\[.*?\]|[\W_]", "", name)
+
+
+def path_of(name: str) -> list[str]:
+    """`a.b.0`, `a[].b[0]` and `a[*].b.0` are one path."""
+    return re.sub(r"\[(\d+)\]", r".\1", re.sub(r"\[\*?\]", "", name.strip())).split(".")
 
 
 def _names(*lists: str) -> tuple[str, ...]:
@@ -55,41 +66,56 @@ def _length_names(sides: str) -> str:
 _STRUCTURED = "tok_input input_ids prompt_token_ids token_ids messages conversations conversation"
 STRUCTURED_NAMES = _names(_STRUCTURED)
 # A field takes the first of its names that the file has.
-_NAMES = {
+NAMES = {
     Field.PROMPT: _names(
         _STRUCTURED, "prompt prompts instruction question query text_input turns input article text"
     ),
     Field.CONTEXT: _names("input context"),
-    Field.SYSTEM: _names("system system_prompt"),
+    Field.SYSTEM: _names("system system_prompt instructions"),
+    Field.TOOLS: _names("tools functions"),
     Field.REFERENCE: _names(
         "reference reference_answer output response answer completion target summary highlights"
     ),
     Field.PROMPT_TOKENS: _names(
-        _length_names("prompt input context request prefill"), "isl tokens_in tok_input_length"
+        _length_names("prompt input context request prefill"),
+        "isl tokens_in tok_input_length input_sequence_length tokens_prompt",
     ),
+    Field.NEW_TOKENS: (),
     Field.OUTPUT_TOKENS: _names(
         "generated_length_median",
         _length_names("generated output completion response decode answer"),
-        "osl tokens_out",
+        "osl tokens_out output_sequence_length tokens_completion candidates_token_count",
     ),
     Field.TIME: _with_units(
-        "timestamp arrival_time arrival arrived_at start_time datetime time ts"
+        "request_start_time request_start timestamp arrival_time arrival arrived_at start_time "
+        "start_time_unix_nano datetime time ts"
     ),
+    Field.END_TIME: _with_units("request_end_time request_end end_time end_time_unix_nano"),
     Field.MAX_TOKENS: _names("max_tokens max_new_tokens max_output_tokens"),
     Field.MAX_COMPLETION_TOKENS: _names("max_completion_tokens"),
-    Field.SESSION: _names("session_id conversation_id"),
-    Field.DELAY: _with_units("delay think_time think pause"),
-    Field.OFFSET: _with_units("offset t"),
-    Field.DURATION: _with_units("api_time api duration latency"),
+    # AIPerf sends a conversation many times, each under a correlation id of its own.
+    Field.SESSION: _names("root_correlation_id x_correlation_id session_id conversation_id"),
+    Field.AGENT: _names("agent_id x_correlation_id"),
+    Field.DELAY: (*_with_units("delay think_time pause"), *_names("think_s think_ms")),
+    Field.OFFSET: _names("offset_s offset_ms"),
+    Field.DURATION: (
+        *_names("api_s"),
+        *_with_units("api_time request_latency request_duration duration latency"),
+    ),
     Field.SHARED_TOKENS: _names("shared_head_tokens"),
     Field.HASH_IDS: _names("hash_ids block_hashes"),
 }
-TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.REFERENCE)
+# In a set of prompts these say when it was made, so only a log of lengths has its times in them.
+LOGGED_AT = _with_units("created_at created")
+TEXT_FIELDS = (Field.PROMPT, Field.CONTEXT, Field.SYSTEM, Field.TOOLS, Field.REFERENCE)
 OPTIONAL_FIELDS = (
     Field.MAX_TOKENS,
     Field.MAX_COMPLETION_TOKENS,
     Field.SESSION,
+    Field.AGENT,
+    Field.END_TIME,
     Field.DELAY,
+    Field.TOOLS,
     Field.OFFSET,
     Field.DURATION,
     Field.SHARED_TOKENS,
@@ -100,30 +126,12 @@ OPTIONAL_FIELDS = (
 Chosen = Mapping[Field, str]
 
 
-@dataclass(frozen=True)
-class Column:
-    """Some rows of one column, as the file has them."""
-
-    name: str
-    cells: Sequence[Any]
-    places: Sequence[int]
-    unit: str  # what `places` counts: lines or rows
-
-    def refusal(self, index: int, why: str) -> BadInput:
-        cell = self.cells[index]
-        found = "is empty" if cell is None or cell == "" else f"is {reprlib.repr(cell)}"
-        return BadInput(f"{self.unit} {self.places[index]}: {self.name!r} {found}, {why}")
-
-
-Batch = dict[Field, Column]
-
-
 def parse_chosen(assignments: Iterable[str]) -> Chosen:
     chosen = {}
     for assignment in assignments:
         left, equals, name = assignment.partition("=")
         key = plain_name(left)
-        fields = [field for field in Field if key in (plain_name(field), *_NAMES[field])]
+        fields = [field for field in Field if key in (plain_name(field), *NAMES[field])]
         if not equals or not fields:
             raise BadInput(
                 f"--column {assignment}: write it as FIELD=COLUMN, "
@@ -133,53 +141,46 @@ def parse_chosen(assignments: Iterable[str]) -> Chosen:
     return chosen
 
 
-def recognise(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
-    """The position of each field's column. `a.b`, which is nested, also answers to `b`."""
-    whole = [plain_name(name) for name in names]
-    leaves = [plain_name(name.rpartition(".")[2]) for name in names]
-    found: dict[Field, int] = {}
-    for field in (*chosen, *(field for field in Field if field not in chosen)):
-        if chosen.get(field) in names and chosen[field]:
-            found[field] = names.index(chosen[field])
-            continue
-        wanted = [plain_name(chosen[field])] if field in chosen else _NAMES[field]
-        for spellings in (whole, leaves):
-            free = {name: i for i, name in enumerate(spellings) if i not in found.values() and name}
-            if (match := next((name for name in wanted if name in free), None)) is not None:
-                found[field] = free[match]
-                break
-    lengths_chosen = chosen.get(Field.PROMPT_TOKENS) and not chosen.get(Field.PROMPT)
-    unused: Sequence[Field] = (Field.PROMPT_TOKENS, Field.HASH_IDS)
-    if Field.PROMPT not in found or lengths_chosen:
-        unused = TEXT_FIELDS
-    if Field.SESSION not in found:
-        unused = (*unused, Field.OFFSET, Field.DURATION, Field.SHARED_TOKENS)
-    return {field: i for field, i in found.items() if field not in unused or chosen.get(field)}
+@lru_cache(maxsize=2**12)
+def field_of(name: str) -> Field | None:
+    own = spellings(name)
+    return next((f for f in Field if any(each in NAMES[f] for each in own)), None)
 
 
-def has_requests(found: Iterable[Field]) -> bool:
-    return not {Field.PROMPT, Field.PROMPT_TOKENS}.isdisjoint(found)
+def spellings(name: str) -> list[str]:
+    path = path_of(name[:400])
+    return [plain_name(".".join(path[level:])) for level in range(len(path))]
 
 
-def select(names: Sequence[str], chosen: Chosen) -> dict[Field, int]:
-    """As `recognise`, but the columns must be enough, and leave no doubt."""
-    found = recognise(names, chosen)
-    listed = ", ".join(reprlib.repr(name) for name in names[:20] if name) or "none"
-    for field, name in chosen.items():
-        if name and field not in found:
-            raise BadInput(f"--column {field}={name} names no column; there are {listed}")
-    if not has_requests(found):
-        if any(names) and all(re.fullmatch(r"[\d\s.:-]*", name) for name in names):
-            raise BadInput(
-                f"its numbers ({listed}) have no header: add a first line that names the columns, "
-                "such as prompt_tokens,output_tokens"
-            )
-        raise BadInput(
-            f"no column of prompts or of their lengths among {listed}: name one with "
-            "--column prompt=NAME, or --column prompt_tokens=NAME --column output_tokens=NAME"
+@dataclass(frozen=True)
+class Column:
+    """Some rows of one column, as the file has them."""
+
+    name: str
+    cells: Sequence[Any]
+    places: Sequence[int]
+    unit: str  # what `places` counts: lines or rows
+    summands: tuple["Column", ...] = ()  # the others of `--column prompt_tokens=a+b`
+    similar: tuple["Column", ...] = ()  # the others whose names look like prompt tokens
+
+    @property
+    def parent(self) -> str:
+        return self.name[: self.name.rfind(".") + 1]
+
+    def only(self, rows: Sequence[int]) -> "Column":
+        return Column(
+            self.name,
+            [self.cells[row] for row in rows],
+            [self.places[row] for row in rows],
+            self.unit,
+            tuple(each.only(rows) for each in self.summands),
+            tuple(each.only(rows) for each in self.similar),
         )
-    for field, position in found.items():
-        twins = [name for name in names if plain_name(name) == plain_name(names[position])]
-        if len(twins) > 1 and (names.count(names[position]) > 1 or field not in chosen):
-            raise BadInput(f"columns {twins[0]!r} and {twins[1]!r} are both {field}: rename one")
-    return found
+
+    def refusal(self, index: int, why: str) -> BadInput:
+        cell = self.cells[index]
+        found = "is empty" if cell is None or cell == "" else f"is {reprlib.repr(cell)}"
+        return BadInput(f"{self.unit} {self.places[index]}: {self.name!r} {found}, {why}")
+
+
+Batch = dict[Field, Column]

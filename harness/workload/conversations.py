@@ -9,7 +9,7 @@ import numpy as np
 from harness.workload.arrivals import USUAL_USERS, interleave
 from harness.workload.limits import MAX_CHARACTERS, MAX_PROMPTS
 from harness.workload.prefixes import NO_ROW
-from harness.workload.prompts import Chat, Prompt
+from harness.workload.prompts import Chat, Prompt, plain_text
 from harness.workload.table import Table
 
 _TEMPLATE_CHARACTERS = 20  # about what a chat template puts around a message
@@ -40,7 +40,7 @@ def as_turns(table: Table, seed: int) -> Table:
         return table
     is_log = any(
         column is not None for column in (table.times_s, table.output_lens, table.output_limits)
-    )
+    ) or (table.sessions is not None and not np.isnan(table.sessions.pauses_s).all())
     references = list(table.references)
     previous = np.full(len(answers), NO_ROW)
     to_add: list[list[int]] = []  # for each row, the answers whose turns are no rows yet
@@ -111,6 +111,8 @@ def _interleaved(table: Table, to_add: list[list[int]], rng: np.random.Generator
         prompts=[turn.prompt for turn in turns],
         references=[turn.reference for turn in turns],
         sessions=None,
+        prompt_lens=None,
+        units=table.units[:1],
         previous_turns=new_rows[[turn.previous for turn in turns]],
         notes=tuple(notes),
     )
@@ -147,7 +149,7 @@ def _within_limits(
 def _characters(prompt: Prompt, answers: list[int]) -> int:
     if not isinstance(prompt, list):
         return len(prompt)
-    before = np.cumsum([0, *(len(each["content"]) + _TEMPLATE_CHARACTERS for each in prompt)])
+    before = np.cumsum([0, *(len(plain_text([each])) + _TEMPLATE_CHARACTERS for each in prompt)])
     return int(before[[*answers, -1]].sum())
 
 

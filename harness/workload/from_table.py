@@ -1,24 +1,25 @@
 """A file's rows as a workload for one model: how long the answers are, and which requests fit."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from harness.models import PRESETS, weights_of
 from harness.workload.context import Context
 from harness.workload.conversations import as_turns
+from harness.workload.histories import do_prompts_grow, repeated_turns, with_histories
 from harness.workload.mlperf_sets import MLPERF_SETS
-from harness.workload.prefixes import Rows
+from harness.workload.prefixes import Prefixes, Rows
 from harness.workload.sessions import sessions_of
 from harness.workload.table import Table
-from harness.workload.workload import Lengths, Seconds, Workload
+from harness.workload.time_order import in_time_order
+from harness.workload.workload import Lengths, Workload
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 
 DEFAULT_MAX_OUTPUT_TOKENS = 256
-# A few rows are strays if the gap that parts them from the rest is this many times the rest's span.
-_STRAY_SPANS = 2
-_MOST_STRAYS = 0.01
-_FEWEST_IN_BODY = 10
-_FEWEST_TIED, _LEAST_TIED_SHARE = 32, 0.1  # fewer ties are chance, and do no harm
+# Another model's tokenizer and template count a prompt otherwise, but not by this much.
+_FAR, _TEMPLATE_TOKENS, _FEW_ROWS = 1.5, 32, 0.05
 
 
 def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workload:
@@ -40,10 +41,11 @@ def of_lengths(name: str, table: Table, spec: Spec, context: Context) -> Workloa
         for data in MLPERF_SETS.values()
         if data.matches(prompt_lens)
     ]
+    if table.sessions and table.has_only_new_tokens:
+        prompt_lens = with_histories(table.sessions, prompt_lens, output_lens)
     rows = _usable_rows(table, prompt_lens, output_lens, context, notes)
-    rows, arrivals_s = _in_time_order(table, rows, notes)
-    hash_ids = table.hash_ids
-    prefixes = hash_ids.prefixes(rows, prompt_lens, table.place, notes) if hash_ids else None
+    rows, arrivals_s = in_time_order(table, rows, notes)
+    prefixes = _stated_prefixes(table, rows, prompt_lens, output_lens, notes)
     sessions = sessions_of(
         table.sessions, rows, prompt_lens[rows], output_lens[rows], prefixes, notes
     )
@@ -67,6 +69,8 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: 
     has_references = any(table.references)  # of its own: a later turn shows an answer too
     table = as_turns(table, spec.seed) if by_turns else table
     tokens = tokenize(table, spec, context)
+    if why := _why_lengths_are_truer(table, tokens.prompt_lens):
+        return of_lengths(name, replace(table, notes=(*table.notes, why)), spec, context)
     notes = [*table.notes, *tokens.notes]
     preset = PRESETS.get(spec.model)
     usual_cap = preset.max_output_tokens if preset else DEFAULT_MAX_OUTPUT_TOKENS
@@ -97,9 +101,13 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: 
         size = "" if has_own_limits else f" of {cap:,} tokens"
         notes.append(f"Predictions take each answer to be as long as {guess}{size}.")
 
+    if by_turns and table.has_only_new_tokens:
+        notes.append("Made-up tokens stand in for the texts, which lack the answers between them.")
+        lengths = replace(table, prompt_lens=tokens.prompt_lens, output_lens=output_lens)
+        return of_lengths(name, replace(lengths, notes=tuple(notes)), spec, context)
     room = output_lens if forced else limits
     rows = _usable_rows(table, tokens.prompt_lens, room, context, notes)
-    rows, arrivals_s = _in_time_order(table, rows, notes)
+    rows, arrivals_s = in_time_order(table, rows, notes)
     is_whole = len(rows) == len(table.prompts) and table.times_s is None
     scorable = tokens.prompts is not None and has_references
     prefixes = real_prefixes(table, tokens, rows, output_lens)
@@ -121,6 +129,48 @@ def of_prompts(name: str, table: Table, spec: Spec, context: Context, by_turns: 
         official=is_mlperf and is_whole and bool((limits == usual_cap).all()) and not forced,
         notes=tuple(notes),
     )
+
+
+def _why_lengths_are_truer(table: Table, counted: Lengths) -> str | None:
+    """A gateway that stores no text, or only its start, still logs the true lengths."""
+    if (stated := table.prompt_lens) is None:
+        return None
+    is_far = stated > _FAR * counted + _TEMPLATE_TOKENS
+    are_characters = stated == [len(p) if isinstance(p, str) else -1 for p in table.prompts]
+    if (is_far & ~are_characters).mean() <= _FEW_ROWS:
+        return None
+    row = int(is_far.argmax())
+    return (
+        f"The file's lengths stand in for its prompts, {is_far.sum():,} of which are far shorter: "
+        f"{table.place(row)} says {stated[row]:,} tokens and has {counted[row]:,}. "
+        "--column prompt_tokens= sends the prompts."
+    )
+
+
+def _stated_prefixes(
+    table: Table, rows: Rows, prompt_lens: Lengths, output_lens: Lengths, notes: list[str]
+) -> Prefixes | None:
+    if table.hash_ids:
+        return table.hash_ids.prefixes(rows, prompt_lens, table.place, notes)
+    if not (log := table.sessions):
+        return None
+    if table.has_only_new_tokens:
+        notes.append(
+            "Each turn is taken to give only its new tokens, and follows its session's earlier "
+            "prompts and answers; --column prompt_tokens=NAME takes a column as whole prompts."
+        )
+    elif do_prompts_grow(log, prompt_lens):
+        notes.append(
+            "The lengths are taken as whole prompts, each of which repeats its session's last "
+            "prompt and answer; --column new_tokens=NAME takes a column as each turn's new tokens."
+        )
+    else:
+        notes.append(
+            "The lengths are taken as whole prompts. They do not grow within a session, so they "
+            "share no tokens; --column new_tokens=NAME takes a column as each turn's new tokens."
+        )
+        return None
+    return repeated_turns(log, rows, prompt_lens[rows], output_lens[rows])
 
 
 def _limits(table: Table, spec: Spec, usual: int, notes: list[str]) -> Lengths:
@@ -159,56 +209,3 @@ def _usable_rows(
                 f"which {reason}; the first is {table.place(int(left_out.argmax()))}."
             )
     return np.flatnonzero(~empty & ~too_long)
-
-
-def _in_time_order(table: Table, rows: Rows, notes: list[str]) -> tuple[Rows, Seconds | None]:
-    if table.times_s is None:
-        if (log := table.sessions) and not np.isnan(log.starts_s).any():
-            rows = rows[np.lexsort((log.starts_s[rows], log.ids[rows]))]
-        return rows, None
-    rows = rows[np.argsort(table.times_s[rows], kind="stable")]
-    rows = _without_strays(table, rows, notes)
-    arrivals_s = table.times_s[rows] - table.times_s[rows[0]]
-    if arrivals_s[-1] == 0:
-        notes.append("All requests have the same time, so arrivals are Poisson.")
-        return rows, None
-    notes.append(
-        "Requests arrive as in the trace, with its clock stretched to each rate; "
-        "--column time= makes them Poisson."
-    )
-    return rows, _spread_ties(arrivals_s, notes)
-
-
-def _without_strays(table: Table, rows: Rows, notes: list[str]) -> Rows:
-    """One time such as 1970-01-01 would, at any mean rate, squeeze all others into one burst."""
-    assert table.times_s is not None
-    times = table.times_s[rows]
-    most = max(1, int(_MOST_STRAYS * len(rows)))
-    if len(rows) - 2 * most < _FEWEST_IN_BODY or not (span := times[-most - 1] - times[most]):
-        return rows
-    wide = np.flatnonzero(np.diff(times) > _STRAY_SPANS * span) + 1  # only near the two ends
-    first, end = wide[wide <= most].max(initial=0), wide[wide > most].min(initial=len(rows))
-    if len(strays := np.concatenate([rows[:first], rows[end:]])):
-        notes.append(
-            f"Left out {len(strays):,} of {len(rows):,} requests, whose time is far from all the "
-            f"others'; the first is {table.place(int(strays.min()))}."
-        )
-    return rows[first:end]
-
-
-def _spread_ties(arrivals_s: Seconds, notes: list[str]) -> Seconds:
-    """Scatter requests that share a time over one tick of the trace's coarse clock."""
-    times_s, counts = np.unique(arrivals_s, return_counts=True)
-    is_tied = np.repeat(counts > 1, counts)
-    if is_tied.sum() < max(_FEWEST_TIED, _LEAST_TIED_SHARE * len(is_tied)):
-        return arrivals_s
-    tick_s = float(np.diff(times_s).min())
-    offsets_s = np.random.default_rng(0).uniform(0, tick_s, len(arrivals_s))
-    spread_s = np.sort(arrivals_s + is_tied * offsets_s)
-    notes.append(
-        f"{is_tied.sum():,} of {len(is_tied):,} requests share their time with others, up to "
-        f"{counts.max():,} at once. Each such burst is spread over one tick of the trace's clock, "
-        f"{tick_s:.3g} s."
-    )
-    from_zero_s: Seconds = spread_s - spread_s[0]
-    return from_zero_s

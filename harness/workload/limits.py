@@ -10,6 +10,7 @@ from splitserve.errors import BadInput
 S = TypeVar("S", bound=Sized)
 
 MAX_FILE_BYTES = 2**29  # unpacked; MLPerf's largest file, cnn_eval.json, is about half of it
+MAX_FILES, MAX_FOLDER_BYTES = 100_000, 2**32
 MAX_ROWS = 5_000_000
 MAX_LINES = 20_000_000
 MAX_ROW_CHARACTERS = 32_000_000

@@ -60,13 +60,14 @@ class LengthReader:
         self._numbers = NumberReader(whole=True)
         self._batches: list[Lengths] = []
 
-    def add(self, column: Column) -> None:
+    def add(self, column: Column) -> Lengths:
         numbers = self._numbers.read(column)
         wrong = (numbers < 0) | (numbers > MAX_TOKENS) | (numbers != np.rint(numbers))
         if wrong.any():
             why = f"which is not a whole number of tokens from 0 to {MAX_TOKENS:,}"
             raise column.refusal(int(wrong.argmax()), why)
         self._batches.append(numbers.astype(np.int32))
+        return self._batches[-1]
 
     def lengths(self) -> Lengths | None:
         return np.concatenate(self._batches) if self._batches else None

@@ -1,6 +1,6 @@
 """Columns that only some rows fill: a limit on the answer, and the delay of a later turn."""
 
-import dataclasses
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from harness.workload.context import MAX_TOKENS
 from harness.workload.numbers import NumberReader
 from harness.workload.workload import Lengths, Seconds
 
+_UNITS_S = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9, "delay": 1e-3}
 _BLANK = ("", "none", "null", "nan", "inf", "n/a", "<na>")
 
 
@@ -21,18 +22,22 @@ def is_blank(cell: object) -> bool:
 def filled(column: Column) -> tuple[NDArray[np.bool_], Column]:
     """Which cells have a value, and those cells."""
     mask = np.array([not is_blank(cell) for cell in column.cells])
-    rows = np.flatnonzero(mask).tolist()
-    cells, places = [column.cells[i] for i in rows], [column.places[i] for i in rows]
-    return mask, dataclasses.replace(column, cells=cells, places=places)
+    return mask, column.only(np.flatnonzero(mask).tolist())
 
 
-def _numbers(reader: NumberReader, column: Column | None, size: int) -> NDArray[np.float64]:
+def numbers_in(reader: NumberReader, column: Column | None, size: int) -> NDArray[np.float64]:
     """0 where a row has none."""
     numbers = np.zeros(size)
     if column is not None:
         mask, given = filled(column)
         numbers[mask] = reader.read(given)
     return numbers.clip(0)
+
+
+def unit_s(column: Column) -> float:
+    """Seconds, unless the name ends with another unit. AIPerf's bare `delay` is in ms."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", column.name) or [""]
+    return _UNITS_S.get(words[-1].lower(), 1)
 
 
 class LimitReader:
@@ -43,8 +48,8 @@ class LimitReader:
         self._batches: list[Lengths] = []
 
     def add(self, batch: Batch, size: int) -> None:
-        newer = _numbers(self._numbers, batch.get(Field.MAX_COMPLETION_TOKENS), size)
-        older = _numbers(self._numbers, batch.get(Field.MAX_TOKENS), size)
+        newer = numbers_in(self._numbers, batch.get(Field.MAX_COMPLETION_TOKENS), size)
+        older = numbers_in(self._numbers, batch.get(Field.MAX_TOKENS), size)
         self._batches.append(np.where(newer, newer, older).clip(max=MAX_TOKENS).astype(np.int32))
 
     def limits(self) -> Lengths | None:
@@ -65,7 +70,7 @@ class DelayReader:
         size = len(has_time)
         sessions = batch[Field.SESSION].cells if Field.SESSION in batch else [None] * size
         delays = batch.get(Field.DELAY) if not has_time.all() else None
-        delays_s = _numbers(self._numbers, delays, size) / 1000
+        delays_s = numbers_in(self._numbers, delays, size) * (unit_s(delays) if delays else 0)
         for index, session in enumerate(map(str, sessions)):
             row = first_row + index
             if not has_time[index]:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,12 @@ from harness.workload.limits import (
     MAX_TOKEN_IDS,
     check_limit,
 )
+from harness.workload.messages import chat_of, text_in, tools_of
 from harness.workload.workload import Lengths
-from splitserve.files import check_depth
 
-Chat = list[dict[str, Any]]
+Chat = list[dict[str, Any]]  # the first message also has the `tools`, if there are any
 Prompt = Lengths | str | Chat  # token ids, one user's words, or messages
 
-_ROLES = {
-    spelling: spellings[0]
-    for spellings in (
-        ("system", "developer"),
-        ("user", "human", "prompter"),
-        ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"),
-        ("tool", "function", "ipython", "observation"),
-    )
-    for spelling in spellings
-}
 _NO_PROMPT = np.empty(0, np.int32)
 _HALF_AN_EMOJI = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
 _MOST_PYTHON = 2_000_000  # characters: its parser takes hundreds of bytes for each
@@ -57,7 +48,7 @@ class PromptReader:
         for index, cell in enumerate(column.cells):
             if structured and isinstance(cell, str):
                 cell = _parse_list(cell)
-            prompt = self._prompt(cell, batch, index)
+            prompt = self._with_tools(self._prompt(cell, batch, index), batch, index)
             reference = self._optional_text(batch, Field.REFERENCE, index)
             if isinstance(prompt, list):
                 if prompt and prompt[-1]["role"] == "assistant":
@@ -74,10 +65,12 @@ class PromptReader:
             if not len(cell):
                 return _NO_PROMPT
             if isinstance(cell[0], dict):
-                self._num_messages += len(cell)
-                check_limit(self._num_messages, MAX_MESSAGES, "messages")
-                chat = [self._message(each, column, index) for each in cell]
-                return chat if chat[0]["role"] == "system" else self._system(batch, index) + chat
+                chat = self._chat(cell, column, index)
+                return (
+                    chat
+                    if chat and chat[0]["role"] == "system"
+                    else self._system(batch, index) + chat
+                )
             if plain_name(column.name) != "turns":
                 return self._token_ids(cell, column, index)
             cell = cell[0]  # later turns follow answers that the file does not have
@@ -95,35 +88,38 @@ class PromptReader:
         content = self._optional_text(batch, Field.SYSTEM, index)
         return [{"role": "system", "content": content}] if content else []
 
-    def _message(self, message: Any, column: Column, index: int) -> dict[str, Any]:
-        """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
-        keys = {str(k).lower(): v for k, v in message.items()} if isinstance(message, dict) else {}
-        role, content = keys.get("role", keys.get("from")), keys.get("content", keys.get("value"))
-        calls = keys.get("tool_calls")
-        if content is None and (calls is not None or role == "assistant"):
-            content = ""
-        if isinstance(content, list):
-            content = [part.get("text") if isinstance(part, dict) else part for part in content]
-            if all(isinstance(part, str) for part in content):
-                content = "\n".join(content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise column.refusal(index, "but each message needs a role, and content that is text")
-        if plain_name(role) not in _ROLES:
-            why = (
-                f"but the role {role[:40]!r} is none of {', '.join(dict.fromkeys(_ROLES.values()))}"
-            )
-            raise column.refusal(index, why)
-        text = self._text(content, column, index).strip()
-        tool_use = {"tool_call_id": keys["tool_call_id"]} if keys.get("tool_call_id") else {}
-        if isinstance(calls, list) and calls:
-            tool_use["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        if tool_use:
-            try:
-                check_depth(tool_use)
-            except ValueError as error:
-                raise column.refusal(index, f"but {error}") from error
-            self._text(json.dumps(tool_use, default=str), column, index)  # counts toward the limit
-        return {"role": _ROLES[plain_name(role)], "content": text, **tool_use}
+    def _chat(self, cell: Any, column: Column, index: int) -> Chat:
+        self._num_messages += len(cell)
+        check_limit(self._num_messages, MAX_MESSAGES, "messages")
+        try:
+            chat = chat_of(cell)
+        except ValueError as error:
+            raise column.refusal(index, f"but {error}") from error
+        for message in chat:
+            message["content"] = self._text(message["content"], column, index).strip()
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = self._checked(calls, column, index)
+        return chat
+
+    def _with_tools(self, prompt: Prompt, batch: Batch, index: int) -> Prompt:
+        cell = batch[Field.TOOLS].cells[index] if Field.TOOLS in batch else None
+        cell = _parse_list(cell) if isinstance(cell, str) else cell
+        if not isinstance(cell, list) or isinstance(prompt, np.ndarray) or not prompt:
+            return prompt
+        try:
+            tools = self._checked(tools_of(cell), batch[Field.TOOLS], index)
+        except ValueError as error:
+            raise batch[Field.TOOLS].refusal(index, f"but {error}") from error
+        if not tools:
+            return prompt
+        chat = [{"role": "user", "content": prompt.strip()}] if isinstance(prompt, str) else prompt
+        return [chat[0] | {"tools": tools}, *chat[1:]]
+
+    def _checked(self, objects: Chat, column: Column, index: int) -> Chat:
+        """Their text counts toward the limit, and a tokenizer must be able to take it."""
+        text = json.dumps(objects, ensure_ascii=False)
+        self._text(text, column, index)
+        return list(json.loads(_HALF_AN_EMOJI.sub("\ufffd", text)))
 
     def _token_ids(self, cell: Any, column: Column, index: int) -> Lengths:
         self._num_token_ids += len(cell)
@@ -141,6 +137,9 @@ class PromptReader:
         if field not in batch:
             return ""
         cell = batch[field].cells[index]
+        if field is Field.SYSTEM and isinstance(cell, list):  # Anthropic's blocks
+            with suppress(ValueError):
+                cell = text_in(cell)
         if isinstance(cell, list):  # several accepted answers
             cell = cell[0] if cell else None
         if cell is None or (isinstance(cell, float) and np.isnan(cell)):
@@ -157,13 +156,13 @@ class PromptReader:
         return normalized("NFC", whole).replace("\0", "")
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's API has a call's arguments as JSON text, and chat templates expect an object."""
-    try:
-        function = call["function"]
-        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
-    except (KeyError, TypeError, ValueError, RecursionError):
-        return call
+def plain_text(prompt: str | Chat) -> str:
+    """About what a chat template makes of it."""
+    if isinstance(prompt, str):
+        return prompt.strip()
+    parts = (message.get(key) for message in prompt for key in ("tools", "content", "tool_calls"))
+    texts = (json.dumps(p, ensure_ascii=False) if isinstance(p, list) else p for p in parts)
+    return " ".join(text for text in texts if text is not None).strip()
 
 
 def _is_number(cell: Any) -> bool:

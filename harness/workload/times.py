@@ -43,6 +43,9 @@ class TimeReader:
         self._name = ""
         self._suffix = ""  # a unit that is typed after each number
         self._doubt: BadInput | None = None
+        # What `seconds` finds:
+        self.is_bare = False  # numbers that show no unit
+        self.earliest_s = 0.0  # on the column's own clock
 
     def add(self, column: Column) -> None:
         if self._dated is None:
@@ -66,15 +69,18 @@ class TimeReader:
         self._month_first.append(month_first)
 
     def seconds(self) -> Seconds:
-        """Each row's time since the earliest. A wrong unit does no harm: a trace is scaled."""
+        """Each row's time since the earliest."""
         readings = [np.concatenate(each) for each in (self._day_first, self._month_first)]
         possible = [times - times.min() for times in readings if not np.isnan(times).any()]
         if not possible or not np.allclose(possible[0], possible[-1], rtol=0, atol=1e-3):
             assert self._doubt
             raise self._doubt
         times: Seconds = possible[0]
+        self.earliest_s = next(float(each.min()) for each in readings if not np.isnan(each).any())
         if not self._dated:
             unit_s = self._unit_s(float(readings[0].min()))
+            self.is_bare = unit_s is None
+            self.earliest_s *= unit_s or self._bare_unit_s
             if unit_s is None:  # it may be days, as in a spreadsheet, so every digit counts
                 return times * self._bare_unit_s
             times *= unit_s

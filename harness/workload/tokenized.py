@@ -7,7 +7,7 @@ import numpy as np
 from harness.models import PRESETS, checkpoint_of
 from harness.workload.context import Context
 from harness.workload.limits import in_parts
-from harness.workload.prompts import Chat, Prompt
+from harness.workload.prompts import Prompt, plain_text
 from harness.workload.table import Table
 from harness.workload.tokenizer import Tokenizer, load_tokenizer
 from harness.workload.workload import Lengths
@@ -90,19 +90,15 @@ def _estimates(prompts: list[Prompt] | list[str]) -> Lengths:
 def _estimate(prompt: Prompt) -> int:
     if isinstance(prompt, np.ndarray):
         return len(prompt)
-    return -(-len(_plain_text(prompt)) // _CHARACTERS_PER_TOKEN)
+    return -(-len(plain_text(prompt)) // _CHARACTERS_PER_TOKEN)
 
 
 def stand_in_tokens(prompt: Prompt) -> Lengths:
     """Without a tokenizer: a number for each token's worth of characters, equal where they are."""
     if isinstance(prompt, np.ndarray):
         return prompt
-    codes = np.frombuffer(_plain_text(prompt).encode("utf-32-le"), np.int32)
+    codes = np.frombuffer(plain_text(prompt).encode("utf-32-le"), np.int32)
     whole = len(codes) - len(codes) % _CHARACTERS_PER_TOKEN
     places = 211 ** np.arange(_CHARACTERS_PER_TOKEN, dtype=np.int32)
     numbers: Lengths = codes[:whole].reshape(-1, _CHARACTERS_PER_TOKEN) @ places
     return numbers
-
-
-def _plain_text(prompt: str | Chat) -> str:
-    return (prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)).strip()

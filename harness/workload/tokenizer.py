@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +18,8 @@ from splitserve.config.model_config import read_json_object
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.hub import locate
+from splitserve.parsers import chat_template, shows_tools
+from splitserve.plain_tools import in_plain_text
 
 Messages = Sequence[Mapping[str, Any]]
 # Some templates write today's date. A fixed one keeps a workload the same from day to day.
@@ -77,12 +81,21 @@ class Tokenizer:
         return self.encode(self.render(messages), add_special_tokens=False)
 
     def render(self, messages: Messages) -> str:
+        """As `serve` renders them. The first message may have the request's `tools`."""
+        tools = messages[0].get("tools") if messages else None
+        chat = [{key: each[key] for key in each if key != "tools"} for each in messages]
+        if self._template is None or not self._shows_tools:
+            functions = [tool["function"] for tool in tools or ()]
+            chat, tools = in_plain_text(chat, functions, itemgetter("content")), None
         if self._template is None:
-            turns = "\n\n".join(str(message["content"]) for message in messages)
+            turns = "\n\n".join(str(message["content"]) for message in chat)
             return self._text_prefix + turns
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._special_tokens
+                messages=list(map(_with_parsed_arguments, chat)),
+                add_generation_prompt=True,
+                **({"tools": tools} if tools else {}),
+                **self._special_tokens,
             )
         except Exception as error:  # a template is a program, and fails as programs do
             raise BadInput(f"the model's chat template refuses it: {error}") from error
@@ -101,6 +114,10 @@ class Tokenizer:
         """What the tokenizer puts before plain text: its BOS token, or nothing."""
         bos = self._special_tokens.get("bos_token") or ""
         return bos if self._tokenizer.encode("a").tokens[:1] == [bos] else ""
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return shows_tools(chat_template(self._folder))
 
     @cached_property
     def _template(self) -> jinja2.Template | None:
@@ -126,6 +143,19 @@ class Tokenizer:
     def _settings(self, name: str) -> dict[str, Any]:
         path = self._folder / name
         return read_json_object(path, "is damaged") if path.is_file() else {}
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API has a call's arguments as JSON text, and chat templates expect an object."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = dict(call["function"])
+        with suppress(ValueError, RecursionError):
+            function["arguments"] = json.loads(function["arguments"])
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls}
 
 
 def _to_json(value: object, **options: Any) -> str:

@@ -3,21 +3,15 @@
 import csv
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, chain, islice, pairwise
 
 import msgspec
 
 from harness.text_file import TextFile
-from harness.workload.columns import (
-    BATCH_ROWS,
-    Batch,
-    Chosen,
-    Column,
-    Field,
-    has_requests,
-    recognise,
-    select,
-)
+from harness.workload.columns import BATCH_ROWS, Batch, Chosen, Column, Field
+from harness.workload.formats.nesting import Flattener
+from harness.workload.formats.records import Part, batches_of
 from harness.workload.limits import (
     MAX_CELLS,
     MAX_FILE_BYTES,
@@ -28,6 +22,7 @@ from harness.workload.limits import (
     check_row,
     lines_of,
 )
+from harness.workload.matching import batch_of, has_requests, recognise, select
 from splitserve.errors import BadInput
 
 _SEPARATORS = ",;\t|"
@@ -56,10 +51,19 @@ def find_header(source: TextFile, chosen: Chosen) -> Header | None:
     return lone
 
 
-def read_delimited(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
+def read_delimited(source: TextFile, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     header = find_header(source, chosen) or max(
         _possible_headers(source), key=lambda each: len(each.names), default=Header(1, ",", [])
     )
+    found = recognise(header.names, chosen)
+    is_enough = has_requests(found) and all(f in found for f, name in chosen.items() if name)
+    if not is_enough and any(
+        map(Flattener(chosen).opens, header.names)
+    ):  # cells that may hold JSON
+        check_lines(source, row_a_line=False)
+        parts = (_records(header, lines, rows) for lines, rows in _rows(source, header))
+        yield from batches_of(parts, "line", chosen, notes)
+        return
     try:
         found = select(header.names, chosen)
     except BadInput as error:
@@ -74,10 +78,18 @@ def read_delimited(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
         if following is end and rows and _is_total(rows[-1], found):
             del lines[-1], rows[-1]
         if rows:
-            yield {
-                field: Column(header.names[i], [row[i] for row in rows], lines, "line")
-                for field, i in found.items()
-            }
+            yield batch_of(header.names, chosen, partial(_column, header.names, rows, lines))
+
+
+def _records(header: Header, lines: list[int], rows: list[list[str]]) -> Part:
+    return [
+        (line, {name: cell for name, cell in zip(header.names, row, strict=True) if cell})
+        for line, row in zip(lines, rows, strict=True)
+    ]
+
+
+def _column(names: list[str], rows: list[list[str]], lines: list[int], position: int) -> Column:
+    return Column(names[position], [row[position] for row in rows], lines, "line")
 
 
 def _possible_headers(source: TextFile) -> Iterator[Header]:

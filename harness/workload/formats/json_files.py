@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from harness.text_file import TextFile
 from harness.workload.columns import BATCH_ROWS, Batch, Chosen
-from harness.workload.formats.records import batches_of, records_in
+from harness.workload.formats.agent_logs import transcript_reader
+from harness.workload.formats.records import Part, batches_of, in_batches, records_in
 from harness.workload.limits import MAX_VALUES, check_limit, check_lines, in_parts, lines_of
 from splitserve.errors import BadInput
 from splitserve.files import JSON_MARKS
@@ -22,14 +23,23 @@ _MAX_FIRST_LINE = 2**24
 _MAX_LINES_BEFORE = 100_000  # blank ones and comments
 
 
-def read_json_file(source: TextFile, chosen: Chosen) -> Iterator[Batch]:
+def read_json_file(source: TextFile, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     if not _has_a_value_a_line(source):
-        yield from batches_of(enumerate(_records(source, chosen), 1), "record", chosen)
-        return
+        records = enumerate(_records(source, chosen), 1)
+        return batches_of(in_batches(records), "record", chosen, notes)
     check_lines(source, row_a_line=True)
+    parts = _parts(source)
+    head = next(parts, [])
+    parts = chain([head], parts)
+    if requests_in := transcript_reader(head):
+        parts = in_batches(requests_in(chain.from_iterable(parts)))
+    return batches_of(parts, "line", chosen, notes)
+
+
+def _parts(source: TextFile) -> Iterator[Part]:
     first = 1
     for lines in in_parts(lines_of(source), BATCH_ROWS):
-        yield from batches_of(_numbered(lines, first), "line", chosen)
+        yield list(_numbered(lines, first))
         first += len(lines)
 
 

@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.workload.columns import Batch, Chosen, Column, select
+from harness.workload.columns import Batch, Chosen, Column
 from harness.workload.formats.inert_pickle import Call, load_inert
-from harness.workload.formats.records import batches_of, records_in
+from harness.workload.formats.records import batches_of, in_batches, records_in
 from harness.workload.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
+from harness.workload.matching import batch_of
 from splitserve.errors import BadInput
 from splitserve.files import MAX_DEPTH
 
 _BYTES_A_VALUE, _BYTES_A_LIST = 6, 32  # about what a token id and a record take as text
 
 
-def read_pickle(path: Path, chosen: Chosen) -> Iterator[Batch]:
+def read_pickle(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     content = load_inert(path)
     if not isinstance(content, Call):
         _check_unpacked(content)
-        yield from batches_of(enumerate(records_in(content, chosen), 1), "row", chosen)
+        yield from batches_of(
+            in_batches(enumerate(records_in(content, chosen), 1)), "row", chosen, notes
+        )
         return
     try:
         columns = _frame_columns(content, chosen)
@@ -62,13 +65,15 @@ def _frame_columns(frame: Call, chosen: Chosen) -> Batch:
         for values, placement in blocks
         for row, position in enumerate(_positions(placement, len(names)))
     }
-    batch = {}
-    for field, position in select(names, chosen).items():
+
+    def column_at(position: int) -> Column:
         values, row = homes[position]
         column = np.atleast_2d(_array(values))[row]
         check_limit(len(column), MAX_ROWS, "rows")
         cells = [_plain(cell) for cell in column.tolist()]
-        batch[field] = Column(names[position], cells, range(1, len(cells) + 1), "row")
+        return Column(names[position], cells, range(1, len(cells) + 1), "row")
+
+    batch = batch_of(names, chosen, column_at)
     if len({len(column.cells) for column in batch.values()}) > 1:
         raise ValueError("columns differ in length")
     return batch

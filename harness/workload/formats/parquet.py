@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,41 +11,52 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from harness.text_file import open_bytes
-from harness.workload.columns import BATCH_ROWS, Batch, Chosen, Column, select
-from harness.workload.formats.records import batches_of
+from harness.workload.columns import BATCH_ROWS, Batch, Chosen, Column
+from harness.workload.formats.nesting import Flattener
+from harness.workload.formats.records import batches_of, in_batches
 from harness.workload.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_ROWS, MAX_TOKEN_IDS, check_limit
+from harness.workload.matching import batch_of
 from splitserve.errors import BadInput
 
 
-def read_parquet(path: Path, chosen: Chosen) -> Iterator[Batch]:
+def read_parquet(path: Path, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     try:
         with open_bytes(path) as file:
-            yield from _batches(file, chosen)
+            yield from _batches(file, chosen, notes)
     except (pa.ArrowException, UnicodeError) as error:
         raise BadInput(f"it is a damaged Parquet file: {error}") from error
 
 
-def _batches(content: Any, chosen: Chosen) -> Iterator[Batch]:
+def _batches(content: Any, chosen: Chosen, notes: list[str]) -> Iterator[Batch]:
     file = pq.ParquetFile(content)
     groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
     check_limit(file.metadata.num_rows, MAX_ROWS, "rows")
     check_limit(sum(group.total_byte_size for group in groups), MAX_FILE_BYTES, "bytes")
     names = file.schema_arrow.names
-    if "instances" in names or any(map(pa.types.is_struct, file.schema_arrow.types)):
+    if any(map(Flattener(chosen).opens, names)) or any(
+        map(pa.types.is_struct, file.schema_arrow.types)
+    ):
         _check_unpacked(content, groups, names)
         records = (record for part in file.iter_batches(BATCH_ROWS) for record in part.to_pylist())
-        yield from batches_of(enumerate(records, 1), "row", chosen)
+        yield from batches_of(in_batches(enumerate(records, 1)), "row", chosen, notes)
         return
-    used = {field: names[i] for field, i in select(names, chosen).items()}
-    _check_unpacked(content, groups, list(used.values()))
+    used: set[str] = set()
+
+    def note_used(position: int) -> Column:
+        used.add(names[position])
+        return Column(names[position], (), (), "row")
+
+    batch_of(names, chosen, note_used)
+    _check_unpacked(content, groups, list(used))
     first = 1
-    for part in file.iter_batches(BATCH_ROWS, columns=list(set(used.values()))):
-        places = range(first, first + part.num_rows)
+    for part in file.iter_batches(BATCH_ROWS, columns=list(used)):
+        yield batch_of(names, chosen, partial(_column, part, names, first))
         first += part.num_rows
-        yield {
-            field: Column(name, _cells(part.column(name)), places, "row")
-            for field, name in used.items()
-        }
+
+
+def _column(part: Any, names: list[str], first: int, position: int) -> Column:
+    cells = _cells(part.column(names[position]))
+    return Column(names[position], cells, range(first, first + len(cells)), "row")
 
 
 def _check_unpacked(content: Any, groups: list[Any], names: list[str]) -> None:

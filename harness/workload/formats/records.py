@@ -1,6 +1,8 @@
 """From records, as JSON and its kin hold them, to columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -11,39 +13,49 @@ from harness.workload.columns import (
     Chosen,
     Column,
     Field,
-    recognise,
-    select,
+    field_of,
 )
-from harness.workload.limits import MAX_COLUMNS, MAX_VALUES, check_limit
+from harness.workload.formats.agent_logs import Numbered, Record, is_weka
+from harness.workload.formats.nesting import Flattener
+from harness.workload.limits import MAX_COLUMNS, check_limit
+from harness.workload.matching import batch_of, has_requests, recognise
 from splitserve.errors import BadInput
 
-Record = dict[str, Any]
+Part = list[tuple[int, Any]]
+_MOST_OTHERS = 100_000  # records in batches that have no request
 _WRAPPERS = ("data", "rows", "records", "requests", "samples", "examples", "items", "train")
 
 
-def batches_of(items: Iterable[tuple[int, Any]], unit: str, chosen: Chosen) -> Iterator[Batch]:
-    """`items` are numbered records. One that is not an object is a prompt by itself."""
-    items = iter(items)
-    while numbered := list(islice(items, BATCH_ROWS)):
+def batches_of(
+    parts: Iterable[Part], unit: str, chosen: Chosen, notes: list[str]
+) -> Iterator[Batch]:
+    """Each part has numbered records. One that is not an object is a prompt by itself."""
+    refusal, has_rows, left_out = None, False, list[int]()
+    for numbered in _flat_parts(parts, Flattener(chosen)):
         places, records = zip(*numbered, strict=True)
-        if set(map(type, records)) != {dict} or _is_nested(records[0]):
-            places, records = zip(*_flattened(numbered), strict=True)
         check_limit(max(map(len, records)), MAX_COLUMNS, "columns")
         names = [name for name in dict.fromkeys(chain(*records)) if isinstance(name, str)]
         check_limit(len(names), MAX_COLUMNS, "columns")
-        if not names:
-            continue
         try:
-            found = select(names, chosen)
+            batch = batch_of(names, chosen, partial(_column, names, records, places, unit))
         except BadInput as error:
-            raise BadInput(f"{unit} {places[0]}: {error}") from error
-        batch = {
-            field: Column(names[i], [record.get(names[i]) for record in records], places, unit)
-            for field, i in found.items()
-        }
-        if Field.PROMPT in batch and None in batch[Field.PROMPT].cells:
-            batch[Field.PROMPT] = _with_other_prompts(batch[Field.PROMPT], records, names, found)
+            refusal = refusal or (type(error)(f"{unit} {places[0]}: {error}") if names else None)
+            left_out += places
+            if refusal and (has_requests(recognise(names, chosen)) or len(left_out) > _MOST_OTHERS):
+                raise BadInput(f"{unit} {places[0]}: {error}") from error
+            continue
+        _fill_from_other_names(batch, records, names)
+        if Field.PROMPT_TOKENS in batch:
+            batch = _only_requests(batch, left_out)
+        has_rows = True
         yield batch
+    if refusal and not has_rows:
+        raise refusal
+    if left_out and has_rows:
+        notes.append(
+            f"Left out {len(left_out):,} records without the lengths of a request, such as failed "
+            f"ones; the first is {unit} {min(left_out)}."
+        )
 
 
 def records_in(document: Any, chosen: Chosen) -> Iterable[Any]:
@@ -64,6 +76,8 @@ def records_in(document: Any, chosen: Chosen) -> Iterable[Any]:
         for field, i in recognise(names, chosen).items()
         if field not in OPTIONAL_FIELDS or isinstance(document[names[i]], list | dict)
     ]
+    if is_weka(document) or ("session_id" in document and not used):
+        return [document]
     if not used:
         wrappers = [name for name in lists if name.lower() in _WRAPPERS] or lists
         return document[wrappers[0]] if len(wrappers) == 1 else [document]
@@ -87,47 +101,52 @@ def _is_one_prompt(document: Record, used: list[str]) -> bool:
     return isinstance(first, int) and Field.PROMPT in recognise(used[:1], {})
 
 
-def _is_nested(record: Record) -> bool:
-    return "instances" in record or any(isinstance(value, dict) for value in record.values())
+def in_batches(items: Numbered) -> Iterator[Part]:
+    items = iter(items)
+    return iter(lambda: list(islice(items, BATCH_ROWS)), [])
 
 
-def _flattened(numbered: list[tuple[int, Any]]) -> Iterator[tuple[int, Record]]:
-    num_values = 0
-    for place, item in numbered:
-        for record in _flatten(item):
-            num_values += len(record)  # each instance repeats the keys around it
-            check_limit(num_values, MAX_VALUES, "values in nested records")
-            yield place, record
-
-
-def _flatten(item: Any) -> Iterator[Record]:
-    """`{"a": {"b": 1}}` gets a column `a.b`, and each of Self-Instruct's `instances` is a row."""
-    if not isinstance(item, dict):
-        yield {"prompt": item}
-        return
-    record: Record = {}
-    for name, value in item.items():
-        if isinstance(value, dict):
-            record |= {f"{name!s:.200}.{inner}": each for inner, each in value.items()}
+def _flat_parts(parts: Iterable[Part], flattener: Flattener) -> Iterator[Part]:
+    for part in filter(None, parts):
+        if flattener.are_flat([item for _, item in part]):
+            yield part
         else:
-            record[name] = value
-    instances = record.get("instances")
-    if isinstance(instances, list) and instances and all(isinstance(i, dict) for i in instances):
-        yield from (record | instance for instance in instances)
-    else:
-        yield record
+            yield from in_batches(
+                (at, row) for at, item in part for row in flattener.rows(item, at)
+            )
 
 
-def _with_other_prompts(
-    column: Column, records: Iterable[Record], names: list[str], found: dict[Field, int]
+def _column(
+    names: list[str], records: Sequence[Record], places: Sequence[int], unit: str, position: int
 ) -> Column:
-    """A file may have `messages` in some records and `prompt` in others."""
-    others = [name for i, name in enumerate(names) if i not in found.values()]
-    position = recognise(others, {}).get(Field.PROMPT)
-    if position is None:
-        return column
-    cells = [
-        record.get(others[position]) if cell is None else cell
-        for cell, record in zip(column.cells, records, strict=True)
+    name = names[position]
+    return Column(name, [record.get(name) for record in records], places, unit)
+
+
+def _fill_from_other_names(batch: Batch, records: Sequence[Record], names: list[str]) -> None:
+    """A file may have `messages` in some records and `prompt` in others, or two APIs' lengths."""
+    used = {column.name for column in batch.values()}
+    for field in batch.keys() & {Field.PROMPT, Field.PROMPT_TOKENS, Field.OUTPUT_TOKENS}:
+        if None not in (column := batch[field]).cells:
+            continue
+        others = [name for name in names if name not in used and field_of(name) is field]
+        if (position := recognise(others, {}).get(field)) is not None:
+            cells = [
+                record.get(others[position]) if cell is None else cell
+                for cell, record in zip(column.cells, records, strict=True)
+            ]
+            batch[field] = replace(column, cells=cells)
+
+
+def _only_requests(batch: Batch, left_out: list[int]) -> Batch:
+    """A log has other events too, and requests that failed. Neither has a prompt and its answer."""
+    lengths = [batch[f].cells for f in (Field.PROMPT_TOKENS, Field.OUTPUT_TOKENS) if f in batch]
+    if None not in lengths[-1] or (len(lengths) == 1 and Field.PROMPT in batch):
+        return batch
+    left_out += [
+        at
+        for at, n in zip(batch[Field.PROMPT_TOKENS].places, lengths[-1], strict=True)
+        if n is None
     ]
-    return Column(column.name, cells, column.places, column.unit)
+    rows = [row for row, cell in enumerate(lengths[-1]) if cell is not None]
+    return {field: column.only(rows) for field, column in batch.items()}

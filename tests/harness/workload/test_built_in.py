@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -47,7 +49,7 @@ def test_the_sample_has_prompts_and_references(tiny_model):
         ({"workload": "0:5"}, "at least one token"),
         ({"workload": "4000:500"}, "context of 4,096 tokens: set --max-output-tokens to 96"),
         ({"workload": "100:50", "max_seq_len": 120}, "raise --max-seq-len to 150"),
-        ({"workload": "."}, "is a folder"),
+        ({"workload": str(Path(__file__).with_name("pickles"))}, "is a folder without"),
         ({"workload": "x" * 5000}, "unknown workload"),
         ({"workload": "~nobody-of-this-name/a.csv"}, "unknown workload"),
         ({"columns": ("prompt=a",)}, "--column is for a workload file"),

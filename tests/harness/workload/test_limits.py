@@ -107,6 +107,7 @@ SOUND = {
     "a.parquet": _parquet(openorca_frame()),
 }
 NAMES = "prompt messages role content input output isl osl ts turns data columns instances system"
+NAMES += " session_id agent_id delay requests t in out usage cached_tokens tools type name payload"
 KEYS = st.sampled_from(NAMES.split())
 JSON = st.recursive(
     st.none()

@@ -171,7 +171,8 @@ def turns(*rows):
 def test_a_later_turn_comes_its_delay_after_its_conversations_last(load):
     starts = [("a", {"timestamp": 1000}), ("b", {"timestamp": 1700})]
     later = [("a", {"delay": 4000}), *[("b", {"delay": 10_000})] * BATCH_ROWS]
-    arrivals_s = load("a.jsonl", turns(*starts, *later)).arrivals_s
+    whole = ("prompt_tokens=input_length",)
+    arrivals_s = load("a.jsonl", turns(*starts, *later), columns=whole).arrivals_s
     np.testing.assert_allclose(arrivals_s, [0, 0.7, 4, *(10.7 + 10 * np.arange(BATCH_ROWS))])
 
 
