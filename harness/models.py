@@ -9,6 +9,7 @@ import msgspec
 from deploy.backends import backend_of
 from splitserve.config.deployment import Bounds
 from splitserve.config.engines import ENGINES
+from splitserve.config.family_defaults import stretched
 from splitserve.config.model_config import (
     ModelConfig,
     config_file,
@@ -109,16 +110,19 @@ def weights_of(spec: Spec) -> Weights:
 
 
 def kv_dtype_of(spec: Spec) -> KvDtype:
-    """The user's precision of the KV cache; else fp8 beside fp8 or nvfp4 weights."""
+    """The user's precision of the KV cache; else fp8 beside fp8, mxfp8 or nvfp4 weights."""
     if spec.kv_dtype:
         return spec.kv_dtype
     if not _takes_quantized(spec):
         return "bf16"
-    if {*spec.kinds} & {*ENGINES[spec.resolved_backend].slow_at_fp8_latents}:
-        with contextlib.suppress(BadInput):
-            if config_of(spec).has_latent_attention:
-                return "bf16"
-    is_narrow = weights_of(spec) in ("nvfp4", "fp8") or _recorded_or_plain(spec).has_fp8_kv
+    with contextlib.suppress(BadInput):
+        config = config_of(spec)
+        if config.has_compressed_attention:  # the engines have kernels for no other
+            return "fp8"
+        is_slow = {*spec.kinds} & {*ENGINES[spec.resolved_backend].slow_at_fp8_latents}
+        if is_slow and config.has_latent_attention:
+            return "bf16"
+    is_narrow = weights_of(spec) in ("nvfp4", "fp8", "mxfp8") or _recorded_or_plain(spec).has_fp8_kv
     return "fp8" if is_narrow else "bf16"
 
 
@@ -152,7 +156,8 @@ def stated_context(spec: Spec) -> int | None:
         return config_of(spec).max_position_embeddings
     keys = language_model_keys(config_file(_config_source(spec)))
     values = (keys.get(key) for key in _CONTEXT_KEYS)
-    return min((each for each in values if isinstance(each, int) and each > 1), default=None)
+    stated = min((each for each in values if isinstance(each, int) and each > 1), default=None)
+    return stated and stretched(stated, keys)
 
 
 def recorded_quantization(spec: Spec) -> Quantization:

@@ -27,11 +27,14 @@ class Choices:
     acceptance: float
     holds: tuple[bool, ...]  # what a split's `holds_first_token` may be, the first guess first
 
+    def caches(self, role: Role) -> bool:
+        return self.prefix_caching and (role is not Role.DECODE or self.engine.decode_can_cache)
+
     def engine_settings(
         self, role: Role, *, host_cache_gb: float, host_blocks: int = 0, **sized: Any
     ) -> EngineSettings:
         """Only a pool with a prefix cache has a tier of host memory."""
-        caches = self.prefix_caching and (role is not Role.DECODE or self.engine.decode_can_cache)
+        caches = self.caches(role)
         return EngineSettings(
             scheduling=self.engine.scheduling,
             prefix_caching=caches,

@@ -35,7 +35,7 @@ def gpu_costs(
     draft_step_ms = 0.0
     if num_drafts:
         layer = _kernel_times(model.draft, place._replace(num_drafts=0), request)
-        head = _kernel_times(((1, model.vocabulary),), place, request)
+        head = _kernel_times(((1, model.draft_head),), place, request)
         pass_ms = float(_dense_ms(layer, constants)[_USUAL_DRAFT_ROW])
         draft_step_ms = (num_drafts - 1) * pass_ms + num_drafts * (
             head.step_ms + constants.draft_ms
@@ -53,6 +53,7 @@ def gpu_costs(
         uneven_token_ms += pair_ms * request.pairs / request.prompt
     num_eager = time.num_kernels + time.num_prefill_kernels
     kv_bytes = model.kv_bytes_per_token(place.worker, request.prompt)
+    link_bytes_per_ms = link_gb_per_s * 1e6 * LINK_EFFICIENCY
     return StepCosts(
         token_counts=tuple(count * num_ranks for count in TOKEN_COUNTS),
         dense_ms=tuple(dense_ms.round(4).tolist()),
@@ -70,8 +71,8 @@ def gpu_costs(
         rank_share=1 / num_ranks,
         ingress_base_ms=_INGRESS_MS,
         ingress_token_ms=constants.tokenize_us / 1000,
-        transfer_base_ms=_TRANSFER_BASE_MS,
-        transfer_token_ms=kv_bytes / (link_gb_per_s * 1e6 * LINK_EFFICIENCY),
+        transfer_base_ms=_TRANSFER_BASE_MS + model.state_bytes(place.worker) / link_bytes_per_ms,
+        transfer_token_ms=kv_bytes / link_bytes_per_ms,
         host_token_ms=kv_bytes / (place.gpu.host_gb_per_s * 1e6 * LINK_EFFICIENCY),
     )
 

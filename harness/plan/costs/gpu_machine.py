@@ -11,6 +11,7 @@ from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS, Gpu
 from harness.plan.costs.layers.layer import Placement
 from harness.plan.costs.machines import Machine
+from harness.plan.costs.states import STATE_RULES, States
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
 from splitserve.config.deployment import ExpertKernels
@@ -113,11 +114,41 @@ class GpuMachine(Machine):
             in_flight = 2 * max_num_tokens / worker.attention_dp
             windowed = self.model.kv_bytes_per_token(worker, length) + whole * in_flight / length
             token_bytes = min(whole, windowed)
+            token_bytes += self.model.in_flight_bytes(worker) * min(in_flight / length, 1)
         return length * (token_bytes / self.token_bytes(worker, request))
 
     def token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
         """The embedded engine keeps the KV that has left a sliding window."""
         return self.model.kv_bytes_per_token(worker, 1 if self.engine.is_embedded else request.held)
+
+    def block_size_of(self, layout: Layout) -> int:
+        rules, least = STATE_RULES[self.engine.kernels], self.block_size
+        workers = (pool.shape(self.device) for pool in layout.pools)
+        return max(
+            least
+            if self.model.fault(each)
+            else rules.block_size(self.model, each, self.num_drafts, least)
+            for each in workers
+        )
+
+    def states(self, pool: Pool, block_size: int, caches: bool, request: MeanRequest) -> States:
+        """Compressed attention's windows and buffers are a state too, saved with every block."""
+        worker, rules = pool.shape(self.device), STATE_RULES[self.engine.kernels]
+        held_bytes, interval = self.model.state_bytes(worker), 0
+        if not held_bytes:
+            return States()
+        if self.model.recurrent:
+            held_bytes = rules.request_bytes(
+                self.model, worker, block_size, caches, self.num_drafts
+            )
+            interval = rules.interval
+        num_blocks = math.ceil(
+            round(held_bytes / block_size / self.token_bytes(worker, request), 6)
+        )
+        return States(num_blocks, math.lcm(interval or 1, block_size), is_reserved=interval > 0)
+
+    def pricing(self) -> dict[str, str]:
+        return self.model.pricing(Placement(WorkerShape(self.device), self.engine.kernels))
 
     def memory_shares(
         self, worker: WorkerShape, num_kv_tokens: int, request: MeanRequest
@@ -140,6 +171,16 @@ class GpuMachine(Machine):
             notes.append(
                 f"No published result of {self.engine.kernels} on {self.device} was fitted: it "
                 "has its own kernel tables, and the constants that all GPUs share."
+            )
+        if untimed := [name for name, basis in self.pricing().items() if basis == "roofline"]:
+            notes.append(
+                f"No table times this model's {' or '.join(untimed)} on {self.device} at its "
+                "precision, so that is priced by roofline."
+            )
+        if self.config.has_vision_tower:
+            notes.append(
+                f"Only text is planned: the memory and the time of {self.name}'s vision tower "
+                "are not counted."
             )
         return notes
 

@@ -4,14 +4,6 @@ import msgspec
 
 from splitserve.config.spec import Device, Link, Weights
 
-WEIGHT_BYTES: dict[Weights, float] = {
-    "mxfp4": 0.53125,
-    "nvfp4": 0.5625,
-    "fp8": 1.0,
-    "int8": 1.0,
-    "bf16": 2.0,
-}
-
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     table: str  # its name in the kernel tables
@@ -26,13 +18,16 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     domain: int = 8  # GPUs that PCIe or NVLink joins; beyond them lies the network
 
     def can_run(self, weights: Weights) -> bool:
-        return weights in self.tflops or weights == "mxfp4"
+        return weights in self.tflops or weights in ("mxfp4", "mxfp8", "int4")
 
     def peak_tflops(self, weights: Weights) -> float:
-        """mxfp4 weights meet 8-bit inputs on Blackwell, and are widened to 16 bits before it."""
-        if weights == "mxfp4":
-            return self.tflops["fp8" if "nvfp4" in self.tflops else "bf16"]
-        return self.tflops[weights]
+        return self.tflops[self.computes_in(weights)]
+
+    def computes_in(self, weights: Weights) -> Weights:
+        """The MX formats meet 8-bit inputs on Blackwell. Before it they are widened, as int4 is."""
+        if weights in ("mxfp4", "mxfp8") and "nvfp4" in self.tflops:
+            return "fp8"
+        return weights if weights in self.tflops else "bf16"
 
     @property
     def host_gb_per_s(self) -> float:

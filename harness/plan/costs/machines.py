@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from harness.plan.costs.calibration import Correction
+from harness.plan.costs.states import States
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
 from splitserve.config.deployment import ExpertKernels
@@ -26,7 +27,7 @@ class Machine(ABC):
     engine: EngineFacts
     weights: Weights
     kv_dtype: KvDtype | None
-    block_size: int
+    block_size: int  # unless `block_size_of` enlarges it
     given_interval: int | None  # the tokens in a streamed chunk, unless the machine is to choose
     correction: Correction  # from a calibration
     host_cache_gb: float  # for each GPU, or for a worker on a CPU
@@ -81,9 +82,20 @@ class Machine(ABC):
     def token_bytes(self, worker: WorkerShape, request: MeanRequest) -> float:
         """What one of the pool's tokens takes on each device that holds a part of it."""
 
-    def host_blocks(self, worker: WorkerShape, request: MeanRequest) -> int:
+    def block_size_of(self, layout: Layout) -> int:
+        """All of a layout's pools have the same, since the router and the hand-off need that."""
+        return self.block_size
+
+    def states(self, pool: Pool, block_size: int, caches: bool, request: MeanRequest) -> States:
+        return States()
+
+    def pricing(self) -> dict[str, str]:
+        """For each kind of layer on a GPU, whether its time is from "tables" or by "roofline"."""
+        return {}
+
+    def host_blocks(self, worker: WorkerShape, block_size: int, request: MeanRequest) -> int:
         """Each GPU saves its own part of a block, even where the others have the same part."""
-        block_bytes = self.block_size * self.token_bytes(worker, request)
+        block_bytes = block_size * self.token_bytes(worker, request)
         return int(self.host_cache_gb * 1e9 / block_bytes) * worker.attention_dp
 
     def memory_shares(

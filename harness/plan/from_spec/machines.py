@@ -1,6 +1,10 @@
 """A spec's model on its kind of device."""
 
+import re
 from pathlib import Path
+from typing import Any
+
+from msgspec import structs
 
 from deploy.backends import backend_of
 from harness.models import (
@@ -11,7 +15,7 @@ from harness.models import (
     recorded_quantization,
     weights_of,
 )
-from harness.plan.costs.architectures import check_architecture, usual_quantization
+from harness.plan.costs.architectures import usual_quantization
 from harness.plan.costs.calibration import Calibration, Correction
 from harness.plan.costs.cpu_machine import CpuMachine
 from harness.plan.costs.fitted import fitted
@@ -20,7 +24,10 @@ from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.machines import Machine
 from harness.plan.costs.steady import tokens_a_step
+from harness.plan.costs.support import check_architecture
+from harness.plan.from_spec.drafts import draft_config
 from splitserve.config.model_config import ModelConfig, UnsupportedModel
+from splitserve.config.quantization import Quantization
 from splitserve.config.spec import Spec
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.engine.load import check_embedded, check_supported
@@ -51,7 +58,7 @@ def machine_for(spec: Spec) -> Machine:
             engine=backend.facts,
             weights=weights_of(spec),
             kv_dtype=spec.kv_dtype,
-            block_size=block_size_of(spec, config.has_latent_attention),
+            block_size=block_size_of(spec, config),
             given_interval=spec.stream_interval or (None if is_full else 1),
             correction=correction,
             host_cache_gb=spec.host_cache_gb or 0.0,
@@ -60,12 +67,13 @@ def machine_for(spec: Spec) -> Machine:
             num_devices=spec.devices or num_cores,
             find_weights=lambda: _weights_folder(spec),
         )
-    model, gpu = _model_of(spec, config), GPUS[spec.device]
-    if not gpu.can_run(weights_of(spec)):
-        raise BadInput(
-            f"{spec.device} cannot compute with {weights_of(spec)} weights: "
-            f"use --weights {' or '.join(gpu.tflops)}"
-        )
+    model, gpu = model_of(spec, config), GPUS[spec.device]
+    for precision in _quantization_of(spec, config).precisions:
+        if not gpu.can_run(precision.weights):
+            raise BadInput(
+                f"{spec.device} cannot compute with {precision.weights} weights: "
+                f"use --weights {' or '.join(gpu.tflops)}"
+            )
     if spec.link and gpu.link_gb_per_s(spec.link) is None:
         raise BadInput(f"{spec.device} has no NVLink: use --link pcie or network")
     return GpuMachine(
@@ -75,7 +83,7 @@ def machine_for(spec: Spec) -> Machine:
         engine=backend.facts,
         weights=weights_of(spec),
         kv_dtype=kv_dtype_of(spec),
-        block_size=block_size_of(spec, config.has_latent_attention),
+        block_size=block_size_of(spec, config),
         given_interval=spec.stream_interval,
         correction=correction,
         host_cache_gb=spec.host_cache_gb or 0.0,
@@ -92,26 +100,42 @@ def weights_gb(spec: Spec) -> float:
     """One whole copy of the model. Raises UnsupportedModel for one that cannot be planned."""
     config = config_of(spec)
     check_architecture(spec.model, config)
-    return _model_of(spec, config).weight_bytes(WorkerShape(spec.device)) / 1e9
+    return model_of(spec, config).weight_bytes(WorkerShape(spec.device)) / 1e9
 
 
-def block_size_of(spec: Spec, has_latent_attention: bool) -> int:
-    """Latent attention's fast kernels take blocks of 64, and Blackwell's also 32.
+def block_size_of(spec: Spec, config: ModelConfig) -> int:
+    """Some kinds of attention have fast kernels only for blocks of certain sizes.
 
     Given another size, vLLM takes a slow kernel. The others change the size by themselves, and
     their KV events then match nothing that the router looks up.
     """
     if spec.device == "cpu":
         return spec.block_size or max(16, backend_of(spec).block_multiple("cpu"))
-    if not has_latent_attention:
-        return spec.block_size or 32
-    sizes = (64,) if any(GPUS[kind].sm == 90 for kind in spec.kinds) else (32, 64)
-    if spec.block_size not in (None, *sizes):
+    kind, sizes = _block_sizes(spec, config)
+    if sizes and spec.block_size not in (None, *sizes):
         raise BadInput(
-            f"--block-size {spec.block_size}: on {spec.device}, the latent attention of "
+            f"--block-size {spec.block_size}: on {spec.device}, the {kind} of "
             f"{spec.model} needs {' or '.join(map(str, sizes))}"
         )
-    return spec.block_size or 64
+    return spec.block_size or max(sizes, default=32)
+
+
+def _block_sizes(spec: Spec, config: ModelConfig) -> tuple[str, tuple[int, ...]]:
+    kernels = backend_of(spec).facts.kernels
+    if config.has_compressed_attention:
+        return "compressed attention", (128 if kernels == "trtllm" else 256,)
+    if config.indexer and config.has_block_sparse_attention:
+        return "block-sparse attention", (config.indexer.block_size,)
+    if config.has_state and config.has_latent_attention and kernels == "vllm":
+        return "latent attention beside a state", (128,)
+    if config.has_sparse_attention:
+        return "sparse attention", (64,)
+    if config.has_state and kernels == "sglang":
+        return "state", (64,)
+    if config.has_latent_attention:
+        is_hopper = any(GPUS[kind].sm == 90 for kind in spec.kinds)
+        return "latent attention", (64,) if is_hopper else (32, 64)
+    return "attention", ()
 
 
 def acceptance_of(spec: Spec) -> float:
@@ -119,22 +143,42 @@ def acceptance_of(spec: Spec) -> float:
     return (spec.acceptance or fitted().fit.common.acceptance) if spec.speculation else 0.0
 
 
-def _model_of(spec: Spec, config: ModelConfig) -> GpuModel:
-    """At the checkpoint's own precision; or, with another `--weights`, as such a one would be."""
-    weights = weights_of(spec)
-    quantization = usual_quantization(config, weights)
+def _quantization_of(spec: Spec, config: ModelConfig) -> Quantization:
+    """The checkpoint's own; or, with another `--weights`, that which such a one would have."""
     try:
-        if (recorded := recorded_quantization(spec)).weights == weights:
-            quantization = recorded
+        if (recorded := recorded_quantization(spec)).weights == weights_of(spec):
+            return recorded
     except UnsupportedModel:
         if not spec.weights:
             raise
-    if spec.speculation and not config.num_mtp_layers:
+    return usual_quantization(config, weights_of(spec))
+
+
+def model_of(spec: Spec, config: ModelConfig) -> GpuModel:
+    has_mtp = bool(spec.speculation) and spec.draft_method == "mtp"
+    if has_mtp and not config.num_mtp_layers:
         raise BadInput(
             f"--speculation {spec.speculation}: {spec.model} ({config.architecture}) has no layer "
             "for multi-token prediction"
         )
-    return GpuModel.of(config, quantization, kv_dtype_of(spec), bool(spec.speculation))
+    if config.recurrence and (value_bytes := _given_state_bytes(spec.engine)):
+        recurrence = structs.replace(config.recurrence, value_bytes=value_bytes)
+        config = structs.replace(config, recurrence=recurrence)
+    kv_dtype = kv_dtype_of(spec)
+    model = GpuModel.of(config, _quantization_of(spec, config), kv_dtype, has_mtp)
+    if spec.draft_method == "eagle":
+        return model.with_eagle(draft_config(spec.draft_model, config), kv_dtype)
+    return model
+
+
+def _given_state_bytes(keys: dict[str, Any]) -> int | None:
+    """Of a value of a recurrent state, if an engine key sets its precision."""
+    for name, value in keys.items():
+        if re.fullmatch(r"mamba.ssm.(cache.)?dtype", name) and value != "auto":
+            return 4 if value == "float32" else 2
+        if isinstance(value, dict) and (inner := _given_state_bytes(value)):
+            return inner
+    return None
 
 
 def _weights_folder(spec: Spec) -> Path:

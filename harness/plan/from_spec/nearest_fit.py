@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from harness.models import weights_of
-from harness.plan.costs.gpus import GPUS, WEIGHT_BYTES
+from harness.plan.costs.gpus import GPUS
 from harness.plan.from_spec.questions import question_of
 from harness.plan.settings.chooser import EngineSettingsChooser
 from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, Role
+from splitserve.config.quantization import WEIGHT_BYTES
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 

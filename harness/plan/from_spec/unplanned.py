@@ -38,7 +38,7 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
     given, block_size = choices.pools[role], spec.block_size or 32
     if spec.device != "cpu" and not spec.block_size:  # its kernels may take sizes that we lack
         with contextlib.suppress(UnsupportedModel):
-            block_size = block_size_of(spec, config_of(spec).has_latent_attention)
+            block_size = block_size_of(spec, config_of(spec))
     context = min(stated_context(spec) or _UNSTATED_CONTEXT, _MOST_CONTEXT)
     if spec.device == "cpu":  # a GPU's pool is the engine's to size
         kv_tokens = given.kv_blocks * block_size if given.kv_blocks else _KV_TOKENS

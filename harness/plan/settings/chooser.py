@@ -16,7 +16,7 @@ from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
-_Worker = tuple[Role, WorkerShape, StepCosts]
+_Worker = tuple[Role, WorkerShape, StepCosts, int]  # and its block size
 _BATCH_STEP = 8  # of one attention-dp rank
 
 
@@ -38,9 +38,10 @@ class EngineSettingsChooser:
     def group(self, layout: Layout, pool: Pool) -> WorkerGroup:
         machine = self._question.machine(pool)
         costs = machine.costs(layout, pool, self._request)
-        key = (pool.role, pool.shape(machine.device), without_transfer(costs))
+        block_size = machine.block_size_of(layout)
+        key = (pool.role, pool.shape(machine.device), without_transfer(costs), block_size)
         if key not in self._options:
-            self._options[key] = self._with_each_budget(pool, costs)
+            self._options[key] = self._with_each_budget(pool, costs, block_size)
         options = self._options[key]
         request = self._load.reuse.request((structs.replace(options[0], pool=pool),))
         if (key, request) not in self._first_guesses:
@@ -103,9 +104,15 @@ class EngineSettingsChooser:
         pool, engine = group.pool, group.engine
         held = request.whole_prompt if pool.role is Role.PREFILL else request.held
         blocks_each = max(held - request.common, 1) / engine.block_size + 0.5
+        if engine.state_blocks:  # its blocks may be longer than the whole request
+            blocks_each = max(blocks_each, 1) + engine.state_blocks
 
         def overflows(batch: int) -> bool:
-            return batch * blocks_each > self._num_blocks(pool, BatchLimits(budget, batch))
+            limits = self._allowed(pool, BatchLimits(budget, batch))
+            memory = self._memory(pool, limits, engine.block_size)
+            return batch * blocks_each > memory.num_blocks(self._least_seq_len) or (
+                memory.states.is_reserved and not memory.holds(self._longest, self._least_seq_len)
+            )
 
         budget, step = engine.max_num_tokens, _BATCH_STEP * pool.attention_dp
         most = self.most_batch_size(pool)
@@ -114,25 +121,34 @@ class EngineSettingsChooser:
 
     def with_limits(self, group: WorkerGroup, limits: BatchLimits) -> WorkerGroup:
         """Raises DoesNotFit if such steps would leave too little memory for the KV."""
-        limits, max_seq_len = self._allowed(group.pool, limits), self._least_seq_len
+        pool, block_size, max_seq_len = group.pool, group.engine.block_size, self._least_seq_len
+        if self._memory(pool, limits, block_size).states.is_reserved:
+            # Each further place in the batch would take its state's room from the KV.
+            fitting = self.fitting_batch(group, self._load.reuse.request((group,)))
+            limits = BatchLimits(limits.max_num_tokens, min(limits.max_batch_size, fitting))
+        limits = self._allowed(pool, limits)
         if not self._choices.max_seq_len:
-            max_seq_len = max(max_seq_len, self._memory(group.pool, limits).offered_context())
-        return structs.replace(group, engine=self._engine(group.pool, limits, max_seq_len))
+            max_seq_len = max(max_seq_len, self._memory(pool, limits, block_size).offered_context())
+        return structs.replace(group, engine=self._engine(pool, limits, block_size, max_seq_len))
 
-    def _engine(self, pool: Pool, limits: BatchLimits, max_seq_len: int) -> EngineSettings:
-        machine = self._question.machine(pool)
-        kv = self._memory(pool, limits).kv_pool(self._longest, max_seq_len)
-        worker, num_kv_tokens = pool.shape(machine.device), kv.num_blocks * machine.block_size
+    def _engine(
+        self, pool: Pool, limits: BatchLimits, block_size: int, max_seq_len: int
+    ) -> EngineSettings:
+        machine, memory = self._question.machine(pool), self._memory(pool, limits, block_size)
+        kv = memory.kv_pool(self._longest, max_seq_len)
+        worker, num_kv_tokens = pool.shape(machine.device), kv.num_blocks * block_size
         shares = machine.memory_shares(worker, num_kv_tokens, self._request) or (None, None)
         return self._choices.engine_settings(
             pool.role,
             **limits._asdict(),
             max_seq_len=max_seq_len,
-            block_size=machine.block_size,
+            block_size=block_size,
+            state_blocks=memory.states.num_blocks,
+            state_interval=memory.states.interval,
             num_blocks=kv.num_blocks,
             kv_fraction=kv.fraction,
             host_cache_gb=machine.host_cache_gb,
-            host_blocks=machine.host_blocks(worker, self._request),
+            host_blocks=machine.host_blocks(worker, block_size, self._request),
             draft_method=machine.draft_method,
             weights_share=shares[0],
             kv_share=shares[1],
@@ -155,19 +171,23 @@ class EngineSettingsChooser:
     def _num_blocks(self, pool: Pool, wanted: BatchLimits) -> int:
         return self._memory(pool, self._allowed(pool, wanted)).num_blocks(self._least_seq_len)
 
-    def _memory(self, pool: Pool, limits: BatchLimits) -> WorkerMemory:
+    def _memory(
+        self, pool: Pool, limits: BatchLimits, block_size: int | None = None
+    ) -> WorkerMemory:
+        """Without a `block_size`, it has the one that the pool would have alone."""
         machine = self._question.machine(pool)
+        block_size = block_size or machine.block_size_of(Layout(None, pool))
         in_effect = BatchLimits(limits.max_num_tokens, min(limits))
-        return WorkerMemory(self._choices, machine, pool, in_effect, self._request)
+        return WorkerMemory(self._choices, machine, pool, in_effect, self._request, block_size)
 
-    def _with_each_budget(self, pool: Pool, costs: StepCosts) -> list[WorkerGroup]:
+    def _with_each_budget(self, pool: Pool, costs: StepCosts, block_size: int) -> list[WorkerGroup]:
         """Their batches are not yet chosen, so they have the memory that the least one leaves."""
         options: list[WorkerGroup] = []
         for budget in self.budgets(pool):
             least = self._allowed(pool, BatchLimits(budget, _BATCH_STEP * pool.attention_dp))
             most = self._allowed(pool, BatchLimits(budget, self.most_batch_size(pool)))
             try:
-                engine = self._engine(pool, least, self._least_seq_len)
+                engine = self._engine(pool, least, block_size, self._least_seq_len)
             except DoesNotFit:
                 if not options:
                     raise

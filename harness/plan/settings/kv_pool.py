@@ -3,10 +3,12 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from harness.plan.costs.cpu_machine import usual_cpu_tokens
 from harness.plan.costs.machines import PREFILL_KV_FRACTION, Machine
+from harness.plan.costs.states import States
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.question import Choices
@@ -37,13 +39,19 @@ class WorkerMemory:
     pool: Pool
     limits: BatchLimits
     request: MeanRequest
+    block_size: int
+
+    @cached_property
+    def states(self) -> States:
+        caches = self.choices.caches(self.pool.role)
+        return self.machine.states(self.pool, self.block_size, caches, self.request)
 
     def offered_context(self) -> int:
         """The model's own context, or else the most whole blocks that a request is sure to get."""
         context = self.machine.config.max_position_embeddings
         if self._offers(context):
             return context
-        size = self.machine.block_size
+        size = self.block_size
         lengths = range(size, context, size)
         return size * bisect_left(lengths, True, key=lambda length: not self._offers(length))
 
@@ -52,14 +60,21 @@ class WorkerMemory:
         free, ranks = self._free_tokens(max_seq_len), self.pool.attention_dp
         if free is None or self._given_blocks:
             return self._given_blocks or self._usual_cpu_blocks
-        return int(free * self._fraction(max_seq_len) / self.machine.block_size / ranks) * ranks
+        return int(free * self._fraction(max_seq_len) / self.block_size / ranks) * ranks
+
+    def holds(self, longest: int, max_seq_len: int) -> bool:
+        try:
+            self.kv_pool(longest, max_seq_len)
+        except DoesNotFit:
+            return False
+        return True
 
     def kv_pool(self, longest: int, max_seq_len: int) -> KvPool:
         """`longest` is the workload's longest request, which the simulator keeps whole."""
         machine, ranks, given_blocks = self.machine, self.pool.attention_dp, self._given_blocks
-        size, free = self.machine.block_size, self._free_tokens(max_seq_len)
+        size, free = self.block_size, self._free_tokens(max_seq_len)
         fraction, num_blocks = self._fraction(max_seq_len), self.num_blocks(max_seq_len)
-        needed = max(longest, self._request_tokens(max_seq_len))
+        needed = max(longest + self.states.num_blocks * size, self._request_tokens(max_seq_len))
         fewest_blocks = math.ceil(needed / size) * ranks
         if given_blocks and given_blocks < fewest_blocks:
             raise BadInput(
@@ -81,14 +96,15 @@ class WorkerMemory:
         if not self.choices.max_seq_len:
             room = min(room, self._sure_tokens(free * fraction))
         if room < needed:
+            states = f" with the states of {self.limits.max_batch_size:,}" * self.states.is_reserved
             raise DoesNotFit(
-                f"the longest request ({max_seq_len:,} tokens) does not fit {worker}, which has "
-                f"room for {int(room):,} beside the weights"
+                f"the longest request ({max_seq_len:,} tokens){states} does not fit {worker}, "
+                f"which has room for {int(room):,} beside the weights"
             )
         return KvPool(num_blocks, fraction)
 
     def _offers(self, length: int) -> bool:
-        size, free = self.machine.block_size, self._free_tokens(length)
+        size, free = self.block_size, self._free_tokens(length)
         if free is None or self._given_blocks:
             room = self.num_blocks(length) // self.pool.attention_dp * size
             return self._request_tokens(length) <= room
@@ -108,8 +124,11 @@ class WorkerMemory:
         return self.machine.kv_tokens(self.pool, self.limits, self.request, max_seq_len)
 
     def _request_tokens(self, length: int) -> float:
-        worker = self._worker
-        return self.machine.request_tokens(worker, self.limits.max_num_tokens, self.request, length)
+        """With the states that it keeps, or that the engine has set aside for all requests."""
+        budget, batch = self.limits
+        num_states = -(-batch // self.pool.attention_dp) if self.states.is_reserved else 1
+        own = self.machine.request_tokens(self._worker, budget, self.request, length)
+        return own + num_states * self.states.num_blocks * self.block_size
 
     @property
     def _worker(self) -> WorkerShape:
@@ -121,7 +140,7 @@ class WorkerMemory:
 
     @property
     def _usual_cpu_blocks(self) -> int:
-        return -(-usual_cpu_tokens(self.machine.config) // self.machine.block_size)
+        return -(-usual_cpu_tokens(self.machine.config) // self.block_size)
 
     def _fraction(self, max_seq_len: int) -> float:
         given = self.choices.kv_fraction

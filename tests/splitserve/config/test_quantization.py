@@ -3,7 +3,7 @@ import json
 import pytest
 
 from splitserve.config.model_config import UnsupportedModel
-from splitserve.config.quantization import Quantization, read_quantization
+from splitserve.config.quantization import BF16, Precision, Quantization, read_quantization
 from splitserve.errors import BadInput
 
 
@@ -28,6 +28,10 @@ def read(folder, content, name="config.json"):
         ({"quantization_config": compressed("float", 8)}, "fp8"),
         ({"quantization_config": compressed("float", 4, group_size=16)}, "nvfp4"),
         ({"compression_config": compressed("int", 8)}, "int8"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "int4"),
+        ({"quantization_config": compressed("int", 4, False, group_size=32)}, "int4"),
+        ({"quantization_config": compressed("float", 8, group_size=32)}, "mxfp8"),
+        ({"quantization_config": {"quant_method": "mxfp8", "weight_block_size": [1, 32]}}, "mxfp8"),
         ({"torch_dtype": "float8_e4m3fn"}, "fp8"),
     ],
 )
@@ -44,12 +48,12 @@ def test_model_optimizers_file_comes_first_and_may_quantize_only_the_kv(tmp_path
 @pytest.mark.parametrize(
     ("name", "content", "scheme"),
     [
-        ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq of 3"),
         ("config.json", {"quantization_config": {"load_in_4bit": True}}, "load_in_4bit"),
-        ("config.json", {"quantization_config": compressed("int", 4, False)}, "w-int4 a-16"),
+        ("config.json", {"quantization_config": compressed("int", 8, False)}, "w-int8 a-16"),
         ("config.json", {"quantization": {"bits": 4}}, "mlx"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "w4a8_awq"),
-        ("quantize_config.json", {"bits": 4}, "gptq"),
+        ("quantize_config.json", {"bits": 8}, "gptq of 8 bits"),
     ],
 )
 def test_another_scheme_is_refused_by_name(tmp_path, name, content, scheme):
@@ -70,7 +74,8 @@ def test_another_scheme_is_refused_by_name(tmp_path, name, content, scheme):
     ],
 )
 def test_a_pattern_matches_whole_parts_of_a_modules_name(pattern, is_kept):
-    found = Quantization("fp8", (pattern,)).weights_of("model.layers.12.mlp.gate_proj")
+    quantization = Quantization("fp8", Precision("fp8"), ((BF16, (pattern,)),))
+    found = quantization.precision_of("model.layers.12.mlp.gate_proj").weights
     assert found == ("bf16" if is_kept else "fp8")
 
 

@@ -5,9 +5,10 @@ from functools import cache
 
 import numpy as np
 
-from harness.plan.costs.gpus import WEIGHT_BYTES, Gpu
+from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.layers.layer import (
     COUNTS,
+    Layer,
     LayerTime,
     Matrix,
     Placement,
@@ -15,38 +16,45 @@ from harness.plan.costs.layers.layer import (
     gemms_time,
     least_gemms_ms,
     residual_time,
-    weight_bytes,
 )
 from harness.plan.costs.layers.mlp import Mlp
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.tables.exchange import all_reduce_ms, all_to_all_ms
-from harness.plan.costs.tables.gemm import ExpertShape, experts_ms
+from harness.plan.costs.tables.gemm import ExpertShape, experts_ms, has_experts
 from splitserve.config.deployment import ExpertKernels
+from splitserve.config.quantization import WEIGHT_BYTES, Precision
 from splitserve.config.spec import Weights
 from splitserve.config.worker_shape import WorkerShape
 
 
 @dataclass(frozen=True)
-class Experts:
-    width: int
+class Experts(Layer):
+    model_width: int
+    width: int  # a latent one, if it is less than the model's
     inner_width: int
     num_experts: int
     num_chosen: int
-    weights: Weights
-    has_block_scales: bool
+    precision: Precision
+    is_gated: bool
     shared: Mlp | None
 
     def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         return _time(self, place)
 
+    def matrices(self, tp: int) -> list[Matrix]:
+        """The router and the way to a latent width and back, of which each GPU has all."""
+        latent = [Matrix(self.width, self.model_width), Matrix(self.model_width, self.width)]
+        router = Matrix(self.num_experts, self.model_width)
+        return [router] + latent * (self.width != self.model_width)
+
+    def pricing(self, place: Placement) -> tuple[str, bool]:
+        return "experts", has_experts(place.source, self.precision)
+
     def weight_bytes(self, worker: WorkerShape) -> float:
         spread = self.spread(worker)
-        routed = spread.num_local * spread.values_each * WEIGHT_BYTES[self.weights]
+        routed = spread.num_local * self._values_each / spread.tp * self.precision.bytes_each
         shared = self.shared.weight_bytes(worker) if self.shared else 0
-        return routed + shared + weight_bytes([self.router])
-
-    def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
-        return 0
+        return routed + shared + super().weight_bytes(worker)
 
     def activation_bytes(self, worker: WorkerShape) -> float:
         spread = self.spread(worker)
@@ -54,7 +62,7 @@ class Experts:
         return 2 * num_routed * (self.width + 3 * self.inner_width / spread.tp)
 
     def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
-        chosen = Matrix(3 * self.num_chosen * self.inner_width, self.width, self.weights)
+        chosen = Matrix(self.num_chosen, self._values_each, self.precision)
         shared_ms = self.shared.least_ms(gpu, request) if self.shared else 0
         return least_gemms_ms(gpu, [chosen], request) + shared_ms
 
@@ -80,13 +88,18 @@ class Experts:
 
     @property
     def is_block_fp8(self) -> bool:
-        return self.weights == "fp8" and self.has_block_scales
+        return self.precision.is_block_fp8
 
     @property
-    def router(self) -> Matrix:
-        return Matrix(self.num_experts, self.width, "bf16")
+    def weights(self) -> Weights:
+        return self.precision.weights
+
+    @property
+    def _values_each(self) -> int:
+        return (2 + self.is_gated) * self.width * self.inner_width
 
     def spread(self, worker: WorkerShape) -> ExpertShape:
+        """The tables have the shapes of ungated experts too, timed as they are."""
         sizes = (self.width, self.inner_width, self.num_chosen, self.num_experts)
         return ExpertShape(*sizes, worker.num_devices // worker.ep, worker.ep)
 
@@ -95,20 +108,19 @@ class Experts:
 def _time(layer: Experts, place: Placement) -> LayerTime:
     gpu, worker = place.gpu, place.worker
     tokens, spread = COUNTS * worker.attention_dp, layer.spread(worker)
-    weights = (layer.weights, layer.has_block_scales)
     # The engines share these kernels and choose among them, while each table has one or two. So
     # the middle one is taken, but for CUTLASS, which only TensorRT-LLM's tables time throughout.
     sources = place.source.and_others()
     if place.experts.gemm == "cutlass":
         sources = [place.source._replace(kernels="trtllm")]
-    each_ms = [experts_ms(each, gpu, *weights, spread, tokens) for each in sources]
+    each_ms = [experts_ms(each, gpu, layer.precision, spread, tokens) for each in sources]
     # After an all-to-all it is the fastest, since the others were timed sorting every rank's
     # tokens, where a rank really receives only its own experts'.
     is_routed = place.experts.exchange in ("all_to_all", "deepep")
     chosen_ms = np.min(each_ms, axis=0) if is_routed else np.median(each_ms, axis=0)
     # The router, its choice, two GEMMs, and the sum of their results.
-    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + gemms_time(place, [layer.router])
-    time += residual_time(place, layer.width, layer.weights)
+    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + gemms_time(place, layer.matrices(1))
+    time += residual_time(place, layer.model_width, layer.precision)
     if layer.shared:
         time += layer.shared.time_without_residual(place)
     if worker.attention_dp > 1:
@@ -120,7 +132,7 @@ def _time(layer: Experts, place: Placement) -> LayerTime:
         )
     if is_routed:
         # A token leaves as the experts' input, and comes back in 16 bits.
-        sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else layer.weights]
+        sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else gpu.computes_in(layer.weights)]
         token_bytes = COUNTS * layer.width * (sent + 2)
         time += LayerTime(
             all_to_all_ms=all_to_all_ms(gpu, worker.attention_dp, layer.num_chosen, token_bytes)

@@ -4,22 +4,23 @@ from dataclasses import dataclass
 
 from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.layers.layer import (
+    Layer,
     LayerTime,
     Matrix,
     Placement,
     gemms_time,
-    least_gemms_ms,
+    heads_fault,
     residual_time,
-    weight_bytes,
 )
 from harness.plan.costs.steady import MeanRequest
 from harness.plan.costs.tables.attention import KV_BYTES, latent_decode, latent_prefill
-from splitserve.config.spec import KvDtype, Weights
+from splitserve.config.quantization import Precision
+from splitserve.config.spec import KvDtype
 from splitserve.config.worker_shape import WorkerShape
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class LatentAttention(Layer):
     width: int
     num_heads: int
     query_rank: int  # 0 if queries are not compressed
@@ -27,9 +28,9 @@ class LatentAttention:
     key_size: int  # without its rotary part
     rope_size: int
     value_size: int
-    weights: Weights
-    output_weights: Weights
-    has_block_scales: bool
+    has_gate: bool  # on its output
+    precision: Precision
+    output_precision: Precision
     kv_dtype: KvDtype
 
     def time(self, place: Placement, request: MeanRequest) -> LayerTime:
@@ -50,42 +51,37 @@ class LatentAttention:
             decode_ms=decode.token_ms,
             context_token_ms=max(decode.pair_ms, read_ms),
         )
-        gemms = gemms_time(place, self._matrices(tp))
-        return own + gemms + residual_time(place, self.width, self.weights)
+        gemms = gemms_time(place, self.matrices(tp))
+        return own + gemms + residual_time(place, self.width, self.precision)
 
-    def weight_bytes(self, worker: WorkerShape) -> float:
-        return weight_bytes(self._matrices(worker.tp))
+    def pricing(self, place: Placement) -> tuple[str, bool]:
+        return "latent attention", True
 
     def kv_bytes(self, worker: WorkerShape, num_tokens: float) -> float:
         """tp does not divide it: every slice of the heads needs the whole vector."""
         return (self.kv_rank + self.rope_size) * KV_BYTES[self.kv_dtype] * num_tokens
 
-    def activation_bytes(self, worker: WorkerShape) -> float:
-        return 2 * sum(matrix.num_outputs for matrix in self._matrices(worker.tp))
-
     def least_ms(self, gpu: Gpu, request: MeanRequest) -> float:
         pairs_ms = 2 * self.num_heads * self._head_values * request.pairs / 1e9
         return (
-            least_gemms_ms(gpu, self._matrices(1), request)
-            + pairs_ms / gpu.peak_tflops(self.output_weights)
+            super().least_ms(gpu, request)
+            + pairs_ms / gpu.peak_tflops(self.output_precision.weights)
             + self.kv_bytes(WorkerShape("cpu"), request.context) / (gpu.memory_gb_per_s * 1e6)
         )
 
     def fault(self, worker: WorkerShape) -> str | None:
-        if self.num_heads % worker.tp == 0:
-            return None
-        return f"does not divide the model's {self.num_heads} attention heads"
+        return heads_fault(self.num_heads, 1, worker.tp)
 
     @property
     def _head_values(self) -> int:
         return self.key_size + self.rope_size + self.value_size
 
-    def _matrices(self, tp: int) -> list[Matrix]:
-        heads, weights, blocks = self.num_heads // tp, self.weights, self.has_block_scales
+    def matrices(self, tp: int) -> list[Matrix]:
+        heads, precision = self.num_heads // tp, self.precision
         queries = heads * (self.key_size + self.rope_size)
         return [
-            Matrix(self.query_rank + self.kv_rank + self.rope_size, self.width, weights, blocks),
-            Matrix(queries, self.query_rank or self.width, weights, blocks),
-            Matrix(heads * (self.key_size + self.value_size), self.kv_rank, weights, blocks),
-            Matrix(self.width, heads * self.value_size, self.output_weights, blocks),
-        ]
+            Matrix(self.query_rank + self.kv_rank + self.rope_size, self.width, precision),
+            Matrix(queries, self.query_rank or self.width, precision),
+            Matrix(heads * (self.key_size + self.value_size), self.kv_rank, precision),
+            Matrix(self.width, heads * self.value_size, self.output_precision),
+        ] + [Matrix(heads * self.value_size, self.width, precision)] * self.has_gate

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.plan.costs.steady import Floats
-from harness.plan.costs.tables.files import Source, Table, measured, rows_of, where
+from harness.plan.costs.tables.files import Source, Table, fit_terms, measured, rows_of, where
 from splitserve.config.spec import KvDtype
 
 KV_BYTES: dict[KvDtype, int] = {"fp8": 1, "bf16": 2}
@@ -98,13 +98,8 @@ def _decode_line(table: Table, token_bytes: int) -> AttentionLine:
 
 
 def _fit(times: Floats, tokens: Floats, pairs: Floats, with_launch: bool = True) -> AttentionLine:
-    """Least relative error, with no negative term."""
-    terms = np.column_stack([np.full_like(times, with_launch), tokens, pairs]) / times[:, None]
-    while True:
-        solution = np.linalg.lstsq(terms, np.ones_like(times))[0]
-        if solution.min() > -1e-15:
-            return AttentionLine(*(max(0.0, float(value)) for value in solution))
-        terms[:, solution.argmin()] = 0
+    terms = np.column_stack([np.full_like(times, with_launch), tokens, pairs])
+    return AttentionLine(*fit_terms(terms, times, times))
 
 
 def _nearest_heads(table: Table, heads: Heads) -> tuple[Table, Heads]:

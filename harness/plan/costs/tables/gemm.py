@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.plan.costs.gpus import WEIGHT_BYTES, Gpu
+from harness.plan.costs.gpus import Gpu
 from harness.plan.costs.steady import Floats
 from harness.plan.costs.tables.files import Source, curve, measured, rows_of, where
+from splitserve.config.quantization import BF16, BLOCK_FP8, Precision
 from splitserve.config.spec import Weights
 
 # The tables' names for each precision.
@@ -16,6 +17,7 @@ _GEMM_DTYPES: dict[Weights, str] = {
     "fp8": "fp8",
     "bf16": "bfloat16",
     "int8": "sq",
+    "int4": "int4_wo",
 }
 _EXPERT_DTYPES: dict[str, Weights] = {
     "nvfp4": "nvfp4",
@@ -24,6 +26,7 @@ _EXPERT_DTYPES: dict[str, Weights] = {
     "fp8_block": "fp8",
     "fp8": "fp8",
     "bfloat16": "bf16",
+    "int4_wo": "int4",
 }
 # The columns that hold an `ExpertShape`.
 _COLUMNS = ("hidden_size", "inter_size", "topk", "num_experts", "moe_tp_size", "moe_ep_size")
@@ -31,6 +34,7 @@ _ROUTING = "power_law_1.01"  # the mildest of the tables' uneven routings
 # A table whose smallest GEMM is slower than this timed Python's launches, and not the GPU.
 _MOST_LAUNCH_MS = 0.03
 _EXPERTS_LAUNCH_MS = 0.02
+_INT4_GROUP = 32  # in the experts' tables
 
 
 class ExpertShape(NamedTuple):
@@ -55,16 +59,31 @@ class ExpertShape(NamedTuple):
         return np.asarray(self.num_local * (1 - missed))
 
 
-def gemm_ms(
-    source: Source, weights: Weights, has_block_scales: bool, rows: Floats, n: int, k: int
-) -> Floats:
+def has_gemms(source: Source, precision: Precision) -> bool:
+    dtype = _GEMM_DTYPES.get(precision.weights, "")
+    return any(rows_of(each, "gemm", gemm_dtype=dtype) for each in source.and_others())
+
+
+def gemm_ms(source: Source, gpu: Gpu, precision: Precision, rows: Floats, n: int, k: int) -> Floats:
+    """A precision with no table has the times of the one that it computes in, by roofline."""
+    if has_gemms(source, precision):
+        return _measured_gemm_ms(source, precision, rows, n, k)
+    found = BLOCK_FP8 if gpu.computes_in(precision.weights) == "fp8" else BF16
+    multiply_s = 2 * rows / (gpu.peak_tflops(found.weights) * 1e3)
+    wanted_s, found_s = (
+        each.bytes_each / gpu.memory_gb_per_s + multiply_s for each in (precision, found)
+    )
+    return np.asarray(_measured_gemm_ms(source, found, rows, n, k) * wanted_s / found_s)
+
+
+def _measured_gemm_ms(source: Source, precision: Precision, rows: Floats, n: int, k: int) -> Floats:
     """Times of a `rows` x `k` by `k` x `n` GEMM, from the nearest measured shapes.
 
     The time of the table's smallest GEMM is taken off. It is mostly the launch of a separate
     kernel that quantizes the input, which an engine fuses into the kernel before.
     """
-    dtype = _GEMM_DTYPES[weights]
-    if weights == "fp8" and has_block_scales and _is_usable(source, "fp8_block"):
+    dtype = _GEMM_DTYPES[precision.weights]
+    if precision.is_block_fp8 and _is_usable(source, "fp8_block"):
         dtype = "fp8_block"
     table = measured(source, "gemm", gemm_dtype=dtype)
     shapes, launch_ms = _gemm_shapes(source, dtype)
@@ -79,33 +98,36 @@ def gemm_ms(
     return np.asarray(np.exp(np.average(np.log(scaled), axis=0, weights=shares)))
 
 
+def has_experts(source: Source, precision: Precision) -> bool:
+    dtypes = [dtype for dtype, weights in _EXPERT_DTYPES.items() if weights == precision.weights]
+    return any(len(_expert_shapes(each, dtype)) for each in source.and_others() for dtype in dtypes)
+
+
 def experts_ms(
-    source: Source,
-    gpu: Gpu,
-    weights: Weights,
-    has_block_scales: bool,
-    shape: ExpertShape,
-    num_tokens: Floats,
+    source: Source, gpu: Gpu, precision: Precision, shape: ExpertShape, num_tokens: Floats
 ) -> Floats:
     """The busiest GPU's time for a worker's tokens: the nearest measured case, scaled by roofline.
 
     Where the tables have two kernels for a case, the engine is taken to choose the faster.
     """
-    options, second_best = [], ("w4a16_mxfp4", "fp8" if has_block_scales else "fp8_block")
+    like = precision
+    if precision.weights == "mxfp8":  # no table has it. Where it is widened, int4's kernels run it
+        like = BLOCK_FP8 if gpu.computes_in("mxfp8") == "fp8" else Precision("int4")
+    options, second_best = [], ("w4a16_mxfp4", "fp8" if like.is_block_fp8 else "fp8_block")
     for rank, each in enumerate(source.and_others()):
         for dtype, found_weights in _EXPERT_DTYPES.items():
             shapes = _expert_shapes(each, dtype)
-            if len(shapes):
+            if len(shapes) and (found_weights != "int4" or like.weights == "int4"):
                 distances = np.abs(_expert_traits(shapes) - _expert_traits(np.array([shape])))
                 distances = distances.sum(axis=1) + 0.3 * (rank > 0)
-                distances += 10 * (found_weights != weights) + 0.4 * (dtype in second_best)
+                distances += 10 * (found_weights != like.weights) + 0.4 * (dtype in second_best)
                 index = int(distances.argmin())
                 options.append((distances[index], each, dtype, ExpertShape(*shapes[index])))
     _, each, dtype, found = min(options, key=lambda option: option[0])  # a tie: the first engine
     table = rows_of(each, "moe", moe_dtype=dtype, distribution=_ROUTING)
     chosen = np.logical_and.reduce([table[c] == v for c, v in zip(_COLUMNS, found, strict=True)])
-    scale = _roofline_ms(gpu, weights, shape, num_tokens)
-    scale /= _roofline_ms(gpu, _EXPERT_DTYPES[dtype], found, num_tokens)
+    scale = _roofline_ms(gpu, precision, shape, num_tokens)
+    scale /= _roofline_ms(gpu, Precision(_EXPERT_DTYPES[dtype], _INT4_GROUP), found, num_tokens)
     return curve(where(table, chosen), "num_tokens", num_tokens) * scale
 
 
@@ -114,11 +136,11 @@ def _expert_traits(shapes: Floats) -> Floats:
     return np.asarray(np.log([width, inner_width / tp, num_chosen, num_experts, ep]).T)
 
 
-def _roofline_ms(gpu: Gpu, weights: Weights, shape: ExpertShape, num_tokens: Floats) -> Floats:
-    read = shape.num_touched(num_tokens) * shape.values_each * WEIGHT_BYTES[weights]
+def _roofline_ms(gpu: Gpu, precision: Precision, shape: ExpertShape, num_tokens: Floats) -> Floats:
+    read = shape.num_touched(num_tokens) * shape.values_each * precision.bytes_each
     routed = num_tokens * shape.num_chosen * shape.num_local / shape.num_experts
     moved = read + routed * 8 * shape.width  # each routed token is gathered, and scattered back
-    peak = gpu.peak_tflops(weights if gpu.can_run(weights) else "bf16")
+    peak = gpu.peak_tflops(precision.weights)
     multiply_ms = 2 * routed * shape.values_each / (peak * 1e9)
     return np.asarray(_EXPERTS_LAUNCH_MS + moved / (gpu.memory_gb_per_s * 1e6) + multiply_ms)
 

@@ -74,9 +74,9 @@ def test_an_unknown_kind_of_layer_is_refused_by_name(tmp_path, keys, cause):
 
 
 def test_an_unknown_scheme_is_refused_unless_another_precision_is_asked_for(tmp_path):
-    folder = written(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq"}})
+    folder = written(tmp_path, LLAMA | {"quantization_config": {"quant_method": "hqq"}})
     outcome = splitserve("plan", "--model", folder, "--device", "h100", "--workload", "100:10")
-    assert outcome.code == 2 and "quantized as awq" in outcome.err
+    assert outcome.code == 2 and "quantized as hqq" in outcome.err
     assert weights_gb(Spec(model=folder, device="h100", weights="fp8")) == pytest.approx(69.5, 0.01)
 
 
