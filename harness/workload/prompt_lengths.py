@@ -10,9 +10,9 @@ from harness.workload.optional_columns import numbers_in
 from harness.workload.workload import Lengths
 from splitserve.errors import BadInput
 
-_CACHE = re.compile(r"cache(?!miss)|cached")
+_LIFETIME = re.compile(r"\d[mh]")
 _READ = re.compile(r"cache(read|hit|d)")
-_NOT_CACHED = re.compile(r"(un|non|not)cached|cachemiss|ephemeral")
+_NOT_CACHED = re.compile(r"(un|non|not)cached|cachemiss")
 _ANTHROPICS = re.compile(r"cache(read|creation|write)(input)?tokens")
 _LEAST_EXCEEDING = 0.1  # of the rows with cached tokens; fewer are faults in the log
 
@@ -31,20 +31,29 @@ class PromptLengthReader:
 
     def add(self, column: Column) -> None:
         own = self._own.add(column)
-        cached, read = np.zeros_like(own), np.zeros_like(own)
         for other in column.summands:
             own += self._lengths(other)
+        # A gateway may give one count under two names, or by how long the cache keeps it.
+        read, written, by_lifetime, in_details = np.zeros((4, len(own)), np.int32)
+        unknown = []
         for other in column.similar:
             name = plain_name(other.name.removeprefix(column.parent))
-            if _CACHE.search(name) and not _NOT_CACHED.search(name):
-                cached += (lens := self._lengths(other))
-                read += lens * bool(_READ.search(name))
+            if "cache" not in name or _NOT_CACHED.search(name):
+                unknown.append(other)
+            elif _LIFETIME.search(name):
+                by_lifetime += self._lengths(other)
                 self._cache_names[other.name] = None
-                self._is_anthropics |= bool(_ANTHROPICS.fullmatch(name)) and _is_anthropics(column)
-            elif not self._is_chosen:
-                self._check_counted(other, column, own, cached)
-        self._cached.append(cached)
-        self._read.append(read)
+            else:
+                kind = in_details if "details" in name else read if _READ.search(name) else written
+                np.maximum(kind, self._lengths(other), out=kind)
+                if kind is not in_details:
+                    self._cache_names[other.name] = None
+                self._is_anthropics |= _is_anthropics(column, name)
+        written = np.maximum(written, by_lifetime)
+        self._cached.append(read + written)
+        self._read.append(np.maximum(read, in_details))
+        for other in () if self._is_chosen else unknown:
+            self._check_counted(other, column, own, self._read[-1] + written)
 
     def lengths(self, notes: list[str]) -> Lengths | None:
         if (own := self._own.lengths()) is None or not (
@@ -80,7 +89,7 @@ class PromptLengthReader:
             lens = numbers_in(NumberReader(whole=True), other, len(own))
         except BadInput:
             return  # no numbers, so no lengths
-        if (is_apart := (lens > 0) & (lens != own) & (lens != own + cached)).any():
+        if (is_apart := (lens > 0) & (lens != own) & (abs(lens - own) != cached)).any():
             raise other.refusal(
                 int(is_apart.argmax()),
                 f"and looks like prompt tokens beside {column.name!r}: count both with --column "
@@ -88,8 +97,7 @@ class PromptLengthReader:
             )
 
 
-def _is_anthropics(column: Column) -> bool:
-    """Gateways keep Anthropic's names for the cache beside a total, under other names."""
-    return plain_name(column.name.removeprefix(column.parent)) == "inputtokens" and (
-        "gen_ai" not in column.parent
-    )
+def _is_anthropics(column: Column, cache_name: str) -> bool:
+    """Gateways and OpenTelemetry keep Anthropic's names for the cache, but beside a total."""
+    is_own = plain_name(column.name.removeprefix(column.parent)) == "inputtokens"
+    return is_own and bool(_ANTHROPICS.fullmatch(cache_name)) and "gen_ai" not in column.parent

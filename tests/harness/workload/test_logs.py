@@ -133,7 +133,11 @@ OTHERS = {
     "anthropic-batch.jsonl": lines({"result": {"message": m}} for m in each(anthropic)),
     "openai-batch.jsonl": lines({"response": {"body": body}} for body in each(openai)),
     "responses.jsonl": lines(each(responses)),
-    "two-apis.jsonl": lines([openai(*TURNS[0]), anthropic(*TURNS[1])]),
+    "two-apis.jsonl": lines([anthropic(*TURNS[0]), openai(*TURNS[1])]),
+    "said-twice.csv": (
+        "prompt_tokens,cached_tokens,prompt_cache_hit_tokens,prompt_cache_miss_tokens,osl\n"
+        "100,0,0,100,10\n150,96,96,54,20\n"
+    ),
     "json-cells.csv": pd.DataFrame(each(openai)).map(json.dumps).to_csv(index=False),
     "gateway.csv": "prompt_tokens,cache_read_input_tokens,output_tokens\n100,0,10\n150,96,20\n",
     "other-names.csv": "input_tokens,cache_hit_tokens,output_tokens\n100,0,10\n54,96,20\n",
