@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deploy.backends import backend_of
+from harness.report.chart import offered_load
 from harness.report.entries import KINDS, Entry, best_of
 from harness.report.summary import Tile
-from harness.report.wording import change, load, money, number
+from harness.report.wording import change, counted, load, money, number
 from harness.results import LayoutResult, Results, Sizing
 from splitserve.config.spec import Spec
 
@@ -85,7 +86,11 @@ def _devices(best: Entry, spec: Spec) -> Counter[str]:
 
 def _what_it_serves(result: LayoutResult, spec: Spec) -> str:
     words = f". {'Each replica' if spec.replicas > 1 else 'That'} {_SERVES[result.basis]} "
-    words += f"{number(result.tokens_per_s)} tokens/s {load(result)}"
+    tokens = f"{number(result.tokens_per_s)} tokens/s"
+    if result.sessions:
+        words += f"{counted(result.sessions, 'session')} at once, with {tokens}"
+    else:
+        words += f"{tokens} {load(result)}"
     if result.valid and spec.scenario != "offline":
         words += ", within the latency bounds"
     if result.confirmed and not result.confirmed.valid:
@@ -106,16 +111,19 @@ def _against_other_kind(
             return "", Tile("Not compared", f"no {other} layout has a result")
         value = "Only a split works" if is_split else "None"
         return _ADVICE[best.kind], Tile(value, f"no {other} layout meets the bounds")
-    if rival.result.qps == best.result.qps and not best.result.concurrency:
-        gain = Tile("None at this rate", f"{rival.name} meets the bounds too")
-        return "At this rate, either way will do", gain
+    if offered_load(rival.result) == offered_load(best.result) and not best.result.concurrency:
+        load_word = "load" if best.result.sessions else "rate"
+        gain = Tile(f"None at this {load_word}", f"{rival.name} meets the bounds too")
+        return f"At this {load_word}, either way will do", gain
     pair = (best, rival) if is_split else (rival, best)
-    rates = [each.result.tokens_per_s / each.layout.num_devices for each in pair]
+    measure = "sessions" if best.result.sessions and rival.result.sessions else "tokens/s"
+    field = measure.replace("/", "_per_")
+    rates = [getattr(each.result, field) / each.layout.num_devices for each in pair]
     has_one_basis = best.result.basis == rival.result.basis
     names = [each.name + f" ({each.result.basis})" * (not has_one_basis) for each in pair]
-    advice, measure = _ADVICE[best.kind], "tokens/s"
+    advice = _ADVICE[best.kind]
     if best.layout.num_devices != rival.layout.num_devices:
-        measure = f"tokens/s a {unit}"
+        measure = f"{measure} a {unit}"
         advice = advice if (rates[0] > rates[1]) == is_split else ""  # it may win by size alone
     if rival.result.too_close_to_call or rival.name in results.contenders:
         advice = "Whether to split is too close to call"

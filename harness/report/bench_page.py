@@ -8,7 +8,7 @@ from harness.mlperf.verdict import Trial
 from harness.models import bounds_of
 from harness.report.axis import linear_axis
 from harness.report.chart import Chart, Mark, Rule, Series, by_load, offered_load
-from harness.report.latency import latency_axis
+from harness.report.latency import hit_rate_charts, latency_axis
 from harness.report.page import environment
 from harness.report.summary import conditions_of, given_keys
 from harness.report.wording import duration, load, number, without_folders
@@ -28,11 +28,13 @@ Value = Callable[[Trial], float | None]
 def trial_table(trials: Sequence[Trial], *, full_titles: bool = False) -> list[list[str]]:
     """A header and a row for each run. A column that no run has a figure for is left out."""
     columns: dict[str, Value] = {
+        "sessions": lambda each: each.sessions,
         "in flight": lambda each: each.concurrency,
         "queries/s": lambda each: each.qps,
         "goodput": lambda each: each.goodput_qps,
         "refused": lambda each: each.num_refused or None,
         "% cached": lambda each: 100 * each.cache_hit_rate if each.cache_hit_rate else None,
+        "% from host": lambda each: 100 * each.host_hit_rate if each.host_hit_rate else None,
         "tokens/s": lambda each: each.tokens_per_s if each.has_figures else None,
     }
     titled = [*columns.items()] + [
@@ -53,7 +55,7 @@ def render_bench_page(result: Performance) -> str:
         .render(
             result=result,
             title=without_folders(spec.model),
-            conditions=conditions_of(spec, bounds_of(spec)),
+            conditions=conditions_of(spec, bounds_of(spec), has_sessions=bool(result.sessions)),
             table=trial_table(result.trials, full_titles=True),
             charts=_charts(result),
             given_keys=given_keys(spec),
@@ -71,6 +73,7 @@ def _charts(result: Performance) -> list[Chart]:
         return []
     bounds = bounds_of(result.spec)
     x_title = "requests in flight" if result.concurrency else "queries/s offered"
+    x_title = "sessions" if trials[0].sessions else x_title
 
     def line(name: str, style: str, y: Value, x: Value = offered_load) -> Series:
         marks = [
@@ -88,7 +91,7 @@ def _charts(result: Performance) -> list[Chart]:
         return Chart(
             title=title,
             x_title=x_title,
-            x=linear_axis(max(mark.x for mark in marks), whole=x_title == "requests in flight"),
+            x=linear_axis(max(mark.x for mark in marks), whole="/s" not in x_title),
             y=latency_axis(lines, rules[0].value) if rules else y,
             series=lines,
             rules=rules,
@@ -106,4 +109,5 @@ def _charts(result: Performance) -> list[Chart]:
         bound_ms = {"ttft": bounds.ttft_ms, "tpot": bounds.tpot_ms}.get(metric)
         rules = [Rule(bound_ms, f"bound: {duration(bound_ms)}", "bound")] if bound_ms else []
         charts.append(chart(title, lines, x_title, rules))
-    return [each for each in charts if each]
+    drawn = [each for each in charts if each]
+    return [*hit_rate_charts([("The run", "hybrid", trials)], drawn[-1]), *drawn] if drawn else []

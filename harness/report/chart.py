@@ -48,8 +48,8 @@ class Chart:
 
 
 def offered_load(point: LoadPoint) -> float:
-    """The requests in flight of a closed loop; otherwise the rate."""
-    return point.concurrency or point.qps
+    """The open sessions, or the requests in flight of a closed loop; otherwise the rate."""
+    return point.sessions or point.concurrency or point.qps
 
 
 def by_load(points: Iterable[Point]) -> list[Point]:

@@ -28,6 +28,7 @@ _PREDICTED = (
     "tpot_p99_ms",
     "tokens_per_s_low",
     "tokens_per_s_high",
+    "sessions",
 )
 _CONFIRMED = ("valid", "qps", "tokens_per_s")
 _TRIAL = (
@@ -38,7 +39,7 @@ _TRIAL = (
         for metric in ("ttft", "tpot", "latency")
         for statistic in ("mean", "median", "p90", "p99")
     ),
-    *("reason", "cache_hit_rate"),
+    *("reason", "cache_hit_rate", "sessions", "host_hit_rate"),
 )
 # Where commas are decimal marks, a spreadsheet starts a new cell at a semicolon, quoted or not.
 _FORMULA = re.compile(r"(^|;)(?=[ \"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")

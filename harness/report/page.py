@@ -21,6 +21,7 @@ def render_page(results: Results, sizing: Sizing | None = None) -> str:
     rules = throughput.reference_rules(entries, results.published)
     offline = results.spec.scenario == "offline"
     compared = [e for e in entries if e.result.predicted and e.result.basis != "predicted"]
+    has_sessions = any(each.sessions for each in results.layouts)
     title = summary.title_of(results, entries)
     if sizing:
         title = (
@@ -37,7 +38,10 @@ def render_page(results: Results, sizing: Sizing | None = None) -> str:
             answer=answer_of(results, entries, sizing),
             sizing=sizing,
             hours_a_month=HOURS_A_MONTH,
-            conditions=summary.conditions_of(results.spec, results.bounds),
+            conditions=summary.conditions_of(
+                results.spec, results.bounds, has_sessions=has_sessions
+            ),
+            has_sessions=has_sessions,
             tiles=summary.tiles_of(results, entries),
             kind_leaders=first_of_each_kind(entries),
             given_keys=summary.given_keys(results.spec),

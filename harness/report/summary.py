@@ -41,11 +41,14 @@ def title_of(results: Results, entries: Sequence[Entry]) -> str:
     return f"{without_folders(spec.model)} on {copies}{machine}"
 
 
-def conditions_of(spec: Spec, bounds: Bounds) -> list[str]:
+def conditions_of(spec: Spec, bounds: Bounds, *, has_sessions: bool) -> list[str]:
     preset = PRESETS.get(spec.model)
     workload = spec.workload or (preset.workload if preset else "sample")
     arrivals = "Closed loop" if spec.concurrency else f"{spec.scenario.capitalize()} scenario"
-    conditions = [arrivals, f"workload {without_folders(workload)}"]
+    conditions = [
+        "Sessions that wait for answers" if has_sessions else arrivals,
+        f"workload {without_folders(workload)}",
+    ]
     if spec.scenario == "offline":
         return [*conditions, "no latency bounds"]
     return [
@@ -62,6 +65,9 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
     result = best.result
     spread = f"; range {text}" if (text := rate_range(result)) else ""
     tiles = [Tile(number(result.tokens_per_s), f"tokens/s of {best.name} {load(result)}{spread}")]
+    if result.sessions:
+        caption = f"sessions at once, which send {number(result.qps)} queries/s"
+        tiles.insert(0, Tile(f"{result.sessions:,}", caption))
     if result.concurrency:
         tiles.append(Tile(number(result.tokens_per_s_per_user), "tokens/s for the median user"))
     if confirmed := result.confirmed:
@@ -71,7 +77,11 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
         else:
             tiles.append(Tile("Not confirmed", caption))
     if result.cache_hit_rate:
-        tiles.append(Tile(f"{result.cache_hit_rate:.0%}", "of prompt tokens found in a cache"))
+        caption = "of prompt tokens found in a cache"
+        if result.host_hit_rate is not None:
+            on_gpus = result.cache_hit_rate - result.host_hit_rate
+            caption += f": {on_gpus:.0%} on the GPUs and {result.host_hit_rate:.0%} in host memory"
+        tiles.append(Tile(f"{result.cache_hit_rate:.0%}", caption))
     if (other := results.without_cache) and other.best and other.changes_best:
         caption = f"would be best without the cache, with {number(other.tokens_per_s)} tokens/s"
         tiles.append(Tile(other.best, caption))

@@ -41,6 +41,8 @@ def change(value: float, reference: float) -> str:
 
 
 def load(point: LoadPoint) -> str:
+    if point.sessions:
+        return f"with {counted(point.sessions, 'session')}"
     if point.concurrency:
         return f"with {point.concurrency:,} in flight"
     return f"at {number(point.qps)} queries/s"

@@ -133,6 +133,21 @@ def closed_loop():
     return results_of(layouts, "measured", spec=spec)
 
 
+def sessions():
+    """The hit rate falls, and TTFT climbs, beyond the most sessions that a layout holds."""
+
+    def row(layout, most):
+        def at(load):
+            hit_rate = min(0.96, 0.93 / load**2)
+            changes = {"cache_hit_rate": hit_rate, "host_hit_rate": hit_rate * min(load, 1) / 2}
+            return structs.replace(point(most / 50, load), sessions=round(most * load), **changes)
+
+        points = tuple(map(at, (0.3, 0.6, 1, 1.1, 1.5)))
+        return structs.replace(layout_result(layout, 1, points=points), **structs.asdict(at(1)))
+
+    return results_of([row("8A", 400), row("3P+5D", 300)])
+
+
 def single():
     return results_of([layout_result("1A", 0.4, "emulated", points=())], "emulated", spec=Spec())
 
@@ -195,6 +210,7 @@ SHAPES = {
         sweep,
         unsettled,
         closed_loop,
+        sessions,
         single,
         hundred,
         nothing_valid,

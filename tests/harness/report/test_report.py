@@ -48,6 +48,7 @@ class Page(HTMLParser):
         ("sweep", "throughput latency stages comparison layouts"),
         ("unsettled", "throughput latency stages layouts"),
         ("closed_loop", "throughput tradeoff latency layouts"),
+        ("sessions", "throughput latency stages layouts"),
         ("single", "throughput latency stages layouts"),
         ("hundred", "throughput latency stages layouts"),
         ("nothing_valid", "throughput latency stages layouts"),
@@ -198,3 +199,16 @@ def test_the_command_refuses_what_is_not_results(tmp_path, args, message):
     (tmp_path / "a.json").write_text('{"format": 1}')
     done = report(*args, cwd=tmp_path)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_sessions_are_the_answer_and_the_cliff_is_drawn_against_them():
+    results = made_up.sessions()
+    sections = Page(results).sections
+    assert "serve 400 sessions at once" in sections["answer"]
+    assert "\u221225% sessions of 3P+5D against 8A" in sections["answer"]
+    assert "From host" in sections["layouts"]
+    hits, ttft, from_host, _ = latency_charts(entries_of(results), results.bounds)
+    assert (hits.x, hits.x_title) == (ttft.x, "sessions") and "first token" in ttft.title
+    marks = [(mark.x, round(mark.y), mark.valid) for mark in hits.series[0].marks]
+    assert marks[2:] == [(400, 93, True), (440, 77, False), (600, 41, False)]
+    assert from_host.series[0].marks[2].y == pytest.approx(46.5)
