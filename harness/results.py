@@ -35,6 +35,9 @@ class LoadPoint(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_s_high: float | None = None
     concurrency: int | None = None  # of a closed loop, whose `qps` is the rate achieved
     sessions: int | None = None  # open at once, whose `qps` is also the rate achieved
+    # Of a prediction of the most sessions: as the range of `tokens_per_s`.
+    sessions_low: int | None = None
+    sessions_high: int | None = None
     ttft_p99_ms: float | None = None
     tpot_p99_ms: float | None = None
     ttft_mean_ms: float | None = None

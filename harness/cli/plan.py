@@ -9,7 +9,7 @@ from splitserve.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_spec_arguments(parser, (*PLAN_KEYS, *RUN_KEYS, "price", "concurrency"))
+    add_spec_arguments(parser, (*PLAN_KEYS, *RUN_KEYS, "price", "concurrency", "sessions"))
     parser.add_argument("--qps", type=float, metavar="N", help="predict latencies at this rate")
     parser.add_argument("--all", action="store_true", help="list the slower layouts too")
     parser.add_argument(

@@ -117,7 +117,8 @@ def _heading(results: Results) -> str:
     counts = spec.gpus or {spec.device: spec.devices or 0}
     machine = " and ".join(f"{count} x {kind}" if count else kind for kind, count in counts.items())
     parts = [f"{results.basis.capitalize()}: {spec.model} on {machine}", spec.workload]
-    parts.append(f"{spec.concurrency:,} in flight" if spec.concurrency else spec.scenario.title())
+    load = f"{spec.sessions:,} sessions" if spec.sessions else spec.scenario.title()
+    parts.append(f"{spec.concurrency:,} in flight" if spec.concurrency else load)
     if spec.scenario != "offline":
         parts.append(
             f"p{bounds.percentile:g} TTFT {bounds.ttft_ms:,g} ms and TPOT {bounds.tpot_ms:,g} ms"
@@ -132,13 +133,19 @@ def _cells(results: Results) -> dict[str, Cell]:
         "TTFT p50": lambda row: number(row.ttft_median_ms),
         "TPOT p50": lambda row: number(row.tpot_median_ms),
     }
+    has_most_sessions = not results.spec.sessions and any(row.sessions for row in results.layouts)
+    forecast: dict[str, Cell] = {
+        "predicted": lambda row: _predicted(row.predicted, has_most_sessions),
+        "range": lambda row: _range(row.predicted or row),
+    }
     is_closed = results.spec.concurrency is not None
     has_hits = any(row.cache_hit_rate for row in results.layouts)
     return {
         "valid": lambda row: "yes" if row.valid else "no",
+        **({"sessions": _sessions} | forecast if has_most_sessions else {}),
+        "sessions": _sessions,
         "tokens/s": lambda row: number(row.tokens_per_s or None),
-        "predicted": lambda row: number(row.predicted and row.predicted.tokens_per_s),
-        "range": lambda row: _range(row.predicted or row),
+        **forecast,
         "a device": lambda row: number(row.tokens_per_s_per_device),
         **(closed_loop if is_closed else {}),
         "queries/s": lambda row: number(row.qps) if row.tokens_per_s else "",
@@ -146,10 +153,21 @@ def _cells(results: Results) -> dict[str, Cell]:
         f"TPOT {tail}": lambda row: number(row.tpot_at_percentile_ms or row.tpot_p99_ms),
         "TPOT mean": lambda row: "" if is_closed else number(row.tpot_mean_ms),
         "cached": lambda row: _share(row.cache_hit_rate) if has_hits else "",
+        "from host": lambda row: _share(row.host_hit_rate),
         "of limit": lambda row: _share(row.share_of_limit),
         "per Mtok": lambda row: number(row.cost_per_million_tokens),
         "batch/tokens": _settings,
     }
+
+
+def _sessions(point: LoadPoint) -> str:
+    return f"{point.sessions:,}" if point.sessions else ""
+
+
+def _predicted(point: LoadPoint | None, has_most_sessions: bool) -> str:
+    if point is None:
+        return ""
+    return _sessions(point) if has_most_sessions else number(point.tokens_per_s)
 
 
 def _share(share: float | None) -> str:
@@ -161,6 +179,8 @@ def _marked_name(row: LayoutResult) -> str:
 
 
 def _range(point: LoadPoint) -> str:
+    if point.sessions_high:
+        return f"{point.sessions_low:,}-{point.sessions_high:,}"
     low, high = point.tokens_per_s_low, point.tokens_per_s_high
     return "" if low is None or high is None else f"{number(low) if low else 0}-{number(high)}"
 
@@ -182,6 +202,9 @@ def _keys(shown: Sequence[LayoutResult]) -> list[str]:
         "Latencies are in ms.": lambda row: row.ttft_p99_ms,
         "The range is the planner's error.": lambda row: _range(row.predicted or row),
         "Cached is the share of prompt tokens not computed.": lambda row: row.cache_hit_rate,
+        "From host is the part of that share which was loaded from host memory.": lambda row: (
+            row.host_hit_rate is not None
+        ),
         "~ is too close to call against the best.": lambda row: row.too_close_to_call,
         "? is not tuned: name it with --layout to tune it.": lambda row: row.tuned is False,
         "h holds the first token until decode has the KV.": _holds,

@@ -11,6 +11,7 @@ from harness.mlperf.rules import OFFICIAL_DURATION_S
 from harness.plan.from_spec.context_limit import context_notes
 from harness.plan.from_spec.questions import load_of, question_of
 from harness.plan.from_spec.unplanned import unplanned_groups
+from harness.plan.loads.sessions import Sessions
 from harness.plan.planning import make_plan
 from harness.plan.progress import reported
 from harness.plan.settings.chooser import EngineSettingsChooser
@@ -62,7 +63,7 @@ def plan(
 ) -> Results:
     """The spec's layouts, or else all, best first: each at its best valid rate, or at `qps`.
 
-    With the spec's `concurrency`, each in that closed loop. `say` hears of long work.
+    With the spec's `concurrency` or `sessions`, each under that load. `say` hears of long work.
     """
     with reported(say) as progress:
         return make_plan(with_usual_length(with_gpus(spec)), workload, qps, with_map, progress)
@@ -115,7 +116,10 @@ def predict(
 ) -> LoadPoint:
     """One run of workers that have costs. In Offline, `qps` is the rate expected.
 
-    Of a trace, it replays as much as a live trial at that rate would.
+    Of a trace, it replays as much as a live trial at that rate would. Of sessions, it has
+    the spec's `sessions`, or else as many as send that rate.
     """
     load = load_of(structs.replace(spec, concurrency=None), workload, whole_trace=False)
+    if isinstance(load, Sessions):
+        qps = load.amount_of(spec.sessions) if spec.sessions else load.amount_sending(groups, qps)
     return load.point(load.run(groups, qps))

@@ -13,12 +13,13 @@ from harness.plan.explain.nearest_bounds import nearest_bounds
 from harness.plan.explain.notes import run_notes, search_notes
 from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.explain.winner_map import winner_map
-from harness.plan.from_spec.checks import check_load, check_settings, named_layouts
+from harness.plan.from_spec.checks import check_load, check_sessions, check_settings, named_layouts
 from harness.plan.from_spec.context_limit import context_notes
 from harness.plan.from_spec.nearest_fit import roomier_machines, smallest_worker_words
 from harness.plan.from_spec.notes import assumption_notes, published_for
 from harness.plan.from_spec.questions import question_of
 from harness.plan.from_spec.streaming import streaming_for
+from harness.plan.loads.sessions import Sessions
 from harness.plan.progress import Progress, in_parallel
 from harness.plan.question import Question
 from harness.plan.rows import failed_row, row_at_most_load, row_at_rate
@@ -54,6 +55,7 @@ def make_plan(
 ) -> Results:
     named, counts = named_layouts(spec), [*device_counts(spec).values()]
     check_load(spec, qps)
+    check_sessions(spec, workload)
     question = question_of(spec, workload)
     check_settings(spec)
 
@@ -62,7 +64,8 @@ def make_plan(
             return Candidates.of(question, [each for each in named if not trials.misfit(each)])
         return Candidates.filling(question, trials.chooser.fitting_shapes, counts)
 
-    trials = Trials(question, progress)
+    trials, at_most = Trials(question, progress), qps is None and not spec.sessions
+    has_sessions = isinstance(question.load, Sessions)
     candidates = candidates_of(trials)
     shown = named or ([] if len(candidates) else [_widest(question, counts[0])])
     misfits = {
@@ -76,21 +79,22 @@ def make_plan(
         else:
             try_all(trials, candidates)
         progress.stage = "simulating other loads"
-        if qps is None:
+        if at_most:
             answer = answer_at_most_load(trials, ranked(trials), spec.price, are_named=bool(named))
         else:
-            answer = _answer_at_rate(trials, spec.price, qps)
+            answer = _answer_at_load(trials, spec, qps)
         if all(run.is_idle for run in trials.runs.values()):
             progress.stage = "finding the nearest bounds that work"
             answer.advice = nearest_bounds(trials, candidates)
-        if with_map and question.load.yields_to_bounds:
+        if with_map and question.load.yields_to_bounds and not has_sessions:
             own = answer if qps is None else answer_at_most_load(trials, ranked(trials), None)
             is_tight = spec.scenario == "interactive"
             answer.winner_map = winner_map(trials, own.rows, candidates_of, is_tight=is_tight)
     else:
         answer = Answer([], f"No layout can run: {next(iter(misfits.values()))}.")
 
-    if answer.has_best and has_hits(answer.rows[0]) and len(candidates) > 1 and qps is None:
+    is_choice = answer.has_best and len(candidates) > 1 and at_most
+    if is_choice and has_hits(answer.rows[0]) and not has_sessions:
         answer.without_cache = without_cache(trials, candidates, answer.rows)
     if misfits and not spec.gpus:
         answer.advice += roomier_machines(spec, workload, counts[0])
@@ -111,15 +115,33 @@ def answer_at_most_load(
         lambda each: row_at_most_load(trials, each, price, with_curve=each in with_curves), layouts
     )
     num_counted = sum(load.counts(trials.runs[each]) for each in layouts)
-    counted, rest = best_first(rows[:num_counted], error), rows[num_counted:]
+    weighed, unit = [*map(_by_sessions, rows)], "sessions" if rows[0].sessions else "tokens/s"
+    counted, rest = best_first(weighed[:num_counted], error), weighed[num_counted:]
     if not counted:
-        return Answer(rest, verdict.none_valid(rest))
+        return Answer(rows, verdict.none_valid(rest).replace("tokens/s", unit))
+    named = {row.layout: row for row in rows}
+    rows = [
+        structs.replace(named[row.layout], too_close_to_call=row.too_close_to_call)
+        for row in (*counted, *rest)
+    ]
     return Answer(
-        [*counted, *rest],
-        verdict.at_most_load(counted, rest, error),
+        rows,
+        verdict.at_most_load(counted, rest, error).replace("tokens/s", unit),
         has_best=True,
         contenders=contenders(counted),
-        notes=run_notes(load, trials.runs[parse_layout(counted[0].layout)], counted[0]),
+        notes=run_notes(load, trials.runs[parse_layout(rows[0].layout)], rows[0]),
+    )
+
+
+def _by_sessions(row: LayoutResult) -> LayoutResult:
+    """Rows are ranked by their tokens/s, so a row of sessions has their number in that place."""
+    if not row.sessions:
+        return row
+    return structs.replace(
+        row,
+        tokens_per_s=row.sessions,
+        tokens_per_s_low=row.sessions_low,
+        tokens_per_s_high=row.sessions_high,
     )
 
 
@@ -152,11 +174,24 @@ def results_of(answer: Answer, spec: Spec, question: Question) -> Results:
     )
 
 
-def _answer_at_rate(trials: Trials, price: float | None, qps: float) -> Answer:
-    rows = in_parallel(lambda layout: row_at_rate(trials, layout, price, qps), ranked(trials))
+def _answer_at_load(trials: Trials, spec: Spec, qps: float | None) -> Answer:
+    """At the spec's `sessions`, or else at `qps`."""
+    load = trials.load
+
+    def row_of(layout: Layout) -> LayoutResult:
+        amount = qps or 0.0
+        if isinstance(load, Sessions) and spec.sessions:
+            amount = load.amount_of(spec.sessions)
+        elif isinstance(load, Sessions):
+            amount = load.amount_sending(trials.runs[layout].groups, amount)
+        return row_at_rate(trials, layout, spec.price, amount)
+
+    rows = in_parallel(row_of, ranked(trials))
     # Of those that miss the bounds, the nearest is the one with the highest valid rate.
     rows.sort(key=lambda row: (not row.valid, max(trials.load.shares_of_bounds(row)) * row.valid))
-    return Answer(rows, verdict.at_given_rate(rows, qps), has_best=rows[0].valid)
+    words = verdict.at_given_rate(rows, spec.sessions or qps or 0.0)
+    words = words.replace("queries/s", "sessions") if spec.sessions else words
+    return Answer(rows, words, has_best=rows[0].valid)
 
 
 def _widest(question: Question, num_devices: int) -> Layout:

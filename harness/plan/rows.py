@@ -9,7 +9,6 @@ from harness.plan.pools import Groups, with_costs, with_generating
 from harness.plan.question import Question
 from harness.plan.search.trials import Trials
 from harness.results import LayoutResult, LoadPoint
-from splitserve.config.deployment import PlannedLoad
 from splitserve.config.layout import Layout
 
 _CLEAR_OVERLOAD = 2.0
@@ -21,7 +20,16 @@ def row_at_most_load(
     load, run, ends = trials.load, trials.runs[layout], trials.ranges[layout]
     point = load.point(run)
     if ends.high_tokens_per_s:
-        point = _with_range(point, ends.low_tokens_per_s, ends.high_tokens_per_s)
+        low, high = ends.low_tokens_per_s, ends.high_tokens_per_s
+        if point.sessions:  # the search's figures are in proportion to the sessions
+            low, high = (each / load.tokens_per_s(run) for each in (low, high))
+            point = structs.replace(
+                point,
+                sessions_low=round(low * point.sessions),
+                sessions_high=round(high * point.sessions),
+            )
+            low, high = low * point.tokens_per_s, high * point.tokens_per_s
+        point = _with_range(point, low, high)
     curve = load.curve(run) if with_curve else [run]
     points = tuple(point if each is run else load.point(each) for each in curve)
     row = _row(trials, layout, run, point, limited_by(load, run, point), price)
@@ -29,7 +37,10 @@ def row_at_most_load(
 
 
 def row_at_rate(trials: Trials, layout: Layout, price: float | None, qps: float) -> LayoutResult:
-    """With the settings that are best at the layout's limit, as it would be deployed."""
+    """With the settings that are best at the layout's limit, as it would be deployed.
+
+    For sessions, `qps` is an amount of them.
+    """
     load, limit = trials.load, trials.runs[layout]
     assert isinstance(load, Rate)
 
@@ -45,7 +56,7 @@ def row_at_rate(trials: Trials, layout: Layout, price: float | None, qps: float)
 
     run = run_of(limit.groups)
     fast, slow = (run_of(with_costs(limit.groups, edge.apply)) for edge in trials.question.edges)
-    point = _with_range(load.point(run), load.tokens_per_s(slow), load.tokens_per_s(fast))
+    point = _with_range(load.point(run), *(load.point(each).tokens_per_s for each in (slow, fast)))
     words = state_at(load, run, point)
     if run.valid and not slow.valid:
         words += ", but not at the low end of the range"
@@ -70,18 +81,13 @@ def _row(
     trials: Trials, layout: Layout, run: Run, point: LoadPoint, words: str, price: float | None
 ) -> LayoutResult:
     limit = trials.runs[layout]
-    planned = PlannedLoad(
-        qps=limit.qps,
-        concurrency=limit.max_in_flight or 0,
-        answer_tokens=trials.load.request.decodes + 1,
-    )
     row = LayoutResult(
         **structs.asdict(point),
         points=(point,),
         layout=str(layout),
         basis="predicted",
         limited_by=words,
-        groups=with_generating(limit.groups, admission=planned),
+        groups=with_generating(limit.groups, admission=trials.load.planned(limit)),
         tuned=layout in trials.finished,
     )
     if not (point.valid or point.concurrency):

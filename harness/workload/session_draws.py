@@ -3,7 +3,7 @@
 The planner and the live client both replay this, so that they meet the same load.
 
 The log's sessions are shuffled and laid end to end in a ring, on a nominal clock. Each open session
-is a place that starts at its own point of the ring, evenly spaced, and moves on through it. So a
+is a place that starts at its own point of the ring, and moves on through it. So a
 session that ends is replaced by the next, and the places begin in the middle of sessions and of
 pauses, as they would be found in a service that has long been running.
 """
@@ -21,7 +21,8 @@ from harness.workload.workload import Seconds, Workload
 
 # A longer pause counts as this long. Someone who has left for hours has no session open.
 LONGEST_PAUSE_S = 600.0
-_NOMINAL_TOKEN_S = 0.01  # of an answer. It only places the starts, and sizes a draw.
+NOMINAL_TOKEN_S = 0.01  # of an answer. It only places the starts, and sizes a draw.
+_GOLDEN = (5**0.5 - 1) / 2  # spaces any number of places about evenly, and one more moves no other
 _PLACES_A_PRIMER = 16  # in flight, since a whole context is the work of many turns
 
 
@@ -55,7 +56,7 @@ class SessionDraws:
         pauses_s = np.minimum(sessions.pauses_s, LONGEST_PAUSE_S) * ~is_first
         # The gap between two sessions of a place is a pause like any other.
         pauses_s[is_first] = pauses_s.sum() / max((~is_first).sum(), 1)
-        answers_s = workload.output_lens * _NOMINAL_TOKEN_S
+        answers_s = workload.output_lens * NOMINAL_TOKEN_S
         ends_s, parents = (pauses_s + answers_s).tolist(), sessions.follows.tolist()
         for row in np.flatnonzero(~is_first).tolist():
             ends_s[row] += ends_s[parents[row]]
@@ -88,7 +89,7 @@ class SessionDraws:
         A longer draw has the same turns, and more after them.
         """
         size, places = len(self._rows), np.arange(num_sessions)
-        begins_s = (places + 0.5) * self._ring_s / num_sessions
+        begins_s = (places + 0.5) * _GOLDEN % 1 * self._ring_s
         # A position counts turns along the ring, lap after lap.
         firsts = self._position(begins_s)
         counts = self._position(begins_s + self.settle_s + judged_s) + 1 - firsts

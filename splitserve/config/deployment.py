@@ -96,10 +96,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PlannedLoad(msgspec.Struct, frozen=True, kw_only=True):
-    """What one replica was planned for: a rate, or the requests in flight of a closed loop."""
+    """What one replica was planned for: a rate, open sessions, or a closed loop's requests."""
 
     qps: float = 0.0
     concurrency: int = 0
+    sessions: int = 0
     answer_tokens: float = 256.0  # the mean, until the router has seen answers end
     # Stored files may have these limits of an earlier admission rule. They are kept, and not used.
     slow_burst: float | UnsetType = UNSET

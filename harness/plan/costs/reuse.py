@@ -55,12 +55,12 @@ class Reuse:
             self._window(groups[-1], num_copies),
         )
         if key not in self._requests:
-            repeats = self._cached[has_answers].repeats
+            repeats, engine = self._cached[has_answers].repeats, computing.engine
             prompt_lens = self._workload.prompt_lens[self._rows]
             found = repeats.num_tokens * (repeats.gaps < _WINDOWS[key[0]])
             cached_lens = np.bincount(repeats.queries, found, len(prompt_lens)).astype(np.int32)
             cached_lens = np.minimum(cached_lens, prompt_lens - 1)
-            cached_lens -= cached_lens % computing.engine.block_size
+            cached_lens -= cached_lens % (engine.state_interval or engine.block_size)
             self._requests[key] = dataclasses.replace(
                 self.with_hits(self.whole, prompt_lens, cached_lens),
                 long_prompt=float(np.quantile(prompt_lens - cached_lens, 0.99)),
@@ -90,7 +90,8 @@ class Reuse:
     def _window(self, group: WorkerGroup, num_copies: float) -> int:
         """The index of the longest window that the pool's KV holds. The first has no repeats."""
         engine, cached = group.engine, self._cached[group.pool.role is not Role.PREFILL]
-        kv_tokens = num_copies * group.pool.count * engine.num_blocks * engine.block_size
+        num_blocks = max(engine.num_blocks, engine.host_blocks)  # the host has what the GPU has
+        kv_tokens = num_copies * group.pool.count * num_blocks * engine.block_size
         return engine.prefix_caching * int((cached.distinct[1:] <= kv_tokens).sum())
 
     @cached_property

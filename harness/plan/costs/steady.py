@@ -3,6 +3,7 @@
 It ignores bursts, so it overestimates. That makes it a first guess, and safe to prune with.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -105,7 +106,8 @@ def steady_state(
     gain = engine.tokens_per_step
     decodes = generates * request.decodes / gain
     own_context = max(request.context - request.decodes * request.common, request.decodes**2 / 2)
-    held = generates * (own_context + request.decodes * engine.block_size / 2) / gain
+    beside = (engine.state_blocks + 0.5) * engine.block_size  # its state, and a last block's room
+    held = generates * (own_context + request.decodes * beside) / gain
     needs = (
         (prefills * request.prompt + decodes * (1 + engine.num_drafts), engine.max_num_tokens),
         (decodes + 1, min(engine.max_batch_size, engine.max_num_tokens)),
@@ -135,10 +137,15 @@ def pool_qps(group: WorkerGroup, request: MeanRequest, tpot_ms: float, shares: F
 
 def steady_qps(groups: Groups, request: MeanRequest, tpot_ms: float = np.inf) -> float:
     """A layout's rate when its generating pool's average TPOT is at most `tpot_ms`."""
+    return layout_qps(groups, lambda group, shares: pool_qps(group, request, tpot_ms, shares))
+
+
+def layout_qps(groups: Groups, qps_of: Callable[[WorkerGroup, Floats], Floats]) -> float:
+    """At the best share of prompts that skip prefill. `qps_of` answers as `pool_qps`."""
     shares = np.array([float(len(groups) == 1)])
     if len(groups) > 1 and generating(groups).pool.role is Role.AGGREGATED:
         shares = LOCAL_SHARES
-    return float(np.min([pool_qps(each, request, tpot_ms, shares) for each in groups], 0).max())
+    return float(np.min([qps_of(each, shares) for each in groups], 0).max())
 
 
 def smooth_interval(step_ms: float) -> int:

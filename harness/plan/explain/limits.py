@@ -51,14 +51,14 @@ def _cause(load: Load, run: Run, broken: Bound | None) -> str:
     prefill, last = run.groups
     local, request = run.local_share, load.request_in(run)
     prefill_qps = prefill.pool.count * steady_state(prefill, request).qps
-    busy = min(1.0, run.qps * (1 - _local_work_share(run)) / prefill_qps)
+    busy = min(1.0, run.achieved_qps * (1 - _local_work_share(run)) / prefill_qps)
     if local >= NO_PROMPTS:
         shares = f"prefill is {busy:.0%} busy, and the other workers take {local:.0%} of prompts"
         return f"{shares}; {_generating(load, run, broken, has_prompts=True)}"
     spare = 1.0
     if load.request.decodes:
         most_qps = last.pool.count * steady_state(last, request, load.most_tpot_ms, 0.0).qps
-        spare = max(0.0, 1 - run.qps / most_qps) if most_qps else 0.0
+        spare = max(0.0, 1 - run.achieved_qps / most_qps) if most_qps else 0.0
     as_split = "; it acts as a split" * (last.pool.role is Role.AGGREGATED)
     # A full decode pool breaks TTFT too, once its waiting hand-offs fill the prefill pool's KV.
     if (broken == "TTFT" and spare > _NO_ROOM) or (broken != "TPOT" and busy > 1 - spare):

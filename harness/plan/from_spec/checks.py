@@ -6,6 +6,8 @@ from deploy.backends import backend_of
 from harness.gpus import check_devices, device_count
 from harness.mlperf import rules
 from harness.plan.loads.closed_loop import MAX_CONCURRENCY
+from harness.plan.loads.sessions import MAX_SESSIONS
+from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -38,6 +40,14 @@ def check_settings(spec: Spec) -> None:
     backend_of(spec).check_spec(structs.replace(spec, kv_blocks=None, **unsized))
 
 
+def check_sessions(spec: Spec, workload: Workload) -> None:
+    if spec.sessions and not workload.sessions:
+        raise BadInput(
+            f"--sessions is for turns that wait for answers, and {workload.name} has none: give a "
+            "log with session ids, or --workload chat:pause=2-30"
+        )
+
+
 def check_load(spec: Spec, qps: float | None) -> None:
     if spec.price and spec.gpus and len(spec.layouts) != 1:
         raise BadInput("--price is of one kind of GPU: `splitserve size` compares several by price")
@@ -46,6 +56,11 @@ def check_load(spec: Spec, qps: float | None) -> None:
         raise BadInput(f"Offline sends every query at once, so it takes no {flag}")
     if qps is not None and spec.concurrency:
         raise BadInput("--qps fixes the rate and --concurrency the requests in flight: give one")
+    if spec.sessions and (qps is not None or spec.concurrency or spec.scenario == "offline"):
+        other = "--concurrency" if spec.concurrency else "Offline" if qps is None else "--qps"
+        raise BadInput(f"--sessions and {other} each set the load: give one")
+    if spec.sessions and spec.sessions > MAX_SESSIONS:
+        raise BadInput(f"--sessions {spec.sessions}: a plan is for at most {MAX_SESSIONS:,}")
     if qps is not None and not 1e-3 <= qps <= 1e6:
         raise BadInput(f"--qps {qps:g}: give a rate from 0.001 to 1,000,000 queries a second")
     if spec.concurrency and spec.concurrency > MAX_CONCURRENCY:

@@ -13,6 +13,7 @@ from harness.plan.loads.closed_loop import ClosedLoop
 from harness.plan.loads.load import Load
 from harness.plan.loads.offline import Offline
 from harness.plan.loads.rate import Rate
+from harness.plan.loads.sessions import Sessions
 from harness.plan.loads.trace import Trace
 from harness.plan.question import Choices, Question
 from harness.workload.workload import Workload
@@ -63,6 +64,8 @@ def load_of(spec: Spec, workload: Workload, *, whole_trace: bool = True) -> Load
     common["has_queue"] = spec.router != "dynamo"
     shares_cores = not backend_of(spec).runs_model or spec.device == "cpu"
     common["delivery_ms"] = _SHARED_CORES_DELIVERY_MS * shares_cores
+    if workload.sessions:
+        return Sessions(**common)
     return Rate(**common) if workload.arrivals_s is None else Trace(**common, is_whole=whole_trace)
 
 

@@ -17,7 +17,7 @@ from harness.plan.simulator.queries import Queries
 from harness.results import LoadPoint
 from harness.workload.arrivals import query_rows
 from harness.workload.workload import Workload
-from splitserve.config.deployment import Bounds, WorkerGroup
+from splitserve.config.deployment import Bounds, PlannedLoad, WorkerGroup
 
 if TYPE_CHECKING:
     from harness.plan.simulator.run import Outcome
@@ -59,6 +59,11 @@ class Load(ABC):
     @property
     def most_tpot_ms(self) -> float:
         return self.bounds.tpot_ms
+
+    @property
+    def hits_depend_on_size(self) -> bool:
+        """Whether a larger pool finds more in its caches, when each of its workers is as busy."""
+        return self.workload.prefixes is not None
 
     @property
     def peak_factor(self) -> float:
@@ -110,6 +115,16 @@ class Load(ABC):
 
     def tokens_per_s(self, run: Run) -> float:
         return run.qps * float(run.queries.output_lens.mean())
+
+    def served_qps(self, run: Run) -> float:
+        """What a fleet of these workers is sized by."""
+        return run.served_qps
+
+    def planned(self, run: Run) -> PlannedLoad:
+        """What the router is told to expect."""
+        return PlannedLoad(
+            qps=run.qps, concurrency=run.max_in_flight or 0, answer_tokens=self.request.decodes + 1
+        )
 
     def counts(self, run: Run) -> bool:
         """Whether the run keeps the bounds that rule a layout out."""
@@ -180,5 +195,6 @@ class Load(ABC):
             qps=run.qps,
             tokens_per_s=self.tokens_per_s(run),
             cache_hit_rate=run.cache_hit_rate,
+            host_hit_rate=run.host_hit_rate,
             num_queries=len(run.queries),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.mlperf.rules import max_late
-from harness.plan.costs.steady import Floats, steady_qps
+from harness.plan.costs.steady import Floats, MeanRequest, pool_qps, steady_qps
 from harness.plan.costs.token_budget import idle_prefill_ms
 from harness.plan.loads.load import LEAST_GAIN, Load
 from harness.plan.loads.run import Bound, Effort, Run
@@ -32,14 +32,25 @@ class Rate(Load):
     has_queue: bool = True  # as our router has
 
     def estimate_pool_qps(self, group: WorkerGroup, shares: Floats) -> Floats:
-        """No share of the prompts is any use where a long one is late even on an idle worker."""
         # With caches that never evict, since this may rule a layout out.
         prompt = self.reuse.request((group,), math.inf).long_prompt
+        request = replace(self.reuse.request((group,)), long_prompt=prompt)
+        return self.pool_qps_of(group, request, shares)
+
+    def pool_qps_of(self, group: WorkerGroup, request: MeanRequest, shares: Floats) -> Floats:
+        """No share of the prompts is any use where a long one is late even on an idle worker."""
+        prompt = request.long_prompt
         idle_ms = idle_prefill_ms(costs_of(group), prompt, group.rank_engine.max_num_tokens)
         prefills = shares < 1 if group.pool.role is Role.PREFILL else shares == 1
-        return super().estimate_pool_qps(group, shares) * ~(
-            prefills & (idle_ms > self.bounds.ttft_ms)
-        )
+        qps = pool_qps(group, request, self.most_tpot_ms, shares)
+        return qps * ~(prefills & (idle_ms > self.bounds.ttft_ms))
+
+    def nearest_amount(self, qps: float) -> float:
+        """Of those that there can be."""
+        return qps
+
+    def next_amount(self, qps: float, factor: float) -> float:
+        return qps * factor
 
     def run(
         self,
@@ -77,15 +88,16 @@ class Rate(Load):
         `start` is a valid run of these workers, a rate to try first, or 0 for the estimate.
         """
         sustained = steady_qps(groups, self.reuse.request(groups))
-        lowest = min(self.light_qps(groups), sustained / 2)
+        lowest = self.nearest_amount(min(self.light_qps(groups), sustained / 2))
         valid = start if isinstance(start, Run) else None
         invalid: tuple[float, Bound] | None = None
         stride = 2 * effort.precision if start else max(effort.precision, 0.06)
         if isinstance(start, Run):
-            qps = start.qps * (1 + stride)
+            qps = self.next_amount(start.qps, 1 + stride)
         else:
             qps = max(start or 0.97 * self.estimate_qps(groups), lowest)
         while True:
+            qps = self.nearest_amount(qps)
             run = self.run(groups, qps, short=effort.is_short, stops_early=qps > lowest)
             if run.valid:
                 valid = run
@@ -94,16 +106,16 @@ class Rate(Load):
             else:
                 invalid = (qps, run.worse_bound)
             if valid and invalid:
-                if invalid[0] <= valid.qps * (1 + effort.precision) * 1.0001:
+                if invalid[0] <= self.next_amount(valid.qps, 1 + effort.precision) * 1.0001:
                     return replace(valid, broken=invalid[1])
                 qps = math.sqrt(valid.qps * invalid[0])
             elif valid:
-                highest = self.believable_qps(groups, run)
+                highest = self.nearest_amount(self.believable_qps(groups, run))
                 if qps >= highest:
                     return replace(valid, broken=None)
-                qps = min(qps * (1 + stride), highest)
+                qps = min(self.next_amount(qps, 1 + stride), highest)
             else:
-                qps = max(qps / (1 + stride), lowest)
+                qps = max(self.next_amount(qps, 1 / (1 + stride)), lowest)
             stride *= 2
 
     def refined(self, best: Run, effort: Effort) -> Run:
@@ -117,7 +129,7 @@ class Rate(Load):
                 return None
             found = self.most(groups, effort)
             return None if found.is_idle else found
-        qps = best.qps * (1 + effort.precision)
+        qps = self.next_amount(best.qps, 1 + effort.precision)
         if qps > (most_qps := self.believable_qps(groups, best)):
             return self._if_quicker(best, groups) if most_qps >= 0.999 * best.qps else None
         run = self.run(groups, qps, short=True, stops_early=True)

@@ -34,12 +34,13 @@ SCREENING, TUNING, FINAL = Effort(0.04, True), Effort(0.01, True), Effort(0.004,
 @dataclass(frozen=True)
 class Run:
     groups: Groups
-    qps: float  # offered; in Offline and in a closed loop, achieved
+    qps: float  # offered; in Offline and in a closed loop, achieved; of sessions, their least
     valid: bool
     queries: Queries
     outcome: "Outcome"
     full_length: int  # the queries that the rules demand
     max_in_flight: int | None = None  # where the clients hold further queries back
+    sessions: int | None = None  # whose `queries` are only those that were judged
     # Of the run at the most load: the bound that more would miss, and whether no load is valid.
     # The run is then at a load too light to matter.
     broken: Bound | None = None
@@ -48,6 +49,12 @@ class Run:
     @property
     def served_qps(self) -> float:
         return 0.0 if self.is_idle else self.qps
+
+    @property
+    def achieved_qps(self) -> float:
+        if self.sessions is None:
+            return self.qps
+        return 1000 * len(self.queries) / (self.outcome.last_sent_ms - self.outcome.settled_ms)
 
     @property
     def is_cut(self) -> bool:
@@ -67,6 +74,13 @@ class Run:
         if cached_lens is None:
             return 0.0 if prefilling(self.groups).engine.prefix_caching else None
         return float(cached_lens[judged].sum() / self.queries.prompt_lens[judged].sum())
+
+    @property
+    def host_hit_rate(self) -> float | None:
+        judged, host_lens = self.queries.judged, self.outcome.host_lens
+        if host_lens is None:
+            return None
+        return float(host_lens[judged].sum() / self.queries.prompt_lens[judged].sum())
 
     @property
     def local_share(self) -> float:

@@ -57,7 +57,7 @@ class PoolEstimates:
     def steady_qps(self, pool: Pool) -> Floats:
         """At each of `SHARES`, by arithmetic and with first-guess settings."""
         # Only the hits of its caches make a worker's rate depend on the size of its pool.
-        count = pool.count if self._trials.load.workload.prefixes else 1
+        count = pool.count if self._trials.load.hits_depend_on_size else 1
         sample = self.sample_of(pool, pool.role)._replace(num_workers=count)
         if sample not in self._memo.worker_qps:
             [group] = with_costs((self._group(self._question.pool(*sample)),), self.edge.apply)
@@ -88,7 +88,8 @@ class PoolEstimates:
                 tuned.full_work * pool.count / generating(tuned.groups).pool.count > _CHEAP_WORK
             )
             run = load.most(groups, _EFFORT._replace(is_short=is_short), tuned)
-            qps = min(_HOPE * run.served_qps, _SUSTAINED_HOPE * load.sustained_qps(groups, run))
+            qps = _HOPE * load.served_qps(run)
+            qps = min(qps, _SUSTAINED_HOPE * load.sustained_qps(groups, run))
             self._memo.reached[sample] = qps / steady_qps if steady_qps else 1.0
         return self._memo.reached[sample]
 

@@ -40,14 +40,14 @@ class LeastCost:
         return np.where(is_possible, prices, np.inf)
 
     def replicas(self, devices: Ints, qps: Floats, spare: int) -> Floats:
-        needed = np.ceil(self.qps / np.maximum(qps, 1e-9)) + spare
+        needed = np.ceil(np.round(self.qps / np.maximum(qps, 1e-9), 9)) + spare
         step = np.lcm.reduce(self.bought_together // np.gcd(devices, self.bought_together), axis=1)
         return np.asarray(np.ceil(needed / step) * step)
 
     def tuned_qps(self, trials: Trials, layout: Layout) -> float:
         run = trials.tune(layout)
         slowed = with_costs(run.groups, trials.question.edges[1].apply)
-        qps = _HOPE * trials.load.most(slowed, TUNING, run).served_qps
+        qps = _HOPE * trials.load.served_qps(trials.load.most(slowed, TUNING, run))
         return min(qps, trials.load.sustained_qps(slowed, run))
 
     def finished_qps(self, trials: Trials, layout: Layout) -> float:

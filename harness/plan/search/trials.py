@@ -93,7 +93,7 @@ class Trials:
         high = self.load.most(fast, effort, run)
         low = run if run.is_idle else self.load.most(slow, effort, run)
         ends = [0.0 if each.is_idle else self.load.tokens_per_s(each) for each in (low, run, high)]
-        return Range(min(low.served_qps, run.served_qps), min(ends[:2]), max(ends[1:]))
+        return Range(min(map(self.load.served_qps, (low, run))), min(ends[:2]), max(ends[1:]))
 
     def estimated_range_of(self, run: Run) -> Range:
         """As shares of the run's rate, by arithmetic where that has a rate to go by."""

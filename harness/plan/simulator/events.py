@@ -5,6 +5,7 @@ import numpy as np
 from harness.plan.simulator.compiling import entry_point
 from harness.plan.simulator.router import arrive, dispatch
 from harness.plan.simulator.state import World
+from harness.plan.simulator.turns import next_arrival_ms
 from harness.plan.simulator.worker import end_pull, end_step, start_step
 
 
@@ -15,8 +16,7 @@ def run_events(world: World) -> None:
     while max(run.num_late_ttft, run.num_late_tpot) <= run.max_late:
         timer, wake_ms = world.soonest[1], world.books.state[0].wake_ms
         in_flight = run.num_slots - run.num_free_slots
-        has_next = run.next_query < len(world.arrivals_ms) and in_flight < run.max_in_flight
-        arrival_ms = world.arrivals_ms[run.next_query] if has_next else np.inf
+        arrival_ms = next_arrival_ms(world) if in_flight < run.max_in_flight else np.inf
         soonest_ms = min(wake_ms, arrival_ms, world.times[timer])
         if soonest_ms == np.inf:
             assert not in_flight, "a request can never be scheduled"

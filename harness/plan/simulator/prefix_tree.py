@@ -16,10 +16,28 @@ from harness.plan.simulator.state import NONE, Array, Cache, Record
 def match(cache: Cache, pool: Record, query: int, limit: int) -> tuple[int, int]:
     """How many of the query's first `limit` blocks are published, and how many are only cached."""
     nodes, node = cache.nodes, _deepest(cache, pool, query, limit)
-    count = start = min(nodes[node].end, limit)
+    count = start = min(nodes[node].end, limit) // pool.hit_blocks * pool.hit_blocks
     while node != pool.root and not nodes[node].num_holders:
         start, node = nodes[node].start, nodes[node].parent
-    return count, count - start
+    return count, max(count - start, 0)
+
+
+@compiled
+def on_host(cache: Cache, rank: Record, query: int, limit: int) -> int:
+    """How many of the query's first `limit` blocks are in the rank's tier of host memory."""
+    if not rank.host_blocks:
+        return 0
+    end = cache.nodes[_deepest(cache, cache.pools[rank.host], query, limit)].end
+    count: int = min(end, limit) // rank.hit_blocks * rank.hit_blocks
+    return count
+
+
+@compiled
+def offload(cache: Cache, rank: Record, query: int, count: int) -> None:
+    """Copy the query's first `count` blocks to the rank's host memory, as its most recent."""
+    host, count = cache.pools[rank.host], min(count, rank.host_blocks)
+    give_back(cache, host, publish(cache, host, query, host.root, count), count)
+    evict(cache, host, rank.host_blocks)
 
 
 @compiled
@@ -144,6 +162,7 @@ def _new_node(cache: Cache, root: int, segment: int, parent: int, start: int, en
     index: int = store.deleted
     if index == NONE:
         index = store.num_used
+        assert index < len(cache.nodes), "the caches are too large to simulate"
         store.num_used += 1
     else:
         store.deleted = cache.nodes[index].next

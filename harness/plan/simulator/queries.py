@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from harness.plan.simulator.state import NONE, SEGMENT
 from harness.workload.prefixes import NO_SEGMENT, Prefixes, Rows
+from harness.workload.session_draws import Turns
 from harness.workload.workload import Workload
 
 
@@ -20,6 +21,18 @@ class Queries:
     segments: NDArray[np.void] | None = None
     # Those that only fill the caches, as the requests before them would have. None if none do.
     is_warmup: NDArray[np.bool_] | None = None
+    turns: Turns | None = None  # of sessions, whose arrivals and warm-up only a run can tell
+
+    @classmethod
+    def of_sessions(cls, workload: Workload, turns: Turns) -> "Queries":
+        rows = np.arange(len(turns))
+        return cls(
+            np.zeros(len(turns)),
+            workload.prompt_lens[turns.rows].astype(np.int32),
+            workload.output_lens[turns.rows].astype(np.int32),
+            segments_of(turns.prefixes, rows, 0 * rows) if turns.prefixes else None,
+            turns=turns,
+        )
 
     @classmethod
     def of(cls, workload: Workload, rows: Rows, arrivals_ms: NDArray[np.float64]) -> "Queries":
@@ -48,6 +61,10 @@ class Queries:
             self.segments,
             None if self.is_warmup is None else self.is_warmup[:count],
         )
+
+    def only(self, kept: NDArray[np.bool_]) -> "Queries":
+        """For their figures, and not to be run again."""
+        return Queries(self.arrivals_ms[kept], self.prompt_lens[kept], self.output_lens[kept])
 
     def faster(self, factor: float) -> "Queries":
         return dataclasses.replace(self, arrivals_ms=self.arrivals_ms / factor)

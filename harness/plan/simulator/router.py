@@ -6,6 +6,7 @@ from harness.plan.simulator import prefix_tree
 from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import push
 from harness.plan.simulator.state import INBOUND, NONE, UNNOTICED, WAITING, Cache, Record, World
+from harness.plan.simulator.turns import follow, take_arrival
 from splitserve.engine.ranks import CACHE_AFFINITY
 from splitserve.policy import bookkeeping, dispatcher
 
@@ -22,10 +23,7 @@ def wake(world: World, index: int) -> None:
 
 @inlined
 def arrive(world: World, now_ms: float) -> None:
-    run = world.run[0]
-    query = run.next_query
-    run.next_query += 1
-    run.last_sent_ms = now_ms
+    run, query = world.run[0], take_arrival(world, now_ms)
     if run.num_free_slots:
         run.num_free_slots -= 1
         slot = world.free_slots[run.num_free_slots]
@@ -107,9 +105,7 @@ def finish(world: World, slot: int, now_ms: float) -> None:
         world.books, slot, request.length - request.prompt, world.output_lens[query], now_ms
     )
     _free(world, slot)
-    if run.num_sent < len(world.arrivals_ms):
-        world.arrivals_ms[run.num_sent] = now_ms + run.mean_ingress_ms
-        run.num_sent += 1
+    follow(world, query, now_ms)
 
 
 @inlined
@@ -130,8 +126,10 @@ def _look_up(world: World, slot: int) -> None:
     if world.run[0].caches:
         query: Record = np.int64(world.requests[slot].query)  # or numba compiles for 32 bits too
         prefix_tree.tokens_by_worker(world.cache, query, world.prompt_lens[query], world.cached)
-        for index in range(len(world.cached)):
-            world.books.workers[index].cached = world.cached[index]
+        books, count = world.books, len(world.workers)
+        for index in range(count):
+            on_device, on_host = world.cached[index], world.cached[count + index]
+            bookkeeping.note_cached(books, books.workers[index], on_device, on_host)
 
 
 @inlined
@@ -147,21 +145,23 @@ def _send(world: World, index: int, kind: int, slot: int) -> None:
             request.expected = prefix_tree.publish(cache, pool, request.query, pool.root, count)
     best = world.workers[index].first_rank
     if world.workers[index].end_rank > best + 1:
-        best = _best_rank(cache, world.workers[index], request)
+        best = _best_rank(cache, world.workers[index], request, kind)
     world.ranks[best].num_requests += 1
     push(world.queues[best, kind], world.requests, slot)
     wake(world, index)
 
 
 @compiled
-def _best_rank(cache: Cache, worker: Record, request: Record) -> int:
+def _best_rank(cache: Cache, worker: Record, request: Record, kind: int) -> int:
     """As `WorkerScheduler._place`."""
     best, least = NONE, 0
     for index in range(worker.first_rank, worker.end_rank):
         rank, cost = cache.pools[index], cache.pools[index].num_requests
         if rank.caches:
             limit = (request.length - 1) // rank.block_size
-            num_found, _ = prefix_tree.match(cache, rank, request.query, limit)
+            num_found = prefix_tree.match(cache, rank, request.query, limit)[0]
+            if kind != INBOUND and kind != UNNOTICED:
+                num_found = max(num_found, prefix_tree.on_host(cache, rank, request.query, limit))
             cost = cost * (limit + 1) - CACHE_AFFINITY * num_found
         if best == NONE or cost < least:
             best, least = index, cost

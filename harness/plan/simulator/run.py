@@ -11,6 +11,7 @@ from harness.plan.simulator import state
 from harness.plan.simulator.events import run_events
 from harness.plan.simulator.queries import Queries
 from harness.plan.simulator.state import NONE, Cache, World
+from harness.workload.prefixes import NO_ROW
 from splitserve.config.deployment import Bounds, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.policy.books import Books, TenantLoad, Ticket, WorkerLoad, count_workers, open_books
@@ -20,6 +21,7 @@ Groups = tuple[WorkerGroup, ...]
 
 # Of the prompts on their way to one worker, the router remembers several seconds' work.
 _MOST_EXPECTED_BLOCKS = 2**14
+_MOST_NODES = 2**24  # a few for each query, however large the caches
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Outcome:
     latency_ms: NDArray[np.float64]
     # Tokens of each prompt that were found in a cache. None where none could be.
     cached_lens: NDArray[np.int32] | None
+    host_lens: NDArray[np.int32] | None  # those of them that were loaded from host memory
     workers: NDArray[np.void]  # each worker's totals, as in `state.WORKER`
     ranks: NDArray[np.void]
     last_sent_ms: float
@@ -36,6 +39,20 @@ class Outcome:
     num_late_ttft: int
     num_late_tpot: int
     has_overloaded: bool  # a deployment would have refused a query, as this did if it might
+    # Of sessions: the turns that were sent after the run had settled, and when that was. The
+    # workers' totals are from then on. Other turns' figures mean nothing.
+    is_judged: NDArray[np.bool_]
+    settled_ms: float
+
+    def only(self, kept: NDArray[np.bool_]) -> "Outcome":
+        return dataclasses.replace(
+            self,
+            ttft_ms=self.ttft_ms[kept],
+            latency_ms=self.latency_ms[kept],
+            cached_lens=None if self.cached_lens is None else self.cached_lens[kept],
+            host_lens=None if self.host_lens is None else self.host_lens[kept],
+            is_judged=self.is_judged[kept],
+        )
 
 
 def simulate(
@@ -70,6 +87,12 @@ def simulate(
         ingress_ms = _costs(groups[0]).ingress_ms(round(queries.prompt_lens.mean()))
         runs["is_closed_loop"], runs["mean_ingress_ms"] = True, ingress_ms
         arrivals_ms = np.where(np.arange(num_queries) < concurrency, ingress_ms, np.inf)
+    is_warmup = np.zeros(0, np.bool_) if queries.is_warmup is None else queries.is_warmup
+    turns = np.zeros(0, state.TURN)
+    if queries.turns:
+        assert not may_refuse, "nothing would follow a refused turn"
+        turns, arrivals_ms = _linked_turns(runs, queries, _costs(groups[0])), arrivals_ms.copy()
+        is_warmup = np.ones(num_queries, np.bool_)
     workers, ranks = _workers_and_ranks(groups)
     cache = _cache(workers, ranks, queries)
     ranks = cache.pools[: len(ranks)]
@@ -91,12 +114,15 @@ def simulate(
         ttft_ms=np.empty(num_queries),
         latency_ms=np.empty(num_queries),
         cached_lens=np.zeros(num_queries if caches else 0, np.int32),
-        is_warmup=np.zeros(0, np.bool_) if queries.is_warmup is None else queries.is_warmup,
+        host_lens=np.zeros(num_queries if caches else 0, np.int32),
+        is_warmup=is_warmup,
+        turns=turns,
+        paused=np.arange(len(turns)),
         # Only as many of these are touched as are ever in flight.
         requests=np.empty(num_queries, state.REQUEST),
         free_slots=np.empty(num_queries, np.int64),
         workers=workers,
-        cached=np.zeros(num_workers, np.int64),
+        cached=np.zeros(2 * num_workers, np.int64),
         woken=np.zeros(num_workers, np.int64),
         ranks=ranks,
         queues=np.full((num_ranks, state.NUM_QUEUES), NONE, state.QUEUE),
@@ -117,6 +143,7 @@ def simulate(
         ttft_ms=world.ttft_ms,
         latency_ms=world.latency_ms,
         cached_lens=world.cached_lens if caches else None,
+        host_lens=world.host_lens if ranks["host_blocks"].any() else None,
         workers=workers,
         ranks=ranks,
         last_sent_ms=float(run["last_sent_ms"]),
@@ -124,7 +151,29 @@ def simulate(
         num_late_ttft=int(run["num_late_ttft"]),
         num_late_tpot=int(run["num_late_tpot"]),
         has_overloaded=bool(world.books.state[0]["has_overloaded"]),
+        is_judged=~is_warmup,
+        settled_ms=float(run["settled_ms"]),
     )
+
+
+def _linked_turns(runs: NDArray[np.void], queries: Queries, costs: StepCosts) -> NDArray[np.void]:
+    """Those that follow nothing are the first, and are due at once."""
+    drawn = queries.turns
+    assert drawn
+    turns = np.zeros(len(drawn), state.TURN)
+    turns["is_last"] = drawn.is_last
+    turns["wait_ms"] = 1000 * drawn.pauses_s + costs.ingress_base_ms
+    turns["wait_ms"] += queries.prompt_lens * costs.ingress_token_ms
+    turns["first_follower"] = turns["next_follower"] = NONE
+    num_first = int((drawn.follows == NO_ROW).sum())
+    order = np.argsort(drawn.follows, kind="stable")[num_first:]
+    is_first = np.diff(drawn.follows[order], prepend=NO_ROW) > 0
+    turns["first_follower"][drawn.follows[order[is_first]]] = order[is_first]
+    turns["next_follower"][order[:-1]] = np.where(is_first[1:], NONE, order[1:])
+    runs["is_closed_loop"], runs["num_paused"] = True, num_first
+    runs["last_primer"], runs["settle_ms"] = drawn.num_primers - 1, 1000 * drawn.settle_s
+    runs["settled_ms"] = np.inf
+    return turns
 
 
 def _costs(group: WorkerGroup) -> StepCosts:
@@ -192,19 +241,27 @@ def _workers_and_ranks(groups: Groups) -> tuple[NDArray[np.void], NDArray[np.voi
         pool["block_size"] = engine.block_size
         pool["free_blocks"] = engine.num_blocks
         pool["caches"] = engine.prefix_caching
+        pool["state_blocks"] = engine.state_blocks
+        pool["hit_blocks"] = max(engine.state_interval // engine.block_size, 1)
+        pool["host_blocks"] = engine.host_blocks
     return workers, ranks
 
 
 def _cache(workers: NDArray[np.void], ranks: NDArray[np.void], queries: Queries) -> Cache:
     """Empty, with a copy of the ranks. Queries that share nothing are served as if it were off."""
     segments = np.zeros(0, state.SEGMENT) if queries.segments is None else queries.segments
-    pools = np.zeros(len(ranks) + len(workers), state.RANK)
-    pools[: len(ranks)], pools[len(ranks) :] = ranks, ranks[workers["first_rank"]]
-    pools["free_blocks"][len(ranks) :] = _MOST_EXPECTED_BLOCKS
+    pools = np.concatenate([ranks, ranks[workers["first_rank"]], ranks], dtype=state.RANK)
+    first_host = len(ranks) + len(workers)
     pools["caches"] *= len(segments) > 0
+    pools["host_blocks"] *= pools["caches"]
+    pools["host"][: len(ranks)] = first_host + np.arange(len(ranks))
+    pools["free_blocks"][len(ranks) : first_host] = _MOST_EXPECTED_BLOCKS
+    pools["free_blocks"][first_host:] = 2 * ranks["host_blocks"]  # it evicts after it has stored
+    pools["worker"][first_host:] += len(workers)
     pools["root"] = np.arange(len(pools))
     # A node has at least one block. Only as many are touched as are ever in use.
-    nodes = np.empty(len(pools) + (pools["free_blocks"] * pools["caches"]).sum(), state.NODE)
+    num_blocks = (pools["free_blocks"] * pools["caches"]).sum()
+    nodes = np.empty(len(pools) + min(num_blocks, _MOST_NODES), state.NODE)
     roots = nodes[: len(pools)]
     roots["segment"], roots["end"] = NONE, 0
     roots["older"] = roots["newer"] = pools["root"]

@@ -9,6 +9,7 @@ from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import pop, push, push_front, start_running, stop_running
 from harness.plan.simulator.state import (
     INBOUND,
+    LOADED,
     NONE,
     NUM_BUCKETS,
     PREEMPTED,
@@ -39,9 +40,12 @@ def publish(cache: Cache, rank: Record, request: Record, num_computed: int) -> N
 
 
 @inlined
-def give_back(cache: Cache, rank: Record, held: int, num_covered: int) -> None:
-    """Free the blocks of so many tokens, whose published ones end with the node `held`."""
+def give_back(cache: Cache, rank: Record, query: int, held: int, num_covered: int) -> None:
+    """Free a state and the blocks of so many tokens, whose published ones end with `held`."""
+    rank.free_blocks += rank.state_blocks
     if rank.caches:
+        if rank.host_blocks:
+            prefix_tree.offload(cache, rank, query, cache.nodes[held].end)
         prefix_tree.give_back(cache, rank, held, blocks_for(rank, num_covered))
     else:
         rank.free_blocks += blocks_for(rank, num_covered)
@@ -158,15 +162,19 @@ def _prefill(world: World, index: int, admits: bool, now_ms: float) -> int:
     budget = rank.max_num_tokens - (rank.num_decoding * rank.tokens_fed if rank.gain else 0)
     if rank.unfinished != NONE:
         _take_chunk(rank, requests, queues, rank.unfinished, budget, now_ms)
+    while queues[LOADED].head != NONE and rank.num_chunk_tokens < budget:
+        slot = pop(queues[LOADED], requests)
+        start_running(rank, requests, slot)
+        _take_chunk(rank, requests, queues, slot, budget, now_ms)
     if not admits:
         return KV
     for kind in range(PREEMPTED, WAITING + 1):
         while queues[kind].head != NONE:
             request, num_found, num_cached = requests[queues[kind].head], 0, 0
+            limit = (request.length - 1) // rank.block_size
             if rank.caches:
-                limit = (request.length - 1) // rank.block_size
                 num_found, num_cached = prefix_tree.match(cache, rank, request.query, limit)
-            num_lacking = blocks_for(rank, request.length) - num_found
+            num_lacking = blocks_for(rank, request.length) + rank.state_blocks - num_found
             if num_lacking > rank.free_blocks - num_cached:
                 return KV
             if rank.num_admitted >= rank.max_batch_size:
@@ -177,11 +185,18 @@ def _prefill(world: World, index: int, admits: bool, now_ms: float) -> int:
             request.held, request.computed = rank.root, num_found * rank.block_size
             if num_found:
                 request.held = prefix_tree.hold(cache, rank, request.query, rank.root, num_found)
-                if kind == WAITING:
-                    world.cached_lens[request.query] = request.computed
             take_blocks(cache, rank, num_lacking)
             rank.num_admitted += 1
-            if kind == INBOUND:
+            request.num_pulled = request.prompt - request.computed
+            if kind != INBOUND:
+                num_stored = prefix_tree.on_host(cache, rank, request.query, limit)
+                request.source = NONE
+                request.num_pulled = max(num_stored - num_found, 0) * rank.block_size
+                request.computed += request.num_pulled
+            if kind == WAITING and request.computed:
+                world.cached_lens[request.query] = request.computed
+                world.host_lens[request.query] = request.num_pulled
+            if kind == INBOUND or request.num_pulled:
                 push(queues[PULLING], requests, slot)
             else:
                 start_running(rank, requests, slot)
@@ -234,6 +249,6 @@ def _preempt_newest(
             request.has_run = 0
             request.joined_clock = NONE
     stop_running(rank, requests, slot)
-    give_back(cache, rank, request.held, num_covered)
+    give_back(cache, rank, request.query, request.held, num_covered)
     rank.num_preemptions += 1
     push_front(queues[PREEMPTED], requests, slot)

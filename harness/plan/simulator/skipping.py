@@ -3,11 +3,10 @@
 Without this, the time to simulate long answers would grow with their length.
 """
 
-import numpy as np
-
 from harness.plan.simulator.compiling import compiled
 from harness.plan.simulator.scheduling import take_blocks
 from harness.plan.simulator.state import NONE, World
+from harness.plan.simulator.turns import next_arrival_ms
 from splitserve.policy import bookkeeping
 from splitserve.policy.step_costs import step_time_ms
 
@@ -59,11 +58,10 @@ def _next_routing_ms(world: World, now_ms: float) -> float:
     run = world.run[0]
     if world.books.state[0].num_waiting:
         return now_ms
-    soonest_ms = np.inf
-    if run.next_query < len(world.arrivals_ms):
-        if run.is_closed_loop and len(world.workers) > run.num_prefill + 1:
-            return now_ms  # another worker may end a request at any moment
-        soonest_ms = world.arrivals_ms[run.next_query]
+    follows_answers = run.is_closed_loop and run.next_query < len(world.arrivals_ms)
+    if follows_answers and len(world.workers) > run.num_prefill + 1:
+        return now_ms  # another worker may end a request at any moment
+    soonest_ms = next_arrival_ms(world)
     for index in range(run.num_prefill):
         if world.books.workers[index].num_prompts:
             worker = world.workers[index]

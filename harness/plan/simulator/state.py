@@ -23,7 +23,8 @@ def _record(ints: str, floats: str, int_type: type = np.int64) -> np.dtype[np.vo
 # `offset` plus its rank's clock, and it is found again by `end_clock`.
 REQUEST = _record(
     ints="query prompt final_length length computed offset phase end_clock joined_clock has_run "
-    "source older newer next serial "
+    # A pull is of `num_pulled` tokens from the rank `source`, or from host memory if that is NONE.
+    "source num_pulled older newer next serial "
     # The nodes at which its published blocks end: here, on `source`, and in the router's belief.
     "held leased expected",
     floats="sent_ms prefilled_ms first_token_ms",
@@ -42,6 +43,8 @@ RANK = _record(
     "num_joined num_pregrown "
     # The prefix cache. Cached blocks count as free. `num_started` gives each request its `serial`.
     "caches root num_cached num_started "
+    # A hit ends at a multiple of `hit_blocks`. `host` is its tier's pool, if it has `host_blocks`.
+    "state_blocks hit_blocks host host_blocks "
     # The prefill chunks of the step being run.
     "num_chunk_tokens num_new_requests num_extra_decodes num_extra_context num_preemptions",
     floats="num_prefill_pairs queue_ms",
@@ -59,13 +62,19 @@ RUN = _record(
     ints="num_prefill caches overlaps_steps holds_first_token resamples_first_token "
     "max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
-    "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot",
-    floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms",
+    "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot "
+    # Of sessions, whose `next_query` only counts arrivals.
+    "num_paused last_primer has_settled",
+    floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms "
+    "settle_ms settled_ms",
 )
 
+# The turns that wait for one answer are a list. `wait_ms` is from that answer to the arrival.
+TURN = _record(ints="first_follower next_follower is_last", floats="wait_ms", int_type=np.int32)
+
 # A rank's queues. The first three are in the order in which they are admitted.
-PREEMPTED, INBOUND, WAITING, UNNOTICED, PULLING, PULLED, SAMPLING, SAMPLED = range(8)
-NUM_QUEUES = 8
+PREEMPTED, INBOUND, WAITING, UNNOTICED, PULLING, PULLED, LOADED, SAMPLING, SAMPLED = range(9)
+NUM_QUEUES = 9
 QUEUE = _record(ints="head tail", floats="")
 
 # Tokens that some queries have in common, from `start` to where the segment below it starts.
@@ -81,7 +90,8 @@ COST_TERMS = _record(ints="", floats=" ".join(TERMS))
 class Cache(NamedTuple):
     """Every pool's `prefix_tree`. The root of pool `p` is node `p`."""
 
-    # `RANK`s: the ranks, and then for each worker the prompts that the router expects it to get.
+    # `RANK`s: the ranks, then for each worker the prompts that the router expects it to get, and
+    # then each rank's tier of host memory, whose `worker` is its place in `World.cached`.
     pools: Array
     nodes: Array
     store: Array  # of one record
@@ -103,12 +113,15 @@ class World(NamedTuple):
     ttft_ms: Array
     latency_ms: Array
     cached_lens: Array  # with a cache
+    host_lens: Array  # likewise
     is_warmup: Array  # if any is
+    turns: Array  # of sessions
+    paused: Array  # a heap of those turns whose arrivals are known
     requests: Array
     free_slots: Array
     # One for each worker.
     workers: Array
-    cached: Array  # of the request being routed
+    cached: Array  # of the request being routed; then the same for each one's host memory
     woken: Array
     # One for each rank.
     ranks: Array

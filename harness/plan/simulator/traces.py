@@ -32,7 +32,7 @@ def busiest_queries(workload: Workload, count: int, *, caches: bool = False) -> 
     first, second = sorted(
         max(_busiest_start(lens, gaps_ms, size - lead) - lead, 0)
         for lens in (
-            _new_tokens(workload) if is_warmed else workload.prompt_lens,
+            new_tokens(workload) if is_warmed else workload.prompt_lens,
             workload.output_lens,
         )
     )
@@ -56,7 +56,7 @@ def _slowdowns(length: int, num_warmup: int) -> NDArray[np.float64]:
     return np.concatenate([easing, np.ones(length - num_warmup)])
 
 
-def _new_tokens(workload: Workload) -> Lengths:
+def new_tokens(workload: Workload) -> Lengths:
     """Of each prompt, those that no earlier row has."""
     tree = workload.prefixes
     assert tree

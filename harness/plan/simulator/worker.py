@@ -21,6 +21,7 @@ from harness.plan.simulator.scheduling import (
 from harness.plan.simulator.skipping import skip_quiet_steps
 from harness.plan.simulator.state import (
     INBOUND,
+    LOADED,
     NONE,
     PULLED,
     PULLING,
@@ -210,19 +211,22 @@ def _retire(
     stop_running(rank, world.requests, slot)
     rank.num_requests -= 1
     publish(world.cache, rank, request, request.length - 1)
-    give_back(world.cache, rank, request.held, num_covered)
+    give_back(world.cache, rank, request.query, request.held, num_covered)
     worker.num_quiet_steps = 0
     finish(world, slot, now_ms)
 
 
 @inlined
 def _start_pull(world: World, rank_index: int, now_ms: float) -> None:
-    """A rank pulls one hand-off at a time."""
+    """A rank pulls one request's KV at a time, from another worker or from host memory."""
     slot, end_ms = world.queues[rank_index, PULLING].head, np.inf
     if slot != NONE:
-        terms, request = world.terms[len(world.terms) - 1], world.requests[slot]
-        num_tokens = request.prompt - request.computed
-        end_ms = now_ms + (terms.transfer_base_ms + num_tokens * terms.transfer_token_ms)
+        terms = world.terms[world.workers[world.ranks[rank_index].worker].pool]
+        num_tokens = world.requests[slot].num_pulled
+        if world.requests[slot].source == NONE:
+            end_ms = now_ms + num_tokens * terms.host_token_ms
+        else:
+            end_ms = now_ms + (terms.transfer_base_ms + num_tokens * terms.transfer_token_ms)
     set_timer(world.times, world.soonest, 2 * rank_index + 1, end_ms)
 
 
@@ -230,12 +234,16 @@ def _start_pull(world: World, rank_index: int, now_ms: float) -> None:
 def end_pull(world: World, rank_index: int, now_ms: float) -> None:
     slot = pop(world.queues[rank_index, PULLING], world.requests)
     request: Record = world.requests[slot]
-    index, source = world.ranks[rank_index].worker, world.ranks[request.source]
-    push(world.queues[rank_index, PULLED], world.requests, slot)
-    world.workers[index].handoff_ms += now_ms - request.prefilled_ms
-    if not world.run[0].resamples_first_token:
-        request.first_token_ms = min(request.first_token_ms, now_ms)
+    index = world.ranks[rank_index].worker
     _start_pull(world, rank_index, now_ms)
-    give_back(world.cache, source, request.leased, request.prompt)
-    wake(world, source.worker)
+    if request.source == NONE:
+        push(world.queues[rank_index, LOADED], world.requests, slot)
+    else:
+        push(world.queues[rank_index, PULLED], world.requests, slot)
+        world.workers[index].handoff_ms += now_ms - request.prefilled_ms
+        if not world.run[0].resamples_first_token:
+            request.first_token_ms = min(request.first_token_ms, now_ms)
+        source = world.ranks[request.source]
+        give_back(world.cache, source, request.query, request.leased, request.prompt)
+        wake(world, source.worker)
     wake(world, index)
