@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from harness.gpus import device_count, device_counts
+from harness.mlperf.rules import check_sessions
 from harness.models import with_prefix_caching
 from harness.plan.explain import verdict
 from harness.plan.explain.cache_effect import cache_sentences, has_hits, without_cache
@@ -13,7 +14,7 @@ from harness.plan.explain.nearest_bounds import nearest_bounds
 from harness.plan.explain.notes import run_notes, search_notes
 from harness.plan.explain.ranking import best_first, contenders
 from harness.plan.explain.winner_map import winner_map
-from harness.plan.from_spec.checks import check_load, check_sessions, check_settings, named_layouts
+from harness.plan.from_spec.checks import check_load, check_settings, named_layouts
 from harness.plan.from_spec.context_limit import context_notes
 from harness.plan.from_spec.nearest_fit import roomier_machines, smallest_worker_words
 from harness.plan.from_spec.notes import assumption_notes, published_for

@@ -7,7 +7,6 @@ from harness.gpus import check_devices, device_count
 from harness.mlperf import rules
 from harness.plan.loads.closed_loop import MAX_CONCURRENCY
 from harness.plan.loads.sessions import MAX_SESSIONS
-from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
@@ -38,14 +37,6 @@ def check_settings(spec: Spec) -> None:
     }
     backend_of(spec).check_capacity_keys(spec)
     backend_of(spec).check_spec(structs.replace(spec, kv_blocks=None, **unsized))
-
-
-def check_sessions(spec: Spec, workload: Workload) -> None:
-    if spec.sessions and not workload.sessions:
-        raise BadInput(
-            f"--sessions is for turns that wait for answers, and {workload.name} has none: give a "
-            "log with session ids, or --workload chat:pause=2-30"
-        )
 
 
 def check_load(spec: Spec, qps: float | None) -> None:
