@@ -30,6 +30,7 @@ _REFERENCE = "--model llama2-70b --device rtx-pro-6000 --devices 8"
 _SMALL = "--model llama3.1-8b --device h200 --devices 8"
 _DEEPSEEK = "--model DEEPSEEK --workload 820-1024:820-1024"
 _RACK = f"{_DEEPSEEK} --weights nvfp4 --device gb200"
+_V4 = "--model DeepSeek-V4-Pro --workload 6554-8192:820-1024 --device gb300"
 _OFFERS = "--offer h100:2.5 --offer h200:3 --offer b200:5 --offer gb200:6"
 _DENSE = "--model llama2-70b --workload 3000:300 --tpot-ms 40"
 _ONE_MACHINE, _LARGE = "4 s, 1 GB", "20 s, 1 GB"
@@ -46,6 +47,7 @@ COMMANDS = (  # with their targets
     (f"plan {_RACK} --layout 2Pdep4+1Ddep32 --concurrency 2048", "5 s"),
     (f"plan {_RACK} --devices 72 --tpot-ms 30", _LARGE),
     (f"plan {_RACK} --devices 72 --concurrency 4096", _LARGE),
+    (f"plan {_V4} --devices 72 --tpot-ms 30", "30 s"),
     (f"size {_DEEPSEEK} --tpot-ms 50 --qps 200 {_OFFERS}", _LARGE),
     (f"size {_DENSE} --qps 40 {_OFFERS}", _LARGE),
     (f"plan {_DENSE} --device h200:16 --device h100:8", _LARGE),
@@ -78,6 +80,7 @@ def simulator_row(layout):
 
 def command_row(cache, words, target, state="warm"):
     paths = {"DEEPSEEK": _deepseek(), "OUT": cache / "out", "TRACE": cache / "trace.jsonl"}
+    paths["DeepSeek-V4-Pro"] = _deepseek().parents[2] / "serving-2" / "configs" / "DeepSeek-V4-Pro"
     env = os.environ | {"NUMBA_CACHE_DIR": str(cache), "XDG_CACHE_HOME": str(cache)}
     program = Path(sys.executable).with_name("splitserve")
     command = [program, *(paths.get(word, word) for word in words.split())]

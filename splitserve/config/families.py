@@ -17,7 +17,11 @@ from splitserve.config.spec import Count
 Keys = dict[str, Any]
 
 _NumLayers = Annotated[int, Meta(ge=1, le=MOST_LAYERS)]
-_OTHER_NAMES = {"deepseek_ref": "deepseek_v4", "minimax_m3_vl": "minimax_m3"}
+_OTHER_NAMES = {
+    "deepseek_ref": "deepseek_v4",
+    "minimax_m3_vl": "minimax_m3",
+    "minimax_m3_vl_text": "minimax_m3",
+}
 
 
 def translate(keys: Keys) -> None:

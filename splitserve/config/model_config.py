@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -242,11 +243,16 @@ def language_model_keys(path: Path) -> dict[str, Any]:
 
 
 def read_json_object(path: Path, fault: str = "is not a model's config") -> dict[str, Any]:
-    content = read_json_bytes(path)
     try:
-        # Python's own parser, since the configs that it wrote may hold Infinity.
-        table = msgspec.convert(json.loads(content), dict[str, Any])
-        check_depth(table)
+        return dict(_parsed(read_json_bytes(path)))
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} {fault}: {error}") from error
+
+
+@lru_cache(maxsize=4)
+def _parsed(content: bytes) -> dict[str, Any]:
+    """A plan asks many times, and a config that lists each expert's precision has megabytes."""
+    # Python's own parser, since the configs that it wrote may hold Infinity.
+    table = msgspec.convert(json.loads(content), dict[str, Any])
+    check_depth(table)
     return table

@@ -30,6 +30,7 @@ from splitserve.config.model_config import ModelConfig, UnsupportedModel
 from splitserve.config.quantization import Quantization
 from splitserve.config.spec import Spec
 from splitserve.config.worker_shape import WorkerShape
+from splitserve.engine import architecture
 from splitserve.engine.load import check_embedded, check_supported
 from splitserve.errors import BadInput
 from splitserve.files import read_json
@@ -188,6 +189,7 @@ def _weights_folder(spec: Spec) -> Path:
             f"{spec.model} on a CPU is planned by running it: give its weights with "
             "--checkpoint, or name a GPU with --device, such as --device rtx-pro-6000"
         )
+    architecture.check_architecture(config_of(spec))  # before any weights are fetched
     source = Path(checkpoint_of(spec)).expanduser()
     folder = source.parent if source.is_file() else locate(str(source), with_weights=True)
     check_supported(folder, weights_of(spec), cuda=False)

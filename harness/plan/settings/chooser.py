@@ -111,7 +111,7 @@ class EngineSettingsChooser:
             limits = self._allowed(pool, BatchLimits(budget, batch))
             memory = self._memory(pool, limits, engine.block_size)
             return batch * blocks_each > memory.num_blocks(self._least_seq_len) or (
-                memory.states.is_reserved and not memory.holds(self._longest, self._least_seq_len)
+                memory.states.is_reserved and not memory.leaves_context(self._least_seq_len)
             )
 
         budget, step = engine.max_num_tokens, _BATCH_STEP * pool.attention_dp

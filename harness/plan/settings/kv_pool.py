@@ -62,12 +62,12 @@ class WorkerMemory:
             return self._given_blocks or self._usual_cpu_blocks
         return int(free * self._fraction(max_seq_len) / self.block_size / ranks) * ranks
 
-    def holds(self, longest: int, max_seq_len: int) -> bool:
-        try:
-            self.kv_pool(longest, max_seq_len)
-        except DoesNotFit:
-            return False
-        return True
+    def leaves_context(self, max_seq_len: int) -> bool:
+        """Whether states that are set aside leave the model's context, or else half of the pool."""
+        half = self.num_blocks(max_seq_len) // self.pool.attention_dp * self.block_size // 2
+        context = self.choices.max_seq_len or min(self.machine.config.max_position_embeddings, half)
+        length = max(context, max_seq_len)
+        return self._request_tokens(length) <= self._room_beside_states(length)
 
     def kv_pool(self, longest: int, max_seq_len: int) -> KvPool:
         """`longest` is the workload's longest request, which the simulator keeps whole."""
@@ -96,21 +96,26 @@ class WorkerMemory:
         if not self.choices.max_seq_len:
             room = min(room, self._sure_tokens(free * fraction))
         if room < needed:
-            states = f" with the states of {self.limits.max_batch_size:,}" * self.states.is_reserved
             raise DoesNotFit(
-                f"the longest request ({max_seq_len:,} tokens){states} does not fit {worker}, "
-                f"which has room for {int(room):,} beside the weights"
+                f"the longest request ({max_seq_len:,} tokens) does not fit {worker}, which has "
+                f"room for {int(room):,} beside the weights"
+            )
+        if self._room_beside_states(max_seq_len) < needed:
+            raise DoesNotFit(
+                f"the states of a batch of {self.limits.max_batch_size:,} leave {worker} no room "
+                f"for the longest request ({max_seq_len:,} tokens)"
             )
         return KvPool(num_blocks, fraction)
 
     def _offers(self, length: int) -> bool:
         size, free = self.block_size, self._free_tokens(length)
         if free is None or self._given_blocks:
-            room = self.num_blocks(length) // self.pool.attention_dp * size
-            return self._request_tokens(length) <= room
+            num_blocks = self.num_blocks(length) // self.pool.attention_dp
+            return self._request_tokens(length) <= num_blocks * size
         # At most a prefill worker's usual share in any role, so that a resplit can keep the limit.
         fraction = self.choices.kv_fraction or min(self._fraction(length), PREFILL_KV_FRACTION)
-        return self._request_tokens(length) <= self._sure_tokens(free * fraction)
+        room = min(self._sure_tokens(free * fraction), self._room_beside_states(length))
+        return self._request_tokens(length) <= room
 
     def _sure_tokens(self, num_tokens: float) -> float:
         """What one rank of a pool has if the prediction errs. A cramped pool counts on half."""
@@ -124,11 +129,18 @@ class WorkerMemory:
         return self.machine.kv_tokens(self.pool, self.limits, self.request, max_seq_len)
 
     def _request_tokens(self, length: int) -> float:
-        """With the states that it keeps, or that the engine has set aside for all requests."""
-        budget, batch = self.limits
-        num_states = -(-batch // self.pool.attention_dp) if self.states.is_reserved else 1
+        budget = self.limits.max_num_tokens
         own = self.machine.request_tokens(self._worker, budget, self.request, length)
-        return own + num_states * self.states.num_blocks * self.block_size
+        return own + self.states.num_blocks * self.block_size
+
+    def _room_beside_states(self, max_seq_len: int) -> float:
+        """What a request is sure of, once the engine has set aside the rest of the batch's."""
+        if not self.states.is_reserved:
+            return math.inf
+        ranks, num_tokens = self.pool.attention_dp, self.num_blocks(max_seq_len) * self.block_size
+        room = num_tokens / ranks if self._given_blocks else self._sure_tokens(num_tokens)
+        num_others = -(-self.limits.max_batch_size // ranks) - 1
+        return room - num_others * self.states.num_blocks * self.block_size
 
     @property
     def _worker(self) -> WorkerShape:

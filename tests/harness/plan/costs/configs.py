@@ -1,6 +1,15 @@
 """The shapes of some public models, as their configs give them."""
 
+import importlib.util
 import json
+from pathlib import Path
+
+_SHIPPED = Path(importlib.util.find_spec("aiconfigurator_core").origin).with_name("model_configs")
+PUBLISHED = {
+    path.name.removesuffix("_config.json").partition("--")[2]: path
+    for path in sorted(_SHIPPED.glob("*_config.json"))
+    if "hf_quant" not in path.name
+}
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -52,6 +61,10 @@ GPT_OSS = LLAMA | {
         "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"],
     },
 }
+
+
+def published(name):
+    return str(PUBLISHED[name])
 
 
 def written(folder, config, name="config.json"):

@@ -61,6 +61,8 @@ def test_experts_under_other_keys_are_read(tmp_path):
     [
         ({"mamba_d_state": 128}, "state-space layers"),
         ({"layer_types": ["linear_attention"] * 80}, "layers of type linear_attention"),
+        ({"engram_layer_ids": [1], "index_topk": 512}, "tables of n-gram embeddings"),
+        ({"layer_types": ["none"] * 80}, "no layer of attention"),
         ({"index_topk": 2048}, "sparse or chunked attention"),
         ({"num_experts": 16, "num_experts_per_tok": 2}, "experts of a kind"),
         ({"ffn_moe_top_k": 4}, "experts of a kind"),
