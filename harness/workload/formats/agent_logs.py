@@ -31,7 +31,7 @@ def weka_requests(trace: Record, place: int) -> Iterator[Record]:
             yield request | {
                 "session_id": session,
                 "agent_id": agent,
-                "offset_s": start_s + _number(request.get("t")),
+                "offset_s": start_s + _number(request.get("t")) if start_s else request.get("t"),
                 "input_tokens": request.get("in"),
                 "output_tokens": request.get("out"),
                 "shared_head_tokens": sum(
@@ -94,4 +94,8 @@ def _objects(cell: object) -> list[Record]:
 
 
 def _number(cell: Any) -> float:
-    return cell if isinstance(cell, int | float) and abs(cell) < 2**53 else 0
+    """0 if it is none."""
+    try:
+        return float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return 0

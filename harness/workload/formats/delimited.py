@@ -73,7 +73,7 @@ def read_delimited(source: TextFile, chosen: Chosen, notes: list[str]) -> Iterat
     for number, ((lines, rows), following) in enumerate(
         pairwise(chain(_rows(source, header), [end]))
     ):
-        if number == 0 and Field.PROMPT not in found and _is_units(rows[0], found):
+        if number == 0 and Field.PROMPT_TOKENS in found and _is_units(rows[0], found):
             del lines[0], rows[0]
         if following is end and rows and _is_total(rows[-1], found):
             del lines[-1], rows[-1]

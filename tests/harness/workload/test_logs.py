@@ -124,6 +124,9 @@ WITH_SESSIONS = {
     "litellm-1.115.parquet": pd.DataFrame(each(litellm)).to_parquet,
     "claude-code-2.jsonl": lines([{"type": "summary"}, *chain(*each(claude_code))]),
     "weka.json": json.dumps({"id": "a", "tool_tokens": 40, "requests": each(weka)}, indent=2),
+    "weka-as-text.json": json.dumps(
+        {"requests": [{key: str(cell) for key, cell in row.items()} for row in each(weka)]}
+    ),
     "weka.parquet": pd.DataFrame([{"id": "a", "requests": each(weka)}]).to_parquet,
 }
 RUN = {"total_input_tokens": 250, "server_info": {"max_prefill_tokens": 8192}}
