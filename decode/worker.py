@@ -17,7 +17,7 @@ from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.dynamo_adapter import Runtime, Send
 from splitserve.runtime.messages import KvLease, WorkerStatus
 from splitserve.runtime.multiplex import multiplexed_client
-from splitserve.runtime.requests import Request, token_chunk, token_view
+from splitserve.runtime.requests import Request, token_chunk
 from splitserve.runtime.worker import Worker, prompt_checksum
 
 _log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class DecodeWorker(Worker):
             handoff = msgspec.convert(request.prefill_result.get("disaggregated_params"), KvLease)
         except msgspec.ValidationError as error:
             raise HandoffRefused(f"it is malformed: {error}") from error
-        claim = self._leases.claim(handoff, prompt_checksum(list(token_view(request.token_ids))))
+        claim = self._leases.claim(handoff, prompt_checksum(request.token_ids))
         claiming = self._background.start(claim)
         try:
             await asyncio.shield(claiming)

@@ -1,7 +1,8 @@
 """The KV block allocator, which is also the prefix cache."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from splitserve.engine.block_hashes import BlockHash, count_known
 from splitserve.engine.host_cache import HostCache
@@ -49,17 +50,18 @@ class BlockAllocator:
         """How many of these blocks of a sequence are published. Looking does not count as a use."""
         return count_known(hashes, self.published)
 
-    def blocks_of(self, hashes: list[BlockHash]) -> list[int]:
-        return [*map(self.published.__getitem__, hashes)]
+    def num_free_beside(self, matched: list[BlockHash]) -> int:
+        """How many blocks could be taken once this published prefix is held."""
+        num_held = bisect_left(matched, True, key=lambda each: self.published[each] in self._cached)
+        return self.num_free - (len(matched) - num_held)
 
-    def num_free_beside(self, matched: list[int]) -> int:
-        """How many blocks could be taken once these are held."""
-        return self.num_free - sum(map(self._cached.__contains__, matched))
-
-    def hold(self, matched: Iterable[int]) -> None:
-        for block in matched:
+    def hold(self, matched: list[BlockHash]) -> list[int]:
+        """The published blocks of these names."""
+        blocks = [*map(self.published.__getitem__, matched)]
+        for block in blocks:
             self._cached.pop(block, None)
             self._num_holders[block - self._first_block] += 1
+        return blocks
 
     def take(self, count: int) -> list[int]:
         """Blocks to write to."""
@@ -78,10 +80,8 @@ class BlockAllocator:
         empty. Returns the index from which on the blocks are new to the cache.
         """
         first_new = start + self.count(hashes[start:end])
-        if twins := self.blocks_of(hashes[start:first_new]):
-            self.hold(twins)
-            self._let_go(blocks[start:first_new])
-            blocks[start:first_new] = twins
+        self._let_go(blocks[start:first_new])
+        blocks[start:first_new] = self.hold(hashes[start:first_new])
         new_blocks, new_hashes = blocks[first_new:end], hashes[first_new:end]
         self.published.update(zip(new_hashes, new_blocks, strict=True))
         self._hashes.update(zip(new_blocks, new_hashes, strict=True))

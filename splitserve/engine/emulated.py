@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections.abc import Sequence
 
+from splitserve.engine.block_hashes import whole_pieces
 from splitserve.engine.runner import Chunk, KvMemory
 
 _FIRST_ORDINARY_TOKEN = 259  # past the byte tokenizer's special tokens and bytes
@@ -31,24 +32,24 @@ class EmulatedRunner:
                 checksum = zlib.crc32(chunk.token_ids[0].to_bytes(4, "little"), checksum)
                 pool[blocks[start // size]] = checksum
             else:
-                for index, value in self._checksums(chunk.token_ids, start, checksum):
-                    pool[blocks[index]] = checksum = value
+                checksums = self._checksums(chunk.token_ids, start, checksum)
+                for block, checksum in zip(blocks[start // size :], checksums, strict=False):
+                    pool[block] = checksum
             if chunk.sampling is not None:
                 seed = chunk.sampling.seed if chunk.sampling.temperature else 0
                 tokens.append(self._first_token + (checksum + seed) % self._num_tokens)
         return tokens
 
-    def holds(self, token_ids: list[int], start: int, blocks: list[int]) -> bool:
+    def holds(self, token_ids: Sequence[int], start: int, blocks: list[int]) -> bool:
         """Whether the blocks have what computing these tokens from a block's `start` would give."""
-        before = self._pool[blocks[(start - 1) // self._block_size]] if start else 0
-        expected = self._checksums(token_ids, start, before)
-        return all(self._pool[blocks[index]] == checksum for index, checksum in expected)
+        first = start // self._block_size
+        expected = self._checksums(token_ids, start, self._pool[blocks[first - 1]] if first else 0)
+        return expected == [self._pool[block] for block in blocks[first : first + len(expected)]]
 
-    def _checksums(self, token_ids: list[int], start: int, checksum: int) -> list[tuple[int, int]]:
-        """For each block that the tokens touch, its place in the block table and its checksum."""
-        size, words, found = self._block_size, array("I", token_ids), []
-        for index in range(start // size, (start + len(words) - 1) // size + 1):
-            part = words[max(index * size - start, 0) : (index + 1) * size - start]
-            checksum = zlib.crc32(part, checksum)
-            found.append((index, checksum))
-        return found
+    def _checksums(self, token_ids: Sequence[int], start: int, checksum: int) -> list[int]:
+        """One for each block that the tokens touch."""
+        packed, num_bytes = array("i", token_ids).tobytes(), 4 * self._block_size
+        head = -4 * start % num_bytes  # what is left of a block that was begun
+        whole = whole_pieces(packed[head:], num_bytes)
+        parts = filter(None, [packed[:head], *whole, packed[head + len(whole) * num_bytes :]])
+        return [checksum := zlib.crc32(part, checksum) for part in parts]

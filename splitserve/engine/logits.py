@@ -5,6 +5,7 @@ after a hand-off or a failure, goes on as the first would have.
 """
 
 from array import array
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -32,7 +33,7 @@ class Logprobs(msgspec.Struct, frozen=True):
 
 
 class SequenceLogits:
-    """A `LogitsProcessor`. `tokens` is the sequence's own list, which grows between steps.
+    """A `LogitsProcessor`. `tokens` is the sequence's own, which grow between steps.
 
     Its last `num_answered` were generated elsewhere, and `min_tokens` is of those still to come.
     """
@@ -40,7 +41,7 @@ class SequenceLogits:
     def __init__(
         self,
         options: LogitsOptions,
-        tokens: list[int],
+        tokens: Sequence[int],
         num_answered: int,
         stop_ids: frozenset[int],
         grammar: Grammar | None,
@@ -68,7 +69,7 @@ class SequenceLogits:
         return self._only_delays_stop and len(self._tokens) >= self._earliest_stop
 
     def process(self, logits: NDArray[np.float32], position: int) -> NDArray[np.float32]:
-        fresh = self._tokens[len(self._seen) : position]
+        fresh = list(self._tokens[len(self._seen) : position])
         self._seen.extend(fresh)
         logits = logits.copy()
         self._penalize(logits)

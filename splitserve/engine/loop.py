@@ -143,7 +143,7 @@ class Engine:
 
     def _flush(self, stream: Stream) -> None:
         sequence = stream.sequence
-        fresh = sequence.tokens[stream.num_delivered :]
+        fresh = list(sequence.tokens[stream.num_delivered :])
         stream.num_delivered = len(sequence.tokens)
         began, stream.first_run_at = stream.first_run_at, None
         times_ms, num_cached = None, 0

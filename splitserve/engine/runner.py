@@ -37,7 +37,7 @@ class Sampling(msgspec.Struct, frozen=True):
 class Chunk(msgspec.Struct, frozen=True, gc=False):
     """Tokens of one sequence to compute in a step, at positions `start` onwards."""
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     start: int
     blocks: list[int]  # the sequence's block table; it covers at least these tokens
     sampling: Sampling | None  # None when more of the sequence remains, so nothing is sampled

@@ -212,11 +212,10 @@ class Scheduler:
         """Give the sequence blocks for all its tokens and its state, if there are enough."""
         allocator, (in_pool, on_host) = self.allocator, self.count_hits(sequence)
         num_lacking = allocator.blocks_for(len(sequence.tokens)) + self._state_blocks - in_pool
-        matched = allocator.blocks_of(sequence.hashes[:in_pool])
+        matched = sequence.hashes[:in_pool]
         if num_lacking > allocator.num_free_beside(matched):
             return False
-        allocator.hold(matched)
-        sequence.blocks = matched + allocator.take(num_lacking)
+        sequence.blocks = allocator.hold(matched) + allocator.take(num_lacking)
         num_to_load = max(on_host - in_pool, 0) if may_load else 0
         sequence.num_published = in_pool
         sequence.num_computed = (in_pool + num_to_load) * allocator.block_size

@@ -1,5 +1,6 @@
 """One request, as an engine sees it."""
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,7 +14,9 @@ FinishReason = Literal["eos", "length", "cancelled"]
 class Sequence:
     """`num_computed` catches up with `len(tokens)`, by prefill, decode or a transfer alike."""
 
-    tokens: list[int]  # the prompt, then what has been generated
+    # The prompt, then what has been generated. In a worker it is an array of 32-bit integers, which
+    # is sliced and hashed with no Python object for each token.
+    tokens: MutableSequence[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_token_ids: frozenset[int] = frozenset()

@@ -1,6 +1,7 @@
 """From a request to the sequence that a worker of ours generates."""
 
 import contextlib
+from array import array
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from splitserve.runtime.requests import (
     OPTIONS_WITHOUT_LOGITS,
     Request,
     fresh_seed,
-    token_view,
 )
 
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -43,7 +43,7 @@ class SequenceBuilder:
         request.check_options(self._supported)
         max_tokens = request.max_tokens(self._max_seq_len)
         request.check_vocabulary(self._vocab_size)
-        tokens = list(token_view(request.token_ids))
+        tokens = array("i", request.token_ids)
         processor = await self._processor(request, tokens)
         sequence = Sequence(tokens, max_tokens, _sampling(request, processor), request.stop_ids)
         if processor is None:
@@ -53,7 +53,7 @@ class SequenceBuilder:
         if processor.failure is not None:
             raise grammar_error(processor.failure)
 
-    async def _processor(self, request: Request, tokens: list[int]) -> SequenceLogits | None:
+    async def _processor(self, request: Request, tokens: "array[int]") -> SequenceLogits | None:
         given = request.sampling_options
         stop_ids = frozenset(each for each in request.stop_ids if each < self._vocab_size)
         options = LogitsOptions(

@@ -16,7 +16,7 @@ import msgspec
 import zmq
 from dynamo import _core as dynamo
 
-from splitserve.engine.block_hashes import BlockHash
+from splitserve.engine.block_hashes import BlockHash, whole_pieces
 from splitserve.engine.cache_feed import Tier
 from splitserve.engine.sequence import Sequence
 
@@ -46,14 +46,12 @@ class KvEvents:
     def stored(self, sequence: Sequence, start: int) -> None:
         size, hashes = self._block_size, sequence.hashes[: sequence.num_published]
         tokens, salt = sequence.tokens[start * size : len(hashes) * size], sequence.cache_salt
-        packed, num_bytes = array("i", tokens).tobytes(), 4 * size
-        for offset, block_hash in zip(itertools.count(0, num_bytes), hashes[start:]):
-            self._contents[block_hash] = packed[offset : offset + num_bytes], salt
-        self._send_stored("GPU", hashes, start, tokens, salt)
+        blocks = whole_pieces(array("i", tokens).tobytes(), 4 * size)
+        self._contents.update(zip(hashes[start:], ((each, salt) for each in blocks), strict=True))
+        self._send_stored("GPU", hashes, start)
 
     def offloaded(self, hashes: list[BlockHash], start: int) -> None:
-        tokens = array("i", b"".join([self._contents[each][0] for each in hashes[start:]]))
-        self._send_stored("CPU", hashes, start, tokens.tolist(), self._contents[hashes[start]][1])
+        self._send_stored("CPU", hashes, start)
 
     def removed(self, tier: Tier, hashes: list[BlockHash]) -> None:
         if tier == "GPU":
@@ -61,17 +59,16 @@ class KvEvents:
                 del self._contents[block_hash]
         self._send(type="BlockRemoved", medium=tier, block_hashes=_names_of(hashes))
 
-    def _send_stored(
-        self, tier: Tier, hashes: list[BlockHash], start: int, tokens: list[int], salt: str | None
-    ) -> None:
+    def _send_stored(self, tier: Tier, hashes: list[BlockHash], start: int) -> None:
+        blocks, salts = zip(*map(self._contents.__getitem__, hashes[start:]), strict=True)
         self._send(
             type="BlockStored",
             medium=tier,
             block_hashes=_names_of(hashes[start:]),
             parent_block_hash=_names_of([hashes[start - 1]])[0] if start else None,
-            token_ids=tokens,
+            token_ids=array("i", b"".join(blocks)).tolist(),
             block_size=self._block_size,
-            cache_salt=salt,
+            cache_salt=salts[0],
         )
 
     def _send(self, **event: object) -> None:

@@ -6,7 +6,7 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 
 import msgspec
 
@@ -31,8 +31,8 @@ from splitserve.runtime.usage import with_usage
 _log = logging.getLogger(__name__)
 
 
-def prompt_checksum(token_ids: list[int]) -> int:
-    return zlib.crc32(array("I", token_ids))
+def prompt_checksum(token_ids: Iterable[int] | bytes) -> int:
+    return zlib.crc32(array("i", token_ids))
 
 
 class Worker(ABC):
