@@ -14,7 +14,7 @@ from tests.serving.cluster import cluster
 
 MODEL, BLOCK = "llama3.1-8b", 32
 KEYS = {"device": "h100", "devices": 2, "backend": "emulated", "block_size": BLOCK}
-KEYS |= {"max_seq_len": 2048, "kv_blocks": 65, "host_cache_gb": 4.0}
+KEYS |= {"max_seq_len": 2048, "kv_blocks": 64, "host_cache_gb": 4.0}
 
 
 def slowly_loading(keys):
