@@ -20,7 +20,7 @@ from splitserve.engine.grammar import GrammarChecker
 from splitserve.errors import BadInput
 from splitserve.parsers import parsers_of
 from splitserve.runtime.dynamo_adapter import Body, Send
-from splitserve.runtime.requests import token_view
+from splitserve.runtime.requests import token_chunk, token_view
 
 # These bound the memory that one request takes: each choice has its own copy of the prompt, and
 # the frontend keeps an answer that is not streamed.
@@ -37,6 +37,9 @@ class Choices:
 
     async def serve(self, body: Body, send: Send) -> None:
         note = apply_gate_note(body)
+        if note.only_counts:
+            send(token_chunk([], "stop"))
+            return
         options = body.get("sampling_options") or {}
         count, guided = options.get("n") or 1, options.get("guided_decoding")
         try:

@@ -25,6 +25,7 @@ class GateNote(msgspec.Struct, frozen=True, omit_defaults=True):
     may_call: bool = False  # it has tools, and the model chooses whether to call one
     num_choices: int = 1  # `n` times the prompts
     is_streamed: bool = False
+    only_counts: bool = False  # the client wants the prompt's tokens, and no answer
     tenant: str = ""
     priority: int = 0  # the highest goes first
 

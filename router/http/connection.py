@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from aiohttp import HttpVersion11, web
 
-from router.http.errors import error_response
+from router.http.errors import Refusal, error_response
 from router.http.upstream import UpstreamPool
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
@@ -122,7 +122,7 @@ class ClientConnection(web.RequestHandler):
         if status != HTTPStatus.BAD_REQUEST:
             _log.error("a request failed", exc_info=exc)
         cause = "this is not valid HTTP/1.1" if status == HTTPStatus.BAD_REQUEST else "it failed"
-        response = error_response(status, cause)
+        response = error_response(request.path, Refusal(status, cause))
         response.force_close()
         return response
 

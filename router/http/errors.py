@@ -1,14 +1,25 @@
-"""Every refusal in OpenAI's form, whichever process made it."""
+"""Every refusal in the form of the API that was asked, whichever process made it."""
 
 import contextlib
+import re
 from http import HTTPStatus
 
 import msgspec
 from aiohttp import web
 
+from router.http.chat_messages import Json
+from router.http.routes import MESSAGES
 from splitserve.errors import CannotMove, ContextFull
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_LENGTHS = re.compile(r"is (\d+) tokens .* prompt's (\d+) tokens plus (\d+)")  # in `ContextFull`
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -18,34 +29,59 @@ _MAX_MESSAGE_LENGTH = 1000  # Dynamo's messages may quote a whole field
 _NOT_MOVED = b'"message":"' + CannotMove.PREFIX.encode()
 
 
-def error_response(status: int, message: str, code: str | None = None) -> web.Response:
-    if ContextFull.PREFIX in message:  # agents shorten their history on this code
-        code = "context_length_exceeded"
-    if len(message) > _MAX_MESSAGE_LENGTH:
-        half = _MAX_MESSAGE_LENGTH // 2
-        message = f"{message[:half]} ... {message[-half:]}"
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    error = {
-        "message": message,
-        "type": "rate_limit_error" if status == 429 else kind,
-        "param": None,
-        "code": code or _CODES.get(status),
-    }
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def error_response(path: str, refusal: Refusal) -> web.Response:
+    status, message = refusal.status, str(refusal)
+    if path.startswith(MESSAGES):
+        error = anthropic_error(status, message)
+    else:
+        error = openai_error(status, message, refusal.code)
     return web.Response(
         status=status,
-        body=msgspec.json.encode({"error": error}),
+        body=msgspec.json.encode(error),
         content_type="application/json",
         headers=_HEADERS.get(status),
     )
 
 
-def error_event(message: str, *, is_named: bool) -> bytes:
-    """A stream's last event, as Dynamo writes its own. Those of `/v1/responses` have names."""
-    error = {"message": message, "type": "service_unavailable", "code": 503}
-    if not is_named:
-        return b"data: %b\n\n" % msgspec.json.encode({"error": error})
-    event = {"type": "error", "code": "server_error", "message": message, "param": None}
-    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event | {"error": error})
+def openai_error(status: int, message: str, code: str | None = None) -> Json:
+    if ContextFull.PREFIX in message:  # agents shorten their history on this code
+        code = "context_length_exceeded"
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    error = {
+        "message": _shortened(message),
+        "type": "rate_limit_error" if status == 429 else kind,
+        "param": None,
+        "code": code or _CODES.get(status),
+    }
+    return {"error": error}
+
+
+def anthropic_error(status: int, message: str) -> Json:
+    if ContextFull.PREFIX in message:
+        message = f"{_too_long(message)}. {message}"
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": _shortened(message)}}
+
+
+def _too_long(message: str) -> str:
+    """Anthropic's words, on which Claude Code shortens its history or asks for a shorter answer."""
+    if not (found := _LENGTHS.search(message)):
+        return "prompt is too long"
+    context, prompt, answer = map(int, found.groups())
+    if prompt >= context:
+        return f"prompt is too long: {prompt} tokens > {context - 1} maximum"
+    return f"input length and `max_tokens` exceed context limit: {prompt} + {answer} > {context}"
+
+
+def _shortened(message: str) -> str:
+    half = _MAX_MESSAGE_LENGTH // 2
+    return f"{message[:half]} ... {message[-half:]}" if len(message) > 2 * half else message
 
 
 def with_true_status(events: bytes) -> bytes:

@@ -13,13 +13,13 @@ from typing import cast
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from router.http import limits
+from router.http import limits, routes
 from router.http.connection import CONTINUE, ClientConnection, Connections
-from router.http.errors import error_response, message_in
+from router.http.errors import Refusal, error_response, message_in
 from router.http.hold_off import HoldOff
+from router.http.intake import Forwarded, Intake
 from router.http.prompt_format import PromptFormat
-from router.http.relay import relay, request_head
-from router.http.request_body import CHAT, COMPLETIONS, RESPONSES, read_json, rewrite
+from router.http.relay import MAX_INLINE_BYTES, relay, request_head
 from router.http.tenants import Tenants
 from router.http.upstream import UpstreamPool
 from splitserve.errors import BadInput, CannotMove, Overloaded
@@ -27,7 +27,7 @@ from splitserve.errors import BadInput, CannotMove, Overloaded
 IDLE_S = 75.0  # for a request's head to arrive, and again for its body
 _LINGER_S = 30.0  # for a refused client to finish sending, since closing would destroy the answer
 _MAX_HEADER_BYTES = 2**16
-_MAX_INLINE_BYTES = 2**14  # a larger body is checked in a thread, so that streams keep flowing
+_OPENAPI_S = 10.0
 
 
 class Gate:
@@ -41,8 +41,7 @@ class Gate:
         tenants: Tenants,
     ) -> None:
         self._upstreams = upstreams
-        self._model = model
-        self._prompts = prompts
+        self._intake = Intake(model, prompts, max_seq_len, tenants)
         self._max_seq_len = max_seq_len
         self._metrics = metrics
         self._tenants = tenants
@@ -80,15 +79,17 @@ class Gate:
         try:
             return await self._route(request)
         except BadInput as error:
-            return error_response(400, str(error))
+            return error_response(request.path, Refusal(400, str(error)))
+        except Refusal as refusal:
+            return error_response(request.path, refusal)
         finally:
             connection.end()
             self.num_requests -= 1
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        tenant = self._tenants.identify(request.headers.get("Authorization", ""))
-        if tenant is None:
-            return error_response(401, "send the API key as `Authorization: Bearer`")
+        given = (request.headers.get(name, "") for name in ("Authorization", "x-api-key"))
+        if (tenant := self._tenants.identify(*given)) is None:
+            raise Refusal(401, "send the API key as `Authorization: Bearer` or as `x-api-key`")
         path, is_read = request.path, request.method in ("GET", "HEAD")
         if is_read and path == "/metrics":
             headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -96,42 +97,41 @@ class Gate:
         if not self.is_open:
             if is_read and path == "/v1/models":
                 return web.json_response({"object": "list", "data": []})
-            return error_response(503, "the deployment is starting or stopping")
-        if request.method != "POST" or path not in (CHAT, COMPLETIONS, RESPONSES):
-            return await self._forward(request)
+            raise Refusal(503, "the deployment is starting or stopping")
+        if is_read and path == routes.OPENAPI:
+            if not (document := await self._upstreams.get(path, _OPENAPI_S)):
+                raise Refusal(503, self._why_cut())
+            return web.json_response(body=routes.openapi(document))
+        if request.method != "POST" or path not in routes.POSTED:
+            return await self._forward(
+                request, Forwarded(routes.target_of(request.rel_url.raw_path_qs))
+            )
         if request.content_type != "application/json":
-            return error_response(415, "send the body as Content-Type: application/json")
-        body = await self._read_body(request)
-        if isinstance(body, web.Response):
-            body.force_close()
-            return body
+            raise Refusal(415, "send the body as Content-Type: application/json")
+        try:
+            body = await self._read_body(request)
+        except Refusal as refusal:
+            response = error_response(path, refusal)
+            response.force_close()
+            return response
         # Another tenant, or a higher priority, may be served where this request was not.
-        like = None if b'priority"' in body else (tenant, len(body))
+        may_wait = path in routes.ANSWERED and b'priority"' not in body
+        like = (tenant, len(body)) if may_wait else None
         if like and (reason := self.hold_off.refusal(time.monotonic(), *like)):
-            return error_response(429, reason)
-        if len(body) > _MAX_INLINE_BYTES:
-            rewritten, is_ours = await asyncio.to_thread(self._rewrite, path, body, tenant)
+            raise Refusal(429, reason)
+        if len(body) > MAX_INLINE_BYTES:
+            prepared = await asyncio.to_thread(self._intake.prepare, path, body, tenant)
         else:
-            rewritten, is_ours = self._rewrite(path, body, tenant)
+            prepared = self._intake.prepare(path, body, tenant)
+        if isinstance(prepared, bytes):
+            return web.json_response(body=prepared)
         if not self._connections.make_room_for_stream():
             cause = f"its limit of {self._connections.max_files:,} open files (ulimit -n)"
-            return error_response(503, f"the frontend holds as many streams as {cause} allows")
-        return await self._forward(request, rewritten, like, is_ours)
+            raise Refusal(503, f"the frontend holds as many streams as {cause} allows")
+        return await self._forward(request, prepared, like)
 
-    def _rewrite(self, path: str, body: bytes, tenant: str) -> tuple[bytes, bool]:
-        """The body for Dynamo, and whether it names our model."""
-        limits.check_values(body, self._max_seq_len)
-        fields = read_json(body)
-        limits.check_lists(fields)
-        limits.check_text(fields, len(body), self._prompts, self._max_seq_len)
-        self._tenants.set_cache_salt(fields, tenant)
-        try:
-            return rewrite(path, fields, self._prompts, tenant), fields.get("model") == self._model
-        except RecursionError:
-            raise BadInput("the body is nested too deeply") from None
-
-    async def _read_body(self, request: web.BaseRequest) -> bytes | web.Response:
-        """The body, decompressed, or else the refusal."""
+    async def _read_body(self, request: web.BaseRequest) -> bytes:
+        """The body, decompressed."""
         connection = cast(ClientConnection, request.protocol)
         body, limit = bytearray(), limits.max_body_bytes(self._max_seq_len)
         if (request.content_length or 0) <= limit:
@@ -144,28 +144,27 @@ class Gate:
                         self._connections.wait_for(connection, len(body))
                         body += await request.content.readany()
             except TimeoutError:
-                return error_response(408, f"the body did not arrive within {IDLE_S:g} s")
+                raise Refusal(408, f"the body did not arrive within {IDLE_S:g} s") from None
             except (web.RequestPayloadError, HttpProcessingError):
-                return error_response(400, "the body's chunks or compression are damaged")
+                raise Refusal(400, "the body's chunks or compression are damaged") from None
             if len(body) <= limit:
                 self._connections.stop_waiting(connection)
                 return bytes(body)
-        return error_response(413, f"the request is over the limit of {limit:,} bytes")
+        raise Refusal(413, f"the request is over the limit of {limit:,} bytes")
 
     async def _forward(
         self,
         request: web.BaseRequest,
-        body: bytes = b"",
+        forwarded: Forwarded,
         like: tuple[str, int] | None = None,
-        is_ours: bool = False,
     ) -> web.StreamResponse:
-        """`like` is its tenant and its own size, for a hold-off. `is_ours`: it named our model."""
-        asked_at = time.monotonic()
+        """`like` is its tenant and its own size, for a hold-off."""
+        asked_at, body = time.monotonic(), forwarded.body
         try:
             async with self._upstreams.take() as upstream:
-                await upstream.send(request_head(request, len(body)) + body)
+                await upstream.send(request_head(request, forwarded.target, len(body)) + body)
                 if upstream.status == 200:
-                    response = await relay(request, upstream, self._why_cut)
+                    response = await relay(request, upstream, forwarded.translation, self._why_cut)
                     if body:
                         self.hold_off.end(time.monotonic())
                     return response
@@ -175,22 +174,22 @@ class Gate:
                     upstream.headers,
                 )
         except OSError:
-            return error_response(503, self._why_cut())
+            raise Refusal(503, self._why_cut()) from None
         message = message_in(status, answer)
         if message.startswith(Overloaded.PREFIX):
             if like:
                 self.hold_off.begin(time.monotonic(), asked_at, *like, message)
-            return error_response(429, message)
+            raise Refusal(429, message)
         if message.startswith(CannotMove.PREFIX):
-            return error_response(503, message)
+            raise Refusal(503, message)
         # With no router in discovery, Dynamo turns the route off or forgets the model.
-        if status == 503 or (status == 404 and body and (is_ours or not answer)):
-            return error_response(503, "no router or worker can serve now; the logs say why")
+        if status == 503 or (status == 404 and body and (forwarded.is_ours or not answer)):
+            raise Refusal(503, "no router or worker can serve now; the logs say why")
         if status == 404 and body:
-            return error_response(404, f"{message}: this serves {self._model}", "model_not_found")
+            raise self._intake.unknown_model(message)
         if status < 400:
             return web.Response(status=status, body=answer, headers=headers)
-        response = error_response(status, message)
+        response = error_response(request.path, Refusal(status, message))
         response.headers.update({name: headers[name] for name in headers.keys() - {"content-type"}})
         return response
 

@@ -51,6 +51,20 @@ class PromptFormat:
         """Only the batch calls let other threads run meanwhile."""
         return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
 
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """As `/v1/completions` would."""
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return _with_one_bos(encoding)
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return text
+
+    def spell(self, token_ids: list[int]) -> list[str | None]:
+        return [self._tokenizer.id_to_token(each) for each in token_ids]
+
     def with_special_tokens(self, prompt: Any) -> Any:
         """Text as token ids, if the tokenizer puts a BOS before it. Dynamo would leave that out."""
         texts = prompt if isinstance(prompt, list) else [prompt]

@@ -11,11 +11,9 @@ import msgspec
 from router.gate_note import NO_LIMIT, PREFIX, GateNote
 from router.http.chat_messages import Json, dicts_in, rewrite_message
 from router.http.prompt_format import PromptFormat
-from router.http.responses import rewrite_responses_request
+from router.http.routes import CHAT, COMPLETIONS
 from router.http.tools import GUIDED_FIELDS, rewrite_tools, schema_of
 from splitserve.errors import BadInput
-
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 
 # Each dropped field, with the values besides empty ones that ask for nothing.
 _DROPPED: dict[str, tuple[object, ...]] = {
@@ -61,7 +59,9 @@ def read_json(body: bytes) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def rewrite(path: str, request: Json, prompts: PromptFormat, tenant: str = "") -> bytes:
+def rewrite(
+    path: str, request: Json, prompts: PromptFormat, tenant: str = "", *, only_counts: bool = False
+) -> bytes:
     """The body for Dynamo. Values of the wrong type are left for it to name."""
     priority = _take_priority(request) if prompts.is_our_router else 0
     _refuse_dropped(path, request)
@@ -74,7 +74,7 @@ def rewrite(path: str, request: Json, prompts: PromptFormat, tenant: str = "") -
         for message in dicts_in(request.get("messages")):
             rewrite_message(message, prompts)
         structural_tag = rewrite_tools(request, prompts)
-    elif path == COMPLETIONS:
+    else:
         if "max_completion_tokens" in request:
             request["max_tokens"] = request.pop("max_completion_tokens")
         if schema := schema_of(request.get("response_format")):
@@ -84,12 +84,11 @@ def rewrite(path: str, request: Json, prompts: PromptFormat, tenant: str = "") -
         prompts.check_token_ids(request.get("prompt"))
         if request.pop("add_special_tokens", True) and "prompt" in request:
             request["prompt"] = prompts.with_special_tokens(request["prompt"])
-    else:
-        rewrite_responses_request(request, prompts)
     if prompts.is_our_router:
-        _add_note(
-            path, request, GateNote(structural_tag=structural_tag, tenant=tenant, priority=priority)
+        begun = GateNote(
+            structural_tag=structural_tag, tenant=tenant, priority=priority, only_counts=only_counts
         )
+        _add_note(path, request, begun)
     return msgspec.json.encode(request)
 
 
@@ -129,11 +128,8 @@ def _respell(request: Json) -> None:
 
 def _add_note(path: str, request: Json, begun: GateNote) -> None:
     limit = "max_completion_tokens" if "max_completion_tokens" in request else "max_tokens"
-    if path == RESPONSES:  # whose answer would show a limit that the client did not set
-        max_tokens, is_unlimited = request.get("max_output_tokens"), False
-    else:
-        is_unlimited = limit not in request
-        max_tokens = request.setdefault(limit, NO_LIMIT)
+    is_unlimited = limit not in request
+    max_tokens = request.setdefault(limit, NO_LIMIT)
     closes_thought = path != COMPLETIONS and _is_guided(request)
     note = msgspec.structs.replace(
         begun,
@@ -159,9 +155,6 @@ def _is_guided(request: Json) -> bool:
     """Whether a grammar holds from the answer's first token on."""
     is_forced = request.get("tool_choice", "auto") not in ("auto", "none")
     has_format = schema_of(request.get("response_format")) is not None
-    match request.get("text"):  # on /v1/responses
-        case {"format": {"type": "json_object" | "json_schema"}}:
-            has_format = True
     return is_forced or has_format or not request.keys().isdisjoint(GUIDED_FIELDS)
 
 

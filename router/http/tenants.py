@@ -17,13 +17,14 @@ class Tenants:
         self._names = set(map(_digest, keys))
         self._user_fields = () if users_share else _END_USER_FIELDS
 
-    def identify(self, authorization: str) -> str | None:
+    def identify(self, authorization: str, api_key: str = "") -> str | None:
         """None for a wrong key. Digests are compared, so the time taken tells nothing of a key."""
         if not self._names:
             return ""
         scheme, _, key = authorization.partition(" ")
-        name = _digest(key.strip())
-        return name if scheme.lower() == "bearer" and name in self._names else None
+        given = (key if scheme.lower() == "bearer" else "", api_key)  # Anthropic's is `x-api-key`
+        names = (_digest(each.strip()) for each in given)
+        return next((name for name in names if name in self._names), None)
 
     def set_cache_salt(self, request: Json, tenant: str) -> None:
         """Every engine keeps different salts' prefixes apart, and the routers' indexes do too.

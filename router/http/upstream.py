@@ -9,7 +9,7 @@ from typing import cast
 import httptools
 
 _MAX_IDLE = 256
-_RELAYED_HEADERS = (b"content-type", b"cache-control", b"allow", b"x-request-id")
+_RELAYED_HEADERS = (b"content-type", b"cache-control", b"allow", b"location", b"x-request-id")
 
 
 class Upstream(asyncio.Protocol):

@@ -2,17 +2,11 @@
 
 import contextlib
 import json
-import os
-import shutil
-import subprocess
-import sys
 
-import openai
 import pytest
 
-from splitserve.config.deployment import Network
 from splitserve.parsers import JSON_PARSERS, NEEDS_VERSION_2
-from splitserve.runtime.dynamo_settings import dynamo_environment
+from tests.serving import agents
 from tests.serving.application import answer_of, format_of, user
 
 ARGUMENTS = '{"path": "/a/b", "n": 25}'
@@ -41,28 +35,6 @@ ANSWERS = {
     "pythonic": '[rm(path="/a/b", n=25), rm(path="/a/b", n=25)]',
 }
 WHOLE = ("rm", json.loads(ARGUMENTS))
-
-
-@pytest.fixture(scope="module")
-def clients(tiny_model, tmp_path_factory):
-    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("scripted") / "model")
-    template = "{% if tools %}{% endif %}{% for m in messages %}{{ m['content'] }}{% endfor %}"
-    (folder / "chat_template.jinja").write_text(template)
-    found = {}
-    with contextlib.ExitStack() as stack:
-        for parsers in ({NEEDS_VERSION_2}, ANSWERS.keys() - {NEEDS_VERSION_2}):
-            command = [sys.executable, "-m", "tests.router.scripted_server", folder, *parsers]
-            settings = dynamo_environment(Network(), tmp_path_factory.mktemp("discovery"))
-            settings["DYN_LOG"] = "error,request_span=off"
-            if NEEDS_VERSION_2 in parsers:
-                settings["DYN_PARSER_VERSION"] = "2"
-            server = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | settings)
-            stack.enter_context(server)
-            stack.callback(server.kill)
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-            client = stack.enter_context(openai.OpenAI(base_url=url, api_key="-", max_retries=0))
-            found |= dict.fromkeys(parsers, client)
-        yield found
 
 
 def ask(clients, parser, text, reason="stop", *, stream=False, **fields):
@@ -149,14 +121,21 @@ def test_a_forced_call_is_whole_or_unusable(clients, parser, stream):
             assert all(call == WHOLE for call in calls_in(message)), text[:end]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_response_has_no_cut_call_either(clients, stream):
-    for text, expected in ((HERMES, [WHOLE]), (HERMES[:-26], [])):
-        answer = clients["hermes"].responses.create(
-            model="hermes",
-            input=f"[[length|{text}]]",
-            tools=[{"type": "function"} | FUNCTION],
-            stream=stream,
-        )
-        output = [*answer][-1].response.output if stream else answer.output
-        assert usable([item for item in output if item.type == "function_call"]) == expected
+def agents_calls(clients, api, parser, text, reason, stream, forced=None):
+    """As the client's own code puts them together, which would complete a cut one."""
+    asked = {"model": parser, "stream": stream, "history": [user(f"[[{reason}|{text}]]")]}
+    agent = agents.AGENTS[api](clients[parser])
+    return [call[1:] for call in agent.ask(**asked, functions=[FUNCTION], forced=forced).calls]
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("api", agents.AGENTS)
+def test_an_agent_gets_no_cut_call_either(clients, api, parser):
+    for text, forced in ((ANSWERS[parser], None), (ARGUMENTS, "rm")):
+        for stream in (False, True):
+            calls = agents_calls(clients, api, parser, text, "stop", stream, forced)
+            assert calls == [WHOLE] * (1 if forced else 2)
+        for turn, end in enumerate(range(1, len(text), 2 if forced else 9)):
+            reason, stream = ("length", "stop")[turn % 3 == 2], turn % 4 > 0
+            calls = agents_calls(clients, api, parser, text[:end], reason, stream, forced)
+            assert all(call == WHOLE for call in calls), text[:end]

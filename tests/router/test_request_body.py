@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, processors
 
 from router.gate_note import PREFIX
 from router.http.prompt_format import PromptFormat
-from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
+from router.http.request_body import read_json, rewrite
+from router.http.routes import CHAT, COMPLETIONS
 from splitserve.errors import BadInput
 from splitserve.parsers import Parsers
 
@@ -95,24 +96,6 @@ def test_a_token_id_outside_the_vocabulary_is_named(with_bos, prompt):
 )
 def test_other_spellings_become_dynamos(with_bos, fields, expected):
     assert rewritten(CHAT, with_bos[0], **fields) == expected
-
-
-@pytest.mark.parametrize(
-    ("fields", "named"),
-    [
-        ({"conversation": "c"}, "conversation"),
-        ({"seed": 0}, "seed"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ({"tools": [{"type": "function", "name": "f"}]}, "tools"),
-    ],
-)
-def test_what_dynamo_would_drop_from_a_response_is_refused(with_bos, fields, named):
-    plain = {"input": "Hi", "truncation": "disabled", "include": [], "store": False}
-    assert rewritten("/v1/responses", with_bos[0], **plain) == plain
-    with pytest.raises(BadInput, match=named):
-        rewritten("/v1/responses", with_bos[0], **plain | fields)
 
 
 def test_priorities_are_ordered_as_vllm_and_dynamo_order_them(tiny_model):

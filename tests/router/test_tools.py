@@ -11,7 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from router.gate_note import apply_gate_note
 from router.http.prompt_format import PromptFormat
-from router.http.request_body import CHAT, COMPLETIONS, read_json, rewrite
+from router.http.request_body import read_json, rewrite
+from router.http.routes import CHAT, COMPLETIONS
 from splitserve.engine.grammar import GrammarChecker, GrammarCompiler
 from splitserve.errors import BadInput
 from splitserve.parsers import Parsers

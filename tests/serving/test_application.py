@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from splitserve.config.spec import DEFAULT_MODEL
-from tests.serving import application
+from tests.serving import agents, application
 from tests.serving.cluster import cluster
 
 
@@ -41,6 +41,12 @@ def test_a_two_turn_tool_conversation(client, name):
     application.check_tool_conversation(
         client, DEFAULT_MODEL, **application.TOOL_CONVERSATIONS[name]
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", agents.AGENTS)
+def test_an_agent_holds_a_two_turn_tool_conversation(client, api, stream):
+    agents.check_tool_conversation(client, DEFAULT_MODEL, api, stream)
 
 
 def test_a_strict_call_that_is_cut_anywhere_is_no_call(client):

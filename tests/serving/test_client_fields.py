@@ -1,10 +1,12 @@
 """Every parameter of the `openai` client is obeyed, a mere label, or refused by name."""
 
+import anthropic
 import openai
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 
+from tests.serving.agents import anthropic_beside
 from tests.serving.application import user
 
 # Other tests show what these do.
@@ -132,3 +134,33 @@ def test_a_refusal_has_openais_form_whoever_made_it(client, split, fields, cause
     [(key, error)] = refused.value.response.json().items()
     assert (key, error.keys()) == ("error", {"message", "type", "param", "code"})
     assert cause in error["message"] and refused.value.code == code
+
+
+@pytest.mark.parametrize(
+    ("text", "max_tokens", "words"),
+    [
+        ("1" * 9000, 1, r"prompt is too long: 90\d\d tokens > \d+ maximum"),
+        ("Hi", 32_000, r"input length and `max_tokens` exceed context limit: \d+ \+ 32000 > \d+"),
+    ],
+    ids=["prompt", "answer"],
+)
+def test_a_full_context_is_told_in_anthropics_words(client, split, text, max_tokens, words):
+    api = anthropic_beside(client).messages
+    asked = {"model": split.spec.model, "messages": [user(text)]}
+    with pytest.raises(anthropic.BadRequestError, match=words):
+        api.create(**asked, max_tokens=max_tokens, stream=True)
+    computed = split.status().router.completed
+    assert api.count_tokens(**asked).input_tokens > len(text)
+    assert split.status().router.completed == computed
+
+
+def test_tokenize_renders_a_chat_as_it_is_served(client, split):
+    def rendered(*messages, **fields):
+        body = {"messages": messages} | fields
+        tokens = client.post(f"{split.url}/tokenize", body=body, cast_to=object)["tokens"]
+        return client.post(f"{split.url}/detokenize", body={"tokens": tokens}, cast_to=object)[
+            "prompt"
+        ]
+
+    assert rendered(user("Hi")) == "user: Hi\nassistant:"
+    assert rendered(user("Hi"), add_generation_prompt=False) == "user: Hi\n"

@@ -17,10 +17,11 @@ from router.http.tenants import Tenants
 from splitserve.config.deployment import Deadlines, Network
 from splitserve.errors import BadInput
 from splitserve.runtime.api_key import KEY_FILE_VARIABLE, KEY_VARIABLE, endpoint_keys
+from tests.serving.agents import anthropic_beside
 from tests.serving.application import format_of, user
 from tests.serving.cluster import cluster
 
-ROUTES = ("completions", "chat", "responses")
+ROUTES = ("completions", "chat", "responses", "messages")
 
 
 @pytest.fixture(scope="module", params=["splitserve", "dynamo"])
@@ -42,6 +43,15 @@ def client_of(served, key):
 def num_cached(served, route, text, key, **fields):
     asked = {"model": served.spec.model, "extra_body": fields}
     with client_of(served, key) as client:
+        if route == "messages":
+            asked["extra_body"] = {"cache_salt": fields.get("cache_salt")}
+            asked["metadata"] = {
+                "user_id": fields.get("user", "") + fields.get("safety_identifier", "")
+            }
+            answer = anthropic_beside(client).messages.create(
+                messages=[user(text)], max_tokens=2, **asked
+            )
+            return answer.usage.cache_read_input_tokens
         if route == "responses":
             usage = client.responses.create(input=text, max_output_tokens=2, **asked).usage
             return usage.input_tokens_details.cached_tokens
@@ -69,6 +79,41 @@ def test_only_the_same_key_user_and_salt_find_a_prefix(served, route):
     for is_second in (False, True):
         hits = [num_cached(served, route, text, key, **fields) > 0 for key, fields in askers]
         assert hits == [is_second] * len(askers)
+
+
+def test_every_route_that_is_listed_works(served):
+    def ask(path, body=None):
+        headers = {"x-api-key": "red", "Content-Type": "application/json"}
+        data = body and json.dumps(body | {"model": served.spec.model}).encode()
+        with urllib.request.urlopen(
+            urllib.request.Request(served.url + path, data, headers)
+        ) as got:
+            return got.read()
+
+    chat = {"messages": [user("Hi")]}
+    bodies = {
+        "/v1/chat/completions": chat | {"max_tokens": 1},
+        "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+        "/v1/responses/input_tokens": {"input": "Hi"},
+        "/v1/messages": chat | {"max_tokens": 1},
+        "/v1/messages/count_tokens": chat,
+        "/tokenize": chat,
+        "/detokenize": {"tokens": [5]},
+    }
+    answers = {}
+    for path, methods in json.loads(ask("/openapi.json"))["paths"].items():
+        [method] = methods
+        body = bodies[path] if method == "post" else None
+        answers[path] = ask(path.format(model_id=served.spec.model), body)
+    assert answers.keys() > {*bodies, "/v1/models", "/metrics", "/health"}
+    posted = {path: json.loads(answers[path]) for path in bodies}
+    assert (
+        posted["/v1/chat/completions"]["usage"]["prompt_tokens"]
+        == posted["/v1/messages/count_tokens"]["input_tokens"]
+        == posted["/v1/responses/input_tokens"]["input_tokens"]
+        == posted["/tokenize"]["count"]
+    )
 
 
 @pytest.mark.parametrize("key", ["green", "# the other team", "red blue"])
@@ -108,7 +153,8 @@ def test_nothing_of_a_refused_request_is_logged(served):
                 with pytest.raises(openai.APIError):
                     asked = {"model": served.spec.model, "messages": [user(secret)]}
                     [*client.chat.completions.create(**asked, stream=stream, extra_body=fields)]
-    num_cached(served, "chat", secret, "red", user=secret)
+    for route in ROUTES:
+        num_cached(served, route, secret, "red", user=secret)
     for log in served.folder.glob("logs/*.log"):
         assert not [line for line in log.read_text().splitlines() if secret in line], log.name
 

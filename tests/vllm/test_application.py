@@ -3,7 +3,7 @@
 import pytest
 
 from tests.deploy.served import MODEL
-from tests.serving import application
+from tests.serving import agents, application
 
 
 @pytest.fixture
@@ -37,3 +37,9 @@ def test_a_bad_schema_is_a_400_that_names_the_cause(client):
 @pytest.mark.parametrize("name", application.TOOL_CONVERSATIONS)
 def test_a_two_turn_tool_conversation(client, name):
     application.check_tool_conversation(client, MODEL, **application.TOOL_CONVERSATIONS[name])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", agents.AGENTS)
+def test_an_agent_holds_a_two_turn_tool_conversation(client, api, stream):
+    agents.check_tool_conversation(client, MODEL, api, stream)
