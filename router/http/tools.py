@@ -4,20 +4,14 @@ Dynamo renders tools through the chat template, parses calls, and turns a forced
 a schema. It would drop the tools of a template that has none, and `strict` under `auto`.
 """
 
-import itertools
-import json
-
 from router.http.chat_messages import Json, dicts_in, text_of
 from router.http.prompt_format import PromptFormat
 from router.http.tool_references import separate_references
 from splitserve.errors import BadInput
 from splitserve.parsers import CALL_CLOSE, CALL_OPEN, HERMES
+from splitserve.plain_tools import call_begin, in_plain_text
 
 GUIDED_FIELDS = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
-_INSTRUCTION = (
-    "You can call these functions:\n{functions}\n\nTo call one, write\n"
-    f'{CALL_OPEN}\n{{{{"name": <its name>, "arguments": <a JSON object>}}}}\n{CALL_CLOSE}\n\n'
-)
 
 
 def rewrite_tools(request: Json, prompts: PromptFormat) -> Json | None:
@@ -36,8 +30,9 @@ def rewrite_tools(request: Json, prompts: PromptFormat) -> Json | None:
             )
         if not prompts.shows_tools and parser != HERMES:
             raise BadInput(f"this model's chat template shows no tools in the format of {parser}")
-    if not prompts.shows_tools and isinstance(request.get("messages"), list):
-        request["messages"] = _in_plain_text(request["messages"], offered)
+    messages = dicts_in(request.get("messages"))
+    if not prompts.shows_tools and messages == request.get("messages"):  # else Dynamo refuses them
+        request["messages"] = in_plain_text(messages, offered, text_of)
     if choice == "required":
         separate_references(offered)
     return _structural_tag(request, offered, parser) if offered and choice == "auto" else None
@@ -61,43 +56,6 @@ def _name_of(tool: object) -> str | None:
     return None
 
 
-def _in_plain_text(messages: list[Json], functions: list[Json]) -> list[Json]:
-    """Tools, calls and results in Hermes's format, for a template that knows only `content`."""
-    if len(dicts_in(messages)) < len(messages):  # for Dynamo to refuse
-        return messages
-    written: list[Json] = []
-    for is_result, run in itertools.groupby(messages, lambda each: each.get("role") == "tool"):
-        if is_result:  # one message, since some templates insist that the roles take turns
-            results = (f"<tool_response>\n{text_of(each)}\n</tool_response>" for each in run)
-            written.append({"role": "user", "content": "\n".join(results)})
-        else:
-            written += map(_with_calls_as_text, run)
-    if functions and written:
-        listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
-        if written[0].get("role") not in ("system", "developer", "user"):
-            written.insert(0, {"role": "system", "content": ""})
-        written[0]["content"] = _INSTRUCTION.format(functions=listed) + text_of(written[0])
-    return written
-
-
-def _with_calls_as_text(message: Json) -> Json:
-    if calls := message.pop("tool_calls", None):
-        lines = [text_of(message), *map(_call_text, calls if isinstance(calls, list) else [0])]
-        message["content"] = "\n".join(filter(None, lines))
-    return message
-
-
-def _call_text(call: object) -> str:
-    match call:
-        case {"function": {"name": str(name), "arguments": str(arguments)}}:
-            return f"{_call_begin(name)}{arguments}}}\n{CALL_CLOSE}"
-    raise BadInput("each of a message's tool_calls needs a function's name and arguments, as text")
-
-
-def _call_begin(name: object) -> str:
-    return f'{CALL_OPEN}\n{{"name": {json.dumps(name)}, "arguments": '
-
-
 def _structural_tag(request: Json, functions: list[Json], parser: str | None) -> Json | None:
     """Text with calls in it. With `response_format`: calls, or else an answer in that format."""
     for name in request.keys() & GUIDED_FIELDS:
@@ -113,7 +71,7 @@ def _structural_tag(request: Json, functions: list[Json], parser: str | None) ->
     tags = [
         {
             "type": "tag",
-            "begin": _call_begin(each.get("name")),
+            "begin": call_begin(each.get("name")),
             "content": _json_of((each.get("strict") and each.get("parameters")) or None),
             "end": f"}}\n{CALL_CLOSE}",
         }
