@@ -64,4 +64,7 @@ def _texts(request: Json) -> Iterator[str]:
         elif isinstance(value, dict):
             unseen += (*value, *value.values())
         elif isinstance(value, list):
-            unseen += value
+            try:
+                sum(value)  # token ids are passed over at C's speed
+            except (TypeError, OverflowError):
+                unseen += value

@@ -1,9 +1,11 @@
 """What the checkpoint says about prompts: its vocabulary, special tokens and chat template."""
 
 import contextlib
+from array import array
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from splitserve.config.model_config import UnsupportedModel, read_model_config
@@ -39,8 +41,10 @@ class PromptFormat:
         if not (self._vocab_size and prompt and isinstance(prompt, list)):
             return
         for ids in prompt if isinstance(prompt[0], list) else [prompt]:
-            with contextlib.suppress(TypeError, ValueError):  # text, or for Dynamo to refuse
-                for token_id in (min(ids), max(ids)):
+            # Text, or else for Dynamo to refuse.
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                packed = np.asarray(array("q", ids))
+                for token_id in (packed.min(), packed.max()):
                     if not 0 <= token_id < self._vocab_size:
                         raise BadInput(
                             f"the prompt has the token id {token_id}, outside the vocabulary "
