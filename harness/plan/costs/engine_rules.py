@@ -21,10 +21,12 @@ _MIB = 2**20
 _DEEPEP_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)  # what it is compiled for
 # SGLang writes these for each family of models by itself.
 _SGLANG_DEEPEP = {
-    *("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe"),
-    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "kimi_k2"),
+    *("glm4_moe", "glm_moe_dsa", "glm5_next_text", "minimax_m2", "minimax_m3"),
+    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_next", "qwen3_5_moe_text"),
+    *("mimo_v2_flash", "step3p5", "step3p7"),
 }
-_SGLANG_ATTENTION_DP = {*_SGLANG_DEEPEP, "gpt_oss"}
+_SGLANG_ATTENTION_DP = {*_SGLANG_DEEPEP, "gpt_oss", "kimi_linear", "llama4_text", "nemotron_h"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class _Vllm(EngineRules):
         if not self._has_ranks:
             return ExpertKernels()
         if self.worker.num_machines > 1 and self.worker.device in RACK_DEVICES:
-            can_send = experts.is_block_fp8 or experts.weights in ("nvfp4", "bf16")
+            can_send = experts.is_block_fp8 or experts.weights in ("nvfp4", "mxfp4", "mxfp8", "bf16")
             return ExpertKernels("all_to_all" if can_send else "gather")
         can_send = experts.is_block_fp8 and self.role is not Role.AGGREGATED
         return ExpertKernels("deepep" if can_send and self._suits_deepep(experts) else "gather")
