@@ -10,6 +10,7 @@ from harness.plan.costs.layers.layer import (
     Matrix,
     Placement,
     Reach,
+    all_reduce_time,
     gemms_time,
     heads_fault,
     residual_time,
@@ -30,6 +31,7 @@ class Attention(Layer):
     is_chunked: bool = False  # the window does not slide, but starts again when it is full
     has_gate: bool = False  # on its output
     shares_keys: bool = False  # one matrix gives both keys and values, though both are cached
+    norms_across_heads: bool = False  # queries and keys, so tp ranks must add up their variances
     precision: Precision
     output_precision: Precision
     kv_dtype: KvDtype
@@ -37,9 +39,15 @@ class Attention(Layer):
     def time(self, place: Placement, request: MeanRequest) -> LayerTime:
         heads = self._heads(place.worker.tp)._replace(size=self._head_values // 2)
         prefill = prefill_attention(place.source, heads, self.kv_dtype)
-        # A request's drafts read its KV together, as more query heads would.
-        queries = heads._replace(num_query=heads.num_query * (1 + place.num_drafts))
-        decode = decode_attention(place.source, queries, self.kv_dtype)
+        # A request's drafts read its KV together, as more query heads would. Where the table has
+        # only a fallback kernel for so many, they read it one by one.
+        num_fed = 1 + place.num_drafts
+        queries = heads._replace(num_query=heads.num_query * num_fed)
+        decode = min(
+            decode_attention(place.source, queries, self.kv_dtype),
+            decode_attention(place.source, heads, self.kv_dtype).scaled(num_fed),
+            key=lambda line: line.pair_ms,
+        )
         read_ms = self.kv_bytes(place.worker, 1) / (place.gpu.memory_gb_per_s * 1e6)
         key_ms, (prompt, context) = max(decode.pair_ms, read_ms), self._reach(request)
         own = LayerTime(
@@ -51,6 +59,8 @@ class Attention(Layer):
             decode_ms=decode.token_ms + key_ms * context.fixed,
             context_token_ms=key_ms * context.share,
         )
+        if self.norms_across_heads and place.worker.tp > 1:
+            own += LayerTime(num_kernels=2) + all_reduce_time(place, 2)
         gemms = gemms_time(place, self.matrices(place.worker.tp))
         return own + gemms + residual_time(place, self.width, self.precision)
 

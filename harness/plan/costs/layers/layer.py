@@ -214,12 +214,16 @@ def residual_time(place: Placement, width: int, precision: Precision) -> LayerTi
 
     The tables' narrow gemms include quantizing their input, which an engine fuses into this.
     """
-    tp, token_bytes = place.worker.tp, 2 * (2 if place.narrows(precision) else 4) * width
-    if tp == 1:
-        return LayerTime(num_kernels=1, token_ms=token_bytes / place.bytes_per_ms)
+    token_bytes = 2 * (2 if place.narrows(precision) else 4) * width
+    own = LayerTime(num_kernels=1, token_ms=token_bytes / place.bytes_per_ms)
+    return own + all_reduce_time(place, width) if place.worker.tp > 1 else own
+
+
+def all_reduce_time(place: Placement, num_values: int) -> LayerTime:
+    """Among the tp ranks, of so many 16-bit values a token."""
+    tp = place.worker.tp
     return LayerTime(
-        num_kernels=2,
-        token_ms=token_bytes / place.bytes_per_ms,
-        all_reduce_ms=exchange.all_reduce_ms(place.gpu, place.kernels, tp, COUNTS * width),
+        num_kernels=1,
+        all_reduce_ms=exchange.all_reduce_ms(place.gpu, place.kernels, tp, COUNTS * num_values),
         num_network_trips=tp > place.gpu.domain,
     )
