@@ -201,7 +201,7 @@ def read_model_config(source: Path) -> ModelConfig:
         names = keys.get("architectures") or [keys.get("model_type", "unnamed")]
         name = names[0] if isinstance(names, list) else names
         raise UnsupportedModel(
-            f"architecture {name} in {path} is not Llama-like: {error}"
+            f"architecture {name} in {path} is not of a known form: {error}"
         ) from error
     context = stretched(config.max_position_embeddings, keys)
     return msgspec.structs.replace(

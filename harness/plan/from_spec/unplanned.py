@@ -3,13 +3,17 @@
 import contextlib
 
 from harness.models import config_of, stated_context
-from harness.plan.from_spec.machines import block_size_of
+from harness.plan.costs.states import STATE_RULES
+from harness.plan.costs.support import check_architecture
+from harness.plan.from_spec.machines import block_size_of, model_of
 from harness.plan.from_spec.questions import choices_of
 from harness.workload.workload import Workload
 from splitserve.config.deployment import EngineSettings, WorkerGroup
+from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Role
 from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
+from splitserve.config.worker_shape import WorkerShape
 
 _KV_FRACTION = 0.9
 # Stand-ins for what an engine chooses by itself. They are told to it only beside a user's own.
@@ -35,10 +39,7 @@ def unplanned_groups(
 
 def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> EngineSettings:
     choices = choices_of(spec)
-    given, block_size = choices.pools[role], spec.block_size or 32
-    if spec.device != "cpu" and not spec.block_size:  # its kernels may take sizes that we lack
-        with contextlib.suppress(UnsupportedModel):
-            block_size = block_size_of(spec, config_of(spec))
+    given, block_size = choices.pools[role], _block_size(spec)
     context = min(stated_context(spec) or _UNSTATED_CONTEXT, _MOST_CONTEXT)
     if spec.device == "cpu":  # a GPU's pool is the engine's to size
         kv_tokens = given.kv_blocks * block_size if given.kv_blocks else _KV_TOKENS
@@ -62,3 +63,19 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
         stream_interval=spec.stream_interval or 1,
         kv_dtype=spec.kv_dtype,
     )
+
+
+def _block_size(spec: Spec) -> int:
+    """The user's may be one that we lack, but vLLM enlarges any that cannot hold a state."""
+    size = spec.block_size or 32
+    with contextlib.suppress(UnsupportedModel):
+        config = config_of(spec)
+        if spec.device != "cpu" and not spec.block_size:
+            size = block_size_of(spec, config)
+        if config.has_state:
+            check_architecture(spec.model, config)
+            rules = STATE_RULES[ENGINES[spec.resolved_backend].kernels]
+            multiple = spec.block_size or block_size_of(spec, config)
+            whole = WorkerShape(spec.device)  # a slice of it never needs more
+            size = rules.block_size(model_of(spec, config), whole, spec.num_drafts, multiple)
+    return size

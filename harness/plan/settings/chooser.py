@@ -124,7 +124,9 @@ class EngineSettingsChooser:
         pool, block_size, max_seq_len = group.pool, group.engine.block_size, self._least_seq_len
         if self._memory(pool, limits, block_size).states.is_reserved:
             # Each further place in the batch would take its state's room from the KV.
-            fitting = self.fitting_batch(group, self._load.reuse.request((group,)))
+            engine = structs.replace(group.engine, max_num_tokens=limits.max_num_tokens)
+            request = self._load.reuse.request((group,))
+            fitting = self.fitting_batch(structs.replace(group, engine=engine), request)
             limits = BatchLimits(limits.max_num_tokens, min(limits.max_batch_size, fitting))
         limits = self._allowed(pool, limits)
         if not self._choices.max_seq_len:

@@ -4,8 +4,9 @@ import pytest
 
 from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.from_spec.questions import question_of
+from harness.plan.from_spec.unplanned import unplanned_engine
 from harness.plan.settings.chooser import EngineSettingsChooser
-from splitserve.config.layout import parse_layout
+from splitserve.config.layout import Role, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from tests.harness.plan.costs.configs import published
@@ -51,6 +52,12 @@ def test_vllms_blocks_grow_to_hold_a_state_and_are_alike_in_both_pools():
     assert sliced.block_size < whole.block_size / 3  # two KV heads cannot be sliced eight ways
     split = engines_of("1P+1Dtp8", backend="vllm")
     assert [engine.block_size for engine in split] == [whole.block_size] * 2
+
+
+def test_they_grow_on_a_cpu_too_where_the_model_has_no_plan():
+    spec = Spec(model=published("Qwen3.5-35B-A3B"), device="cpu", backend="vllm")
+    size = unplanned_engine(spec, Role.AGGREGATED, None).block_size
+    assert 0 <= size - LAYER_STATE_BYTES / LAYER_TOKEN_BYTES < 32
 
 
 def test_states_that_are_set_aside_leave_room_for_the_longest_request():
