@@ -98,6 +98,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_k_eq_v: bool = False  # one matrix gives them both keys and values
 
     attn_output_gate: bool = False
+    qk_norm_type: str = ""  # "per_layer" if one norm spans all heads
     recurrence: Recurrence | None = None  # of the layers of type linear_attention
     indexer: Indexer | None = None
     compression: Compression | None = None
@@ -136,7 +137,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_compressed_attention(self) -> bool:
-        return self.compression is not None
+        """DeepSeek V4's, or a later form of it that cannot be planned."""
+        return self.compression is not None or "compress_ratios" in self.unread_keys
 
     @property
     def has_chunked_attention(self) -> bool:

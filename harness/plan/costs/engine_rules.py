@@ -115,7 +115,12 @@ class _Vllm(EngineRules):
         if not self._has_ranks:
             return ExpertKernels()
         if self.worker.num_machines > 1 and self.worker.device in RACK_DEVICES:
-            can_send = experts.is_block_fp8 or experts.weights in ("nvfp4", "mxfp4", "mxfp8", "bf16")
+            can_send = experts.is_block_fp8 or experts.weights in (
+                "nvfp4",
+                "mxfp4",
+                "mxfp8",
+                "bf16",
+            )
             return ExpertKernels("all_to_all" if can_send else "gather")
         can_send = experts.is_block_fp8 and self.role is not Role.AGGREGATED
         return ExpertKernels("deepep" if can_send and self._suits_deepep(experts) else "gather")

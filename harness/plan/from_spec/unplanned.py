@@ -2,7 +2,7 @@
 
 import contextlib
 
-from harness.models import config_of, stated_context
+from harness.models import config_of, kv_dtype_of, stated_context
 from harness.plan.costs.states import STATE_RULES
 from harness.plan.costs.support import check_architecture
 from harness.plan.from_spec.machines import block_size_of, model_of
@@ -12,7 +12,7 @@ from splitserve.config.deployment import EngineSettings, WorkerGroup
 from splitserve.config.engines import ENGINES
 from splitserve.config.layout import Layout, Role
 from splitserve.config.model_config import UnsupportedModel
-from splitserve.config.spec import Spec
+from splitserve.config.spec import KvDtype, Spec
 from splitserve.config.worker_shape import WorkerShape
 
 _KV_FRACTION = 0.9
@@ -61,8 +61,15 @@ def unplanned_engine(spec: Spec, role: Role, workload: Workload | None) -> Engin
         host_cache_gb=spec.host_cache_gb or 0.0,
         draft_method=spec.draft_method,
         stream_interval=spec.stream_interval or 1,
-        kv_dtype=spec.kv_dtype,
+        kv_dtype=spec.kv_dtype or _required_kv_dtype(spec),
     )
+
+
+def _required_kv_dtype(spec: Spec) -> KvDtype | None:
+    with contextlib.suppress(UnsupportedModel):
+        if config_of(spec).has_compressed_attention:
+            return kv_dtype_of(spec)
+    return None
 
 
 def _block_size(spec: Spec) -> int:

@@ -9,7 +9,7 @@ from harness.plan.settings.chooser import EngineSettingsChooser
 from splitserve.config.layout import Role, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from tests.harness.plan.costs.configs import published
+from tests.harness.plan.costs.configs import LLAMA, published, written
 
 # Qwen3.5-35B-A3B has 30 layers with a state and 10 with KV.
 LAYER_STATE_BYTES, LAYER_TOKEN_BYTES = 4 * 32 * 128 * 128 + 2 * 3 * 8192, 2 * 2 * 256 * 2
@@ -82,3 +82,11 @@ def test_each_sparse_kind_has_its_kernels_block_size(name, size):
     assert engines_of("1Atp8", name, backend="vllm")[0].block_size == size
     with pytest.raises(BadInput, match=f"attention of .* needs {size}"):
         engines_of("1Atp8", name, backend="vllm", block_size=32)
+
+
+def test_compressed_attention_of_an_unknown_form_still_gets_what_its_kernels_need(tmp_path):
+    spec = Spec(
+        model=written(tmp_path, LLAMA | {"compress_ratios": [2]}), device="b200", backend="vllm"
+    )
+    engine = unplanned_engine(spec, Role.AGGREGATED, None)
+    assert (engine.block_size, engine.kv_dtype) == (256, "fp8")
