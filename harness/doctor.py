@@ -1,7 +1,9 @@
 """The doctor's checks for a spec, with what only the model can tell them."""
 
 from deploy.backends import backend_of
+from deploy.backends.backend import has_mixed_caches, traits_of
 from deploy.doctor import Findings, examine
+from harness.models import config_of
 from harness.plan.from_spec.machines import machine_for
 from harness.plan.from_spec.questions import overrides_for
 from harness.resolve import has_sliding_window
@@ -17,12 +19,12 @@ def examine_machine(spec: Spec) -> Findings:
 def has_virtual_kv(spec: Spec) -> bool:
     """Whether a hand-off may have to cross between pools in CUDA's virtual memory."""
 
-    def shares(*, is_planned: bool, has_window: bool = False) -> bool:
+    def shares(*, is_planned: bool, is_mixed: bool = False) -> bool:
         return any(
             backend_of(spec).shares_virtual_memory(
                 overrides_for(spec, role).engine,
                 is_planned=is_planned,
-                has_sliding_window=has_window,
+                has_mixed_caches=is_mixed,
             )
             for role in (Role.PREFILL, Role.DECODE)
         )
@@ -35,4 +37,5 @@ def has_virtual_kv(spec: Spec) -> bool:
         machine_for(spec)
     except SplitserveError:
         return True  # the engine chooses by a model that we cannot plan, or cannot read from here
-    return shares(is_planned=True, has_window=has_sliding_window(spec))
+    is_mixed = has_mixed_caches(has_sliding_window(spec), traits_of(config_of(spec)))
+    return shares(is_planned=True, is_mixed=is_mixed)

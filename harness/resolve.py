@@ -1,5 +1,6 @@
 """From what a user asked for to a deployment with every choice made."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Callable, Collection
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from deploy.backends import backend_of
+from deploy.backends.backend import traits_of
 from deploy.processes import check_front, part_of
 from harness.gpus import check_devices, device_count, with_gpus
 from harness.mlperf.rules import MAX_STREAMS, for_mlperf_run
@@ -27,6 +29,7 @@ from splitserve.config.deployment import (
     WorkerGroup,
 )
 from splitserve.config.layout import Layout, parse_layout
+from splitserve.config.model_config import UnsupportedModel
 from splitserve.config.spec import Spec
 from splitserve.config.stock_settings import read_stock_settings, routes_hybrids
 from splitserve.errors import BadInput
@@ -83,6 +86,7 @@ def resolve(
         draft_model=_draft_model(spec) if backend.runs_model else None,
         weights=weights_of(spec),
         has_sliding_window=is_planned and has_sliding_window(spec),
+        traits=traits_of(config_of(spec)) if is_planned else (),
         device=layout.decode.device if is_named and layout.decode.device else spec.device,
         num_devices=device_count(spec),
         replicas=spec.replicas,
@@ -172,6 +176,9 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
     check_front(spec)
     if not backend.serves_unplanned_models:
         backend.check_model(spec, config_of(spec))
+    with contextlib.suppress(UnsupportedModel):
+        if refusal := backend.model_refusal(spec, config_of(spec), is_split=bool(layout.prefill)):
+            raise BadInput(refusal)
     if spec.gpus:
         check_devices(spec, layout)
     here = [pool for pool in layout.pools if parts is None or part_of(pool) in parts]

@@ -1,6 +1,6 @@
 """One file for each engine: its workers' command, environment and settings, and what it can do."""
 
-from deploy.backends.backend import DYNAMO_VERSION, Address, Backend
+from deploy.backends.backend import DYNAMO_VERSION, Address, Backend, has_mixed_caches
 from deploy.backends.embedded import Embedded
 from deploy.backends.emulated import Emulated
 from deploy.backends.sglang import Sglang
@@ -31,5 +31,5 @@ def shares_virtual_memory(deployment: Deployment, group: WorkerGroup) -> bool:
     return backend_of(deployment).shares_virtual_memory(
         group.engine.extra,
         is_planned=group.costs is not None,
-        has_sliding_window=deployment.has_sliding_window,
+        has_mixed_caches=has_mixed_caches(deployment.has_sliding_window, deployment.traits),
     )

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from splitserve.config.deployment import Basis, Deployment, WorkerGroup
-from splitserve.config.engines import ENGINES, EngineFacts
+from splitserve.config.deployment import Basis, Deployment, Trait, WorkerGroup
+from splitserve.config.engines import ENGINES, EngineFacts, Feature
 from splitserve.config.layout import Layout
 from splitserve.config.model_config import ModelConfig
 from splitserve.config.spec import BackendName, Device, Spec
@@ -21,6 +21,22 @@ GPU_DEFAULTS = {
     # Without NVLink, UCX otherwise turns off CUDA-IPC reads and moves the KV over TCP.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
 }
+
+
+def traits_of(config: ModelConfig) -> tuple[Trait, ...]:
+    has: dict[Trait, bool] = {
+        "state": config.has_state,
+        "block-sparse": config.has_block_sparse_attention,
+        "compressed": config.has_compressed_attention,
+        "vision": config.has_vision_tower,
+        "stretched context": config.is_context_stretched,
+    }
+    return tuple(trait for trait in has if has[trait])
+
+
+def has_mixed_caches(has_sliding_window: bool, traits: tuple[Trait, ...]) -> bool:
+    """Whether its layers keep different things for a request."""
+    return has_sliding_window or "state" in traits or "block-sparse" in traits
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -69,7 +85,7 @@ class Backend(ABC):
         return "cpu" if device == "cpu" else "gpu"
 
     def shares_virtual_memory(
-        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_sliding_window: bool
+        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_mixed_caches: bool
     ) -> bool:
         """Whether the KV may lie in CUDA's virtual memory.
 
@@ -102,6 +118,24 @@ class Backend(ABC):
 
     def check_model(self, spec: Spec, config: ModelConfig) -> None:  # noqa: B027
         """Refuse a model that this engine lacks. Not asked if it `serves_unplanned_models`."""
+
+    def model_refusal(self, spec: Spec, config: ModelConfig, *, is_split: bool) -> str | None:
+        """Why this engine cannot serve the model as asked, or None if it can."""
+        asked: dict[Feature, bool] = {
+            "a split": is_split,
+            "a prefix cache": bool(spec.prefix_caching or spec.host_cache_gb),
+            "multi-token prediction": bool(spec.speculation) and spec.draft_method == "mtp",
+            "GPUs before Blackwell": bool({*spec.kinds} & {"a100", "h100", "h200", "l40s"}),
+        }
+        for feature, is_asked in asked.items():
+            if is_asked and self.facts.lacks(feature, config.model_type):
+                return (
+                    f"{self.title} does not support {feature} for {config.architecture}: "
+                    "do without that, or choose another --backend"
+                )
+        if self.image and config.has_compressed_attention and spec.kv_dtype == "bf16":
+            return f"{self.title} has only an fp8 KV for compressed attention: leave out --kv-dtype"
+        return None
 
     def layout_refusal(self, spec: Spec, layout: Layout) -> str | None:
         """Why this engine cannot run the layout, or None if it can."""

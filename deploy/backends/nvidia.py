@@ -121,6 +121,7 @@ class NvidiaBackend(Backend):
     # The engine keys that decide a worker's capacity, each with what to do instead. A model that
     # has no plan may be spread, and its KV stored, as the user's keys say.
     capacity_keys: ClassVar[Mapping[str, str]]
+    state_dtype_key: ClassVar[str]  # which is priced, if it is given for all pools
 
     @abstractmethod
     def with_keys(
@@ -129,8 +130,10 @@ class NvidiaBackend(Backend):
         """The planned settings with the user's keys, as this engine spells them."""
 
     def check_capacity_keys(self, spec: Spec) -> None:
-        for table in (spec, spec.prefill, spec.decode):
-            self.with_keys({}, table.engine, self.capacity_keys)
+        self.with_keys({}, spec.engine, self.capacity_keys)
+        for_all = {self.state_dtype_key: "give it for both pools, with --engine or in [engine]"}
+        for table in (spec.prefill, spec.decode):
+            self.with_keys({}, table.engine, {**self.capacity_keys, **for_all})
 
     def check_spec(self, spec: Spec) -> None:
         if spec.hold_first_token is False and not self.facts.keeps_first_token:

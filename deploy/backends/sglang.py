@@ -27,6 +27,7 @@ from deploy.backends.nvidia import (
     runtime_image,
 )
 from splitserve.config.deployment import Deployment, WorkerGroup
+from splitserve.config.engines import SGLANG_CACHED_STATES
 from splitserve.config.layout import Layout, Role
 from splitserve.config.spec import Device, Spec
 from splitserve.errors import BadInput
@@ -77,7 +78,7 @@ _CAPACITY = {
             "hicache_write_policy",
             "mamba_full_memory_ratio",
             "mamba_radix_cache_strategy",
-            "mamba_ssm_dtype",
+            "mamba_track_interval",
             "max_mamba_cache_size",
             "swa_full_tokens_ratio",
         ),
@@ -95,6 +96,7 @@ class Sglang(NvidiaBackend):
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
     whole_memory_key = "mem_fraction_static"
     capacity_keys = _CAPACITY
+    state_dtype_key = "mamba_ssm_dtype"
     with_keys = staticmethod(with_user_flags)
 
     def check_spec(self, spec: Spec) -> None:
@@ -115,6 +117,8 @@ class Sglang(NvidiaBackend):
             fixed["disable_radix_cache"] = NO_REUSE
         planned = _planned(deployment, group) | _listening(group, address)
         planned["disable_radix_cache"] = not self._has_cache(deployment, group)
+        if not planned["disable_radix_cache"]:
+            planned |= _prefix_cache(deployment, group)
         if self._sends_kv_events(deployment, group):
             planned["kv_events_config"] = {"publisher": "zmq", "endpoint": _events(group, address)}
         settings = with_user_flags(planned, group.engine.extra, fixed)
@@ -183,9 +187,24 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
     if deployment.layout.prefill:
         settings["disaggregation_mode"] = disaggregation_mode(deployment, group)
         settings["disaggregation_transfer_backend"] = "nixl"
-    if engine.host_cache_gb:
-        settings |= {"enable_hierarchical_cache": True, "hicache_size": int(engine.host_cache_gb)}
     return settings | _batch_limits(group) | _experts(group) | _speculation(deployment, group)
+
+
+def _prefix_cache(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
+    engine, settings = group.engine, dict[str, Any]()
+    if "state" in deployment.traits and group.costs:
+        # Or nearly half of the memory goes to states, and their number limits the batch.
+        batch = _batch_limits(group)["max_running_requests"]
+        settings["max_mamba_cache_size"] = SGLANG_CACHED_STATES * batch
+        settings["mamba_radix_cache_strategy"] = "extra_buffer"
+        settings["mamba_track_interval"] = engine.state_interval
+    if engine.host_cache_gb:
+        settings["enable_hierarchical_cache"] = True
+        if "compressed" in deployment.traits and group.costs:  # for which it takes no size
+            settings["hicache_ratio"] = round(engine.host_blocks / engine.num_blocks, 3)
+        else:
+            settings["hicache_size"] = int(engine.host_cache_gb)
+    return settings
 
 
 def _experts(group: WorkerGroup) -> dict[str, str]:

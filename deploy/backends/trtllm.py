@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from deploy.backends.backend import DYNAMO_VERSION, Address
+from deploy.backends.backend import DYNAMO_VERSION, Address, has_mixed_caches
 from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
@@ -70,7 +70,6 @@ _CAPACITY = {
     "speculative_config.decoding_type": set_with("--speculation"),
     **dict.fromkeys(
         (
-            "kv_cache_config.mamba_ssm_cache_dtype",
             "kv_cache_config.mamba_state_config",
             "kv_cache_config.max_attention_window",
             "kv_connector_config",
@@ -91,12 +90,13 @@ class Trtllm(NvidiaBackend):
     unset_prefixes = ("SLURM_", "PMI_", "PMIX_")
     kept_variables = ("PMIX_HOSTNAME",)  # the cure for long host names under Open MPI 5
     capacity_keys = _CAPACITY
+    state_dtype_key = "kv_cache_config.mamba_ssm_cache_dtype"
     with_keys = staticmethod(with_user_keys)
 
     def shares_virtual_memory(
-        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_sliding_window: bool
+        self, engine_keys: Mapping[str, Any], *, is_planned: bool, has_mixed_caches: bool
     ) -> bool:
-        ours = has_sliding_window if is_planned else "auto"
+        ours = has_mixed_caches if is_planned else "auto"
         return table_of(engine_keys, "kv_cache_config").get(_MANAGER_V2, ours) is not False
 
     def check_config(self, deployment: Deployment, folder: Path) -> None:
@@ -196,8 +196,14 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         del config["max_batch_size"], config["max_num_tokens"], graphs["max_batch_size"]
     if group.costs:
         # V2's hand-off is a hundred times slower wherever its memory cannot be shared, and it pins
-        # a host copy of the pool. But only V2 gives windowed layers the small pool that we plan.
-        config["kv_cache_config"][_MANAGER_V2] = deployment.has_sliding_window
+        # a host copy of the pool. But only V2 gives each kind of layer the pool that we plan.
+        is_mixed = has_mixed_caches(deployment.has_sliding_window, deployment.traits)
+        config["kv_cache_config"][_MANAGER_V2] = is_mixed
+    if "state" in deployment.traits and engine.prefix_caching:  # or it turns reuse off
+        saving = {"periodic_snapshot_interval": engine.state_interval}
+        config["kv_cache_config"]["mamba_state_config"] = saving
+    if "block-sparse" in deployment.traits:  # which it does not take from the checkpoint
+        config["sparse_attention_config"] = {"algorithm": "minimax_m3"}
     if pool.ep > 1:
         config["moe_expert_parallel_size"], config["moe_tensor_parallel_size"] = pool.ep, 1
         config["enable_attention_dp"] = pool.attention_dp > 1

@@ -80,7 +80,6 @@ _CAPACITY = {
             "mamba_block_size",
             "mamba_cache_dtype",
             "mamba_cache_mode",
-            "mamba_ssm_cache_dtype",
         ),
         NOT_PRICED,
     ),
@@ -99,6 +98,7 @@ class Vllm(NvidiaBackend):
     # Dynamo finds it only for a NIXL connector that stands alone.
     pod_address_variable = "VLLM_NIXL_SIDE_CHANNEL_HOST"
     capacity_keys = _CAPACITY
+    state_dtype_key = "mamba_ssm_cache_dtype"
     with_keys = staticmethod(with_user_flags)
 
     def block_multiple(self, device: Device) -> int:
@@ -163,6 +163,10 @@ class Vllm(NvidiaBackend):
             environment["OMP_NUM_THREADS"] = str(deployment.shape(group).num_threads)
             if with_user_flags({}, group.engine.extra, {}).get("enforce_eager", True):
                 environment["TORCHDYNAMO_DISABLE"] = "1"  # or the sampler compiles, for minutes
+        if "state" in deployment.traits and deployment.layout.prefill:
+            environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # the only one that NIXL can move
+        if "stretched context" in deployment.traits:  # it does not apply every factor by itself
+            environment["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         if num_tokens := _dispatched_tokens(group):  # DeepEP needs room for twice as many
             environment["NVSHMEM_QP_DEPTH"] = str(max(1024, 2 * (num_tokens + 1)))
         if address:
@@ -197,6 +201,8 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "stream_interval": engine.stream_interval,
         "enable_prefix_caching": engine.prefix_caching,
     }
+    if "vision" in deployment.traits:  # only text is planned, so the tower gets no memory
+        settings["language_model_only"] = True
     if not engine.engine_chooses_limits:
         settings["max_num_seqs"] = engine.max_batch_size
         settings["max_num_batched_tokens"] = engine.max_num_tokens

@@ -20,6 +20,8 @@ from splitserve.config.worker_shape import WorkerShape
 from splitserve.policy.step_costs import StepCosts
 
 Basis = Literal["measured", "emulated", "predicted"]
+# What a model has that an engine must be told of.
+Trait = Literal["state", "block-sparse", "compressed", "vision", "stretched context"]
 LOW_LATENCY_TOKENS = 1024
 
 
@@ -182,6 +184,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     draft_model: str | None = None  # a hub id or folder, as `checkpoint`
     weights: Weights
     has_sliding_window: bool = False  # some layers keep only a window of KV
+    traits: tuple[Trait, ...] = ()
     device: Device
     num_devices: int  # of one replica
     replicas: int = 1

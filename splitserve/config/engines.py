@@ -11,7 +11,9 @@ from splitserve.config.deployment import EngineSettings, Scheduling
 from splitserve.config.spec import BackendName, Device
 
 Kernels = Literal["trtllm", "vllm", "sglang"]
+Feature = Literal["a split", "a prefix cache", "multi-token prediction", "GPUs before Blackwell"]
 ALL_KERNELS: tuple[Kernels, ...] = get_args(Kernels)
+SGLANG_CACHED_STATES = 5  # its slots for each running request, while it has a prefix cache
 
 
 class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +28,9 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     decode_can_cache: bool = True  # and can have a prefix cache
     # The engine key for grammars, if they may deadlock with drafts. Then only a user may set it.
     risky_grammar_key: str | None = None
+
+    # What it cannot do with a family of models, by the start of their `model_type`.
+    unsupported: dict[str, tuple[Feature, ...]] = {}
 
     # Where its latent attention is several times slower from an fp8 cache than from bf16.
     slow_at_fp8_latents: tuple[Device, ...] = ()
@@ -42,6 +47,10 @@ class EngineFacts(msgspec.Struct, frozen=True, kw_only=True):
     cpu_layer_ms: float = 0.0
     cpu_decode_ms: float = 0.0
 
+    def lacks(self, feature: Feature, model_type: str) -> bool:
+        families = self.unsupported.items()
+        return any(model_type.startswith(name) and feature in each for name, each in families)
+
     def has_grammars(self, engine: EngineSettings) -> bool:
         key = self.risky_grammar_key
         return not (key and engine.num_drafts) or key in engine.extra
@@ -52,6 +61,14 @@ ENGINES: dict[BackendName, EngineFacts] = {
         kernels="trtllm",
         scheduling=Scheduling(overlaps_steps=True),
         risky_grammar_key="guided_decoding_backend",  # see TensorRT-LLM's PRs 15855 and 19455
+        # From the matrix in its docs/source/models/supported-models.md.
+        unsupported={
+            "deepseek_v4": ("GPUs before Blackwell",),
+            "gemma4": ("a split", "a prefix cache"),
+            "kimi_k3": ("GPUs before Blackwell", "multi-token prediction"),
+            "minimax_m3": ("a prefix cache", "multi-token prediction"),
+            "step3p": ("a prefix cache",),
+        },
         pools_windows=True,
     ),
     "vllm": EngineFacts(

@@ -53,6 +53,8 @@ TRTLLM_KEYS = {
     "speculative_config.decoding_type": {"MTP", "Eagle3"},
     "speculative_config.speculative_model": str,
     "speculative_config.max_draft_len": int,
+    "sparse_attention_config.algorithm": {"minimax_m3"},
+    "kv_cache_config.mamba_state_config.periodic_snapshot_interval": int,
     "stream_interval": int,
     "tensor_parallel_size": int,
 }
@@ -100,7 +102,9 @@ def test_every_engine_key_is_one_of_tensorrt_llms():
     large = planned(deployment_of("1Ptep4+1Ddep4", engine=settings, device="gb200"))
     settings = {"num_drafts": 2, "draft_method": "eagle", "host_cache_gb": 8.0}
     small = deployment_of("8A", engine=settings, weights="bf16", draft_model="owner/draft")
-    for deployment in (deployment_of("2P+3Dtp2"), small, large):
+    settings = {"prefix_caching": True, "state_interval": 256}
+    mixed = deployment_of("2P+3Dtp2", engine=settings, traits=("state", "block-sparse"))
+    for deployment in (mixed, small, large):
         for group in deployment.groups:
             for key, value in flatten(engine_config(deployment, group)):
                 allowed = TRTLLM_KEYS[key]
