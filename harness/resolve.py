@@ -26,6 +26,7 @@ from splitserve.config.deployment import (
     Deployment,
     Network,
     PlannedLoad,
+    Trait,
     WorkerGroup,
 )
 from splitserve.config.layout import Layout, parse_layout
@@ -86,7 +87,7 @@ def resolve(
         draft_model=_draft_model(spec) if backend.runs_model else None,
         weights=weights_of(spec),
         has_sliding_window=is_planned and has_sliding_window(spec),
-        traits=traits_of(config_of(spec)) if is_planned else (),
+        traits=_traits(spec),
         device=layout.decode.device if is_named and layout.decode.device else spec.device,
         num_devices=device_count(spec),
         replicas=spec.replicas,
@@ -200,6 +201,13 @@ def check_runnable(spec: Spec, layout: Layout, parts: Collection[str] | None = N
             f"the hybrid layout {layout} needs our router: leave out --router dynamo, "
             "or give it --stock-mode kv-conditional"
         )
+
+
+def _traits(spec: Spec) -> tuple[Trait, ...]:
+    try:
+        return traits_of(config_of(spec))
+    except UnsupportedModel:
+        return ()
 
 
 def _draft_model(spec: Spec) -> str | None:

@@ -255,7 +255,8 @@ def _on_gpus(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         "data_parallel_size": pool.attention_dp,
         "enable_expert_parallel": pool.ep > 1,
         "gpu_memory_utilization": _memory_utilization(group),
-        "kv_cache_dtype": "fp8_e4m3" if has_fp8_kv(deployment, group) else "auto",
+        # Which is e4m3. The kernels of sparse attention know it by no other name.
+        "kv_cache_dtype": "fp8" if has_fp8_kv(deployment, group) else "auto",
     }
     if engine.engine_fits_context:
         settings["max_model_len"] = -1  # or it refuses to start unless the KV holds all of it

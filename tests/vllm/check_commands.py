@@ -62,6 +62,7 @@ class _CudaLibraries:
 
     names = ("flashinfer", "flashinfer_cubin", "deep_gemm", "deep_ep", "vllm._C_stable_libtorch")
     names += ("vllm._flashmla_C", "vllm._flashmla_extension_C", "vllm.third_party.flashmla")
+    names += ("cuda", "cutlass", "quack", "tilelang", "torchvision")
     names += ("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
 
     def find_spec(self, name, path, target=None):
@@ -97,6 +98,7 @@ class _Group(MagicMock):
 
 
 def give_vllm_a_gpu(sm):
+    import transformers.models.auto.image_processing_auto  # noqa: F401  (before torchvision's stand-in)
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
@@ -115,6 +117,11 @@ def give_vllm_a_gpu(sm):
         device_count = classmethod(lambda *_: 72)
 
     vllm.platforms.current_platform = Gpu()
+    from vllm.model_executor.models import registry
+    from vllm.v1.worker import workspace
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # where there would be no GPU
+    workspace._manager = MagicMock()
 
 
 def check_vllm(arguments, sm, memory_gb):

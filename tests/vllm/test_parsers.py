@@ -91,7 +91,7 @@ def test_vllm_gets_the_planned_settings(vllm):
         block_size=32,
         stream_interval=50,
         gpu_memory_utilization=0.972,
-        kv_cache_dtype="fp8_e4m3",
+        kv_cache_dtype="fp8",
         enable_prefix_caching=False,
         max_cudagraph_capture_size=768,
     )

@@ -104,7 +104,7 @@ def test_every_engine_key_is_one_of_tensorrt_llms():
     small = deployment_of("8A", engine=settings, weights="bf16", draft_model="owner/draft")
     settings = {"prefix_caching": True, "state_interval": 256}
     mixed = deployment_of("2P+3Dtp2", engine=settings, traits=("state", "block-sparse"))
-    for deployment in (mixed, small, large):
+    for deployment in (planned(mixed), small, large):
         for group in deployment.groups:
             for key, value in flatten(engine_config(deployment, group)):
                 allowed = TRTLLM_KEYS[key]
