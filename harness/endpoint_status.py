@@ -127,11 +127,16 @@ def router_in(samples: Samples) -> RouterStatus | None:
         decode_workers=min(values("decode_workers")),
         refused_workers=(f"{num_refused} workers refused: see the router's log",)
         * (num_refused > 0),
+        arrivals=sum(values("arrived_requests_total")),
+        arrived_prompt_tokens=sum(values("arrived_prompt_tokens_total")),
         completed=sum(values("completed_requests_total")),
+        answer_tokens=sum(values("completed_answer_tokens_total")),
         migrations=sum(values("migrations_total")),
         local_prefills=sum(values("local_prefills_total")),
         refusals=dict(+refusals),
         stages=None,
+        prefill_slowdown=max((each.value for each in samples["prefill_slowdown"]), default=None),
+        decode_slowdown=max((each.value for each in samples["decode_slowdown"]), default=None),
         warnings=("the router has one in its log",) * has_warning,
     )
 

@@ -134,8 +134,20 @@ class Fleet(msgspec.Struct, frozen=True, kw_only=True):
     cost_per_million_tokens: float  # at the rate asked for
 
 
+class ScheduleStep(msgspec.Struct, frozen=True, kw_only=True):
+    """The workers that are paid for from `start_s` on, with those that start or drain."""
+
+    start_s: float
+    layout: str
+    devices: int
+    reason: str
+
+
 class Offer(msgspec.Struct, frozen=True, kw_only=True):
-    """The cheapest fleet of some devices, with `Fleet`'s fields; None where there is none."""
+    """The cheapest fleet of some devices, with `Fleet`'s fields; None where there is none.
+
+    For traffic over time, that is the fixed fleet, but the cost of tokens is the autoscaler's.
+    """
 
     device: str  # one kind, or those of a mixed fleet, as in h100+h200
     price: float  # of one device for one hour; in a mixed fleet, the mean
@@ -149,6 +161,14 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     saving: float | None = None  # as a share of that fleet's price
     error: str | None = None  # why there is no fleet
     plan: Results | None = None  # of one replica; its spec has the number of replicas
+    # For traffic over time: what the autoscaler would do, and the share within both bounds.
+    gpu_hours: float | None = None
+    cost: float | None = None
+    attainment: float | None = None
+    fixed_gpu_hours: float | None = None  # None if no fixed fleet holds the percentile
+    fixed_attainment: float | None = None
+    start_s: float | None = None  # of a worker
+    schedule: tuple[ScheduleStep, ...] = ()
 
 
 class Sizing(msgspec.Struct, frozen=True, kw_only=True):
@@ -163,6 +183,9 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     offers: tuple[Offer, ...]  # cheapest first
     bounds: Bounds
     notes: tuple[str, ...] = ()
+    # Of traffic over time, whose peak `qps` is. `load` has the mean rate from each time on.
+    duration_s: float | None = None
+    load: tuple[tuple[float, float], ...] = ()
 
 
 class _Outline(msgspec.Struct):

@@ -22,7 +22,8 @@ class Histogram(msgspec.Struct):
 
 class RouterCounters:
     def __init__(self) -> None:
-        self.completed = 0
+        self.arrivals = self.arrived_prompt_tokens = 0
+        self.completed = self.answer_tokens = 0
         self.migrations = 0
         self.local_prefills = 0
         self.refusals: Counter[str] = Counter()
@@ -30,8 +31,13 @@ class RouterCounters:
         self.ttft = Histogram()
         self.tpot = Histogram()
 
+    def arrive(self, answer: Answer) -> None:
+        self.arrivals += 1
+        self.arrived_prompt_tokens += answer.num_prompt_tokens
+
     def complete(self, answer: Answer) -> None:
         self.completed += 1
+        self.answer_tokens += len(answer)
         self.ttft.observe(answer.ttft_ms)
         if answer.tpot_ms is not None:
             self.tpot.observe(answer.tpot_ms)

@@ -53,7 +53,10 @@ _OF_ROUTERS: dict[str, tuple[_Family, str, str]] = {
     "decode_workers": (_GAUGE, "decode_workers", "Usable decode or aggregated workers"),
     "prefill_slowdown": (_GAUGE, "prefill_slowdown", "Prefill steps' time over the planned"),
     "decode_slowdown": (_GAUGE, "decode_slowdown", "Generating steps' time over the planned"),
+    "arrivals": (_COUNTER, "arrived_requests", "Valid requests, also those then refused"),
+    "arrived_prompt_tokens": (_COUNTER, "arrived_prompt_tokens", "Their prompts' tokens"),
     "completed": (_COUNTER, "completed_requests", "Requests that ran to their end"),
+    "answer_tokens": (_COUNTER, "completed_answer_tokens", "Their answers' tokens"),
     "migrations": (_COUNTER, "migrations", "Moves of a request off a failed worker"),
     "local_prefills": (_COUNTER, "local_prefills", "Prompts that bypassed the prefill pool"),
 }

@@ -38,6 +38,7 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
     except BadInput:
         refusals["invalid"] += 1
         raise
+    state.counters.arrive(answer)
     prompt = Prompt(answer.num_prompt_tokens, body.get("tenant", ""), body.get("priority", 0))
     prompt = await state.prefixes.look_up(body, prompt)
     is_admitted = _is_of_idle_batch(state, body.get("request_id", "")) or bool(

@@ -20,7 +20,15 @@ from splitserve.runtime.messages import (
     WorkerStatus,
 )
 
-_SUMMED = ("in_flight", "completed", "migrations", "local_prefills")
+_SUMMED = (
+    "in_flight",
+    "arrivals",
+    "arrived_prompt_tokens",
+    "completed",
+    "answer_tokens",
+    "migrations",
+    "local_prefills",
+)
 
 
 async def status_of(

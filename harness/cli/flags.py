@@ -134,6 +134,25 @@ def add_state_dir_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_autoscale_arguments(parser: argparse.ArgumentParser, flag: str, **options: Any) -> None:
+    """`flag` is the one that asks for autoscaling."""
+    group = parser.add_argument_group("autoscaling", "--devices is the most that it may use.")
+    group.add_argument(flag, **options)
+    group.add_argument("--min-devices", type=int, metavar="N", help="the fewest that it may use")
+    group.add_argument(
+        "--start-s",
+        type=float,
+        metavar="N",
+        help="seconds from asking for a worker until it serves (default: the engine's usual)",
+    )
+
+
+def refuse_autoscale_arguments(args: argparse.Namespace, flag: str) -> None:
+    for name in ("min_devices", "start_s"):
+        if getattr(args, name) is not None:
+            raise BadInput(f"{_flag(name)} is for autoscaling: give {flag} too")
+
+
 def spec_from(args: argparse.Namespace, base: Spec | None = None) -> Spec:
     """The spec file's keys (or `base`'s, or the defaults), overridden by the flags given."""
     if args.spec is not None:

@@ -26,8 +26,8 @@ COMMANDS = {
         "--model llama2-70b --device h200 --devices 8 --price 3.50 --out plan",
     ),
     "size": Command(
-        "find the cheapest fleet for a rate, among offers of GPUs",
-        "[SPEC] --qps N --offer DEVICE:PRICE",
+        "find the cheapest fleet for a rate or for traffic over time",
+        "[SPEC] (--qps N | --rates FILE) --offer DEVICE:PRICE",
         "--model llama2-70b --qps 100 --offer h100:2.50 --offer b200:5.00",
     ),
     "sweep": Command(

@@ -1,4 +1,4 @@
-"""`splitserve size`: the cheapest fleet that serves a rate within the bounds."""
+"""`splitserve size`: the cheapest fleet for a rate, or the autoscaler's for traffic over time."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from harness.cli.flags import PLAN_KEYS, RUN_KEYS, add_json_argument, add_spec_arguments, spec_from
+from harness.cli import flags
 from splitserve.config.spec import Device
 from splitserve.errors import BadInput
 from splitserve.files import to_json
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from harness.plan.sizing import Supply
     from harness.results import Offer, Sizing
 
-_MOST_SPARES = 1000
-_KEYS = [key for key in (*PLAN_KEYS, *RUN_KEYS) if key not in ("device", "oversubscribe")]
+_MOST_SPARES, _MOST_STEPS_SHOWN = 1000, 24
+_KEYS = [
+    key for key in (*flags.PLAN_KEYS, *flags.RUN_KEYS) if key not in ("device", "oversubscribe")
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--qps", type=float, required=True, metavar="N", help="the peak rate")
+    parser.add_argument("--qps", type=float, metavar="N", help="the peak rate")
     parser.add_argument(
         "--offer",
         action="append",
@@ -34,9 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--whole-machines", action="store_true", help="buy 8 GPUs at a time, or 4 of a rack"
     )
-    add_spec_arguments(parser, _KEYS)
+    flags.add_autoscale_arguments(
+        parser,
+        "--rates",
+        type=Path,
+        metavar="FILE",
+        help="preview it on traffic over time: a CSV of start_s and requests_per_s, or a trace",
+    )
+    flags.add_spec_arguments(parser, _KEYS)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, and a report")
-    add_json_argument(parser)
+    flags.add_json_argument(parser)
     parser.epilog = "--devices is the most in one replica, and --layout names the only candidates."
 
 
@@ -47,8 +56,13 @@ def run(args: argparse.Namespace) -> int:
     from harness.report import write_report
     from harness.results import read_results, results_folder, store_results
 
-    spec = spec_from(args)
-    order = Order(args.qps, tuple(_supplies(args.offer)), args.spare, args.whole_machines)
+    spec, supplies = flags.spec_from(args), tuple(_supplies(args.offer))
+    follows_traffic = args.rates is not None or (args.qps is None and not spec.sessions)
+    if not follows_traffic:
+        flags.refuse_autoscale_arguments(args, "--rates")
+    elif args.qps is not None or args.spare or args.whole_machines:
+        raise BadInput("--qps, --spare and --whole-machines are for one rate, and not for --rates")
+    order = Order(args.qps, supplies, args.spare, args.whole_machines)
     if not 0 <= args.spare <= _MOST_SPARES:
         raise BadInput(f"--spare {args.spare}: give a number of replicas from 0 to {_MOST_SPARES}")
     if args.whole_machines and any(each.device == "cpu" for each in order.supplies):
@@ -56,13 +70,21 @@ def run(args: argparse.Namespace) -> int:
     out = results_folder(args.out, "size") if args.out else None
     with reported(to_stderr) as progress:
         progress.subject = "sizing"
-        sizing = size_fleet(spec, order, progress)
+        if follows_traffic:
+            from harness.autoscale.preview import preview
+
+            rates = args.rates and args.rates.expanduser()
+            sizing = preview(spec, rates, supplies, args.min_devices, args.start_s, progress)
+        else:
+            sizing = size_fleet(spec, order, progress)
     if out:
         store_results(out, sizing)
         if sizing.best:
             write_report(read_results(out.path), out, sizing)
     if args.json:
         print(to_json(sizing), end="")
+    elif follows_traffic:
+        _print_preview(sizing, spec.model)
     else:
         _print_sizing(sizing, spec.model)
     if args.out and sizing.best:
@@ -133,3 +155,20 @@ def _print_sizing(sizing: "Sizing", model: str) -> None:
     )
     key = "Queries/s is at the low end of the planner's range, and leaves out the spares."
     print_page(heading, columns, key * bool(sizing.best), [sizing.verdict], sizing.notes)
+
+
+def _print_preview(sizing: "Sizing", model: str) -> None:
+    from harness.cli.tables import print_page
+    from harness.report.schedule import clock_time, offer_columns
+
+    bounds, steps = sizing.bounds, sizing.offers[0].schedule
+    heading = (
+        f"Predicted: {model} at up to {sizing.qps:.3g} queries/s, "
+        f"p{bounds.percentile:g} TTFT {bounds.ttft_ms:,g} ms and TPOT {bounds.tpot_ms:,g} ms"
+    )
+    print_page(heading, offer_columns(sizing), "", [sizing.verdict], sizing.notes)
+    print(f"\nThe schedule on {sizing.best}:")
+    for step in steps[:_MOST_STEPS_SHOWN]:
+        print(f"  {clock_time(step.start_s):>9}  {step.layout}")
+    if more := len(steps[_MOST_STEPS_SHOWN:]):
+        print(f"  and {more:,} more steps, which --json lists and --out draws")

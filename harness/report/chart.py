@@ -45,6 +45,7 @@ class Chart:
     series: list[Series]
     rules: list[Rule]
     bases: list[Basis]
+    has_dots: bool = True
 
 
 def offered_load(point: LoadPoint) -> float:

@@ -152,7 +152,10 @@ class RouterStatus(msgspec.Struct, frozen=True, kw_only=True):
     prefill_workers: int  # those that are given requests
     decode_workers: int
     refused_workers: tuple[str, ...]  # why each was
+    arrivals: int = 0  # valid requests, also those that were then refused
+    arrived_prompt_tokens: int = 0
     completed: int
+    answer_tokens: int = 0  # of the completed
     migrations: int
     local_prefills: int
     refusals: dict[str, int]

@@ -1,0 +1,1 @@
+"""Following the traffic: one policy, which a preview, `serve` and a Kubernetes pod all drive."""
