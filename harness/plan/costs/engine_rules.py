@@ -19,6 +19,7 @@ from splitserve.config.worker_shape import RACK_DEVICES, WorkerShape
 
 _MIB = 2**20
 _DEEPEP_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)  # what it is compiled for
+_ONE_SIDED_WEIGHTS = ("nvfp4", "mxfp4", "mxfp8", "bf16")  # whose inputs vLLM's all-to-all can send
 # SGLang writes these for each family of models by itself.
 _SGLANG_DEEPEP = {
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "kimi_k2"),
@@ -115,12 +116,7 @@ class _Vllm(EngineRules):
         if not self._has_ranks:
             return ExpertKernels()
         if self.worker.num_machines > 1 and self.worker.device in RACK_DEVICES:
-            can_send = experts.is_block_fp8 or experts.weights in (
-                "nvfp4",
-                "mxfp4",
-                "mxfp8",
-                "bf16",
-            )
+            can_send = experts.is_block_fp8 or experts.weights in _ONE_SIDED_WEIGHTS
             return ExpertKernels("all_to_all" if can_send else "gather")
         can_send = experts.is_block_fp8 and self.role is not Role.AGGREGATED
         return ExpertKernels("deepep" if can_send and self._suits_deepep(experts) else "gather")
