@@ -108,6 +108,7 @@ def first_token_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
     costs = books.costs[worker.pool]
     total_ms: float = costs.ingress_base_ms + prompt_tokens * costs.ingress_token_ms
     total_ms += prompt_ms(books, worker, prompt_tokens) + base_ms(books, worker)
+    total_ms += worker.on_host * costs.host_token_ms
     if worker.pool == PREFILL and books.rules[0].holds_first_token:
         total_ms += handoff_ms(books, prompt_tokens, books.state[0].decode_step_ms)
     return total_ms

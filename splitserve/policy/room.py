@@ -31,7 +31,8 @@ def has_room(
     batch = worker.in_flight + num_added
     held = worker.prompt_tokens + max(worker.generated_tokens, worker.in_flight * grown)
     held += prompt_tokens + state.awaiting_tokens / pool.num_usable + num_added * grown
-    fullness = max(batch / pool.max_batch_size, (held - worker.common_tokens) / pool.kv_tokens, 1.0)
+    taken = held - worker.common_tokens + batch * pool.state_tokens
+    fullness = max(batch / pool.max_batch_size, taken / pool.kv_tokens, 1.0)
     # After prefill's token has been sent, a wait for a place counts in TPOT, which may have slack.
     waits_in_tpot = rules.has_bounds and not (is_local or rules.holds_first_token)
     may_park = waits_in_tpot and (is_urgent or state.overload == 0)
@@ -80,11 +81,12 @@ def _loaded_step_ms(
     kept = _kept(books, worker, now_ms)
     prompts, tokens = kept * worker.recent_prompts, kept * worker.recent_tokens
     pairs = kept * worker.recent_pairs
-    share = _prompts_share(books, prompts, tokens, pairs, batch, held)
+    share = _prompts_share(books, prompts, tokens, pairs, batch, held, step_ms)
     if is_local:
         count = max(prompt_tokens - worker.cached, 1)
         pairs += count * (worker.cached + count / 2)
-        own = _prompts_share(books, prompts + 1, tokens + count, pairs, batch, held) - share
+        own = _prompts_share(books, prompts + 1, tokens + count, pairs, batch, held, step_ms)
+        own -= share
         share += max(min(own, _OWN_SHARE * (1 - step_ms / most_ms)), 0.0)
     step_ms /= max(1 - share, 1e-9)
     if step_ms <= _TPOT_MARGIN * most_ms or pool.prefill_first:
@@ -111,7 +113,13 @@ def note_prompt(books: Books, worker: Any, prompt_tokens: int, now_ms: float) ->
 
 
 def _prompts_share(
-    books: Books, prompts: float, tokens: float, pairs: float, batch: float, held: float
+    books: Books,
+    prompts: float,
+    tokens: float,
+    pairs: float,
+    batch: float,
+    held: float,
+    decodes_ms: float,
 ) -> float:
     """Of a worker's time, which so many prompts in a window take from its decodes.
 
@@ -130,7 +138,7 @@ def _prompts_share(
     num_steps: float = max(math.ceil(prompt * pool.num_ranks / budget), together / budget)
     cached = pairs / tokens - prompt / 2
     step_ms = _step_ms(books, together / num_steps, prompt, cached, batch, held)
-    step_ms -= _step_ms(books, 0.0, 1.0, 0.0, batch, held) if batch else 0.0
+    step_ms -= decodes_ms if batch else 0.0
     return chance * num_steps * step_ms / most_ms
 
 
@@ -147,6 +155,7 @@ def _window_ms(books: Books) -> float:
 def _can_park(books: Books, num_waiting: float, prompt_tokens: int) -> bool:
     """`num_waiting` is for each generating worker."""
     prefill, num_tokens = books.pools[PREFILL], num_waiting * prompt_tokens
+    num_tokens += num_waiting * prefill.state_tokens
     room = _PARKED_SHARE * prefill.kv_tokens * prefill.num_usable
     return bool(num_tokens * books.pools[GENERATING].num_usable <= room)
 

@@ -5,6 +5,7 @@ import numpy as np
 from harness.plan.simulator import prefix_tree
 from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import push
+from harness.plan.simulator.skipping import catch_up, interrupt
 from harness.plan.simulator.state import INBOUND, NONE, UNNOTICED, WAITING, Cache, Record, World
 from harness.plan.simulator.turns import follow, take_arrival
 from splitserve.engine.ranks import CACHE_AFFINITY
@@ -45,7 +46,7 @@ def arrive(world: World, now_ms: float) -> None:
     request.has_run = 0
     request.joined_clock = NONE
     world.books.tickets[slot].prompt_tokens = prompt
-    _look_up(world, slot)
+    _look_up(world, slot, now_ms)
     if dispatcher.arrive(world.books, slot, now_ms) != dispatcher.WAIT:
         _refuse(world, slot)
 
@@ -56,7 +57,7 @@ def dispatch(world: World, now_ms: float) -> None:
         slot = dispatcher.next_in_line(world.books, now_ms)
         if slot == NONE:
             return
-        _look_up(world, slot)
+        _look_up(world, slot, now_ms)
         index = dispatcher.decide(world.books, slot, now_ms)
         if index == dispatcher.WAIT:
             return
@@ -71,7 +72,7 @@ def dispatch(world: World, now_ms: float) -> None:
 def hand_off(world: World, source_rank: int, slot: int) -> None:
     """The prefill rank keeps the request's blocks until they have been pulled."""
     run, request = world.run[0], world.requests[slot]
-    _look_up(world, slot)
+    _look_up(world, slot, request.prefilled_ms)
     index = bookkeeping.hand_off(world.books, slot, request.prefilled_ms)
     request.source, request.leased = source_rank, request.held
     if run.holds_first_token:
@@ -122,7 +123,8 @@ def _free(world: World, slot: int) -> None:
 
 
 @inlined
-def _look_up(world: World, slot: int) -> None:
+def _look_up(world: World, slot: int, now_ms: float) -> None:
+    catch_up(world, now_ms)
     if world.run[0].caches:
         query: Record = np.int64(world.requests[slot].query)  # or numba compiles for 32 bits too
         prefix_tree.tokens_by_worker(world.cache, query, world.prompt_lens[query], world.cached)
@@ -145,14 +147,15 @@ def _send(world: World, index: int, kind: int, slot: int) -> None:
             request.expected = prefix_tree.publish(cache, pool, request.query, pool.root, count)
     best = world.workers[index].first_rank
     if world.workers[index].end_rank > best + 1:
-        best = _best_rank(cache, world.workers[index], request, kind)
+        best = _best_rank(cache, world.workers[index], request)
     world.ranks[best].num_requests += 1
     push(world.queues[best, kind], world.requests, slot)
+    interrupt(world, world.workers[index])
     wake(world, index)
 
 
 @compiled
-def _best_rank(cache: Cache, worker: Record, request: Record, kind: int) -> int:
+def _best_rank(cache: Cache, worker: Record, request: Record) -> int:
     """As `WorkerScheduler._place`."""
     best, least = NONE, 0
     for index in range(worker.first_rank, worker.end_rank):
@@ -160,8 +163,7 @@ def _best_rank(cache: Cache, worker: Record, request: Record, kind: int) -> int:
         if rank.caches:
             limit = (request.length - 1) // rank.block_size
             num_found = prefix_tree.match(cache, rank, request.query, limit)[0]
-            if kind != INBOUND and kind != UNNOTICED:
-                num_found = max(num_found, prefix_tree.on_host(cache, rank, request.query, limit))
+            num_found = max(num_found, prefix_tree.on_host(cache, rank, request.query, limit))
             cost = cost * (limit + 1) - CACHE_AFFINITY * num_found
         if best == NONE or cost < least:
             best, least = index, cost

@@ -52,9 +52,11 @@ RANK = _record(
 
 WORKER = _record(
     ints="pool only_prefills first_rank end_rank is_stepping is_woken num_quiet_steps "
+    # Of the step under way, with `step_ms` and `step_end_ms`; and the steps that its timer skips.
+    "num_decodes limit num_skipped "
     "num_steps num_preemptions num_local num_prefill_tokens num_counted_steps num_counted_decodes",
     # Totals for the report. The last three are time in which a limit kept a request waiting.
-    floats="tokens_per_step busy_ms queue_ms prefill_ms handoff_ms "
+    floats="tokens_per_step step_ms step_end_ms busy_ms queue_ms prefill_ms handoff_ms "
     "kv_full_ms batch_full_ms budget_full_ms",
 )
 
@@ -62,7 +64,7 @@ RUN = _record(
     ints="num_prefill caches overlaps_steps holds_first_token resamples_first_token "
     "max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
-    "next_query num_sent num_slots num_free_slots num_woken num_late_ttft num_late_tpot "
+    "next_query num_sent num_slots num_free_slots num_woken num_skipping num_late_ttft num_late_tpot "
     # Of sessions, whose `next_query` only counts arrivals.
     "num_paused last_primer has_settled",
     floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms "

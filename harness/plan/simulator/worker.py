@@ -6,9 +6,6 @@ from harness.plan.simulator.compiling import compiled, inlined
 from harness.plan.simulator.lists import pop, push, set_timer, stop_running
 from harness.plan.simulator.router import finish, hand_off, stop_expecting, wake
 from harness.plan.simulator.scheduling import (
-    BATCH,
-    BUDGET,
-    KV,
     NOTHING,
     give_back,
     join_pulled,
@@ -18,7 +15,7 @@ from harness.plan.simulator.scheduling import (
     start_decoding,
     stop_decoding,
 )
-from harness.plan.simulator.skipping import skip_quiet_steps
+from harness.plan.simulator.skipping import advance, begin_stretch, count_steps
 from harness.plan.simulator.state import (
     INBOUND,
     LOADED,
@@ -41,7 +38,7 @@ from splitserve.policy.step_costs import step_time_ms
 @inlined
 def start_step(world: World, index: int, now_ms: float) -> None:
     worker = world.workers[index]
-    limit = _schedule_ranks(world, worker, now_ms)
+    worker.limit = _schedule_ranks(world, worker, now_ms)
     num_prefill = num_decodes = num_context = num_new = most_on_a_rank = 0
     num_pairs = 0.0
     for rank_index in range(worker.first_rank, worker.end_rank):
@@ -57,7 +54,7 @@ def start_step(world: World, index: int, now_ms: float) -> None:
             if world.times[2 * rank_index + 1] == np.inf:
                 _start_pull(world, rank_index, now_ms)
     worker.is_stepping = num_prefill + num_decodes > 0
-    step_ms = np.inf
+    end_ms = np.inf
     if worker.is_stepping:
         num_fed = num_prefill + num_decodes * world.ranks[worker.first_rank].tokens_fed
         step_ms = step_time_ms(
@@ -71,22 +68,16 @@ def start_step(world: World, index: int, now_ms: float) -> None:
             float(num_new),
             float(most_on_a_rank),
         )
-        num_steps = 1
-        worker.num_quiet_steps = 0 if most_on_a_rank + num_new else worker.num_quiet_steps + 1
-        # Trying visits every request, so it waits until it is likely to pay.
-        if worker.num_quiet_steps > 4 + num_decodes // 8:
-            worker.num_quiet_steps = 0
-            num_steps, step_ms = skip_quiet_steps(world, index, now_ms, step_ms)
-        worker.num_steps += num_steps
+        worker.num_decodes, worker.step_ms = num_decodes, step_ms
+        worker.step_end_ms = end_ms = now_ms + step_ms
         worker.num_prefill_tokens += num_prefill
-        if world.run[0].next_query < len(world.arrivals_ms):
-            worker.num_counted_steps += num_steps
-            worker.num_counted_decodes += num_steps * num_decodes
-            worker.busy_ms += step_ms
-            worker.kv_full_ms += step_ms * (limit == KV)
-            worker.batch_full_ms += step_ms * (limit == BATCH)
-            worker.budget_full_ms += step_ms * (limit == BUDGET)
-    set_timer(world.times, world.soonest, 2 * worker.first_rank, now_ms + step_ms)
+        count_steps(world, worker, 1, step_ms)
+        worker.num_quiet_steps = 0 if most_on_a_rank + num_new else worker.num_quiet_steps + 1
+        # A stretch visits every request, so it waits until it is likely to pay.
+        if worker.num_quiet_steps > 1 + num_decodes // 8 and worker.tokens_per_step == 1:
+            worker.num_quiet_steps = 0
+            end_ms = begin_stretch(world, worker)
+    set_timer(world.times, world.soonest, 2 * worker.first_rank, end_ms)
 
 
 @inlined
@@ -122,6 +113,8 @@ def _schedule_ranks(world: World, worker: Record, now_ms: float) -> int:
 def end_step(world: World, index: int, now_ms: float) -> None:
     """Record the step's tokens: the decodes', those that prefill chunks sampled, then drafts."""
     worker, requests = world.workers[index], world.requests
+    if worker.num_skipped:
+        advance(world, index, worker.num_skipped)
     for rank_index in range(worker.first_rank, worker.end_rank):
         rank, queues = world.ranks[rank_index], world.queues[rank_index]
         if rank.gain and rank.num_joined:

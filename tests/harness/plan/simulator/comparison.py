@@ -26,6 +26,7 @@ COSTS = StepCosts(
     decode_ms=0.097,
     transfer_base_ms=1.3,
     transfer_token_ms=0.29,
+    host_token_ms=0.13,
 )
 BOUNDS = Bounds(ttft_ms=150, tpot_ms=20, percentile=90)
 LAYOUTS = ["1A", "3A", "1P+1D", "2P+1D", "2P+3D", "1P+1A", "2P+2A"]
@@ -41,16 +42,25 @@ def cluster(layout, rng, longest, caches=False):
         block_size, num_ranks = int(rng.choice([1, 2, 4, 16])), pool.attention_dp
         if caches:  # as in any deployment, a step's drafts fit in one block
             block_size = max(block_size, 1 + num_drafts)
+        has_state, caches_here = (
+            rng.random() < 0.25,
+            caches and not (groups and rng.random() < 0.15),
+        )
+        state_blocks, most_blocks = has_state * int(rng.integers(1, 4)), -(-longest // block_size)
         engine = EngineSettings(
             max_batch_size=num_ranks * int(rng.choice([1, 3, 8, 64])),
             max_num_tokens=num_ranks * int(rng.choice([1, 5, 16, 100])),
             max_seq_len=longest,
             block_size=block_size,
-            num_blocks=num_ranks * int(-(-longest // block_size) * rng.choice([1, 1.5, 2, 4, 50])),
+            num_blocks=num_ranks
+            * int((most_blocks + state_blocks) * rng.choice([1, 1.5, 2, 4, 50])),
+            state_blocks=state_blocks,
+            state_interval=has_state * block_size * int(rng.integers(4)),
+            host_blocks=caches_here * num_ranks * int(most_blocks * rng.choice([0, 0, 0.3, 3, 50])),
             num_drafts=num_drafts,
             acceptance=0.7,
             scheduling=scheduling,
-            prefix_caching=caches and not (groups and rng.random() < 0.15),
+            prefix_caching=caches_here,
         )
         costs = structs.replace(COSTS, num_drafts=num_drafts, draft_step_ms=0.19 * num_drafts)
         if num_ranks > 1:
@@ -82,5 +92,9 @@ def simulate_both(groups, queries, concurrency=None, may_refuse=False, texts=Non
     if texts:
         cached_lens = [real.cached_lens.get(query, 0) for query in range(len(queries))]
         assert list(outcome.cached_lens) == cached_lens
+        if outcome.host_lens is not None:
+            assert list(outcome.host_lens) == [
+                real.host_lens.get(q, 0) for q in range(len(queries))
+            ]
         assert list(outcome.ranks["num_cached"]) == [rank.num_cached for rank in ranks]
     return outcome

@@ -18,7 +18,7 @@ class Worker:
         self.scheduler = WorkerScheduler(group)
         self.step, self.step_ends = None, math.inf
         self.pulls, self.pull_ends = [deque() for _ in range(num_ranks)], [math.inf] * num_ranks
-        self.pulled = []
+        self.pulled, self.loading = [], set()
         self.queries = {}  # sequence -> query number
         self.engine = group.engine
         self.expected = {}  # hashes of the prompts that it has yet to compute or pull
@@ -26,11 +26,12 @@ class Worker:
     def cached(self, prompt):
         """As a router with an index that is never stale would have it."""
         if not self.engine.prefix_caching:
-            return 0
-        known = set().union(*self.expected.values())
-        known.update(*(rank.published for rank in self.scheduler.blocks.ranks))
-        hashes = block_hashes(prompt[:-1], self.engine.block_size)
-        return self.engine.block_size * len(list(takewhile(known.__contains__, hashes)))
+            return 0, 0
+        ranks, size = self.scheduler.blocks.ranks, self.engine.block_size
+        device = set().union(*self.expected.values(), *(rank.published for rank in ranks))
+        host = set().union(*(rank.host.hashes for rank in ranks if rank.host))
+        hashes = block_hashes(prompt[:-1], size)
+        return [size * len(list(takewhile(tier.__contains__, hashes))) for tier in (device, host)]
 
     def expect(self, sequence, prompt, query):
         self.queries[sequence] = query
@@ -43,6 +44,11 @@ class Worker:
             sequence = self.pulls[rank][0]
             num_lacking = len(sequence.tokens) - 1 - sequence.num_computed
             self.pull_ends[rank] = now + self.costs.transfer_ms(num_lacking)
+            if sequence in self.loading:
+                num_lacking = (
+                    sequence.num_computed - sequence.num_published * self.engine.block_size
+                )
+                self.pull_ends[rank] = now + num_lacking * self.costs.host_token_ms
 
     def wake(self, now):
         if self.step:
@@ -52,7 +58,9 @@ class Worker:
             self.expected.pop(sequence, None)
         self.pulled.clear()
         step = self.scheduler.schedule()
-        for sequence in step.to_pull:
+        self.loading.update(step.to_load)
+        resumed = [each for each in step.to_load if each.has_run or each.num_generated]
+        for sequence in dict.fromkeys((*resumed, *step.to_pull, *step.to_load)):
             self.pulls[sequence.rank].append(sequence)
         for rank, ends in enumerate(self.pull_ends):
             if ends == math.inf:
@@ -67,7 +75,7 @@ class RealCluster:
         lens = queries.prompt_lens + queries.output_lens + 1
         self.texts = texts or [[query] * length for query, length in enumerate(lens)]
         self.workers = [Worker(group) for group in groups for _ in range(group.pool.count)]
-        self.queries, self.cached_lens = queries, {}
+        self.queries, self.cached_lens, self.host_lens = queries, {}, {}
         unqueued = math.inf if concurrency else 0
         self.books = books = open_books(groups, bounds, concurrency=unqueued, may_refuse=may_refuse)
         books.workers.extend(WorkerLoad(int(w.role is not Role.PREFILL)) for w in self.workers)
@@ -113,7 +121,7 @@ class RealCluster:
     def _look_up(self, query):
         prompt = self.texts[query][: self.queries.prompt_lens[query]]
         for worker, load in zip(self.workers, self.books.workers, strict=True):
-            load.cached = worker.cached(prompt)
+            bookkeeping.note_cached(self.books, load, *worker.cached(prompt))
         return prompt
 
     def _dispatch(self, now):
@@ -148,6 +156,7 @@ class RealCluster:
             query = worker.queries[sequence]
             if query not in self.cached_lens:
                 self.cached_lens[query] = sequence.num_cached_tokens
+                self.host_lens[query] = sequence.num_host_tokens
                 bookkeeping.prefilled(books, query, now)
                 worker.expected.pop(sequence, None)
             if sequence.finish_reason:
@@ -176,8 +185,12 @@ class RealCluster:
 
     def _end_pull(self, worker, rank, now):
         sequence = worker.pulls[rank].popleft()
-        worker.pulled.append(sequence)
         worker.start_pull(rank, now)
+        if sequence in worker.loading:
+            worker.loading.remove(sequence)
+            worker.scheduler.end_load(sequence)
+            return
+        worker.pulled.append(sequence)
         if not self.resamples:
             self.first_token_ms.setdefault(worker.queries[sequence], now)
         source, blocks = self.leases.pop(sequence)
