@@ -103,6 +103,7 @@ class PlannedLoad(msgspec.Struct, frozen=True, kw_only=True):
     qps: float = 0.0
     concurrency: int = 0
     sessions: int = 0
+    shared_tokens: int = 0  # the head that those sessions' prompts have in common
     answer_tokens: float = 256.0  # the mean, until the router has seen answers end
     # Stored files may have these limits of an earlier admission rule. They are kept, and not used.
     slow_burst: float | UnsetType = UNSET

@@ -103,7 +103,6 @@ class PoolFacts:
     max_batch_size: float
     max_num_tokens: float
     kv_tokens: float
-    host_tokens: float
     state_tokens: float  # the KV that a request's state displaces
     hit_tokens: int  # a prefix hit ends at a multiple of this
     num_ranks: float  # of attention-dp
@@ -130,6 +129,8 @@ class Rules:
     concurrency: float  # so many requests never wait, since their clients wait for them
     max_queued: float  # for each generating worker
     may_refuse: int
+    has_sessions: int
+    shared_tokens: int  # the head that their prompts have in common
 
 
 @dataclass(slots=True)
@@ -187,7 +188,7 @@ def open_books(
     costs = [first.costs or _USUAL_COSTS, last.costs or _USUAL_COSTS]
     pools = [*map(pool_facts, (first, last), costs, num_instances)]
     most_fed = max(pool.max_num_tokens * pool.num_instances for pool in pools)
-    weighed = bounds or _USUAL_BOUNDS
+    weighed, planned = bounds or _USUAL_BOUNDS, last.admission or PlannedLoad()
     rules = Rules(
         ttft_ms=weighed.ttft_ms,
         tpot_ms=weighed.tpot_ms,
@@ -199,8 +200,10 @@ def open_books(
         concurrency=concurrency,
         max_queued=max_queued,
         may_refuse=may_refuse,
+        has_sessions=planned.sessions > 0,
+        shared_tokens=planned.shared_tokens,
     )
-    answer = (last.admission or PlannedLoad()).answer_tokens
+    answer = planned.answer_tokens
     dense_ms = [each.dense_ms_at(np.arange(round(most_fed) + 1)) for each in costs]
     return Books([State(answer, answer**2)], [rules], pools, costs, dense_ms, [], [], [])
 
@@ -220,7 +223,6 @@ def pool_facts(group: WorkerGroup, costs: StepCosts, num_instances: int) -> Pool
         max_batch_size=math.inf if rank.engine_chooses_limits else rank.max_batch_size * num_ranks,
         max_num_tokens=rank.max_num_tokens * num_ranks,
         kv_tokens=rank.num_blocks * rank.block_size * num_ranks if group.costs else math.inf,
-        host_tokens=rank.host_blocks * rank.block_size * num_ranks,
         state_tokens=rank.state_blocks * rank.block_size,
         hit_tokens=rank.state_interval or 1,
         num_ranks=num_ranks,

@@ -13,6 +13,7 @@ from typing import Any
 
 from splitserve.policy import bookkeeping, forecast, queue
 from splitserve.policy.books import GENERATING, NONE, PREFILL, Books
+from splitserve.policy.placement import place_turn
 from splitserve.policy.routing import AT_ONCE, PATIENT, URGENT, route_prompt
 
 # What `arrive` and `decide` answer, where it is not a worker's index.
@@ -79,7 +80,10 @@ def decide(books: Books, slot: int, now_ms: float) -> int:
         return _refuse(books)
 
     urgency = AT_ONCE if is_at_cap or _is_expected(books) else _urgency(books, slot, now_ms)
-    index = route_prompt(books, ticket, now_ms, urgency)
+    if rules.has_sessions:
+        index = place_turn(books, ticket, now_ms, urgency)
+    else:
+        index = route_prompt(books, ticket, now_ms, urgency)
     if index == NONE:
         return WAIT
     if urgency != AT_ONCE and _would_be_late(books, slot, index, now_ms):

@@ -89,18 +89,25 @@ def step_ms(books: Books, worker: Any, num_prompt_tokens: float) -> float:
     return base_ms(books, worker) + tokens_ms
 
 
-def compute_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
-    """What the uncached part of a prompt adds to this worker's steps."""
-    pool, pair_ms = books.pools[worker.pool], books.costs[worker.pool].pair_ms
-    token_ms = pool.token_ms + pool.num_instances * pair_ms * (prompt_tokens + worker.cached) / 2
-    total_ms: float = pool.slowdown * (prompt_tokens - worker.cached) * token_ms
+def host_load_ms(books: Books, worker: Any) -> float:
+    """It runs beside the steps, so it delays no other prompt."""
+    load_ms: float = worker.on_host * books.costs[worker.pool].host_token_ms
+    return load_ms
+
+
+def compute_ms(books: Books, index: int, prompt_tokens: int, cached: int) -> float:
+    """What the uncached part of a prompt adds to the steps of a worker of this pool."""
+    pool, pair_ms = books.pools[index], books.costs[index].pair_ms
+    token_ms = pool.token_ms + pool.num_instances * pair_ms * (prompt_tokens + cached) / 2
+    total_ms: float = pool.slowdown * (prompt_tokens - cached) * token_ms
     return total_ms
 
 
 def prompt_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
     """How long the prompt keeps the next one waiting: its part of whole steps, decodes and all."""
     num_steps: float = (prompt_tokens - worker.cached) / usual_chunk(books, worker)
-    return compute_ms(books, worker, prompt_tokens) + num_steps * base_ms(books, worker)
+    tokens_ms = compute_ms(books, worker.pool, prompt_tokens, worker.cached)
+    return tokens_ms + num_steps * base_ms(books, worker)
 
 
 def first_token_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
@@ -108,7 +115,7 @@ def first_token_ms(books: Books, worker: Any, prompt_tokens: int) -> float:
     costs = books.costs[worker.pool]
     total_ms: float = costs.ingress_base_ms + prompt_tokens * costs.ingress_token_ms
     total_ms += prompt_ms(books, worker, prompt_tokens) + base_ms(books, worker)
-    total_ms += worker.on_host * costs.host_token_ms
+    total_ms += host_load_ms(books, worker)
     if worker.pool == PREFILL and books.rules[0].holds_first_token:
         total_ms += handoff_ms(books, prompt_tokens, books.state[0].decode_step_ms)
     return total_ms

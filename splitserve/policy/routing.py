@@ -30,8 +30,8 @@ def route_prompt(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
     may_be_local = not may_be_remote or books.rules[0].is_hybrid
     state.is_short_of_decode = 0
     if may_be_remote:
-        target = books.workers[_idlest(books, GENERATING, now_ms)]
-        if not _has_room(books, target, ticket, now_ms, False, urgency):
+        target = books.workers[idlest(books, GENERATING, now_ms)]
+        if not may_generate(books, target, ticket, now_ms, False, urgency):
             return NONE
         remote = _idlest_free(books, PREFILL, ticket, now_ms, urgency)
     if may_be_local:
@@ -56,7 +56,7 @@ def route_prompt(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
             cost = _extra_cost_ms(books, worker, books.workers[free], ticket.prompt_tokens, now_ms)
             if cost < least and (
                 worker.pool == PREFILL
-                or _has_room(books, worker, ticket, now_ms, True, min(urgency, URGENT))
+                or may_generate(books, worker, ticket, now_ms, True, min(urgency, URGENT))
             ):
                 best, least = index, cost
     return best
@@ -64,14 +64,15 @@ def route_prompt(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
 
 def route_handoff(books: Books, now_ms: float) -> int:
     """The worker that is to pull a prompt's KV, and then generate."""
-    best = idlest = _idlest(books, GENERATING, now_ms)
+    best = first = idlest(books, GENERATING, now_ms)
     held_ms, least = books.pools[GENERATING].token_ms / QUEUED_WEIGHT, math.inf
-    cached = books.workers[idlest].cached
+    cached = books.workers[first].cached - books.workers[first].on_host
     for index in range(len(books.workers)):
         worker = books.workers[index]
-        is_candidate = index == idlest or worker.cached > cached
+        on_device = worker.cached - worker.on_host  # the rest is pulled, and never loaded
+        is_candidate = index == first or on_device > cached
         if is_candidate and worker.pool == GENERATING and worker.is_usable:
-            cost = _load_ms(books, worker, now_ms) - worker.cached * held_ms
+            cost = _load_ms(books, worker, now_ms) - on_device * held_ms
             if cost < least:
                 best, least = index, cost
     return best
@@ -84,12 +85,12 @@ def _is_better_local(books: Books, ticket: Any, local: int, remote: int, now_ms:
     worker is free, and it can answer them on time or at least sooner.
     """
     worker, rules = books.workers[local], books.rules[0]
-    other = books.workers[remote if remote != NONE else _idlest(books, PREFILL, now_ms)]
+    other = books.workers[remote if remote != NONE else idlest(books, PREFILL, now_ms)]
     local_ms = forecast.ttft_ms(books, ticket, worker, now_ms)
     remote_ms = forecast.ttft_ms(books, ticket, other, now_ms)
     if remote == NONE:
         return bool(local_ms < remote_ms)
-    stall_ms = forecast.compute_ms(books, worker, ticket.prompt_tokens)
+    stall_ms = forecast.compute_ms(books, GENERATING, ticket.prompt_tokens, worker.cached)
     stall_ms += forecast.backlog_ms(worker, now_ms)
     tpot_ms = forecast.base_ms(books, worker) + stall_ms / short_answer_tokens(books)
     return bool(max(local_ms, tpot_ms / rules.tpot_ms * rules.ttft_ms) < remote_ms)
@@ -112,6 +113,7 @@ def _extra_cost_ms(
     wait_ms = forecast.backlog_ms(worker, now_ms) - forecast.backlog_ms(free, now_ms)
     if worker.pool == free.pool:
         wait_ms = _load_ms(books, worker, now_ms) - _load_ms(books, free, now_ms)
+    wait_ms += forecast.host_load_ms(books, worker) - forecast.host_load_ms(books, free)
     token_ms = books.pools[free.pool].token_ms + books.costs[free.pool].pair_ms * prompt_tokens / 2
     saved_ms: float = (worker.cached - free.cached) * token_ms * books.pools[free.pool].slowdown
     return wait_ms - RECOMPUTED_WEIGHT * saved_ms
@@ -119,20 +121,20 @@ def _extra_cost_ms(
 
 def _idlest_free(books: Books, pool: int, ticket: Any, now_ms: float, urgency: int) -> int:
     """Of the workers that can start on the prompt now. That is usually the idlest of all."""
-    idlest = _idlest(books, pool, now_ms)
-    if idlest == NONE or _is_free(books, books.workers[idlest], ticket, now_ms, urgency):
-        return idlest
+    first = idlest(books, pool, now_ms)
+    if first == NONE or _is_free(books, books.workers[first], ticket, now_ms, urgency):
+        return first
     best, least = NONE, math.inf
     for index in range(len(books.workers)):
         worker = books.workers[index]
-        if worker.pool == pool and worker.is_usable and index != idlest:
+        if worker.pool == pool and worker.is_usable and index != first:
             load_ms = _load_ms(books, worker, now_ms)
             if load_ms < least and _is_free(books, worker, ticket, now_ms, urgency):
                 best, least = index, load_ms
     return best
 
 
-def _idlest(books: Books, pool: int, now_ms: float) -> int:
+def idlest(books: Books, pool: int, now_ms: float) -> int:
     """Equal ones take turns."""
     best, least, turn, token_ms = NONE, math.inf, 0, books.pools[pool].token_ms
     for index in range(len(books.workers)):
@@ -147,10 +149,12 @@ def _idlest(books: Books, pool: int, now_ms: float) -> int:
 def _is_free(books: Books, worker: Any, ticket: Any, now_ms: float, urgency: int) -> bool:
     if urgency != AT_ONCE and not forecast.can_start(books, worker, now_ms):
         return False
-    return bool(worker.pool == PREFILL) or _has_room(books, worker, ticket, now_ms, True, urgency)
+    return bool(worker.pool == PREFILL) or may_generate(
+        books, worker, ticket, now_ms, True, urgency
+    )
 
 
-def _has_room(
+def may_generate(
     books: Books, worker: Any, ticket: Any, now_ms: float, is_local: bool, urgency: int
 ) -> bool:
     if urgency == AT_ONCE:

@@ -5,6 +5,7 @@ that of answers which take all the time allowed. A run's figures are of its stea
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,8 @@ import numpy as np
 from msgspec import structs
 
 from harness.plan.costs.session_reuse import SessionReuse
-from harness.plan.costs.steady import Floats, layout_qps
+from harness.plan.costs.steady import Floats, MeanRequest, layout_qps
+from harness.plan.costs.token_budget import BatchLimits
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import Run
 from harness.plan.pools import Groups, with_generating
@@ -28,6 +30,8 @@ _SHORT_TURNS_EACH, _FULL_TURNS_EACH = 3, 9  # at least, of each open session
 _LEAST_STEP = 0.02  # between two numbers of sessions: closer ones differ only by chance
 _CURVE_LOADS = (0.3, 0.6, 0.85, 1.15, 1.3, 1.6, 2.0)
 _RATE_ROUNDS = 3
+_FIRST_BUDGET = 4096  # of a rank
+_LONG_HEAD = 90  # the percentile of the sessions' shared heads that the router is told
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,6 +95,19 @@ class Sessions(Rate):
             best = np.maximum(best, np.minimum(qps, cache_tokens / (kept * token_s + 1e-9)))
         return best
 
+    def first_limits(
+        self,
+        options: Sequence[WorkerGroup],
+        request: MeanRequest,
+        fitting_batch: Callable[[WorkerGroup], int],
+    ) -> BatchLimits:
+        """Most steps have no prompt, and the few long prompts hold up every turn behind them."""
+        if options[0].pool.role is not Role.AGGREGATED:
+            return super().first_limits(options, request, fitting_batch)
+        least = _FIRST_BUDGET * options[0].pool.attention_dp
+        group = next((each for each in options if each.engine.max_num_tokens >= least), options[-1])
+        return BatchLimits(group.engine.max_num_tokens, fitting_batch(group))
+
     def run(
         self,
         groups: Groups,
@@ -148,7 +165,12 @@ class Sessions(Rate):
         return structs.replace(self._planned(self.sessions_at(run.qps)), qps=run.achieved_qps)
 
     def _planned(self, num_sessions: int) -> PlannedLoad:
-        return PlannedLoad(sessions=num_sessions, answer_tokens=self.request.decodes + 1)
+        assert self.workload.sessions
+        return PlannedLoad(
+            sessions=num_sessions,
+            shared_tokens=int(np.percentile(self.workload.sessions.shared_tokens, _LONG_HEAD)),
+            answer_tokens=self.request.decodes + 1,
+        )
 
     def _most_late(self, queries: Queries, full_length: int) -> int:
         return len(queries) - 1 - int(len(queries) * self.bounds.percentile / 100)

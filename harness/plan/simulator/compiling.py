@@ -18,6 +18,7 @@ from splitserve.policy import (
     books,
     dispatcher,
     forecast,
+    placement,
     queue,
     room,
     routing,
@@ -29,7 +30,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Nothing compiled here allocates, so arrays are passed without counting references.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_POLICY = (bookkeeping, dispatcher, forecast, queue, room, routing, speculation, step_costs)
+_POLICY = (
+    bookkeeping,
+    dispatcher,
+    forecast,
+    placement,
+    queue,
+    room,
+    routing,
+    speculation,
+    step_costs,
+)
 
 
 def compiled(function: F) -> F:

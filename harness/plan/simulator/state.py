@@ -64,7 +64,8 @@ RUN = _record(
     ints="num_prefill caches overlaps_steps holds_first_token resamples_first_token "
     "max_in_flight is_closed_loop max_late "
     # `next_query` is the next to arrive. In a closed loop, `num_sent` have been given their times.
-    "next_query num_sent num_slots num_free_slots num_woken num_skipping num_late_ttft num_late_tpot "
+    "next_query num_sent num_slots num_free_slots num_woken num_skipping "
+    "num_late_ttft num_late_tpot "
     # Of sessions, whose `next_query` only counts arrivals.
     "num_paused last_primer has_settled",
     floats="ttft_bound_ms tpot_bound_ms mean_ingress_ms delivery_ms last_sent_ms ended_ms "

@@ -7,6 +7,7 @@ from harness.plan.simulator.run import simulate
 from splitserve.config.deployment import (
     Bounds,
     EngineSettings,
+    PlannedLoad,
     Scheduling,
     WorkerGroup,
 )
@@ -68,7 +69,12 @@ def cluster(layout, rng, longest, caches=False):
                 costs, uneven_token_ms=0.041, usual_prompt=15, rank_share=1 / num_ranks
             )
         holds = bool(rng.random() < 0.3)
-        groups.append(WorkerGroup(pool=pool, engine=engine, costs=costs, holds_first_token=holds))
+        planned = PlannedLoad(sessions=int(caches and rng.random() < 0.4), shared_tokens=9)
+        groups.append(
+            WorkerGroup(
+                pool=pool, engine=engine, costs=costs, holds_first_token=holds, admission=planned
+            )
+        )
     return tuple(groups)
 
 
