@@ -6,6 +6,7 @@ import anthropic
 import pytest
 from aiohttp import web
 
+from router.http.apis.messages_answer import MessagesAnswer
 from router.http.routes import MESSAGES, RESPONSES
 from splitserve.errors import CannotMove, ContextFull, Overloaded
 from tests.router.gated import EVENTS, echo, post
@@ -121,3 +122,9 @@ async def test_a_cut_stream_ends_with_that_apis_error(gated, path, last):
         assert names[-2:] == ["content_block_delta", "error"]
     else:
         assert names[-3:] == ["response.output_text.delta", "error", "response.failed"]
+
+
+def test_a_refusal_that_comes_inside_a_stream_is_still_one_to_retry():
+    error = {"message": str(Overloaded("ttft", "too slow")), "code": 400}
+    events = MessagesAnswer("m").events(b"data: %b\n\n" % json.dumps({"error": error}).encode())
+    assert events.startswith(b"event: error") and b"rate_limit_error" in events

@@ -9,6 +9,7 @@ import msgspec
 
 from router.http.chat_messages import Json
 from router.http.relay import Translation
+from splitserve.errors import Overloaded
 
 Kind = Literal["thought", "text"]
 # With usage in every chunk, a stream can begin with the prompt's true length.
@@ -131,8 +132,10 @@ class BlockAnswer(Translation, abc.ABC):
 
     def _read(self, chunk: _Chunk) -> None:
         if chunk.error:
-            code = chunk.error.get("code")
-            self._fail(code if isinstance(code, int) else 500, str(chunk.error.get("message")))
+            status, message = chunk.error.get("code"), str(chunk.error.get("message"))
+            if message.startswith(Overloaded.PREFIX):  # after a long wait in the queue
+                status = 429
+            self._fail(status if isinstance(status, int) else 500, message)
             return
         self.usage = chunk.usage or self.usage
         self.nvext |= chunk.nvext or {}
