@@ -42,10 +42,25 @@ def stages_between(before: StageTotals | None, after: StageTotals | None) -> Sta
     )
 
 
+def host_hit_rate(samples: Sequence[StatusSample]) -> float | None:
+    """None without a tier of host memory, or if the workers do not count its hits."""
+    pools = [sample.workers for sample in samples]
+    num_tokens = _growth(pools, "prompt_tokens")
+    if not (num_tokens and any(each.host_blocks_total for each in pools[-1])):
+        return None
+    return _growth(pools, "host_cached_tokens") / num_tokens
+
+
+def _growth(pools: Sequence[Sequence[WorkerStatus]], counter: str) -> float:
+    first, last = (sum(getattr(each, counter) or 0 for each in pools[at]) for at in (0, -1))
+    return float(last - first)
+
+
 def limited_by(trial: Trial, groups: Sequence[WorkerGroup], samples: Sequence[StatusSample]) -> str:
     if trial.outcome in ("failed", "refused", "overloaded", "too few queries"):
         return trial.reason
-    if trial.concurrency and trial.valid:  # no bound is at stake: say what holds throughput back
+    if (trial.concurrency or trial.sessions) and trial.valid:
+        # No bound is at stake: say what holds throughput back.
         trial = msgspec.structs.replace(trial, tightest=None)
     bound = f"{trial.tightest}: " if trial.tightest else ""
     if trial.limited_by:
@@ -63,20 +78,15 @@ def _use_of(role: Role, samples: Sequence[StatusSample]) -> _PoolUse | None:
     pools = [[each for each in sample.workers if each.role is role] for sample in samples]
     if len(pools) < 2 or any(each.step_s is None for each in (*pools[0], *pools[-1])):
         return None
-
-    def growth(counter: str) -> float:
-        first, last = (sum(getattr(each, counter) or 0 for each in pools[at]) for at in (0, -1))
-        return float(last - first)
-
     seen = [each for pool in pools for each in pool]
     span_s = samples[-1].at_s - samples[0].at_s
     return _PoolUse(
-        busy=min(1.0, growth("step_s") / (len(pools[0]) * span_s)),
+        busy=min(1.0, _growth(pools, "step_s") / (len(pools[0]) * span_s)),
         kv=max(
             1 - (each.blocks_free or 0) / each.blocks_total for each in seen if each.blocks_total
         ),
         batch=max((each.in_flight or 0) - (each.queued or 0) for each in seen),
-        preemptions=int(growth("preemptions")),
+        preemptions=int(_growth(pools, "preemptions")),
     )
 
 

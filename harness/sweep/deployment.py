@@ -29,6 +29,7 @@ def fitted_to(best: Trial, spec: Spec, groups: tuple[WorkerGroup, ...]) -> tuple
         generating(groups).admission or PlannedLoad(),
         qps=best.qps,
         concurrency=(best.concurrency or best.peak_streams) if is_closed else 0,
+        sessions=best.sessions or 0,
     )
     return with_generating(groups, admission=measured)
 

@@ -18,7 +18,7 @@ from harness.mlperf.progress import Say
 from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.resolve import localize
-from harness.sweep.bottleneck import StatusSample, limited_by, stages_between
+from harness.sweep.bottleneck import StatusSample, host_hit_rate, limited_by, stages_between
 from harness.sweep.deadline import Deadline
 from harness.sweep.deployment import streams_to_fill
 from harness.workload.workload import Workload
@@ -99,6 +99,7 @@ class TrialRunner:
             trial = structs.replace(
                 trial,
                 stages=stages_between(samples[0].stages, after.stages),
+                host_hit_rate=host_hit_rate([samples[0], _sample(after)]),
                 notes=trial.notes + (after.router.warnings if after.router else ()),
             )
             if len(samples) < 2:

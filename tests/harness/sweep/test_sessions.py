@@ -79,6 +79,27 @@ def test_sessions_need_a_workload_that_has_them(bench):
     assert "--sessions needs turns that wait for answers" in outcome.err
 
 
+def test_a_sweep_counts_the_hits_of_each_tier_as_planned(tmp_path):
+    """Six contexts of 64 blocks take turns in a GPU that holds three."""
+    rows = (
+        {"session_id": 0, "think_s": 0.2, "input_length": 1024, "output_length": 2}
+        | {"hash_ids": [1, 2]}
+        for _ in range(500)
+    )
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = ["--model", "llama3.1-8b", "--device", "h100", "--devices", 1, "--backend", "emulated"]
+    words += ["--block-size", 16, "--kv-blocks", 200, "--host-cache-gb", 4, "--layout", "1A"]
+    words += ["--workload", path, "--sessions", 6, "--min-queries", 18, "--percentile", 50]
+    results = splitserve("sweep", *words, "--out", tmp_path / "out", "--json").document
+    [row] = results["layouts"]
+    assert not results["official"]
+    assert row["groups"][0]["admission"]["sessions"] == 6
+    for point in (row, row["predicted"], row["confirmed"]):
+        assert (point["valid"], point["sessions"]) == (True, 6)
+        assert point["cache_hit_rate"] == pytest.approx(0.98, abs=0.04)
+        assert point["host_hit_rate"] > 0.6
+
+
 def trial(sessions, is_valid):
     """Past the limit, fewer turns are answered."""
     qps = sessions / 10 if is_valid else 1 / sessions

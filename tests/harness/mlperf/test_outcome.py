@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.mlperf.verdict import _outcome
+from harness.mlperf.outcome import outcome_of
 from splitserve.config.spec import Spec
 
 
@@ -17,5 +17,5 @@ def test_the_reason_names_loadgen_where_our_own_count_would_pass(num_late, endin
     summary = SimpleNamespace(valid=False, unmet=("early stopping",), num_errors=0)
     tpot = SimpleNamespace(num_late=num_late, at_percentile_ms=39.8)
     spec = Spec(model="llama2-70b", device="h200", scenario="interactive")
-    outcome, reason = _outcome(spec, stats, summary, None, tpot)
+    outcome, reason = outcome_of(spec, stats, summary, None, tpot)
     assert outcome == "too slow" and "where 49 may be" in reason and reason.endswith(ending)
