@@ -75,15 +75,22 @@ def pressure(arm):
     return round(trial.pressure, 3) if trial.has_figures else math.inf
 
 
-def tune(name):
-    arm, best, least, tried = arm_of(*CASES[name][1:]), {}, math.inf, {}
-    for changes in knobs(arm):
+def descend(name, all_changes, score_of):
+    """The settings with the least score, changing one knob after another, and every score."""
+    best, least, tried = {}, math.inf, {}
+    for changes in all_changes:
         for change, settings in [(change, best | change) for change in changes]:
             label = " ".join(f"{key}={value}" for key, value in change.items()) if best else "start"
-            tried[label] = score = pressure(stock(arm, settings))
+            tried[label] = score = score_of(settings)
             print(name, label, score, flush=True)
             if score < least or not best:
                 best, least = settings, score
+    return best, tried
+
+
+def tune(name):
+    arm = arm_of(*CASES[name][1:])
+    best, tried = descend(name, knobs(arm), lambda settings: pressure(stock(arm, settings)))
     return {"best": best, "qps": round(LOAD * arm.plan.qps, 1), "share_of_bound": tried}
 
 
