@@ -2,11 +2,10 @@
 
 import fnmatch
 import re
-from collections import defaultdict
 from functools import cache
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,7 +13,12 @@ from splitserve.config.model_config import (
     UnsupportedModel,
     config_file,
     language_model_keys,
-    read_json_object,
+)
+from splitserve.config.quantization_records import (
+    Record,
+    checked_record,
+    recorded_beside,
+    recorded_in_config,
 )
 from splitserve.config.spec import Weights
 from splitserve.errors import BadInput
@@ -30,8 +34,6 @@ WEIGHT_BYTES: dict[Weights, float] = {
 }
 USUAL_BLOCK = 128
 _MOST_PATTERN_CHARACTERS = 500_000
-_NAMING_KEYS = {"quant_algo", "quant_method", "config_groups"}
-_OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class Precision(NamedTuple):
@@ -54,7 +56,7 @@ class Precision(NamedTuple):
 BF16, BLOCK_FP8 = Precision(), Precision("fp8", USUAL_BLOCK)
 # nvfp4 beside 16-bit inputs has the size and the kernels of int4 in groups of 32.
 _WIDENED_NVFP4 = Precision("int4", 32)
-# By Model Optimizer's `quant_algo`, transformers' `quant_method`, or `_Group.name`.
+# By Model Optimizer's `quant_algo`, transformers' `quant_method`, or a compressed-tensors scheme.
 _NAMES: dict[Precision, tuple[str, ...]] = {
     Precision("fp8"): (
         *("fp8", "fbgemm_fp8", "fp8_per_channel_per_token", "modelopt_fp8", "w8a8_fp8"),
@@ -100,89 +102,12 @@ class Quantization(msgspec.Struct, frozen=True):
         return others or self.others
 
 
-class _Values(msgspec.Struct):
-    num_bits: int = 8
-    type: str = "int"
-    strategy: str | None = None
-    group_size: int | None = None
-
-
-class _Group(msgspec.Struct):
-    """One of compressed-tensors' schemes."""
-
-    weights: _Values = msgspec.field(default_factory=_Values)
-    input_activations: _Values | None = None
-    targets: tuple[str, ...] = ("Linear",)
-
-    @property
-    def name(self) -> str:
-        weights, inputs = self.weights, self.input_activations
-        if (weights.type, weights.group_size) == ("float", 32):
-            return f"mxfp{weights.num_bits}"
-        inputs_name = f"{inputs.type}{inputs.num_bits}" if inputs else "16"
-        return f"w-{weights.type}{weights.num_bits} a-{inputs_name}"
-
-
-class _Listed(msgspec.Struct):
-    quant_algo: str
-    group_size: int | None = None
-
-
-class _Record(msgspec.Struct):
-    """The keys of all the formats, since no two give one key different meanings."""
-
-    quant_algo: str | None = None
-    quant_method: str | None = None
-    config_groups: dict[str, _Group] | None = None
-    quantized_layers: dict[str, _Listed] | None = None
-    bits: int | None = None
-    group_size: int | None = None
-    weight_block_size: list[int] | None = None
-    kv_cache_quant_algo: str | None = None
-    kv_cache_scheme: Any = None
-    exclude_modules: list[str] | None = None
-    ignore: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
-    dynamic: Any = None  # GPTQ's, where a key of `-:` and an expression leaves modules out
-
-    @property
-    def unquantized(self) -> tuple[str, ...]:
-        lists = (
-            self.exclude_modules,
-            self.ignore,
-            self.ignored_layers,
-            self.modules_to_not_convert,
-        )
-        rules = self.dynamic if isinstance(self.dynamic, dict) else ()
-        skipped = (f"re:{rule[2:]}" for rule in rules if rule.startswith("-:"))
-        return (*(each for one in lists for each in one or ()), *skipped)
-
-    def schemes(self) -> dict[tuple[str, int | None], list[str]]:
-        """The modules of each name and size of block. "Linear" stands for all the others."""
-        found: dict[tuple[str, int | None], list[str]] = defaultdict(list)
-        if self.quantized_layers and self.quant_algo == "MIXED_PRECISION":
-            for module, listed in self.quantized_layers.items():
-                found[listed.quant_algo.lower(), listed.group_size].append(module)
-        elif self.config_groups and not self.quant_algo:
-            for group in self.config_groups.values():
-                block = USUAL_BLOCK if group.weights.strategy == "block" else None
-                found[group.name, block or group.weights.group_size] += group.targets
-        elif name := (self.quant_algo or self.quant_method or "").lower():
-            name += (
-                f" of {self.bits} bits" if self.bits not in (None, 4) and "8" not in name else ""
-            )
-            block = self.weight_block_size[-1] if self.weight_block_size else self.group_size
-            found[name, block].append("Linear")
-        return found
-
-
 def read_quantization(source: Path) -> Quantization:
     """`source` is a folder or a config file. Raises UnsupportedModel for a scheme that we lack."""
     path = config_file(source)
     keys = language_model_keys(path) if path.exists() else {}
-    in_config = _recorded_in_config(path, keys)
-    record = _record(*(_recorded_beside(path) or (path, in_config)))
+    in_config = recorded_in_config(path, keys)
+    record = checked_record(*(recorded_beside(path) or (path, in_config)))
     others, kept, parts, kinds = BF16, record.unquantized, [], []
     for (name, block), modules in record.schemes().items():
         precision = _precision(source, record, name, block)
@@ -191,7 +116,7 @@ def read_quantization(source: Path) -> Quantization:
             others = precision
         else:
             parts.append((precision, tuple(modules)))
-    if record.quantized_layers and _record(path, in_config).weight_block_size:
+    if record.quantized_layers and checked_record(path, in_config).weight_block_size:
         others, kept = BLOCK_FP8, ()  # it was made from an fp8 checkpoint, whose rest it keeps
     if keys.get("expert_dtype") == "fp4" and others == BLOCK_FP8:
         kinds += [] if parts else ["mxfp4"]
@@ -210,14 +135,7 @@ def read_quantization(source: Path) -> Quantization:
     )
 
 
-def _record(path: Path, table: Any) -> _Record:
-    try:
-        return msgspec.convert(table, _Record)
-    except msgspec.ValidationError as error:
-        raise BadInput(f"{path} is damaged: in its quantization, {error}") from error
-
-
-def _precision(source: Path, record: _Record, name: str, block: int | None) -> Precision:
+def _precision(source: Path, record: Record, name: str, block: int | None) -> Precision:
     if name not in _SCHEMES:
         method = record.quant_method
         label = f"{method} ({name})" if method and not name.startswith(method.lower()) else name
@@ -229,30 +147,6 @@ def _precision(source: Path, record: _Record, name: str, block: int | None) -> P
     if block is None or usual == _WIDENED_NVFP4 or usual.weights not in ("int4", "fp8"):
         return usual
     return Precision(usual.weights, max(block, 0))  # -1 is one scale for a whole row
-
-
-def _recorded_beside(path: Path) -> tuple[Path, Any] | None:
-    """Model Optimizer's file beside the config comes first, as it does for the engines."""
-    beside = path.with_name(path.name.removesuffix("config.json") + "hf_quant_config.json")
-    if not beside.is_file():
-        return None
-    table = read_json_object(beside, "is damaged")
-    return beside, table.get("quantization") or table
-
-
-def _recorded_in_config(path: Path, keys: dict[str, Any]) -> Any:
-    if table := keys.get("quantization_config") or keys.get("compression_config"):
-        has_name = not isinstance(table, dict) or not _NAMING_KEYS.isdisjoint(table)
-        return table if has_name else {"quant_method": ", ".join(table)[:80]}
-    if keys.get("quantization"):
-        return {"quant_method": "mlx"}
-    for name, method in _OLDER_FILES.items():
-        if path.name == "config.json" and path.with_name(name).is_file():
-            older = read_json_object(path.with_name(name), "is damaged")
-            sizes = {"bits": older.get("w_bit"), "group_size": older.get("q_group_size")}
-            return {"quant_method": method} | sizes | older
-    dtype = str(keys.get("dtype") or keys.get("torch_dtype"))
-    return {"quant_method": "fp8"} if "float8" in dtype else {}
 
 
 @cache
