@@ -29,6 +29,7 @@ _GEMM_TYPES = {"bfloat16": BF16, "fp8_block": BLOCK_FP8}
 # Some tables timed Python's launches, or a fallback kernel. The engines share their best kernels,
 # so one that takes this many times as long as another is given the other's times.
 _MOST_SLOWER = 1.5
+_MOST_OVER_PROJECTIONS = 30  # beyond this, even the fastest table timed a fallback
 _USUAL_BATCH, _USUAL_CONTEXT, _MOST_CONTEXT = 16, 8192, 2**17
 
 
@@ -49,6 +50,7 @@ class _Case(NamedTuple):
     rows: Table
 
 
+@cache
 def measured_line(shape: SparseShape, place: Placement, phase: Phase) -> SparseLine | None:
     """From the nearest measured shape. None if no engine's table has this kind on this GPU."""
     tp, sources = place.worker.tp, place.source.and_others()
@@ -59,6 +61,8 @@ def measured_line(shape: SparseShape, place: Placement, phase: Phase) -> SparseL
     num_tokens = _USUAL_BATCH if phase == "generation" else _USUAL_CONTEXT
     usual = _terms(shape, np.array([_USUAL_CONTEXT / 2]), np.array([num_tokens]))[0]
     times = [float(usual @ line) for line in lines]
+    if min(times) > _MOST_OVER_PROJECTIONS * _gemms_ms(shape, tp, place, np.array([num_tokens]))[0]:
+        return None
     return lines[0] if times[0] <= _MOST_SLOWER * min(times) else lines[int(np.argmin(times))]
 
 
@@ -95,15 +99,20 @@ def _line(
 def _fitted(case: _Case, place: Placement, phase: Phase) -> SparseLine:
     rows, shape = case.rows, case.shape
     num_tokens = rows["batch_size"] * rows["isl"]
-    gemms_ms = sum(
-        gemm_ms(place.source, place.gpu, precision, num_tokens, n, k)
-        for n, k, precision in shape.matrices(case.tp)
-    )
+    gemms_ms = _gemms_ms(shape, case.tp, place, num_tokens)
     # The mean over a chunk's positions, from eight of them.
     positions = rows["step"] + np.outer((np.arange(8) + 0.5) / 8, rows["isl"])
     terms = np.mean([_terms(shape, each, num_tokens) for each in positions], axis=0)
     terms[:, 0] = phase == "generation"  # the prefill steps that are read are too long to show it
     return SparseLine(*fit_terms(terms, rows["latency"] - gemms_ms, rows["latency"]))
+
+
+def _gemms_ms(shape: SparseShape, tp: int, place: Placement, num_tokens: Floats) -> Floats:
+    each_ms = [
+        gemm_ms(place.source, place.gpu, precision, num_tokens, n, k)
+        for n, k, precision in shape.matrices(tp)
+    ]
+    return np.asarray(np.sum(each_ms, axis=0))
 
 
 def _terms(shape: SparseShape, positions: Floats, num_tokens: Floats) -> Floats:

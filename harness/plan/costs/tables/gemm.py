@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.plan.costs.gpus import Gpu
+from harness.plan.costs.gpus import GPUS, Gpu
 from harness.plan.costs.steady import Floats
-from harness.plan.costs.tables.files import Source, curve, measured, rows_of, where
+from harness.plan.costs.tables.files import Source, Table, curve, measured, rows_of, where
 from splitserve.config.quantization import BF16, BLOCK_FP8, Precision
 from splitserve.config.spec import Weights
 
@@ -34,6 +34,7 @@ _ROUTING = "power_law_1.01"  # the mildest of the tables' uneven routings
 # A table whose smallest GEMM is slower than this timed Python's launches, and not the GPU.
 _MOST_LAUNCH_MS = 0.03
 _EXPERTS_LAUNCH_MS = 0.02
+_MOST_OVER_ROOFLINE = 5  # nearly every table of experts is within 2, and vLLM's fp8 on Hopper at 7
 _INT4_GROUP = 32  # in the experts' tables
 
 
@@ -148,10 +149,22 @@ def _roofline_ms(gpu: Gpu, precision: Precision, shape: ExpertShape, num_tokens:
 @cache
 def _expert_shapes(source: Source, dtype: str) -> Floats:
     table = rows_of(source, "moe", moe_dtype=dtype, distribution=_ROUTING)
-    if not table:
+    if not table or _is_fallback(table, source, dtype):
         return np.empty(0)
     large = table["num_tokens"] == 4096  # some cases end early
     return np.unique(np.column_stack([table[name][large] for name in _COLUMNS]), axis=0)
+
+
+def _is_fallback(table: Table, source: Source, dtype: str) -> bool:
+    """Whether a step that only reads its experts usually takes several times its roofline."""
+    gpu = next(each for each in GPUS.values() if each.table == source.system)
+    rows = where(table, (table["num_tokens"] == 64) & (table["moe_ep_size"] == 1))
+    precision = Precision(_EXPERT_DTYPES[dtype], _INT4_GROUP)
+    least_ms = [
+        _roofline_ms(gpu, precision, ExpertShape(*shape), rows["num_tokens"][0])
+        for shape in zip(*(rows[name] for name in _COLUMNS), strict=True)
+    ]
+    return bool(least_ms and np.median(rows["latency"] / least_ms) > _MOST_OVER_ROOFLINE)
 
 
 def _is_usable(source: Source, dtype: str) -> bool:

@@ -27,7 +27,8 @@ def recurrence_line(
     """
     options = []
     for rank, each in enumerate(source.and_others()):
-        if table := _without_convolutions(each, kernel):
+        table = _without_convolutions(each, kernel)
+        if table and table["seq_len"].max() > 1:  # the A100's has no prefill
             counts = np.unique(table["num_v_heads"])
             distances = np.abs(np.log(counts * _HEAD_VALUES / num_values)) + 0.3 * (rank > 0)
             options.append((distances.min(), counts[distances.argmin()], table))

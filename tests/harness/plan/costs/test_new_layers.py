@@ -139,3 +139,19 @@ def test_the_embedded_engine_refuses_each_by_name(tmp_path, family):
     config = CONFIGS[family] | {"architectures": ["NewForCausalLM"]}
     with pytest.raises(UnsupportedModel, match=r"the embedded engine .*NewForCausalLM"):
         machine_for(Spec(model=written(tmp_path, config), device="h100", backend="embedded"))
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("NVIDIA-Nemotron-3-Super-120B-A12B-FP8", "h200"),
+        ("DeepSeek-V4-Flash", "rtx-pro-6000"),
+        ("Qwen3.5-35B-A3B", "a100"),
+    ],
+)
+def test_a_table_of_fallback_kernels_or_of_decode_alone_is_passed_over(name, device):
+    costs = costs_of(name, "1Atp2", 1000, device=device, backend="vllm")
+    read_s = (
+        weights_gb(Spec(model=published(name), device=device)) / 2 / GPUS[device].memory_gb_per_s
+    )
+    assert costs.step_ms(StepWork(num_decodes=32)) < 2 * 1000 * read_s
