@@ -129,12 +129,16 @@ def kv_dtype_of(spec: Spec) -> KvDtype:
 def with_prefix_caching(spec: Spec, *, default: bool = True) -> Spec:
     """The spec with `prefix_caching` decided: by itself, by the user's engine keys, or `default`.
 
-    It is on wherever a deployment is planned or served. Results store the decided spec, so one
-    that they leave open is from before there was a cache, and is read with `default` off.
+    It is on wherever a deployment is planned or served, if the engine has one for the model.
+    Results store the decided spec, so one that they leave open is from before there was a cache,
+    and is read with `default` off.
     """
     if spec.prefix_caching is not None:
         return spec
-    by_keys = backend_of(spec).keys_cache_prefixes(spec)
+    backend = backend_of(spec)
+    with contextlib.suppress(BadInput):
+        default = default and not backend.facts.lacks("a prefix cache", config_of(spec).model_type)
+    by_keys = backend.keys_cache_prefixes(spec)
     return msgspec.structs.replace(spec, prefix_caching=default if by_keys is None else by_keys)
 
 

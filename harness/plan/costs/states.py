@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from harness.plan.costs.gpu_model import GpuModel
-from splitserve.config.engines import Kernels
+from splitserve.config.engines import SGLANG_CACHED_STATES, Kernels
 from splitserve.config.worker_shape import WorkerShape
 
 
@@ -49,6 +49,6 @@ class StateRules(NamedTuple):
 
 STATE_RULES: dict[Kernels, StateRules] = {
     "vllm": StateRules(num_cached=2, num_drafting=0, interval=0),
-    "sglang": StateRules(num_cached=5, num_drafting=1, interval=256),
+    "sglang": StateRules(num_cached=SGLANG_CACHED_STATES, num_drafting=1, interval=256),
     "trtllm": StateRules(num_cached=1, num_drafting=1, interval=256),
 }

@@ -90,3 +90,10 @@ def test_compressed_attention_of_an_unknown_form_still_gets_what_its_kernels_nee
     )
     engine = unplanned_engine(spec, Role.AGGREGATED, None)
     assert (engine.block_size, engine.kv_dtype) == (256, "fp8")
+
+
+def test_prefix_caching_is_off_where_the_engine_has_none_for_the_model():
+    [lacking], [having] = (
+        engines_of("1Atp8", "MiniMax-M3", backend=each) for each in ("trtllm", "vllm")
+    )
+    assert having.prefix_caching and not lacking.prefix_caching
