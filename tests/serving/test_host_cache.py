@@ -1,6 +1,9 @@
 """Both routers send a prompt to the worker whose host memory has it, which takes a load's time."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,12 +12,37 @@ from msgspec.structs import replace
 from harness.resolve import resolve
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
+from splitserve.runtime.dynamo_settings import dynamo_environment
 from tests.serving.client import prompt_of
 from tests.serving.cluster import cluster
 
 MODEL, BLOCK = "llama3.1-8b", 32
 KEYS = {"device": "h100", "devices": 2, "backend": "emulated", "block_size": BLOCK}
 KEYS |= {"max_seq_len": 2048, "kv_blocks": 64, "host_cache_gb": 4.0}
+_LOOK_UP = """
+import asyncio, os, sys
+from splitserve.runtime.dynamo_adapter import Runtime
+from splitserve.runtime.dynamo_indexes import KvEventIndex
+
+async def main(path, block_size, *prompt):
+    runtime = Runtime()
+    index = await asyncio.to_thread(KvEventIndex, runtime.endpoint(path), int(block_size))
+    while not any(best := max((await index.match([*map(int, prompt)], "s")).values(), default=())):
+        await asyncio.sleep(0.05)
+    print(*best, flush=True)
+    os._exit(0)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def indexed(served, prompt):
+    """Its blocks with the host's and without, as our router reads them from vLLM's events."""
+    network = served.deployment.network
+    words = (f"{network.worker_namespace}.backend.generate", BLOCK, *prompt)
+    settings = os.environ | dynamo_environment(network, served.folder / "discovery")
+    command = [sys.executable, "-c", _LOOK_UP, *map(str, words)]
+    return subprocess.check_output(command, env=settings, text=True, timeout=30).split()[-2:]
 
 
 def slowly_loading(keys):
@@ -34,6 +62,8 @@ async def test_a_prompt_that_only_host_memory_has_is_loaded_where_it_is(router):
                 *(served.complete(prompt_of(2040, time.time() + n), 1) for n in (0, 1))
             )
         await asyncio.sleep(0.6)
+        if router:
+            assert indexed(served, prompts[0]) == ["8", "0"]
         for prompt in reversed(prompts):
             started = time.monotonic()
             await served.complete(prompt, 1, nvext=salted)
