@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.config.model_config import ModelConfig, read_model_config
+from splitserve.config.model_config import ModelConfig, config_file, language_model_keys
 from splitserve.config.spec import KvDtype, Spec, Weights
 from splitserve.engine.architecture import check_architecture
 from splitserve.engine.checkpoint import Checkpoint, open_checkpoint
@@ -19,6 +19,11 @@ def reads_weights(deployment: Deployment) -> bool:
     return deployment.backend != "emulated"
 
 
+def read_vocab_size(folder: Path) -> int:
+    """All that an emulation needs of its config, which is not in its family's published form."""
+    return int(language_model_keys(config_file(folder))["vocab_size"])
+
+
 def load_engine(deployment: Deployment, group: WorkerGroup) -> tuple[Runner, Stepper]:
     """The one place that chooses between the emulation and the embedded engine."""
     folder, settings = Path(deployment.checkpoint), group.engine
@@ -28,8 +33,7 @@ def load_engine(deployment: Deployment, group: WorkerGroup) -> tuple[Runner, Ste
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         assert group.costs
-        vocab_size = read_model_config(folder).vocab_size
-        runner = EmulatedRunner(settings.num_blocks, settings.block_size, vocab_size)
+        runner = EmulatedRunner(settings.num_blocks, settings.block_size, read_vocab_size(folder))
         return runner, EmulatedStepper(runner, group.costs)
     runner = load_runner(
         folder,

@@ -8,9 +8,8 @@ from pathlib import Path
 import msgspec
 
 from splitserve.config.deployment import Deployment, WorkerGroup
-from splitserve.config.model_config import read_model_config
 from splitserve.engine.grammar import GrammarCompiler, grammar_error
-from splitserve.engine.load import reads_weights
+from splitserve.engine.load import read_vocab_size, reads_weights
 from splitserve.engine.logits import LogitsOptions, Logprobs, SequenceLogits
 from splitserve.engine.runner import Sampling
 from splitserve.engine.sequence import Sequence
@@ -33,7 +32,7 @@ class SequenceBuilder:
     def __init__(self, deployment: Deployment, group: WorkerGroup) -> None:
         folder, has_logits = Path(deployment.checkpoint), reads_weights(deployment)
         self._max_seq_len = deployment.max_seq_len
-        self._vocab_size = read_model_config(folder).vocab_size
+        self._vocab_size = read_vocab_size(folder)
         self._supported = ALL_OPTIONS if has_logits else OPTIONS_WITHOUT_LOGITS
         self._compiler = GrammarCompiler(folder, self._vocab_size) if has_logits else None
 

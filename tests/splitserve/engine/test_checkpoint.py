@@ -13,7 +13,13 @@ from safetensors.numpy import load_file, save_file
 from splitserve.config.model_config import read_model_config
 from splitserve.config.spec import Spec
 from splitserve.engine.checkpoint import open_checkpoint
-from splitserve.engine.load import check_embedded, check_supported, kv_bytes_per_token, load_runner
+from splitserve.engine.load import (
+    check_embedded,
+    check_supported,
+    kv_bytes_per_token,
+    load_runner,
+    read_vocab_size,
+)
 from splitserve.errors import BadInput
 from tests.splitserve.engine.checkpoints import LLAMA3_ROPE
 from tests.tiny_model import write_tiny_model
@@ -131,6 +137,11 @@ def test_weights_that_the_device_lacks_are_refused(tiny_model):
 def test_options_that_the_engine_lacks_are_refused_by_name(tiny_model, options, named):
     with pytest.raises(BadInput, match=named):
         check_embedded(Spec(backend="embedded", **options), read_model_config(tiny_model))
+
+
+def test_an_emulation_needs_only_the_vocabulary_of_its_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text", "vocab_size": 300}')
+    assert read_vocab_size(tmp_path) == 300
 
 
 def test_both_spellings_of_rope_scaling_agree(model):
