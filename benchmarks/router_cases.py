@@ -24,6 +24,7 @@ from harness.mlperf.verdict import Trial
 from harness.results import LayoutResult
 from harness.sweep.rate_search import search_url
 from harness.sweep.search import nearest_miss
+from harness.sweep.trial_folders import TrialFolders
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
@@ -121,8 +122,8 @@ def search(arm, start_share=1.0):
         machine = f"cores {psutil.cpu_percent():.0f}% busy"
         worst_ttft_s = 0.0
         if found.best:
-            logs = sorted(Path(folder).glob("trial-*/mlperf_log_summary.txt"))
-            summary = logs[found.trials.index(found.best)].read_text()
+            logs = TrialFolders(Path(folder)).folder_of(found.best)
+            summary = (logs / "mlperf_log_summary.txt").read_text()
             worst_ttft_s = int(re.search(r"Max First Token latency.*: (\d+)", summary)[1]) / 1e9
     if any(trial.saturated for trial in found.trials):
         machine += "; the load generator was saturated"

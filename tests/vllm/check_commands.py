@@ -63,6 +63,7 @@ class _CudaLibraries:
     names = ("flashinfer", "flashinfer_cubin", "deep_gemm", "deep_ep", "vllm._C_stable_libtorch")
     names += ("vllm._flashmla_C", "vllm._flashmla_extension_C", "vllm.third_party.flashmla")
     names += ("cuda", "cutlass", "quack", "tilelang", "torchvision")
+    names += ("vllm._flashkda_C", "vllm.vllm_flash_attn.cute")
     names += ("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
 
     def find_spec(self, name, path, target=None):
@@ -98,7 +99,9 @@ class _Group(MagicMock):
 
 
 def give_vllm_a_gpu(sm):
-    import transformers.models.auto.image_processing_auto  # noqa: F401  (before torchvision's stand-in)
+    # These two must look for torchvision and cuda before there are stand-ins.
+    import transformers.models.auto.image_processing_auto  # noqa: F401
+    import tvm_ffi  # noqa: F401
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
@@ -121,7 +124,7 @@ def give_vllm_a_gpu(sm):
     from vllm.v1.worker import workspace
 
     registry._run_in_subprocess = lambda inspect: inspect()  # where there would be no GPU
-    workspace._manager = MagicMock()
+    workspace._manager = MagicMock(get_simultaneous=lambda *shapes: [MagicMock() for _ in shapes])
 
 
 def check_vllm(arguments, sm, memory_gb):
