@@ -26,6 +26,7 @@ GPU_DEFAULTS = {
 def traits_of(config: ModelConfig) -> tuple[Trait, ...]:
     has: dict[Trait, bool] = {
         "state": config.has_state,
+        "latent": config.has_latent_attention,
         "block-sparse": config.has_block_sparse_attention,
         "compressed": config.has_compressed_attention,
         "vision": config.has_vision_tower,

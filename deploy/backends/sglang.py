@@ -37,6 +37,7 @@ _NUM_ATTENTION_DP_PORTS = 7
 # SGLang refuses a prompt within 6 tokens of its context length, and silently cuts an answer that
 # would end within 2. So it gets more than the router allows, even past the model's own length.
 _SPARE_TOKENS = 8
+_SM100 = ("b200", "b300", "gb200", "gb300")
 _DEEPEP_MODES = {Role.PREFILL: "normal", Role.DECODE: "low_latency", Role.AGGREGATED: "auto"}
 _EXPERT_GEMMS = {
     "cutedsl": "flashinfer_cutedsl",
@@ -178,6 +179,10 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         settings["mem_fraction_static"] = round(engine.weights_share + engine.kv_share, 4)
     if engine.kv_dtype == "bf16" and deployment.weights != "bf16":
         settings["kv_cache_dtype"] = "bf16"  # `auto` would follow a quantised checkpoint
+    is_plain = group.costs and not (deployment.has_sliding_window or "latent" in deployment.traits)
+    if engine.num_drafts and is_plain and deployment.device_of(group) in _SM100:
+        # Its usual choice. Given drafts and a page size it takes a slower one, or pages of one.
+        settings["attention_backend"] = "trtllm_mha"
     if pool.ep > 1:
         settings["ep_size"] = pool.ep
     if pool.attention_dp > 1:

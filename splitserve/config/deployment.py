@@ -21,7 +21,7 @@ from splitserve.policy.step_costs import StepCosts
 
 Basis = Literal["measured", "emulated", "predicted"]
 # What a model has that an engine must be told of.
-Trait = Literal["state", "block-sparse", "compressed", "vision", "stretched context"]
+Trait = Literal["state", "latent", "block-sparse", "compressed", "vision", "stretched context"]
 LOW_LATENCY_TOKENS = 1024
 
 

@@ -44,6 +44,7 @@ def check_sglang(arguments, sm, memory_gb):
     gpu |= dict.fromkeys(("is_sm100", "is_sm100_or_sm110", "is_blackwell"), sm == 100)
     with (
         override_platform(**gpu, device_capability=divmod(sm, 10)),
+        patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(sm, 10)),
         patch.object(memory_hook, "get_device_memory_capacity", lambda _: memory_gb * 1e9 / 2**20),
     ):
         view, own = resolved(), resolved(mem_fraction_static=None)
@@ -107,6 +108,7 @@ def give_vllm_a_gpu(sm):
 
     sys.meta_path.insert(0, _CudaLibraries())
     torch.ops._C = torch.library.register_fake = MagicMock()
+    torch.ops._flashkda_C = MagicMock(get_workspace_size=lambda *_, **__: 1)
     torch.cuda.Stream = torch.cuda.Event = MagicMock
     from vllm.platforms.cuda import CudaPlatformBase
 
@@ -152,7 +154,8 @@ def check_vllm(arguments, sm, memory_gb):
         model = initialize_model(config)
     found = {"block_size": config.cache_config.block_size, "exchange": parallel.all2all_backend}
     for module in model.modules():
-        if hasattr(backend := getattr(module, "attn_backend", None), "get_name"):
+        backend = getattr(module, "attn_backend", None) or getattr(module, "backend_cls", None)
+        if hasattr(backend, "get_name"):
             found["attention"] = backend.get_name()
         if experts := getattr(getattr(module, "quant_method", None), "experts_cls", None):
             found["experts"] = experts.__name__
