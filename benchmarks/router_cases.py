@@ -7,7 +7,6 @@ NVIDIA's are. SPLITSERVE_TEST_DATA names the folder that holds the traces.
 import contextlib
 import dataclasses
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +23,6 @@ from harness.mlperf.verdict import Trial
 from harness.results import LayoutResult
 from harness.sweep.rate_search import search_url
 from harness.sweep.search import nearest_miss
-from harness.sweep.trial_folders import TrialFolders
 from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
@@ -77,12 +75,15 @@ class Arm(NamedTuple):
 class Found(NamedTuple):
     best: Trial | None
     miss: Trial | None
-    worst_ttft_s: float  # in the best trial
     machine: str
 
     @property
     def qps(self):
         return self.best.target_qps if self.best else 0.0
+
+    @property
+    def worst_ttft_s(self):
+        return self.best.ttft_max_ms / 1000 if self.best else 0.0
 
     def __str__(self):
         return f"{self.qps:.1f}" + (f" (not {self.miss.target_qps:.1f})" if self.miss else "")
@@ -120,11 +121,6 @@ def search(arm, start_share=1.0):
         psutil.cpu_percent()
         found = search_url(url, arm.spec, arm.workload, start_qps, Path(folder))
         machine = f"cores {psutil.cpu_percent():.0f}% busy"
-        worst_ttft_s = 0.0
-        if found.best:
-            logs = TrialFolders(Path(folder)).folder_of(found.best)
-            summary = (logs / "mlperf_log_summary.txt").read_text()
-            worst_ttft_s = int(re.search(r"Max First Token latency.*: (\d+)", summary)[1]) / 1e9
     if any(trial.saturated for trial in found.trials):
         machine += "; the load generator was saturated"
-    return Found(found.best, nearest_miss(found.trials), worst_ttft_s, machine)
+    return Found(found.best, nearest_miss(found.trials), machine)

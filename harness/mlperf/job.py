@@ -102,6 +102,7 @@ class LatencyStats(msgspec.Struct, frozen=True, kw_only=True):
     median_ms: float
     p90_ms: float
     p99_ms: float
+    max_ms: float
     at_percentile_ms: float  # the percentile that the bounds apply to
     num_late: int
 

@@ -178,6 +178,7 @@ def latency_stats(
         median_ms=at(50),
         p90_ms=at(90),
         p99_ms=at(99),
+        max_ms=ranked[-1],
         at_percentile_ms=at(percentile),
         num_late=sum(value > bound_ms for value in ranked),
     )

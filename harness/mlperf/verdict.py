@@ -34,6 +34,7 @@ class Trial(LoadPoint, frozen=True, kw_only=True):
     limited_by: str = ""  # eviction; else from the workers' counters, where they could be read
     wall_s: float = 0.0
     ttft_p90_ms: float | None = None
+    ttft_max_ms: float | None = None
     tpot_p90_ms: float | None = None
     # Of the whole answer.
     latency_mean_ms: float | None = None
@@ -147,6 +148,7 @@ def judge(
         concurrency=spec.concurrency,
         sessions=spec.sessions,
         tokens_per_s=tokens_per_s,
+        ttft_max_ms=ttft.max_ms if ttft else None,
         ttft_at_percentile_ms=ttft.at_percentile_ms if ttft else None,
         tpot_at_percentile_ms=tpot.at_percentile_ms if tpot else None,
         num_queries=stats.num_issued,
