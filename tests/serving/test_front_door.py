@@ -40,7 +40,8 @@ async def test_each_of_two_frontends_and_two_routers_serves_and_status_counts_th
         assert (router.completed, router.stages.num_requests) == (12, 12)
         async with aiohttp.request("GET", f"{served.url}/metrics") as got:
             lines = (await got.text()).splitlines()
-        completed = [float(x.split()[-1]) for x in lines if x.startswith("splitserve_completed")]
+        name = "splitserve_completed_requests"
+        completed = [float(x.split()[-1]) for x in lines if x.startswith(name)]
         assert len(completed) == 2 and min(completed) > 0
         await served.resplit("2A")
         await served.clean()
