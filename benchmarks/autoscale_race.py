@@ -32,11 +32,17 @@ _FIXED = {
     "4A": (0, 4, _SHORT_STEPS, None),
 }
 _PLANNED = {
-    "the default target": (2, 1, {}, {}),
+    "the default target": (2, 1, {}, {"optimization_target": "throughput"}),
+    "`latency`": (2, 1, {}, {"optimization_target": "latency"}),
     "`sla`": (2, 1, {}, {"optimization_target": "sla"}),
     "`sla` with load scaling": (2, 1, {}, _LOAD),
     "`sla` with load scaling, told half the TTFT bound": (2, 1, {}, _LOAD | {"ttft_ms": 500}),
-    "`sla` with load scaling, told a quarter of it": (2, 1, {}, _LOAD | {"ttft_ms": 250}),
+    "`sla` with load scaling, told that, and two prefill workers at least": (
+        2,
+        1,
+        {},
+        _LOAD | {"ttft_ms": 500, "prefill_min_endpoint": 2},
+    ),
     "`sla` with load scaling, aggregated": (0, 3, _SHORT_STEPS, _LOAD),
 }
 
@@ -95,7 +101,6 @@ def main() -> None:
         share = in_full(capacity, traffic, ours.ready)
         fixed_share = in_full(capacity, traffic, np.tile(fixed.counts, (len(ours.ready), 1)))
         fixed_hours = settings.num_devices(fixed.counts) * traffic.duration_s / 3600
-        print(*ours.schedule, fixed, share, sep="\n", flush=True)
         _write_mooncake(trace, path := folder / "ramp.jsonl")
         still, planned = (
             [_in_dynamo(python, path, *each) for each in runs.items()]

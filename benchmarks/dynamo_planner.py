@@ -15,7 +15,8 @@ MODEL, TTFT_MS, TPOT_MS, START_S = "Qwen/Qwen3-32B", 1000, 50, 120
 def _engine(role: str, limits: dict) -> dict:
     costs = {"model": MODEL, "backend": "vllm", "system": "h200_sxm", "worker_type": role}
     timing = {"type": "external", "provider": "ais", "config": costs}
-    engine = {"worker_type": role, "timing_model": timing, **limits}
+    # The Planner's default thresholds are shares of the context. Without one it never scales.
+    engine = {"worker_type": role, "timing_model": timing, "max_model_len": 40_960, **limits}
     return {"engine": engine, "startup_time": START_S}
 
 

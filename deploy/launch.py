@@ -73,6 +73,9 @@ class Running:
     def resplit(self, target: Deployment) -> None:
         _wait(self._loop, self._supervisor.resplit(target))
 
+    def rescale(self, target: Deployment) -> None:
+        _wait(self._loop, self._supervisor.rescale(target))
+
     def drain(self) -> None:
         """Stop, once the requests under way are done. Leaving the block does not wait for them."""
         _wait(self._loop, self._supervisor.stop(drain=True))
@@ -161,7 +164,9 @@ async def _obey(
     notes: list[str] = []
     if layout is not None:
         if replan is None:
-            raise BadInput("this deployment is being measured, so its layout is fixed")
+            raise BadInput(
+                "this deployment is being measured or autoscaled, so it cannot be resplit"
+            )
         target = await asyncio.to_thread(replan, supervisor.deployment, layout, tell=notes.append)
         await supervisor.resplit(target)
     return msgspec.structs.replace(await supervisor.status(), notes=tuple(notes))

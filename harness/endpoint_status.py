@@ -73,6 +73,15 @@ def ask_endpoint(url: str) -> EndpointStatus:
     return EndpointStatus(model=model, url=root, ready=ready, workers=workers, router=router)
 
 
+def ask_routers(root: str) -> tuple[RouterStatus | None, frozenset[str]]:
+    """The routers together, and their names."""
+    try:
+        samples = samples_in(_get(f"{root}/metrics").decode())
+        return router_in(samples), frozenset(each.labels["router"] for each in samples["requests"])
+    except (ValueError, KeyError, OverflowError) as error:
+        raise RunFailed(f"{root}/metrics cannot be read") from error
+
+
 def samples_in(text: str) -> Samples:
     """Our metrics, by their names without the prefix."""
     samples: Samples = defaultdict(list)

@@ -18,6 +18,7 @@ from deploy.supervisor.worker_ports import free_ports
 from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Pool
 from splitserve.errors import BadInput, RunFailed, SplitserveError
+from splitserve.runtime.child import BackgroundTasks
 from splitserve.runtime.messages import DeploymentStatus, Poll
 from splitserve.runtime.ports import listen
 
@@ -43,6 +44,8 @@ class Supervisor:
         self._listener: socket.socket | None = None
         self._is_serving = False
         self._is_resplitting = False
+        self._leaving: set[WorkerChild] = set()  # in a rescale
+        self._background = BackgroundTasks()
 
     @property
     def _children(self) -> list[Child]:
@@ -97,6 +100,45 @@ class Supervisor:
             raise RunFailed(f"{error}; the layout is {before.layout} again") from error
         finally:
             self._is_resplitting = False
+
+    async def rescale(self, target: Deployment) -> None:
+        """To other numbers of the same workers. They start and drain together, after this returns.
+
+        One that fails to start stays down, until its pool is asked to do without it.
+        """
+        if not self._is_serving:
+            raise RunFailed("the deployment is stopping")
+        await self._adopt(target)
+        self._match_counts()
+
+    def _match_counts(self) -> None:
+        deployment = self.deployment
+        for group in deployment.groups if self._is_serving else ():
+            pool = group.pool
+            staying = [c for c in self._workers if c.group.pool.role is pool.role]
+            staying = [child for child in staying if child not in self._leaving]
+            staying.sort(key=lambda child: child.state != "ready")
+            for child in staying[pool.count :]:
+                self._leaving.add(child)
+                self._background.start(self._let_go(child))
+            for _ in range(pool.count - len(staying)):
+                taken = [child.devices for child in self._workers]
+                if sum(map(len, taken)) + pool.devices_per_worker <= deployment.num_devices:
+                    child = self._start_worker(deployment, group, self._devices.take(pool, taken))
+                    self._background.start(self._tell_start(child))
+
+    async def _let_go(self, child: WorkerChild) -> None:
+        await self._remove_worker(child)
+        self._leaving.remove(child)
+        self._match_counts()  # another may have waited for its devices
+
+    async def _tell_start(self, child: WorkerChild) -> None:
+        began = time.monotonic()
+        try:
+            await self._until_ready([child])
+            self._settings.progress(f"{child.name} started in {time.monotonic() - began:.0f} s")
+        except SplitserveError as error:
+            self._settings.progress(str(error))
 
     def _check_resplit(self, target: Deployment) -> None:
         layout = self.deployment.layout

@@ -20,6 +20,7 @@ _SOURCE = "splitserve-source.tar"
 _PACKAGES = ("splitserve", "harness", "deploy", "router", "prefill", "decode")
 _FOR_THE_HARNESS = {"aiconfigurator-core", "mlcommons-loadgen", "pyarrow", "rouge-score"}
 _FOR_CUDA = {"torch"}
+_TO_SIMULATE = {"llvmlite", "numba", "scipy"}
 _TOKENIZER_AND_CONFIG = (".json", ".jinja", ".model", ".txt")
 
 _BASE = """\
@@ -45,11 +46,13 @@ def default_image() -> str:
     return f"splitserve:{metadata.version('splitserve')}"
 
 
-def image_files(deployment: Deployment) -> dict[str, str | bytes]:
+def image_files(deployment: Deployment, *, autoscales: bool) -> dict[str, str | bytes]:
     dockerfile = _BASE + (_COMPILER if _runs_on_gpus(deployment) else "") + _INSTALLATION
     files: dict[str, str | bytes] = {
         "Dockerfile": dockerfile,
-        "requirements.txt": _requirements(deployment),
+        "requirements.txt": _requirements(
+            _left_out(deployment) - (_TO_SIMULATE if autoscales else set())
+        ),
         _SOURCE: _source_archive(),
     }
     if not backend_of(deployment).runs_model:
@@ -60,14 +63,14 @@ def image_files(deployment: Deployment) -> dict[str, str | bytes]:
     return files
 
 
-def _requirements(deployment: Deployment) -> str:
+def _requirements(left_out: set[str]) -> str:
     """Our dependencies at their pins, or else as installed here. splitserve is on no index."""
     required = (line for line in metadata.requires("splitserve") or () if "extra ==" not in line)
     pins = re.findall(r"^([\w.-]+)(?:==([\w.]+))?", "\n".join(required), re.MULTILINE)
     return "".join(
         f"{name}=={pin or metadata.version(name).partition('+')[0]}\n"
         for name, pin in pins
-        if name not in _left_out(deployment)
+        if name not in left_out
     )
 
 

@@ -14,6 +14,7 @@ import msgspec
 from deploy import processes
 from deploy.backends import DYNAMO_VERSION, backend_of
 from deploy.processes import Process
+from deploy.targets.autoscaler import autoscaler_resources
 from deploy.targets.containers import CONFIG_DIR, in_container, to_yaml
 from deploy.targets.describe import title_of
 from deploy.targets.machines import num_machines, spanning_groups
@@ -72,10 +73,11 @@ def on_kubernetes(deployment: Deployment) -> Deployment:
 def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str, str]:
     deployment, folders = in_container(deployment)
     name = deployment.network.namespace
-    configs = processes.config_files(deployment)
+    served = _smallest(deployment) if options.autoscaling else deployment
+    configs = processes.config_files(served)
     # New settings get a new name, which is what makes the operator replace the pods. Another
     # number of replicas does not, so that scaling leaves the running ones alone.
-    settings = processes.config_files(msgspec.structs.replace(deployment, replicas=1))
+    settings = processes.config_files(msgspec.structs.replace(served, replicas=1))
     config_name = f"{name}-{zlib.crc32(msgspec.json.encode(settings)):08x}"
     pods = Pods(deployment, options, folders, config_name)
     graph = _graph(deployment, options, pods)
@@ -89,10 +91,23 @@ def kubernetes_files(deployment: Deployment, options: TargetOptions) -> dict[str
         documents.append(_weights_claim(pods.weights_claim, options))
     if any(joins_rack(deployment, group) for group in deployment.groups):
         documents.append(_compute_domain(deployment, pods.rack_template))
+    if options.autoscaling:
+        documents += autoscaler_resources(deployment, options)
     heading = _HEADING.format(title=title_of(deployment), image=options.image, file=FILE)
     namespace = options.cluster.monitoring_namespace
     scraping = to_yaml(_MONITORING_HEADING.format(namespace), *monitoring(deployment, namespace))
     return {FILE: to_yaml(heading, *documents), MONITORING_FILE: scraping, **configs}
+
+
+def _smallest(deployment: Deployment) -> Deployment:
+    """A router that starts waits for its whole layout, so that must be one that is always there."""
+    if spanning := spanning_groups(deployment):
+        raise BadInput(f"--autoscale: a worker of {spanning[0].pool} spans machines, and may not")
+    replace, groups = msgspec.structs.replace, []
+    for group in deployment.groups:
+        is_optional = group.pool.role is Role.PREFILL and deployment.layout.is_hybrid
+        groups.append(replace(group, pool=replace(group.pool, count=0 if is_optional else 1)))
+    return replace(deployment, groups=tuple(groups))
 
 
 def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[str, Any]:
@@ -126,6 +141,8 @@ def _graph(deployment: Deployment, options: TargetOptions, pods: Pods) -> dict[s
     for worker, group in zip(workers, deployment.groups, strict=True):
         kind, count = _COMPONENT_TYPES[group.pool.role], group.pool.count * deployment.replicas
         components.append(component(worker, kind, count, pods.worker(worker, group)))
+        if options.autoscaling:
+            components[-1]["scalingAdapter"] = {}
         if (machines := num_machines(deployment, group)) > 1:
             _check_shell_safe(worker)
             components[-1]["multinode"] = {"nodeCount": machines}

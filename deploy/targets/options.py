@@ -30,3 +30,4 @@ class TargetOptions(msgspec.Struct, frozen=True, kw_only=True):
     image: str  # of our own processes
     footprint: Footprint
     cluster: Cluster = msgspec.field(default_factory=Cluster)
+    autoscaling: str | None = None  # the autoscaler's settings, as it reads them

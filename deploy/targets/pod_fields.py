@@ -12,7 +12,9 @@ from splitserve.errors import BadInput
 
 FILE = "pod-fields.yaml"
 
-Selector = Literal["all", "workers", "frontend", "router", "prefill", "decode", "aggregated"]
+Selector = Literal[
+    "all", "workers", "frontend", "router", "prefill", "decode", "aggregated", "autoscaler"
+]
 
 _MAX_BYTES = 2**16
 _MAX_VALUES = 10_000  # YAML's aliases can make a small file hold any number

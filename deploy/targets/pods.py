@@ -37,6 +37,12 @@ KEY_SECRET = "splitserve-api-key"
 METRICS_KEY_SECRET = "splitserve-metrics-key"  # one of those keys, for Prometheus to send
 HUB_SECRET = "hf-token-secret"  # as in NVIDIA's examples
 GPU = "nvidia.com/gpu"
+UNPRIVILEGED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
 _UNWELL_S = 30  # before a probe fails
 _RACK_CLAIM = "compute-domain-channel"
@@ -193,12 +199,7 @@ class Pods:
             },
         }
         if process.group is None:
-            container["securityContext"] = {
-                "runAsNonRoot": True,
-                "allowPrivilegeEscalation": False,
-                "capabilities": {"drop": ["ALL"]},
-                "seccompProfile": {"type": "RuntimeDefault"},
-            }
+            container["securityContext"] = UNPRIVILEGED
         return container
 
 

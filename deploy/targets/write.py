@@ -55,7 +55,7 @@ def target_files(
         files = compose.compose_files(deployment, options)
     else:
         files = kubernetes.kubernetes_files(deployment, options)
-    return {**files, **image_files(deployment)}
+    return {**files, **image_files(deployment, autoscales=bool(options.autoscaling))}
 
 
 def write_files(folder: Path, files: dict[str, str | bytes]) -> None:

@@ -24,6 +24,13 @@ class Counts(NamedTuple):
     def of(cls, layout: Layout) -> "Counts":
         return cls(layout.prefill.count if layout.prefill else 0, layout.decode.count)
 
+    def on(self, groups: Groups) -> Groups:
+        """With a prefill pool even where it is empty."""
+        return tuple(
+            structs.replace(group, pool=structs.replace(group.pool, count=count))
+            for group, count in zip(groups, self[-len(groups) :], strict=True)
+        )
+
 
 class Autoscaling(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """Only the number of workers in each pool changes, so a running worker never has to restart."""
@@ -61,16 +68,9 @@ class Autoscaling(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         sizes = self.sizes
         return counts.prefill * sizes.prefill + counts.generating * sizes.generating
 
-    def with_counts(self, counts: Counts) -> Groups:
-        """With the prefill pool even where it is empty."""
-        return tuple(
-            structs.replace(group, pool=structs.replace(group.pool, count=count))
-            for group, count in zip(self.groups, counts[-len(self.groups) :], strict=True)
-        )
-
     def running(self, counts: Counts) -> Groups:
-        return tuple(group for group in self.with_counts(counts) if group.pool.count)
+        return tuple(group for group in counts.on(self.groups) if group.pool.count)
 
     def layout(self, counts: Counts) -> Layout:
-        *first, last = (group.pool for group in self.running(counts))
-        return Layout(first[0] if first else None, last)
+        *first, last = (group.pool for group in counts.on(self.groups))
+        return Layout(first[0] if counts.prefill else None, last)

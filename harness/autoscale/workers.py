@@ -52,19 +52,21 @@ def autoscaling_for(
     limits: Limits,
     progress: Progress,
     *,
-    may_split: bool = True,
+    may_add_pool: bool = True,
 ) -> Autoscaling:
-    """With the workers of `layout`, or the best. Aggregated ones get a prefill pool if they can."""
+    """With the workers of `layout`, or else the best. Aggregated ones get a prefill pool to use."""
     _check(spec, layout, limits)
     sample = Sample.of(workload)
     trials = Trials(question_of(with_usual_length(spec), sample.workload()), progress)
+    # NVIDIA's workers start differently if they are to take hand-offs, so their layout must ask.
+    may_add_pool &= not (layout and backend_of(spec).image)
     layout = layout or _best_layout(trials, limits.most_devices)
     if layout is None:
         raise BadInput(f"{spec.model} does not fit: {smallest_worker_words(spec, workload)}")
     backend_of(spec).check_layout(spec, layout)
     hybrid = Layout(structs.replace(layout.decode, role=Role.PREFILL), layout.decode)
     has_room = 2 * layout.decode.devices_per_worker <= limits.most_devices
-    if not layout.prefill and may_split and has_room and trials.question.can_run(hybrid):
+    if not layout.prefill and may_add_pool and has_room and trials.question.can_run(hybrid):
         layout = layout if trials.misfit(hybrid) else hybrid
     if reason := trials.misfit(layout):
         raise BadInput(f"layout {layout}: {reason}")

@@ -54,6 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", metavar="NAME", help="the name of splitserve's own image")
     parser.add_argument("--qps", type=float, metavar="N", help="the rate in user.conf")
     flags.add_spec_arguments(parser, _KEYS)
+    flags.add_autoscale_arguments(
+        parser, "--autoscale", action="store_true", help="on Kubernetes, add a pod that scales it"
+    )
     flags.add_json_argument(parser)
     deploy_cluster.add_arguments(parser)
 
@@ -73,34 +76,43 @@ def run(args: argparse.Namespace) -> int:
     if on_cluster:
         check_pod_links(spec, layout, cluster.worker_resources)
         spec = over_network(spec, layout, notes)
-    planned = settings_for(spec, layout, results, crosses_pods=crosses_pods)
-    if results and not args.spec_key_replicas:
-        check_fleet(args.results.expanduser(), results, spec, planned.row)
-    notes += planned.notes
-    deployment = with_checkpoint(resolve(spec, layout, groups=planned.groups), notes)
-    deployment = on_target(deployment, args.target)
+    autoscaling = row = planned_qps = None
+    if args.autoscale:
+        deployment, autoscaling = deploy_cluster.autoscaled(args, spec, layout, notes)
+        notes += ["the settings are planned afresh, for any lengths"] * bool(results)
+    else:
+        planned = settings_for(spec, layout, results, crosses_pods=crosses_pods)
+        row = planned.row
+        if results and not args.spec_key_replicas:
+            check_fleet(args.results.expanduser(), results, spec, row)
+        notes += planned.notes
+        planned_qps = _rate(spec, row, notes)
+        notes += streaming_for(spec, planned.groups).notes
+        deployment = resolve(spec, layout, groups=planned.groups)
+    deployment = on_target(with_checkpoint(deployment, notes), args.target)
     deploy_cluster.check_volumes(cluster, deployment)
 
     footprint = footprint_of(spec, deployment)
     options = TargetOptions(
-        image=args.image or default_image(), footprint=footprint, cluster=cluster
+        image=args.image or default_image(),
+        footprint=footprint,
+        cluster=cluster,
+        autoscaling=autoscaling,
     )
     files = target_files(deployment, args.target, options)
-    planned_qps = _rate(spec, planned.row, notes)
     if qps := args.qps or planned_qps:
         files["user.conf"] = user_conf(spec, qps)
-    else:
+    elif not args.autoscale:
         notes.append("there is no rate for LoadGen's user.conf: give one with --qps")
-    notes += streaming_for(spec, planned.groups).notes
     notes += cluster_notes(deployment, options) if on_cluster else one_machine_notes(deployment)
     folder = args.out.expanduser()
     write_files(folder, files)
 
     for note in notes:
         print(f"note: {note}", file=sys.stderr)
-    basis = planned.row.basis if planned.row and planned_qps and not args.qps else None
+    basis = row.basis if row and planned_qps and not args.qps else None
     if args.json:
-        summary = {"format": 1, "layout": str(layout), "replicas": spec.replicas}
+        summary = {"format": 1, "layout": str(deployment.layout), "replicas": deployment.replicas}
         summary |= {"target": args.target, "qps": qps, "basis": basis}
         print(to_json(summary | {"files": sorted(files), "notes": notes}), end="")
         return 0
@@ -114,6 +126,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
+    if not args.autoscale:
+        flags.refuse_autoscale_arguments(args, "--autoscale")
+    elif args.target != "kubernetes":
+        raise BadInput("--autoscale is for --target kubernetes; on one machine, `serve` has it too")
     if args.qps is not None and not 1e-6 <= args.qps <= 1e9:
         raise BadInput(f"--qps {args.qps:g}: give a rate from 0.000001 to 1e9")
     if args.image is not None and not _IMAGE.fullmatch(args.image):

@@ -5,11 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
+import msgspec
+
 from deploy.backends import backend_of
 from deploy.targets import kubernetes, pod_fields, pods
 from deploy.targets.containers import downloads
 from deploy.targets.options import Cluster
 from splitserve.config.deployment import Deployment
+from splitserve.config.layout import MAX_WORKERS, Layout
+from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
@@ -92,6 +96,26 @@ def cluster_from(args: argparse.Namespace) -> Cluster:
         monitoring_namespace=args.monitoring_namespace or Cluster().monitoring_namespace,
         pod_fields=pod_fields.read_pod_fields(fields_file) if on_cluster else {},
     )
+
+
+def autoscaled(
+    args: argparse.Namespace, spec: Spec, layout: Layout, notes: list[str]
+) -> tuple[Deployment, str]:
+    """The replicas become one fleet. The text is the autoscaler's settings."""
+    from harness.autoscale.deployments import resolve_autoscaled
+    from harness.autoscale.workers import Limits
+
+    if not spec.devices:
+        raise BadInput("--autoscale: give the most devices that it may use with --devices")
+    *prefill, last = (
+        msgspec.structs.replace(pool, count=pool.count * spec.replicas) for pool in layout.pools
+    )
+    most = spec.devices * (1 if args.spec_key_devices else spec.replicas)
+    limits = Limits(args.min_devices, min(most, MAX_WORKERS), args.start_s)
+    fleet = Layout(prefill[0] if prefill else None, last)
+    deployment, capacity, more = resolve_autoscaled(spec, fleet, limits, may_add_pool=False)
+    notes += more
+    return deployment, msgspec.json.encode(capacity.settings).decode()
 
 
 def check_volumes(cluster: Cluster, deployment: Deployment) -> None:

@@ -36,7 +36,7 @@ class PoolSpeed:
         self._dense_ms = self.costs.dense_ms_at(
             range(round(self.facts.max_num_tokens) + 1)
         ).tolist()
-        self._num_workers = num_workers
+        self._num_workers = max(num_workers, 1)  # an autoscaled pool may start empty
         self._measured_ms = self._low_ms = self._high_ms = self._lag_ms = 0.0
         self._was_outlier = False
 

@@ -72,7 +72,8 @@ class Layout(msgspec.Struct, frozen=True):
     decode: Pool
 
     def __str__(self) -> str:
-        return "+".join(map(str, self.pools))
+        """An autoscaled deployment's prefill pool may be empty."""
+        return "+".join(str(pool) for pool in self.pools if pool.count or pool is self.decode)
 
     @property
     def pools(self) -> tuple[Pool, ...]:

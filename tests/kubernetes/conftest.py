@@ -17,7 +17,8 @@ def cluster(test_data, tmp_path_factory):
     if not (programs := os.environ.get("SPLITSERVE_TEST_KUBERNETES")):
         pytest.skip("SPLITSERVE_TEST_KUBERNETES is not set: run `make test-kubernetes`")
     with running(Path(programs), tmp_path_factory.mktemp("cluster")) as cluster:
-        for kind, version in (("graphdeployments", "v1beta1"), ("workermetadatas", "v1alpha1")):
+        kinds = dict.fromkeys(("graphdeployments", "graphdeploymentscalingadapters"), "v1beta1")
+        for kind, version in (kinds | {"workermetadatas": "v1alpha1"}).items():
             with gzip.open(test_data / f"kubernetes/nvidia.com_dynamo{kind}.yaml.gz") as file:
                 crd = yaml.load(file, yaml.CSafeLoader)
             crd["spec"].pop("conversion", None)
