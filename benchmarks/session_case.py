@@ -27,6 +27,7 @@ from harness.mlperf.progress import to_stderr
 from harness.mlperf.trial import TrialOptions
 from harness.plan.from_spec.questions import load_of
 from harness.plan.loads.run import FINAL
+from harness.plan.pools import with_generating
 from harness.results import LayoutResult, LoadPoint
 from harness.sweep.deadline import Deadline
 from harness.sweep.deployment import deployment_of
@@ -72,7 +73,8 @@ def miniature(host_cache_gb):
     workload, groups = _sessions(spec, SCALE), tuple(map(_shrunk, full_size.groups))
     load = load_of(spec, workload)
     run = load.most(groups, FINAL)
-    return Miniature(spec, workload, run.groups, load.point(run), full_size)
+    groups = with_generating(groups, admission=load.planned(run))
+    return Miniature(spec, workload, groups, load.point(run), full_size)
 
 
 def _sessions(spec, scale):

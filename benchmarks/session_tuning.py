@@ -27,6 +27,8 @@ def knobs(case):
         {"router_queue_policy": "wspt", "router_queue_threshold": threshold}
         for threshold in (steps / 8, steps)
     ]
+    yield [{"prefill_load_scale": 512}]
+    yield [{"overlap_score_credit": 2}]
 
 
 def tune():

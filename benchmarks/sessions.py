@@ -15,7 +15,7 @@ from benchmarks.session_tuning import FILE
 from benchmarks.table import Row, record
 from harness.sweep.search import nearest_miss
 
-JUDGED_S = 80  # about 20 turns of each session, or 21 minutes at full size
+JUDGED_S = 60  # about 15 turns of each session, or 16 minutes at full size
 
 
 class Held:
