@@ -25,6 +25,10 @@ class StateRules(NamedTuple):
     num_cached: int  # the copies that a running request holds while there is a prefix cache
     num_drafting: int  # with drafts it holds one for each, and so many more
     interval: int  # the tokens between saved states. 0 if states lie in the KV's own blocks
+    # The block sizes that it needs beside them, with latent attention and without, if any.
+    latent_block: int = 0
+    grouped_block: int = 0
+    compressed_block: int = 256  # and for compressed attention, whose windows are a state too
 
     def block_size(
         self, model: GpuModel, worker: WorkerShape, num_drafts: int, multiple: int
@@ -48,7 +52,13 @@ class StateRules(NamedTuple):
 
 
 STATE_RULES: dict[Kernels, StateRules] = {
-    "vllm": StateRules(num_cached=2, num_drafting=0, interval=0),
-    "sglang": StateRules(num_cached=SGLANG_CACHED_STATES, num_drafting=1, interval=256),
-    "trtllm": StateRules(num_cached=1, num_drafting=1, interval=256),
+    "vllm": StateRules(num_cached=2, num_drafting=0, interval=0, latent_block=128),
+    "sglang": StateRules(
+        num_cached=SGLANG_CACHED_STATES,
+        num_drafting=1,
+        interval=256,
+        latent_block=64,
+        grouped_block=64,
+    ),
+    "trtllm": StateRules(num_cached=1, num_drafting=1, interval=256, compressed_block=128),
 }

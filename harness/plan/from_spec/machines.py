@@ -23,6 +23,7 @@ from harness.plan.costs.gpu_machine import GpuMachine
 from harness.plan.costs.gpu_model import GpuModel
 from harness.plan.costs.gpus import GPUS
 from harness.plan.costs.machines import Machine
+from harness.plan.costs.states import STATE_RULES
 from harness.plan.costs.steady import tokens_a_step
 from harness.plan.costs.support import check_architecture
 from harness.plan.from_spec.drafts import draft_config
@@ -122,17 +123,16 @@ def block_size_of(spec: Spec, config: ModelConfig) -> int:
 
 
 def _block_sizes(spec: Spec, config: ModelConfig) -> tuple[str, tuple[int, ...]]:
-    kernels = backend_of(spec).facts.kernels
+    rules = STATE_RULES[backend_of(spec).facts.kernels]
     if config.has_compressed_attention:
-        return "compressed attention", (128 if kernels == "trtllm" else 256,)
+        return "compressed attention", (rules.compressed_block,)
     if config.indexer and config.has_block_sparse_attention:
         return "block-sparse attention", (config.indexer.block_size,)
-    if config.has_state and config.has_latent_attention and kernels == "vllm":
-        return "latent attention beside a state", (128,)
+    beside_state = rules.latent_block if config.has_latent_attention else rules.grouped_block
+    if config.has_state and beside_state:
+        return "state", (beside_state,)
     if config.has_sparse_attention:
         return "sparse attention", (64,)
-    if config.has_state and kernels == "sglang":
-        return "state", (64,)
     if config.has_latent_attention:
         is_hopper = any(GPUS[kind].sm == 90 for kind in spec.kinds)
         return "latent attention", (64,) if is_hopper else (32, 64)

@@ -36,7 +36,7 @@ def recurrence_line(
         return None
     _, num_heads, table = min(options, key=lambda option: option[0])
     table = where(table, table["num_v_heads"] == num_heads)
-    scale = num_values / (num_heads * _HEAD_VALUES)
+    scale = float(num_values / (num_heads * _HEAD_VALUES))
 
     decodes = where(table, table["seq_len"] == 1)
     batches = np.unique(decodes["batch_size"])

@@ -1,5 +1,6 @@
 """The newer kinds of layer, against transformers' counts, published sizes and physics."""
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -77,6 +78,7 @@ def test_every_config_that_nvidias_planner_ships_is_planned():
         chooser = EngineSettingsChooser(question)
         pool = question.pool(Role.AGGREGATED, 1, chooser.fitting_shapes[0])
         [group] = chooser.groups(Layout(None, pool))
+        assert msgspec.json.decode(msgspec.json.encode(group), type=type(group)) == group
         prefill = MeanRequest.of(np.array([4096]), np.array([1]))
         least_ms = 1000 / question.machines[0].limit_qps(prefill) / pool.num_devices
         assert 1 < group.costs.step_ms(StepWork(4096, 4096**2 / 2)) / least_ms < 60, name
