@@ -5,7 +5,7 @@ OpenOrca's lengths, 60 s of arrivals. The simulator is given the same run. Memor
 over the run, of every process together: workers, router, frontend, supervisor and LoadGen.
 
 `state` is a split of Qwen3.5-27B, whose linear attention keeps a state for each request. Chats
-run in a closed loop, with more at once than the decode worker has memory for. A second prediction
+run in a closed loop, with more at once than either pool has room for. A second prediction
 keeps the plan's batch limits and step times, but gives states no memory and lets a hit end at any
 block. It shows what the rehearsal can tell apart.
 SPLITSERVE_TEST_DATA names the folder that holds the model's config.
