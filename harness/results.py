@@ -72,6 +72,8 @@ class LayoutResult(LoadPoint, frozen=True, kw_only=True):
     share_of_limit: float | None = None
     too_close_to_call: bool = False  # against the best
     tuned: bool | None = None  # False: first-guess settings and short runs. None: not recorded
+    # Of a prediction on GPUs: for each kind of layer, its time is from "tables" or by "roofline".
+    priced_by: dict[str, str] = {}
     predicted: LoadPoint | None = None  # beside a measured or emulated result
     # Of a sweep's winner: its last run with the settings that `deploy` writes, admission included.
     confirmed: LoadPoint | None = None
@@ -130,6 +132,7 @@ class Fleet(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int
     devices: int
     qps: float  # within the bounds, at the low end of the range
+    sessions: int | None = None  # that send that rate
     price_per_hour: float
     cost_per_million_tokens: float  # at the rate asked for
 
@@ -155,6 +158,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int | None = None
     devices: int | None = None
     qps: float | None = None
+    sessions: int | None = None
     price_per_hour: float | None = None
     cost_per_million_tokens: float | None = None
     aggregated: Fleet | None = None  # the cheapest that does not split
@@ -179,6 +183,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     best: str | None  # None when no offer meets the bounds
     verdict: str
     qps: float
+    sessions: int | None = None  # if asked for; `qps` is then what they send to the cheapest fleet
     spare: int
     offers: tuple[Offer, ...]  # cheapest first
     bounds: Bounds

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="preview it on traffic over time: a CSV of start_s and requests_per_s, or a trace",
     )
-    flags.add_spec_arguments(parser, _KEYS)
+    flags.add_spec_arguments(parser, (*_KEYS, "sessions"))
     parser.add_argument("--out", type=Path, metavar="DIR", help="write results.json, and a report")
     flags.add_json_argument(parser)
     parser.epilog = "--devices is the most in one replica, and --layout names the only candidates."
@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
         flags.refuse_autoscale_arguments(args, "--rates")
     elif args.qps is not None or args.spare or args.whole_machines:
         raise BadInput("--qps, --spare and --whole-machines are for one rate, and not for --rates")
+    elif spec.sessions:
+        raise BadInput("--sessions is one load, and --rates is traffic over time: give one")
     order = Order(args.qps, supplies, args.spare, args.whole_machines)
     if not 0 <= args.spare <= _MOST_SPARES:
         raise BadInput(f"--spare {args.spare}: give a number of replicas from 0 to {_MOST_SPARES}")
@@ -136,6 +138,7 @@ def _print_sizing(sizing: "Sizing", model: str) -> None:
         "layout": [each.layout or "" for each in offers],
         "replicas": [str(each.replicas or "") for each in offers],
         "GPUs": [str(each.devices or "") for each in offers],
+        "sessions": [f"{each.sessions:,}" if each.sessions else "" for each in offers],
         "queries/s": [number(each.qps) for each in offers],
         "cached": [_hit_rate(each) for each in offers],
         "an hour": [
@@ -149,8 +152,9 @@ def _print_sizing(sizing: "Sizing", model: str) -> None:
         "saving": ["" if each.saving is None else f"{each.saving:.0%}" for each in offers],
         "why none": [each.error or "" for each in offers],
     }
+    load = f"{sizing.sessions:,} sessions" if sizing.sessions else f"{sizing.qps:g} queries/s"
     heading = (
-        f"Predicted: {model} at {sizing.qps:g} queries/s, "
+        f"Predicted: {model} at {load}, "
         f"p{bounds.percentile:g} TTFT {bounds.ttft_ms:,g} ms and TPOT {bounds.tpot_ms:,g} ms"
     )
     key = "Queries/s is at the low end of the planner's range, and leaves out the spares."

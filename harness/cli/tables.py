@@ -134,6 +134,7 @@ def _cells(results: Results) -> dict[str, Cell]:
         "TPOT p50": lambda row: number(row.tpot_median_ms),
     }
     has_most_sessions = not results.spec.sessions and any(row.sessions for row in results.layouts)
+    rate: dict[str, Cell] = {"tokens/s": lambda row: number(row.tokens_per_s or None)}
     forecast: dict[str, Cell] = {
         "predicted": lambda row: _predicted(row.predicted, has_most_sessions),
         "range": lambda row: _range(row.predicted or row),
@@ -142,10 +143,8 @@ def _cells(results: Results) -> dict[str, Cell]:
     has_hits = any(row.cache_hit_rate for row in results.layouts)
     return {
         "valid": lambda row: "yes" if row.valid else "no",
-        **({"sessions": _sessions} | forecast if has_most_sessions else {}),
         "sessions": _sessions,
-        "tokens/s": lambda row: number(row.tokens_per_s or None),
-        **forecast,
+        **(forecast | rate if has_most_sessions else rate | forecast),
         "a device": lambda row: number(row.tokens_per_s_per_device),
         **(closed_loop if is_closed else {}),
         "queries/s": lambda row: number(row.qps) if row.tokens_per_s else "",

@@ -10,6 +10,7 @@ from harness.mlperf.rules import check_sessions
 from harness.models import with_prefix_caching
 from harness.plan.explain import verdict
 from harness.plan.explain.cache_effect import cache_sentences, has_hits, without_cache
+from harness.plan.explain.eviction import host_memory_sentences
 from harness.plan.explain.nearest_bounds import nearest_bounds
 from harness.plan.explain.notes import run_notes, search_notes
 from harness.plan.explain.ranking import best_first, contenders
@@ -45,6 +46,7 @@ class Answer:
     notes: list[str] = field(default_factory=list)
     winner_map: tuple[MapCell, ...] = ()
     without_cache: WithoutCache | None = None
+    on_host_memory: list[str] = field(default_factory=list)
 
 
 def make_plan(
@@ -97,6 +99,10 @@ def make_plan(
     is_choice = answer.has_best and len(candidates) > 1 and at_most
     if is_choice and has_hits(answer.rows[0]) and not has_sessions:
         answer.without_cache = without_cache(trials, candidates, answer.rows)
+    if answer.has_best and at_most:
+        progress.stage, best = "trying sizes of host memory", answer.rows[0]
+        run = trials.runs[parse_layout(best.layout)]
+        answer.on_host_memory = host_memory_sentences(question, run, best)
     if misfits and not spec.gpus:
         answer.advice += roomier_machines(spec, workload, counts[0])
     answer.notes[:0] = search_notes(answer.rows, len(candidates))
@@ -157,7 +163,7 @@ def results_of(answer: Answer, spec: Spec, question: Question) -> Results:
     return Results(
         basis="predicted",
         best=rows[0].layout if answer.has_best else None,
-        verdict=" ".join((answer.verdict, *on_cache)),
+        verdict=" ".join((answer.verdict, *on_cache, *answer.on_host_memory)),
         layouts=rows,
         spec=structs.replace(with_prefix_caching(spec), workload=spec.workload or workload.name),
         bounds=question.load.bounds,

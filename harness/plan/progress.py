@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,7 +22,18 @@ class Progress:
     """The planner sets `stage`, from any thread."""
 
     subject: str = "planning"
-    stage: str = "reading the step costs"
+    is_over: bool = False
+    _stage: str = "reading the step costs"
+
+    @property
+    def stage(self) -> str:
+        return self._stage
+
+    @stage.setter
+    def stage(self, stage: str) -> None:
+        if self.is_over:  # after an interrupt, the program cannot exit until its threads have
+            raise CancelledError
+        self._stage = stage
 
 
 @contextlib.contextmanager
@@ -40,6 +51,7 @@ def reported(say: Callable[[str], None] | None) -> Iterator[Progress]:
     try:
         yield progress
     finally:
+        progress.is_over = True
         done.set()
         thread.join()
 

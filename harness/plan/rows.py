@@ -89,6 +89,7 @@ def _row(
         limited_by=words,
         groups=with_generating(limit.groups, admission=trials.load.planned(limit)),
         tuned=layout in trials.finished,
+        priced_by=_priced_by(trials.question, layout),
     )
     if not (point.valid or point.concurrency):
         return row
@@ -99,6 +100,12 @@ def _row(
         cost_per_million_tokens=price * 1e6 / (3600 * per_device) if price else None,
         share_of_limit=point.tokens_per_s / _limit_tokens_per_s(trials.question, layout, run),
     )
+
+
+def _priced_by(question: Question, layout: Layout) -> dict[str, str]:
+    """By roofline, if so in either pool."""
+    pairs = (pair for pool in layout.pools for pair in question.machine(pool).pricing().items())
+    return dict(sorted(pairs, key=lambda pair: pair[1] == "roofline"))
 
 
 def _limit_tokens_per_s(question: Question, layout: Layout, run: Run) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import structs
 
 from harness.gpus import device_count, devices_of
+from harness.mlperf.rules import check_sessions
 from harness.models import bounds_of, kv_dtype_of, weights_of
 from harness.plan.api import with_usual_length
 from harness.plan.costs.calibration import Calibration
@@ -19,6 +20,7 @@ from harness.plan.explain.verdict import of_offers
 from harness.plan.from_spec.checks import MAX_DEVICES, check_load, check_settings, named_layouts
 from harness.plan.from_spec.nearest_fit import smallest_worker_words
 from harness.plan.from_spec.questions import question_of
+from harness.plan.loads.sessions import Sessions
 from harness.plan.planning import answer_at_most_load, results_of
 from harness.plan.progress import Progress, in_parallel
 from harness.plan.search.best_first import Found
@@ -47,7 +49,7 @@ class Supply:
 
 @dataclass(frozen=True)
 class Order:
-    qps: float  # at the peak
+    qps: float | None  # at the peak. Without it, the fleet is for the spec's `sessions`.
     supplies: tuple[Supply, ...]
     spare: int = 0
     whole_machines: bool = False
@@ -73,14 +75,22 @@ def size_fleet(spec: Spec, order: Order, progress: Progress) -> Sizing:
     elif len(buyer.refusals) == len(offers):
         raise buyer.refusals[order.supplies[0].device]
     offers.sort(key=_price)
+    best = offers[0]
+    if order.qps:
+        qps, words = order.qps, of_offers(offers, order.qps, order.spare)
+    else:
+        assert spec.sessions
+        qps = spec.sessions * (best.qps or 0) / (best.sessions or 1)
+        words = of_offers(offers, spec.sessions, order.spare).replace("queries/s", "sessions")
     return Sizing(
-        best=offers[0].device if offers[0].plan else None,
-        verdict=of_offers(offers, order.qps, order.spare),
-        qps=order.qps,
+        best=best.device if best.plan else None,
+        verdict=words,
+        qps=qps,
+        sessions=spec.sessions,
         spare=order.spare,
         offers=tuple(offers),
         bounds=bounds_of(spec),
-        notes=offers[0].plan.notes if offers[0].plan else (),
+        notes=best.plan.notes if best.plan else (),
     )
 
 
@@ -136,8 +146,14 @@ class _Buyer:
     ) -> Offer:
         order, named, question = self._order, named_layouts(spec), question_of(spec, workload)
         check_settings(spec)
+        check_sessions(spec, workload)
+        qps = (order.qps or 0) / question.load.peak_factor
+        if isinstance(question.load, Sessions) and spec.sessions:
+            qps = question.load.amount_of(spec.sessions)
+        elif isinstance(question.load, Sessions):
+            question = question.with_load(counts_rate=True)
         objective = LeastCost(
-            qps=order.qps / question.load.peak_factor,
+            qps=qps,
             prices=tuple(each.price for each in supplies),
             most_devices=tuple(each.most for each in supplies),
             bought_together=tuple(
@@ -167,6 +183,7 @@ class _Buyer:
             devices=needs.total(),
             gpus=dict(needs) if spec.gpus else {},
             replicas=fleet.replicas,
+            sessions=None,  # its plan is at the most that one replica holds
             price=fleet.price_per_hour / fleet.devices if spec.gpus else none.price,
         )
         answer = answer_at_most_load(trials, [best.layout], one.price)
@@ -184,12 +201,20 @@ def _fleet(trials: Trials, objective: LeastCost, found: Found) -> Fleet:
     devices = Candidates.of(trials.question, [found.layout]).devices
     replicas = int(objective.replicas(devices, np.array([found.qps]), objective.spare)[0])
     price_per_hour = round(replicas * float(devices[0] @ objective.prices), 6)
-    tokens_per_s = objective.qps * (trials.load.request.decodes + 1)
+    load, run = trials.load, trials.runs[found.layout]
+    asked_qps, qps, sessions = objective.qps, (replicas - objective.spare) * found.qps, None
+    if isinstance(load, Sessions) and run.sessions:
+        each_qps = run.achieved_qps / run.sessions
+        if not load.counts_rate:
+            asked_qps, qps = (each * load.slowest_turn_s * each_qps for each in (asked_qps, qps))
+        sessions = int(round(qps / each_qps, 6))
+    tokens_per_s = asked_qps * (load.request.decodes + 1)
     return Fleet(
         layout=str(found.layout),
         replicas=replicas,
         devices=replicas * found.layout.num_devices,
-        qps=(replicas - objective.spare) * found.qps * trials.load.peak_factor,
+        qps=qps * load.peak_factor,
+        sessions=sessions,
         price_per_hour=price_per_hour,
         cost_per_million_tokens=price_per_hour * 1e6 / (3600 * tokens_per_s),
     )

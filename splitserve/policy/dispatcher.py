@@ -23,6 +23,7 @@ CAP_BOUNDS = 4  # nobody waits in the queue for longer than so many TTFT bounds
 # kept this short, so that those who are admitted are on time whatever the forecast missed.
 _PATIENT_SHARE = 0.5
 _NUM_RECENT = 256  # arrivals, over which the longest prompt is forgotten
+_MOST_SESSION_TICKS = 1024  # in a bound, however short a step, since long contexts are slow to find
 _TICKS_A_BOUND = 64  # room also comes with time alone, so a queue is looked at this often
 
 
@@ -177,7 +178,8 @@ def _is_expected(books: Books) -> bool:
 
 
 def _tick_ms(books: Books) -> float:
-    pool = books.pools[PREFILL]
+    pool, rules = books.pools[PREFILL], books.rules[0]
     full_step_ms = pool.empty_step_ms + pool.max_num_tokens * pool.token_ms
-    tick_ms: float = min(books.rules[0].ttft_ms / _TICKS_A_BOUND, full_step_ms / 2)
-    return tick_ms
+    tick_ms: float = min(rules.ttft_ms / _TICKS_A_BOUND, full_step_ms / 2)
+    least_ms: float = rules.has_sessions * rules.ttft_ms / _MOST_SESSION_TICKS
+    return max(tick_ms, least_ms)

@@ -42,8 +42,9 @@ def cache_sentences(best: LayoutResult, other: WithoutCache | None) -> list[str]
     """For the verdict."""
     if not has_hits(best):
         return []
+    host = f", and loads {best.host_hit_rate:.0%} from the host's" if best.host_hit_rate else ""
     sentences = [
-        f"{best.layout} finds {best.cache_hit_rate:.0%} of the prompt tokens in its caches."
+        f"{best.layout} finds {best.cache_hit_rate:.0%} of the prompt tokens in its caches{host}."
     ]
     if other and other.best is None:
         sentences.append("Without the cache no layout would meet the bounds.")

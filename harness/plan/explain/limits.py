@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness.plan.costs.steady import steady_state
+from harness.plan.explain.eviction import eviction_words
 from harness.plan.loads.load import Load
 from harness.plan.loads.run import NO_PROMPTS, Bound, Run
 from harness.plan.pools import generating
@@ -18,9 +19,10 @@ def limited_by(load: Load, run: Run, point: LoadPoint) -> str:
     """For the run at the most load."""
     if run.is_idle:
         return f"even with the machine nearly idle, {missed(load, point)}"
+    evicts = eviction_words(load, run)
     if not run.valid:
-        return f"{missed(load, point)}; {_cause(load, run, None)}"
-    return ": ".join(filter(None, (run.broken, _cause(load, run, run.broken))))
+        return f"{missed(load, point)}; {evicts or _cause(load, run, None)}"
+    return ": ".join(filter(None, (run.broken, evicts or _cause(load, run, run.broken))))
 
 
 def state_at(load: Load, run: Run, point: LoadPoint) -> str:
@@ -28,7 +30,8 @@ def state_at(load: Load, run: Run, point: LoadPoint) -> str:
     if run.valid:
         used = max(load.shares_of_bounds(point))
         return f"within its bounds, using {used:.0%} of the tighter one"
-    return f"{missed(load, point)}: {_cause(load, run, run.worse_bound)}"
+    cause = eviction_words(load, run) or _cause(load, run, run.worse_bound)
+    return f"{missed(load, point)}: {cause}"
 
 
 def missed(load: Load, point: LoadPoint) -> str:
@@ -42,6 +45,8 @@ def missed(load: Load, point: LoadPoint) -> str:
         for name, ms, bound_ms in latencies
         if ms is not None and ms > bound_ms
     ]
+    if point.sessions and not over:
+        return "so many turns wait so long that the router would refuse some"
     return " and ".join(over) or "too many queries are late for LoadGen's early stopping"
 
 

@@ -3,6 +3,7 @@
 from harness.plan.loads.load import Load
 from harness.plan.loads.run import Run
 from harness.results import LayoutResult
+from harness.workload.session_draws import LONGEST_PAUSE_S
 
 _UNSUSTAINED = 1.1
 _MANY_EARLY_TURNS = 0.25
@@ -25,7 +26,17 @@ def search_notes(rows: list[LayoutResult], num_layouts: int) -> list[str]:
 
 def run_notes(load: Load, best: Run, row: LayoutResult) -> list[str]:
     notes = []
-    if best.is_cut:
+    if load.workload.sessions and best.sessions:
+        notes.append(
+            f"{row.sessions:,} sessions send {row.qps:.3g} queries/s. Figures are of the steady "
+            "state, with warm caches."
+        )
+        if share := float((load.workload.sessions.pauses_s > LONGEST_PAUSE_S).mean()):
+            notes.append(
+                f"{share:.1%} of the pauses are over {LONGEST_PAUSE_S:g} s, and count as that "
+                "long. Real turns after them are likelier to find their context evicted."
+            )
+    elif best.is_cut:
         notes.append(
             f"Runs were cut to {len(best.queries):,} queries, "
             f"of the {best.full_length:,} that the rules demand."

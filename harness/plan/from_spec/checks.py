@@ -5,6 +5,7 @@ from msgspec import structs
 from deploy.backends import backend_of
 from harness.gpus import check_devices, device_count
 from harness.mlperf import rules
+from harness.models import config_of
 from harness.plan.loads.closed_loop import MAX_CONCURRENCY
 from harness.plan.loads.sessions import MAX_SESSIONS
 from splitserve.config.layout import Layout, parse_layout
@@ -31,6 +32,11 @@ def named_layouts(spec: Spec) -> list[Layout]:
 def check_settings(spec: Spec) -> None:
     if spec.acceptance and not spec.speculation:
         raise BadInput("--acceptance is the chance that a draft is kept: give --speculation too")
+    if spec.draft_model and spec.draft_method != "eagle":
+        raise BadInput("--draft-model is for EAGLE drafts: give --speculation eagle3 too")
+    is_split = any(parse_layout(each).prefill for each in spec.layouts)
+    if refusal := backend_of(spec).model_refusal(spec, config_of(spec), is_split=is_split):
+        raise BadInput(refusal)
     # An engine that cannot be told its number of blocks can still be planned with one.
     unsized = {
         name: structs.replace(getattr(spec, name), kv_blocks=None) for name in ("prefill", "decode")

@@ -40,7 +40,8 @@ def question_of(spec: Spec, workload: Workload | None) -> Question:
 
     def can_run(layout: Layout) -> bool:
         needs_our_router = layout.is_hybrid and not routes_hybrids(spec)
-        return not needs_our_router and backend.layout_refusal(spec, layout) is None
+        refusal = backend.model_refusal(spec, machines[0].config, is_split=bool(layout.prefill))
+        return not (needs_our_router or refusal or backend.layout_refusal(spec, layout))
 
     load = load_of(spec, workload or _usual_workload(spec.max_seq_len or context))
     return Question(machines=machines, load=load, choices=choices_of(spec), can_run=can_run)

@@ -39,6 +39,8 @@ class Load(ABC):
 
     # Whether there can be less of it, so that there is a most that keeps the bounds.
     yields_to_bounds: ClassVar[bool] = False
+    # Whether small changes of settings tell apart in short runs, and so are worth trying.
+    tunes_finely: ClassVar[bool] = True
     short_lives: ClassVar[int] = 6  # the requests' lives that a short run lasts, so batches fill
 
     workload: Workload

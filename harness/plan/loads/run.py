@@ -18,7 +18,8 @@ Bound = Literal["TTFT", "TPOT"]
 
 NO_PROMPTS = 0.005  # a hybrid that keeps fewer than this share of its prompts acts as a split
 _STEP_WORK, _CACHE_WORK = 0.4, 6.0  # of a step, and of a query that may share its prefix
-_MOST_QUERY_WORK = 120.0  # the simulator skips the steps in which nothing happens
+# The simulator skips the steps in which nothing happens, which for sessions are most.
+_MOST_QUERY_WORK, _MOST_TURN_WORK = 120.0, 40.0
 
 
 class Effort(NamedTuple):
@@ -92,7 +93,7 @@ class Run:
         """What it cost to simulate. A search that counts this is the same on any machine."""
         num_steps = float(self.outcome.workers["num_steps"].sum()) / len(self.queries)
         each = 1 + _CACHE_WORK * (self.outcome.cached_lens is not None) + _STEP_WORK * num_steps
-        return len(self.queries) * min(each, _MOST_QUERY_WORK)
+        return len(self.queries) * min(each, _MOST_TURN_WORK if self.sessions else _MOST_QUERY_WORK)
 
     @property
     def full_work(self) -> float:

@@ -36,6 +36,7 @@ _LONG_HEAD = 90  # the percentile of the sessions' shared heads that the router 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sessions(Rate):
+    tunes_finely = False
     counts_rate: bool = False  # a fleet is wanted for the rate that they send, not for their number
 
     @cached_property

@@ -72,6 +72,8 @@ class PoolEstimates:
 
     def sample_of(self, pool: Pool, role: Role) -> Sample:
         worker = pool.shape(self._question.machine(pool).device)
+        if not self._trials.load.tunes_finely:  # nor do pools of other sizes tell apart
+            return Sample(role, _scaled(_TUNED, worker), worker)
         count = 1 << (pool.count - 1).bit_length()
         return Sample(role, min(count, _scaled(_MOST_SIMULATED, worker)), worker)
 
@@ -87,7 +89,9 @@ class PoolEstimates:
             is_short = (
                 tuned.full_work * pool.count / generating(tuned.groups).pool.count > _CHEAP_WORK
             )
-            run = load.most(groups, _EFFORT._replace(is_short=is_short), tuned)
+            run = tuned
+            if load.tunes_finely or groups != tuned.groups:
+                run = load.most(groups, _EFFORT._replace(is_short=is_short), tuned)
             qps = _HOPE * load.served_qps(run)
             qps = min(qps, _SUSTAINED_HOPE * load.sustained_qps(groups, run))
             self._memo.reached[sample] = qps / steady_qps if steady_qps else 1.0
@@ -102,7 +106,9 @@ class PoolEstimates:
                 costs = costs_of(group) if each is pool else _NO_TIME.apply(costs_of(group))
                 groups.append(structs.replace(group, costs=without_transfer(costs)))
             run = self._trials.load.most(_with_count(tuple(groups), pool.count), _EFFORT)
-            self._memo.tuned[sample] = self._trials.tuner.tuned(run, pool.role, _EFFORT)
+            if self._trials.load.tunes_finely:
+                run = self._trials.tuner.tuned(run, pool.role, _EFFORT)
+            self._memo.tuned[sample] = run
         return self._memo.tuned[sample]
 
     def _group(self, pool: Pool) -> WorkerGroup:

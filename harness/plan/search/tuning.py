@@ -20,7 +20,7 @@ from splitserve.policy.step_costs import StepWork
 
 _MOST_ROUNDS = 3
 _BUDGET_MOVES = (-1, 1, -2, 2, -3, 3, -5, 5)  # along the ladder; tiles make the curve jagged
-_PREFILL_BUDGET_MOVES = (-2, 2, -5, 5)
+_COARSE_BUDGET_MOVES = (-2, 2, -5, 5)
 _BATCH_FACTORS = (0.9, 1.15, 0.75)
 _SHARED_BATCH_FACTORS = (0.5, 1.6)  # how much KV a batch shares was only guessed
 _PRESSED_SHARE = 0.02  # of the time, with a request kept waiting by memory or by the batch size
@@ -70,7 +70,8 @@ class Tuner:
         if batch >= chooser.batch_within(group.pool, budget):  # only the budget held it down
             batch = chooser.fitting_batch(group, self._load.reuse.request((group,)))
         place = bisect_left(ladder, budget)
-        moves = _PREFILL_BUDGET_MOVES if group.pool.role is Role.PREFILL else _BUDGET_MOVES
+        is_fine = self._load.tunes_finely and group.pool.role is not Role.PREFILL
+        moves = _BUDGET_MOVES if is_fine else _COARSE_BUDGET_MOVES
         places = [place + move for move in moves]
         if best.broken == "TPOT" and group.pool.role is Role.AGGREGATED:
             # All budgets whose full step breaks the bound do about as badly, so look below them.
