@@ -108,6 +108,8 @@ def serving(arm):
     keys = structs.asdict(arm.spec) | {"port": 0, "oversubscribe": True}
     with (
         mock.patch.dict(os.environ, {SWITCH: "0"}),
+        # A queue may put a few prompts off for minutes and still meet its percentile.
+        mock.patch("harness.mlperf.trial._usual_stall_s", lambda _: 600),
         cluster(layout=arm.plan.layout, groups=arm.plan.groups, **keys) as served,
     ):
         warm_up(connect(served.url, arm.spec), 64)

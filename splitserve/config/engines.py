@@ -65,7 +65,7 @@ ENGINES: dict[BackendName, EngineFacts] = {
         unsupported={
             "deepseek_v4": ("GPUs before Blackwell",),
             "gemma4": ("a split", "a prefix cache"),
-            "kimi_k3": ("GPUs before Blackwell", "multi-token prediction"),
+            "kimi_linear": ("GPUs before Blackwell", "multi-token prediction"),
             "minimax_m3": ("a prefix cache", "multi-token prediction"),
             "step3p": ("a prefix cache",),
         },

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from deploy import processes
 from deploy.launch import launched
 from harness.resolve import localize, resolve
+from splitserve.config.deployment import Deployment
 from splitserve.config.layout import parse_layout
 from splitserve.config.model_config import read_model_config
 from splitserve.config.spec import Spec
+from splitserve.errors import BadInput
+from splitserve.files import to_json
 from tests.deploy.endpoint import tokens
 
 LAYOUTS = {
@@ -45,6 +49,44 @@ def test_each_engine_gets_a_share_of_memory_that_holds_the_weights(test_data, mo
     emulated = localize(resolved(test_data, model, "emulated"))
     real = read_model_config(test_data / "serving/configs" / model)
     assert read_model_config(Path(emulated.checkpoint)).vocab_size == real.vocab_size
+
+
+def newer(test_data, model, backend, layout, **keys):
+    keys = {"device": "b200", "layouts": (layout,), **keys}
+    spec = Spec(model=str(test_data / "serving-2/configs" / model), backend=backend, **keys)
+    return resolve(spec, parse_layout(layout))
+
+
+def test_each_engine_is_told_how_to_keep_and_move_a_state(test_data):
+    vllm, sglang, trtllm = (
+        newer(test_data, "Qwen3.5-27B", backend, "1P+1Dtp2")
+        for backend in ("vllm", "sglang", "trtllm")
+    )
+    assert msgspec.json.decode(to_json(vllm), type=Deployment) == vllm
+    for worker in processes.pools(vllm, "."):
+        assert worker.environment["VLLM_SSM_CONV_STATE_LAYOUT"] == "DS"
+        assert "--language-model-only" in worker.arguments
+    prefill, decode = processes.pools(sglang, ".")
+    slots = prefill.arguments[prefill.arguments.index("--max-mamba-cache-size") + 1]
+    assert int(slots) == 5 * prefill.group.engine.max_batch_size
+    assert "--max-mamba-cache-size" not in decode.arguments  # with no cache it counts them itself
+    files = processes.config_files(trtllm).values()
+    assert sum("periodic_snapshot_interval: 256" in text for text in files) == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "keys", "feature"),
+    [
+        ("gemma-4-26B-A4B", "1P+1D", {}, "a split"),
+        ("MiniMax-M3", "1Atep8", {"prefix_caching": True}, "a prefix cache"),
+        ("MiniMax-M3", "1Atep8", {"speculation": "mtp1"}, "multi-token prediction"),
+        ("DeepSeek-V4-Flash", "1Atep4", {"device": "h200"}, "GPUs before Blackwell"),
+        ("Kimi-K3", "1Adep32", {"device": "h200"}, "GPUs before Blackwell"),
+    ],
+)
+def test_what_tensorrt_llm_lacks_for_a_family_is_refused(test_data, model, layout, keys, feature):
+    with pytest.raises(BadInput, match=f"TensorRT-LLM does not support {feature} for"):
+        newer(test_data, model, "trtllm", layout, **keys)
 
 
 def test_replicas_that_span_machines_are_rehearsed_with_drafts(test_data, tmp_path):
