@@ -44,6 +44,10 @@ if TYPE_CHECKING:
 
 # A benchmark saturates the machine and never works around a worker, so only death counts there.
 _PATIENT = Deadlines(silence_s=60, frozen_s=90, call_s=60, read_s=60, lease_s=120, vacancy_s=5)
+_STAND_IN_KEYS = (
+    *("vocab_size", "max_position_embeddings"),
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
+)
 
 
 def resolve(
@@ -245,10 +249,11 @@ def _bounds(spec: Spec, benchmark: bool) -> Bounds | None:
 
 
 def _stand_in(spec: Spec) -> Path:
-    """A folder with the model's shape and a tokenizer of the same size, but no weights."""
+    """A plain model of the same vocabulary and context, with a tokenizer and no weights."""
     config = config_of(spec)
-    known = {key: value for key, value in msgspec.to_builtins(config).items() if value is not None}
-    text = to_json(known | {"bos_token_id": 1, "eos_token_id": EOS_TOKEN_ID})
+    sizes = {key: getattr(config, key) for key in _STAND_IN_KEYS}
+    plain = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    text = to_json(plain | sizes | {"bos_token_id": 1, "eos_token_id": EOS_TOKEN_ID})
     folder = cache_dir() / "emulated" / f"{zlib.crc32(text.encode()):08x}"
     if not (folder / "config.json").is_file():
         write_byte_tokenizer(folder, config.vocab_size)

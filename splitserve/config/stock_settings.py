@@ -15,6 +15,7 @@ _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _KINDS: dict[str, Any] = {
     "overlap_score_credit": _Weight,
     "overlap_score_credit_decay": _Weight,
+    "host_cache_hit_weight": _Share,
     "prefill_load_scale": _Weight,
     "decode_active_request_weight": _Weight,
     "router_temperature": _Weight,
@@ -29,7 +30,7 @@ _KINDS: dict[str, Any] = {
     "conditional_disagg_prefill_busy_threshold": _Weight,
     "conditional_disagg_decode_busy_threshold": _Weight,
 }
-_NEED_EVENTS = ("overlap_score_credit", "router_predicted_ttl_secs")
+_NEED_EVENTS = ("overlap_score_credit", "host_cache_hit_weight", "router_predicted_ttl_secs")
 
 
 def routes_hybrids(spec: Spec) -> bool:

@@ -63,6 +63,8 @@ def test_each_engine_is_told_how_to_keep_and_move_a_state(test_data):
         for backend in ("vllm", "sglang", "trtllm")
     )
     assert msgspec.json.decode(to_json(vllm), type=Deployment) == vllm
+    stand_in = newer(test_data, "Qwen3.5-27B", "emulated", "1P+1Dtp2").checkpoint
+    assert read_model_config(Path(stand_in)).vocab_size == 248_320
     for worker in processes.pools(vllm, "."):
         assert worker.environment["VLLM_SSM_CONV_STATE_LAYOUT"] == "DS"
         assert "--language-model-only" in worker.arguments
