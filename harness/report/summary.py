@@ -67,6 +67,8 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
     tiles = [Tile(number(result.tokens_per_s), f"tokens/s of {best.name} {load(result)}{spread}")]
     if result.sessions:
         caption = f"sessions at once, which send {number(result.qps)} queries/s"
+        if result.sessions_low and result.sessions_high:
+            caption += f"; range {result.sessions_low:,} to {result.sessions_high:,}"
         tiles.insert(0, Tile(f"{result.sessions:,}", caption))
     if result.concurrency:
         tiles.append(Tile(number(result.tokens_per_s_per_user), "tokens/s for the median user"))
@@ -79,8 +81,7 @@ def tiles_of(results: Results, entries: Sequence[Entry]) -> list[Tile]:
     if result.cache_hit_rate:
         caption = "of prompt tokens found in a cache"
         if result.host_hit_rate is not None:
-            on_gpus = result.cache_hit_rate - result.host_hit_rate
-            caption += f": {on_gpus:.0%} on the GPUs and {result.host_hit_rate:.0%} in host memory"
+            caption += f", with {result.host_hit_rate:.0%} from host memory"
         tiles.append(Tile(f"{result.cache_hit_rate:.0%}", caption))
     if (other := results.without_cache) and other.best and other.changes_best:
         caption = f"would be best without the cache, with {number(other.tokens_per_s)} tokens/s"
