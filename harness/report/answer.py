@@ -8,7 +8,7 @@ from deploy.backends import backend_of
 from harness.report.chart import offered_load
 from harness.report.entries import KINDS, Entry, best_of
 from harness.report.summary import Tile
-from harness.report.wording import change, counted, load, money, number
+from harness.report.wording import change, counted, demand, load, money, number
 from harness.results import LayoutResult, Results, Sizing
 from splitserve.config.spec import Spec
 
@@ -38,7 +38,7 @@ def answer_of(results: Results, entries: Sequence[Entry], sizing: Sizing | None)
         offer = sizing.offers[0]
         advice, gain = _against_unsplit_fleet(best, sizing)
         outcome = f", {sizing.spare} of them spare" * bool(sizing.spare)
-        outcome += f". No cheaper fleet was found for {number(sizing.qps)} queries/s"
+        outcome += f". No cheaper fleet was found for {demand(sizing)}"
         per_hour, per_million = offer.price_per_hour, offer.cost_per_million_tokens
     else:
         advice, gain = _against_other_kind(best, entries, results, unit)

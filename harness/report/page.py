@@ -25,7 +25,7 @@ def render_page(results: Results, sizing: Sizing | None = None) -> str:
     title = summary.title_of(results, entries)
     if sizing:
         title = (
-            f"A fleet of {wording.without_folders(results.spec.model)} for {sizing.qps:g} queries/s"
+            f"A fleet of {wording.without_folders(results.spec.model)} for {wording.demand(sizing)}"
         )
     return (
         environment()

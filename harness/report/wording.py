@@ -3,7 +3,7 @@
 import math
 from pathlib import PurePath
 
-from harness.results import LoadPoint
+from harness.results import LoadPoint, Sizing
 
 MISSING = "\u2013"
 MINUS = "\u2212"
@@ -46,6 +46,10 @@ def load(point: LoadPoint) -> str:
     if point.concurrency:
         return f"with {point.concurrency:,} in flight"
     return f"at {number(point.qps)} queries/s"
+
+
+def demand(sizing: Sizing) -> str:
+    return counted(sizing.sessions, "session") if sizing.sessions else f"{sizing.qps:g} queries/s"
 
 
 def rate_range(point: LoadPoint | None) -> str:
