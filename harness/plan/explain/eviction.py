@@ -62,8 +62,9 @@ def host_memory_sentences(question: Question, run: Run, row: LayoutResult) -> li
     unit = "sessions" if row.sessions else "tokens/s"
     others = ", ".join(f"{scale * qps:,.0f} with {gb:,g} GB" for gb, qps in loads.items() if gb)
     each = "worker" if question.machines[0].device == "cpu" else "GPU"
+    extent = "at least" if enough == max(loads) else "up to"
     return [
-        f"Host memory is worth having up to --host-cache-gb {enough:g} for each {each}: "
+        f"Host memory is worth having, {extent} --host-cache-gb {enough:g} for each {each}: "
         f"{row.layout} serves about {scale * loads[0]:,.0f} {unit} with none, {others}."
     ]
 

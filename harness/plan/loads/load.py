@@ -118,6 +118,10 @@ class Load(ABC):
     def tokens_per_s(self, run: Run) -> float:
         return run.qps * float(run.queries.output_lens.mean())
 
+    def amount_in(self, point: LoadPoint) -> float:
+        """With which to repeat that run."""
+        return point.concurrency or point.qps
+
     def served_qps(self, run: Run) -> float:
         """What a fleet of these workers is sized by."""
         return run.served_qps

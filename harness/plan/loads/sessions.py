@@ -63,6 +63,9 @@ class Sessions(Rate):
     def sessions_at(self, amount: float) -> int:
         return min(max(round(amount * self.slowest_turn_s), 1), MAX_SESSIONS)
 
+    def amount_in(self, point: LoadPoint) -> float:
+        return self.amount_of(point.sessions or point.qps * self.draws.turn_s)
+
     def amount_sending(self, groups: Groups, qps: float) -> float:
         """Of the sessions that send about this rate to these workers, if they can take it."""
         amount = self.amount_of(qps * self.draws.turn_s)
