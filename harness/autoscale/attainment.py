@@ -9,6 +9,7 @@ where to look: if it is wrong, the figure is noisier but not biased.
 
 import dataclasses
 import math
+import operator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,7 +98,7 @@ def num_late(
 ) -> int:
     """Of the requests of the ticks from `first` to `end`, after a lead-in from `start`."""
     judged = int(traffic.arrivals[first:end].sum())
-    if any(map(int.__lt__, counts, settings.fewest)):
+    if any(map(operator.lt, counts, settings.fewest)):
         return judged
     # Later arrivals still slow the judged answers, so one more tick follows.
     queries, bounds = traffic.queries(start, end + 1), settings.bounds

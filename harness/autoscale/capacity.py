@@ -19,7 +19,7 @@ from harness.plan.costs.reuse import Reuse
 from harness.plan.costs.steady import MeanRequest, Steady, steady_state
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import Effort
-from harness.plan.pools import generating, prefilling
+from harness.plan.pools import Groups, generating, prefilling
 from splitserve.config.deployment import WorkerGroup
 
 # The ratios within which arithmetic takes lengths to be equal, and the simulator takes lengths,
@@ -28,6 +28,7 @@ _SAME_LENGTH, _LIKE_LENGTH, _LIKE_SIZE, _LIKE_BALANCE = 1.03, 1.7, 1.6, 1.15
 _LEAST_BALANCE, _MOST_BALANCE = 0.3, 2.0
 _MOST_SIMULATED = 20  # workers. A larger fleet absorbs bursts better, so its model errs low.
 _EFFORT = Effort(0.025, is_short=True)
+_LONG_RUN_FACTOR, _MOST_CUTS = 4, 12
 _RULES = RunRules(min_duration_s=OFFICIAL_DURATION_S, min_queries=20_000, whole_passes=False)
 # Where no load meets the bounds, more workers cannot help. The fleet then only has to keep up.
 _HOPELESS_REACH = 0.5
@@ -53,6 +54,7 @@ class Capacity:
         self._request = Reuse(self.workload, 0).request(settings.groups, math.inf)
         self._can_overflow = not settings.fewest.prefill
         self._reached: dict[tuple[int, ...], float] = {}
+        self._confirmed: set[tuple[int, ...]] = set()
         self._rates = lru_cache(4096)(self._steady_rates)
         self.qps = lru_cache(4096)(self._qps)
 
@@ -118,7 +120,7 @@ class Capacity:
         heapq.heapify(queue)
         while queue:
             *_, counts, last = heapq.heappop(queue)
-            if self.qps(counts, mix) >= qps:
+            if self.qps(counts, mix) >= qps and self._confirmed_qps(counts, mix) >= qps:
                 return counts
             if counts.generating < last:
                 counts = Counts(counts.prefill, min(_next(counts.generating), last))
@@ -128,16 +130,41 @@ class Capacity:
     def _qps(self, counts: Counts, mix: Mix) -> float:
         if not (steady := self.steady_qps(counts, mix)):
             return 0.0
-        rates, size = self._rates(mix), min(sum(counts), _MOST_SIMULATED)
-        key = (*(_bucket(length, _LIKE_LENGTH) for length in mix), _bucket(size, _LIKE_SIZE))
-        if counts.prefill:
-            balance = counts.prefill * rates.prefill / (counts.generating * rates.decode)
-            key += (_bucket(min(max(balance, _LEAST_BALANCE), _MOST_BALANCE), _LIKE_BALANCE),)
-        if key not in self._reached:
-            self._reached[key] = self._simulated_reach(counts, mix)
+        if (key := self._key(counts, mix)) not in self._reached:
+            load, groups, limit = self._trial(counts, mix)
+            like = next(reversed(self._reached.values()), 0.9)
+            run = load.bisect(groups, _EFFORT, like * limit)
+            self._reached[key] = _HOPELESS_REACH if run.is_idle else min(run.qps / limit, 1.0)
+            if run.is_idle:
+                self._confirmed.add(key)
         return steady * self._reached[key]
 
-    def _simulated_reach(self, counts: Counts, mix: Mix) -> float:
+    def _confirmed_qps(self, counts: Counts, mix: Mix) -> float:
+        """A short run can end before its queue has grown, so a fleet to be used gets a long one."""
+        qps = self.qps(counts, mix)
+        if (key := self._key(counts, mix)) in self._confirmed:
+            return qps
+        self._confirmed.add(key)
+        load, groups, limit = self._trial(counts, mix)
+        length = _LONG_RUN_FACTOR * load.short_length(groups, limit)
+        for _ in range(_MOST_CUTS):
+            if load.run(groups, self._reached[key] * limit, length=length, stops_early=True).valid:
+                break
+            self._reached[key] /= 1 + _EFFORT.precision
+        self.qps.cache_clear()
+        return self.qps(counts, mix)
+
+    def _key(self, counts: Counts, mix: Mix) -> tuple[int, ...]:
+        """Equal for fleets and lengths that are alike."""
+        rates, size = self._rates(mix), min(sum(counts), _MOST_SIMULATED)
+        key = (*(_bucket(length, _LIKE_LENGTH) for length in mix), _bucket(size, _LIKE_SIZE))
+        if not counts.prefill:
+            return key
+        balance = counts.prefill * rates.prefill / (counts.generating * rates.decode)
+        return (*key, _bucket(min(max(balance, _LEAST_BALANCE), _MOST_BALANCE), _LIKE_BALANCE))
+
+    def _trial(self, counts: Counts, mix: Mix) -> tuple[Rate, Groups, float]:
+        """The load, the fleet or a smaller model of it, and that one's rate by arithmetic."""
         settings, scale = self.settings, min(_MOST_SIMULATED / sum(counts), 1)
         counts = Counts(*(count and max(round(count * scale), 1) for count in counts))
         load = Rate(
@@ -147,10 +174,7 @@ class Capacity:
             seed=0,
             delivery_ms=settings.delivery_ms,
         )
-        steady = self.steady_qps(counts, mix)
-        like = next(reversed(self._reached.values()), 0.9)
-        run = load.bisect(settings.running(counts), _EFFORT, like * steady)
-        return _HOPELESS_REACH if run.is_idle else min(run.qps / steady, 1.0)
+        return load, settings.running(counts), self.steady_qps(counts, mix)
 
     def _prefill_counts(
         self, qps: float, rates: _WorkerRates, present: Counts, most: Counts

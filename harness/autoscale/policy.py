@@ -6,6 +6,7 @@ start. Workers that are to go stay until those that replace them serve.
 """
 
 import math
+import operator
 from collections import deque
 from typing import NamedTuple
 
@@ -17,10 +18,9 @@ from splitserve.config.layout import MAX_WORKERS
 
 # In leads: the time from a decision until a new worker is of full use.
 _REPAY_LEADS = 5  # within which a saving must repay the starts
-_PATIENCE_LEADS = 5  # with a worker that does not start
+_PATIENCE_LEADS, _MOST_PATIENCE_LEADS = 5, 160  # with a worker that does not start
 _DOUBT_LEADS = 10  # over which doubt in the simulated capacity fades
 _LEAST_HOLD_S = 30.0
-_HEADROOM = 1.03  # the precision of a simulated capacity
 # A smaller fleet must have this much room, or so many standard errors, so that steady traffic
 # does not move the fleet back and forth.
 _SHRINK_MARGIN, _SHRINK_SIGMAS = 0.03, 3
@@ -103,7 +103,7 @@ class Autoscaler:
 
     def first_counts(self, qps: float, mix: Mix) -> Counts:
         """The fleet to start with, for a load that is known."""
-        need = qps * _HEADROOM * (1 + _SHRINK_MARGIN)
+        need = qps * (1 + _SHRINK_MARGIN)
         return self._cheapest(need, self._capacity.rounded(mix), Counts(0, 0))
 
     def _choose(self, now_s: float, reading: Reading, mix: Mix) -> Counts:
@@ -111,15 +111,15 @@ class Autoscaler:
         device_s = capacity.request_device_s(mix)
         forecast = self._forecast.ahead(rate.mean * device_s) / device_s
         backlog = max(reading.waiting - rate.mean * settings.bounds.ttft_ms / 1000, 0)
-        need = (forecast + backlog / self._lead_s) * _HEADROOM
-        need *= self._doubt * max(reading.slowdown, 1)
+        need = (forecast + backlog / self._lead_s) * self._doubt * max(reading.slowdown, 1)
         self._needs.append(need * device_s)
         self._in_flight.append(reading.in_flight)
         error = math.hypot(rate.error, max(self._prompt.error, self._answer.error))
 
         target = self._target or reading.asked
         if not self._is_allowed(target):
-            why = "is outside the limits"
+            is_stuck = self._ceiling != _NO_CEILING
+            why = "has workers that did not start" if is_stuck else "is outside the limits"
         elif capacity.qps(target, mix) < need / (1 + error):
             why = f"serves {capacity.qps(target, mix):.3g}"
         elif now_s >= self._next_shrink_s and self._is_settled():
@@ -134,7 +134,7 @@ class Autoscaler:
         chosen = self._cheapest(need, mix, target)
         if chosen != target:
             served = capacity.qps(chosen, mix)
-            self._reason += (
+            self._reason = (
                 f"{rate.mean:.3g} requests/s of {mix.prompt:,.0f} + {mix.answer:,.0f} tokens, with "
                 f"{reading.waiting} waiting, call for room for {need:.3g}; "
                 f"{settings.layout(target)} {why}, and "
@@ -162,7 +162,7 @@ class Autoscaler:
 
     def _on_the_way(self, target: Counts, reading: Reading) -> Counts:
         """Until the target's workers are ready the others stay, as far as there are devices."""
-        if all(ready >= count for ready, count in zip(reading.ready, target, strict=True)):
+        if all(map(operator.ge, reading.ready, target)):
             return target
         counts = [*map(max, target, map(min, reading.asked, self._ceiling))]
         while self._settings.num_devices(Counts(*counts)) > self._settings.most_devices:
@@ -186,22 +186,19 @@ class Autoscaler:
             self._next_doubt_s = now_s + self._lead_s
 
     def _watch_starts(self, now_s: float, last: Reading, reading: Reading) -> None:
-        """Do without workers that do not come, and try again after twice as long each time."""
+        """Do without workers that do not come, and be twice as patient when asking again."""
         ready, asked = reading.ready, reading.asked
         if now_s >= self._retry_s:
             self._ceiling = _NO_CEILING
-        if has_grown := any(map(int.__gt__, ready, last.ready)):
-            self._patience_s = _PATIENCE_LEADS * self._lead_s
-        if has_grown or all(map(int.__ge__, ready, asked)):
+        if any(map(operator.gt, ready, last.ready)) or all(map(operator.ge, ready, asked)):
             self._progress_s = now_s
         elif now_s - self._progress_s > self._patience_s:
             limits = zip(ready, asked, self._settings.fewest, self._ceiling, strict=True)
             self._ceiling = Counts(
                 *(max(has, fewest) if has < wants else most for has, wants, fewest, most in limits)
             )
-            self._reason = f"no worker has started in {now_s - self._progress_s:.0f} s; "
-            self._progress_s, self._retry_s = now_s, now_s + self._patience_s
-            self._patience_s *= 2
+            self._progress_s, self._retry_s = now_s, now_s + _PATIENCE_LEADS * self._lead_s
+            self._patience_s = min(2 * self._patience_s, _MOST_PATIENCE_LEADS * self._lead_s)
 
 
 def _recent_length(tick_s: float, usual: float, spread: float) -> RecentMean:

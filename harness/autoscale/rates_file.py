@@ -20,6 +20,7 @@ from splitserve.errors import BadInput
 _MOST_BYTES, _HEAD_BYTES = 2**26, 2**14
 _HEADER_WITHIN_LINES = 20
 _MOST_QPS = 1e6
+_MAY_BE_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Without case, spaces or marks. Any other unit in a name makes it unknown, and not misread.
 _NAMES = {
     "start_s": r"(start|time|starttime|timestamp|datetime|date|t|)(s|sec|seconds|ms|utc)|"
@@ -103,10 +104,16 @@ def _columns(lines: list[str]) -> dict[str, Column]:
             rows[number] = cells
     if len(rows) < 2:
         raise BadInput("it needs at least two rows with a rate, since it ends at its last")
-    return {
+    columns = {
         key: Column(names[place], [cells[place] for cells in rows.values()], [*rows], "line")
         for key, place in places.items()
     }
+    for column in columns.values():
+        marked = [row for row, cell in enumerate(column.cells) if "," in cell or "." in cell]
+        if marked and all(_MAY_BE_GROUPED.fullmatch(column.cells[row]) for row in marked):
+            why = "where ',' may mark thousands or decimals: write numbers without thousands marks"
+            raise column.refusal(marked[0], why)
+    return columns
 
 
 def _is_filled(cell: str) -> bool:

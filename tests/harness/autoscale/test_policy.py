@@ -91,7 +91,7 @@ def test_workers_that_never_start_cost_none_that_serve_and_are_tried_again(bench
     bench.can_start = Counts(0, 3)
     bench.run(1200, 1.8)
     assert all(each.counts.generating >= 3 for each in bench.decisions)
-    assert any("no worker has started" in each.reason for each in bench.decisions)
+    assert any("did not start" in each.reason for each in bench.decisions)
     assert len(bench.decisions) < 10
     bench.can_start = Counts(99, 99)
     assert bench.run(2400, 1.8) >= 5 and bench.ready == bench.asked

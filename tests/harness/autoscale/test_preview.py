@@ -153,6 +153,7 @@ def test_rates_are_read_as_people_save_them(tmp_path, text):
         ("start_s,qps\n0,1\n60,many", "line 3.*a number"),
         ("start_s,qps\n0,0\n60,0", "every rate is 0"),
         ("start_s,qps\n0,1", "two rows"),
+        ("start_s;qps\n0;1\n3,600;2", "line 3.*thousands or decimals"),
         ("time (min),qps\n0,1\n60,1", "no column start_s"),
         ("start_s,qps,isl\n0,1,0\n60,1,5", "line 2.*not from 1"),
     ],
