@@ -37,7 +37,7 @@ _PLANNED = {
     "`sla`": (2, 1, {}, {"optimization_target": "sla"}),
     "`sla` with load scaling": (2, 1, {}, _LOAD),
     "`sla` with load scaling, told half the TTFT bound": (2, 1, {}, _LOAD | {"ttft_ms": 500}),
-    "`sla` with load scaling, told that, and two prefill workers at least": (
+    "`sla` with load scaling, half the bound, and two prefill workers or more": (
         2,
         1,
         {},
@@ -85,11 +85,6 @@ def _in_dynamo(python: str, trace: Path, name: str, setting: tuple) -> tuple[flo
     return hours, share, name
 
 
-def _best(runs: list[tuple[float, float, str]]) -> tuple[float, float, str]:
-    """The cheapest that holds 99%, or else the nearest."""
-    return min(runs, key=lambda run: (-min(run[1], 0.99), run[0]))
-
-
 def main() -> None:
     python = os.environ.get("SPLITSERVE_BENCH_DYNAMO") or skip("SPLITSERVE_BENCH_DYNAMO is not set")
     with tempfile.TemporaryDirectory() as name:
@@ -106,30 +101,26 @@ def main() -> None:
             [_in_dynamo(python, path, *each) for each in runs.items()]
             for runs in (_FIXED, _PLANNED)
         )
-    base_hours, base_share, base = _best(still)
-    our_ratio, our_fixed = ours.gpu_hours / fixed_hours, settings.layout(fixed.counts)
-    rows = [
-        Row(
-            "Ramp: the best fixed fleet, GPU-hours and share within bounds",
-            f"{our_fixed}: {fixed_hours:.2f}, {fixed_share:.2%}",
+    base_hours, base_share, base = min(run for run in still if run[1] >= 0.99)
+    cells = [
+        (
+            "The smallest fixed fleet that holds 99%: GPU-hours, and share within bounds",
+            f"{settings.layout(fixed.counts)}: {fixed_hours:.2f}, {fixed_share:.2%}",
             f"{base}: {base_hours:.2f}, {base_share:.2%}",
-            *("", "", "", "predicted"),
-        )
+            "",
+        ),
+        (
+            "Autoscaled: GPU-hours over that fleet's, and share",
+            f"{ours.gpu_hours / fixed_hours:.2f}x, {share:.2%}",
+            "",
+            "99%, and better on both",
+        ),
     ]
-    for hours, peer_share, setting in sorted(planned, key=lambda run: run != _best(planned)):
-        is_best = setting == _best(planned)[2]
-        rows.append(
-            Row(
-                f"Ramp: GPU-hours over that fleet's, and share; the Planner with {setting}"
-                + " (its best)" * is_best,
-                f"{our_ratio:.2f}x, {share:.2%}" * is_best,
-                f"{hours / base_hours:.2f}x, {peer_share:.2%}",
-                "",
-                f"{our_ratio / (hours / base_hours):.2f}x" * is_best,
-                "99%, and better on both" * is_best,
-                "predicted",
-            )
-        )
+    cells += [
+        (f"... the Planner with {setting}", "", f"{hours / base_hours:.2f}x, {within:.2%}", "")
+        for hours, within, setting in sorted(planned, key=lambda run: -run[1])
+    ]
+    rows = [Row(*each, "", "", target, "predicted") for *each, target in cells]
     record("autoscale_race", rows)
 
 
