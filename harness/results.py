@@ -172,6 +172,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     fixed_gpu_hours: float | None = None  # None if no fixed fleet holds the percentile
     fixed_attainment: float | None = None
     start_s: float | None = None  # of a worker
+    min_devices: int | None = None
     schedule: tuple[ScheduleStep, ...] = ()
 
 

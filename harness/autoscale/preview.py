@@ -172,6 +172,7 @@ def _offer(
         fixed_gpu_hours=devices * traffic.duration_s / 3600 if holds else None,
         fixed_attainment=fixed.attainment,
         start_s=settings.start_s,
+        min_devices=settings.least_devices,
         schedule=followed.schedule,
     )
     return offer, traffic

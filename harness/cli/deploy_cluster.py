@@ -11,10 +11,12 @@ from deploy.backends import backend_of
 from deploy.targets import kubernetes, pod_fields, pods
 from deploy.targets.containers import downloads
 from deploy.targets.options import Cluster
+from harness.results import RESULTS_FILE, Offer, Sizing, command_of
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import MAX_WORKERS, Layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
+from splitserve.files import read_json
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 _NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -111,11 +113,28 @@ def autoscaled(
         msgspec.structs.replace(pool, count=pool.count * spec.replicas) for pool in layout.pools
     )
     most = spec.devices * (1 if args.spec_key_devices else spec.replicas)
-    limits = Limits(args.min_devices, min(most, MAX_WORKERS), args.start_s)
+    least, start_s = args.min_devices, args.start_s
+    if preview := _preview(args.results, spec):
+        least = preview.min_devices if least is None else least
+        start_s = preview.start_s if start_s is None else start_s
+        split = next((step.layout for step in preview.schedule if "+" in step.layout), None)
+        if split and not prefill:
+            notes.append(f"the preview also used prefill workers: for those, give --layout {split}")
+    limits = Limits(least, min(most, MAX_WORKERS), start_s)
     fleet = Layout(prefill[0] if prefill else None, last)
     deployment, capacity, more = resolve_autoscaled(spec, fleet, limits, may_add_pool=False)
     notes += more
     return deployment, msgspec.json.encode(capacity.settings).decode()
+
+
+def _preview(source: Path | None, spec: Spec) -> Offer | None:
+    """The offer that `--from` deploys, if that is a preview of autoscaling."""
+    if source is None:
+        return None
+    source = source.expanduser()
+    file = source / RESULTS_FILE if source.is_dir() else source
+    offers = read_json(file, Sizing).offers if command_of(file) == "size" else ()
+    return next((each for each in offers if each.schedule and each.device == spec.device), None)
 
 
 def check_volumes(cluster: Cluster, deployment: Deployment) -> None:

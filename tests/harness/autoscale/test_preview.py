@@ -100,6 +100,9 @@ def test_size_previews_rates_with_idle_time_and_draws_them(tmp_path, capsys):
     page = (out / "report.html").read_text()
     assert page.count("<polyline") >= 2 and "Load and fleet over time" in page
     assert main(["report", str(out)]) == 0 and (out / "report.html").read_text() == page
+    deploy = ["deploy", "--from", str(out), "--autoscale", "--target", "kubernetes", "--out"]
+    assert main([*deploy, str(tmp_path / "cluster")]) == 0
+    assert "expects a worker to start in 20 s" in capsys.readouterr().err
 
 
 def test_a_trace_is_followed_at_its_own_times(tmp_path, capsys):
