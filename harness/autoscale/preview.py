@@ -25,6 +25,7 @@ from harness.plan.pools import with_generating
 from harness.plan.progress import Progress
 from harness.plan.sizing import Supply
 from harness.report.schedule import share, time_span
+from harness.report.wording import money, number
 from harness.results import LayoutResult, Offer, Results, Sizing
 from harness.workload.context import context_of
 from harness.workload.load import is_built_in, load_workload
@@ -104,8 +105,7 @@ def _with_traffic(spec: Spec, path: Path | None) -> tuple[Spec, Rates | None, li
         return structs.replace(spec, workload=str(path)), None, []
     rates, notes = read_rates(path), ["Arrivals are Poisson, at the file's rates."]
     if rates.prompts is not None and rates.answers is not None:
-        longest = math.ceil((rates.prompts + rates.answers).max())
-        context_of(spec).check(f"the longest mean request of {path.name}", longest - 1, 1)
+        _check_lengths(rates, context_of(spec).num_tokens)
         if not spec.workload:
             # From the first row alone: the autoscaler is set up before it has seen any other.
             spec = structs.replace(spec, workload=_made_up(spec, rates.prompts, rates.answers))
@@ -140,6 +140,7 @@ def _offer(
     if rates is None:
         traffic = traffics.of_trace(workload, settings.tick_s, settings.max_seq_len)
     else:
+        _check_lengths(rates, settings.max_seq_len)
         sample, longest = capacity.workload, settings.max_seq_len
         traffic = traffics.at_rates(rates, sample, settings.tick_s, longest, spec.seed)
     if not traffic.arrivals.any():
@@ -176,6 +177,16 @@ def _offer(
         schedule=followed.schedule,
     )
     return offer, traffic
+
+
+def _check_lengths(rates: Rates, max_seq_len: int) -> None:
+    """Only the tail of a spread may be cut to fit."""
+    means = [each for each in (rates.prompts, rates.answers) if each is not None]
+    if means and (longest := np.sum(means, axis=0).max()) > max_seq_len:
+        raise BadInput(
+            f"--rates has requests of {longest:,.0f} tokens on average, and a worker takes "
+            f"{max_seq_len:,}: see --max-seq-len"
+        )
 
 
 def _check_trace(workload: Workload) -> None:
@@ -236,7 +247,7 @@ def _verdict(offer: Offer, duration_s: float, wanted: float) -> str:
     span = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else str(sizes[0])
     words = (
         f"Over {time_span(duration_s)} the autoscaler would use {span} {offer.device}, and "
-        f"{offer.gpu_hours:,.4g} device-hours that cost {offer.cost:,.2f}. "
+        f"{number(offer.gpu_hours)} device-hours that cost {money(offer.cost)}. "
         f"{share(offer.attainment)} of the requests would be within the bounds"
     )
     if offer.attainment < wanted:
@@ -248,6 +259,6 @@ def _verdict(offer: Offer, duration_s: float, wanted: float) -> str:
     words += f"the percentile, {offer.layout}."
     if ratio >= 1:
         return f"{words} Autoscaling saves nothing here."
-    return words + " Quicker starts or --min-devices may close the gap." * (
-        offer.attainment < wanted
-    )
+    if offer.attainment < wanted:
+        return f"{words} Quicker starts or --min-devices may close the gap."
+    return words

@@ -1,6 +1,7 @@
 """Which workers to scale: the planner's search chooses their shapes and settings, once."""
 
 import contextlib
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,8 @@ def autoscaling_for(
     """With the workers of `layout`, or else the best. Aggregated ones get a prefill pool to use."""
     _check(spec, layout, limits)
     sample = Sample.of(workload)
-    trials = Trials(question_of(with_usual_length(spec), sample.workload()), progress)
+    tuned_for = dataclasses.replace(sample.workload(), longest_request=workload.longest_request)
+    trials = Trials(question_of(with_usual_length(spec), tuned_for), progress)
     # NVIDIA's workers start differently if they are to take hand-offs, so their layout must ask.
     may_add_pool &= not (layout and backend_of(spec).image)
     layout = layout or _best_layout(trials, limits.most_devices)

@@ -123,7 +123,7 @@ def test_a_trace_is_followed_at_its_own_times(tmp_path, capsys):
         ("--qps 5", "--start-s is for autoscaling"),
         ("--rates FILE --min-devices 9", "from 1 to the 4"),
         ("--rates FILE --start-s nan", "from 0 to 3600"),
-        ("--rates FILE --max-seq-len 100", "needs 2,019 tokens"),
+        ("--rates FILE --max-seq-len 100", "2,020 tokens on average"),
         ("--rates missing.csv", "No such file"),
     ],
 )
