@@ -1,6 +1,7 @@
 """`splitserve calibrate`: fit the planner's step costs to the user's own measurements."""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 
@@ -14,9 +15,14 @@ _POOR_FIT = 0.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_spec_arguments(parser, (key for key in PLAN_KEYS if key != "calibration"))
-    sources = "a sweep's or bench's folder, or a LoadGen summary or detail log"
-    parser.add_argument("results", nargs="*", type=Path, help=sources)
+    add_spec_arguments(
+        parser, (key for key in (*PLAN_KEYS, "served_model_name") if key != "calibration")
+    )
+    sources = (
+        "a sweep's or bench's folder, a LoadGen log, the JSON of aiperf or `vllm bench serve`, "
+        "or a server's metrics: its URL, or dumps"
+    )
+    parser.add_argument("results", nargs="*", help=sources)
     parser.add_argument(
         "--out",
         type=Path,
@@ -33,18 +39,17 @@ def run(args: argparse.Namespace) -> int:
 
     paths = args.results
     if args.spec and args.spec.suffix.lower() != ".toml":
-        paths, args.spec = [args.spec, *paths], None
+        first = re.sub(r"\b(https?:)/", r"\1//", str(args.spec))  # as a Path, a URL lost a slash
+        paths, args.spec = [first, *paths], None
     if not paths:
-        raise BadInput("calibrate needs measurements: give a sweep's folder, or LoadGen's logs")
+        raise BadInput(
+            "calibrate needs measurements: give a sweep's folder, a client's results, or metrics"
+        )
     file = args.out / "calibration.json" if args.out.is_dir() else args.out
     out = OutputFolder(file.parent, "calibrate", only=file.name)
     adopt = out.predates_record(file.name, lambda found: read_json(found, Calibration))
     out.check([file.name], adopt=adopt)
-    measurements = [
-        measurement
-        for path in dict.fromkeys(paths)
-        for measurement in read_measurements(path, lambda base: spec_from(args, base))
-    ]
+    measurements = read_measurements(paths, lambda base: spec_from(args, base))
     calibration, before, after = calibrate(measurements)
     out.write(file.name, to_json(calibration))
     if args.json:

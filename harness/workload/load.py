@@ -12,8 +12,11 @@ from harness.models import PRESETS, weights_of
 from harness.workload.columns import Field, parse_chosen
 from harness.workload.context import context_of
 from harness.workload.from_table import of_lengths, of_prompts
+from harness.workload.histogram import is_histogram, of_histogram
 from harness.workload.length_ranges import of_ranges, parse_ranges
 from harness.workload.made_up_chat import is_chat, made_up_chat
+from harness.workload.metrics.scrapes import is_url, without_secrets
+from harness.workload.metrics.traffic import traffic_of
 from harness.workload.mlperf_sets import MLPERF_SETS, MlperfSet
 from harness.workload.shared_prefix import with_shared_prefix
 from harness.workload.table import read_table
@@ -41,7 +44,9 @@ def _named(spec: Spec, by_turns: bool) -> Workload:
     preset = PRESETS.get(spec.model)
     name = spec.workload or (preset.workload if preset else "sample")
     if spec.columns and is_built_in(name):
-        raise BadInput(f"--column is for a workload file, and {name} is built in")
+        raise BadInput(f"--column is for a workload file, and {without_secrets(name)} is built in")
+    if is_histogram(name):
+        return of_histogram(name, spec)
     if name.lower() in MLPERF_SETS:
         return _mlperf_lengths(MLPERF_SETS[name.lower()], spec)
     if ranges := parse_ranges(name):
@@ -50,11 +55,16 @@ def _named(spec: Spec, by_turns: bool) -> Workload:
         return made_up_chat(name, spec)
     if name.lower() == "sample":
         return _sample(spec)
+    if traffic := traffic_of(spec):
+        workload = of_histogram(traffic.workload, spec)
+        return dataclasses.replace(workload, notes=(*traffic.notes, *workload.notes))
     return _from_file(Path(os.path.expanduser(name)), spec, by_turns)
 
 
 def is_built_in(name: str) -> bool:
-    return name.lower() in _NAMES or is_chat(name) or parse_ranges(name) is not None
+    """Whether it names no file."""
+    is_made_up = name.lower() in _NAMES or is_chat(name) or parse_ranges(name) is not None
+    return is_made_up or is_histogram(name) or is_url(name)
 
 
 def _from_file(path: Path, spec: Spec, by_turns: bool = False) -> Workload:

@@ -104,9 +104,12 @@ class Served:
         assert "".join(choice.text for chunk in chunks for choice in chunk.choices) == text
 
 
+def metrics_url(worker):
+    return f"http://127.0.0.1:{psutil.Process(worker.pid).environ()['DYN_SYSTEM_PORT']}/metrics"
+
+
 def metrics_of(worker):
-    port = psutil.Process(worker.pid).environ()["DYN_SYSTEM_PORT"]
-    with urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as answer:
+    with urlopen(metrics_url(worker), timeout=30) as answer:
         families = text_string_to_metric_families(answer.read().decode())
         return [sample for family in families for sample in family.samples]
 

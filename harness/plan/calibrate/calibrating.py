@@ -15,6 +15,7 @@ from harness.plan.costs.steady import Floats
 from harness.plan.from_spec.questions import load_of, question_of
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import FINAL
+from harness.plan.loads.sessions import Sessions
 from harness.plan.pools import with_costs
 from harness.plan.progress import in_parallel
 from harness.plan.settings.chooser import EngineSettingsChooser
@@ -80,19 +81,20 @@ class _SimulatedLayout:
         load, layout = self._load, self.measurement.layout
         groups = with_costs(self._groups, correction.for_layout(layout).apply)
         for point in self.measurement.points:
-            amount = point.concurrency or point.qps
-            ours = load.point(load.run(groups, amount, short=load.yields_to_bounds))
+            ours = load.point(load.run(groups, load.amount_in(point), short=load.yields_to_bounds))
             for name, key, weight in _telling_figures(ours):
                 measured, predicted = getattr(point, key), getattr(ours, key)
                 if measured and measured > 0 and predicted:
                     yield Figure(f"{layout} {name}", measured, predicted, weight)
-        passed = max((point.qps for point in self.measurement.points if point.valid), default=0)
+        passed = max((load.amount_in(p) for p in self.measurement.points if p.valid), default=0)
         if passed and isinstance(load, Rate):
-            qps = load.bisect(groups, FINAL, passed).served_qps
+            most, unit = load.bisect(groups, FINAL, passed).served_qps, "queries/s"
+            if isinstance(load, Sessions):
+                passed, most, unit = load.sessions_at(passed), load.sessions_at(most), "sessions"
             if self.measurement.found_limit:
-                yield Figure(f"{layout} best valid queries/s", passed, qps, _RATE_WEIGHT)
+                yield Figure(f"{layout} best valid {unit}", passed, most, _RATE_WEIGHT)
             else:  # a valid run shows only that the limit is no lower
-                yield Figure(f"{layout} valid at queries/s", passed, min(qps, passed), _RATE_WEIGHT)
+                yield Figure(f"{layout} valid at {unit}", passed, min(most, passed), _RATE_WEIGHT)
 
 
 def _telling_figures(point: LoadPoint) -> list[tuple[str, str, float]]:

@@ -12,7 +12,7 @@ from harness.text_file import WINDOWS_1252, TextFile, check_size, open_bytes, te
 from harness.workload.columns import Batch, Chosen
 from harness.workload.formats.delimited import find_header, read_delimited
 from harness.workload.formats.json_files import read_json_file
-from harness.workload.formats.plain_text import prompt_lines, refuse_metrics
+from harness.workload.formats.plain_text import prompt_lines
 from harness.workload.formats.records import batches_of, in_batches
 from harness.workload.limits import (
     MAX_FILE_BYTES,
@@ -117,7 +117,6 @@ def _text_reader(
         raise BadInput("it is not Parquet, a pickle or text in UTF-8: save text as UTF-8")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return read_json_file(source, chosen, notes)
-    refuse_metrics(text)
     if suffix in (".csv", ".tsv") or chosen or _is_table(source) or _NUMBERS_ONLY.fullmatch(text):
         return read_delimited(source, chosen, notes)
     check_lines(source, row_a_line=True)

@@ -22,12 +22,9 @@ _OTHER_TEXT = {
 }
 
 
-def refuse_metrics(head: str) -> None:
-    if _is_mostly(_METRIC, head):
-        raise BadInput(
-            "it is a dump of Prometheus metrics, which holds no requests: give a log of requests, "
-            "or their lengths, such as --workload 4000:500"
-        )
+def is_metrics(head: str) -> bool:
+    """Whether it begins as a dump of Prometheus metrics does."""
+    return _is_mostly(_METRIC, head)
 
 
 def prompt_lines(source: TextFile, head: str) -> Iterator[tuple[int, str]]:

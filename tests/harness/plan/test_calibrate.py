@@ -3,7 +3,8 @@ import pytest
 from msgspec import structs
 
 from harness.plan.api import plan
-from harness.plan.calibrate.calibrating import least_error
+from harness.plan.calibrate.calibrating import _SimulatedLayout, least_error
+from harness.plan.calibrate.measurements import read_measurements
 from harness.plan.costs.calibration import Calibration, Correction
 from harness.plan.from_spec.notes import calibration_notes
 from harness.workload.load import load_workload
@@ -122,3 +123,14 @@ def test_one_wild_result_barely_moves_a_fit():
     results = np.array([0.2] * 9 + [3.0])
     [found] = least_error(lambda unknowns: unknowns[0] - results, np.array([0.02]))
     assert found == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_sweep_of_sessions_is_repeated_with_its_sessions_and_not_its_rate(tmp_path):
+    chat = "chat:system=100,document=2500,user=40,answer=20,turns=4,pause=2-4"
+    spec = structs.replace(SPEC, workload=chat, layouts=("1A",), min_duration_s=20)
+    results = structs.replace(plan(spec, load_workload(spec)), basis="measured")
+    write_json(tmp_path / "results.json", results)
+    [measurement] = read_measurements([str(tmp_path)], lambda stored: stored)
+    *latencies, most = _SimulatedLayout(measurement).figures(Correction())
+    assert most.name.endswith("sessions") and most.measured == results.layouts[0].sessions
+    assert max(abs(each.log_error) for each in (*latencies, most)) < 0.05

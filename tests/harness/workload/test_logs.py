@@ -345,9 +345,9 @@ def test_tools_and_calls_are_in_the_prompt_whichever_api_has_them(
     [
         (
             '# HELP vllm:x Tokens.\n# TYPE vllm:x counter\nvllm:x_total{m="q",a="b"} 9.0\n',
-            "Prometheus",
+            "no requests' lengths",
         ),
-        ("process_open_fds 12\nprocess_max_fds 1.0e+06\n", "Prometheus"),
+        ("process_open_fds 12\nprocess_max_fds 1.0e+06\n", "no requests' lengths"),
         ("(APIServer pid=1) INFO 05-11 09:00:01 [loggers.py:1] Avg prompt\n" * 3, "program's log"),
         ('10.0.0.1 - - [11/May/2026] "POST /v1/messages" 200\n' * 3, "program's log"),
         ("model: llama\nworkers:\n  - devices: 8\n", "settings"),
