@@ -12,9 +12,12 @@ from prometheus_client.samples import Sample
 
 from harness.mlperf.api_key import api_key
 from harness.mlperf.listing import list_models
+from splitserve.config.deployment import Bounds
 from splitserve.config.layout import Role
 from splitserve.errors import BadInput, RunFailed
 from splitserve.runtime.messages import RouterStatus, WorkerStatus
+from splitserve.traffic.verdict import Traffic
+from splitserve.traffic.window import Figures
 
 _TIMEOUT_S = 20
 _MAX_BYTES = 2**26
@@ -41,6 +44,7 @@ class EndpointStatus(msgspec.Struct, frozen=True, kw_only=True):
     ready: bool
     workers: tuple[WorkerStatus, ...]
     router: RouterStatus | None  # None under Dynamo's stock router
+    traffic: Traffic | None
 
 
 class _Instance(msgspec.Struct):
@@ -61,16 +65,19 @@ def ask_endpoint(url: str) -> EndpointStatus:
     root = f"http{'s' * target.tls}://{host}:{target.port}{target.path.rpartition('/v1/')[0]}"
     try:
         samples = samples_in(_get(f"{root}/metrics").decode())
-        if not samples["refusals_total"]:
+        if not (samples["routers"] or samples["refusals_total"]):
             raise ValueError("no frontend of ours")
         health = msgspec.json.decode(_get(f"{root}/health") or b"{}", type=_Health)
         workers, router = workers_in(samples, health.instances), router_in(samples)
+        traffic = traffic_in(samples)
     except (ValueError, KeyError, OverflowError) as error:
         raise BadInput(f"{url} is not a splitserve endpoint, or hides its /metrics") from error
     model = listing.models[0].id if listing.models else None
     can_generate = any(each.role is not Role.PREFILL for each in workers)
     ready = bool(model) and can_generate and all(each.state == "ready" for each in workers)
-    return EndpointStatus(model=model, url=root, ready=ready, workers=workers, router=router)
+    return EndpointStatus(
+        model=model, url=root, ready=ready, workers=workers, router=router, traffic=traffic
+    )
 
 
 def ask_routers(root: str) -> tuple[RouterStatus | None, frozenset[str]]:
@@ -148,6 +155,43 @@ def router_in(samples: Samples) -> RouterStatus | None:
         decode_slowdown=max((each.value for each in samples["decode_slowdown"]), default=None),
         warnings=("the router has one in its log",) * has_warning,
     )
+
+
+def traffic_in(samples: Samples) -> Traffic | None:
+    """The frontend has added up the routers already."""
+    values = {name: found[0].value for name, found in samples.items() if found}
+    if "bounds_missed" not in values:
+        return None
+
+    def by(label: str, name: str) -> dict[str, float]:
+        return {sample.labels[label]: sample.value for sample in samples[name]}
+
+    def percentiles_ms(name: str) -> dict[str, float]:
+        return {key: _to_ms(seconds) for key, seconds in by("percentile", name).items()}
+
+    def figures(prefix: str) -> Figures:
+        return Figures(**{name: values.get(prefix + name) for name in Figures.__struct_fields__})
+
+    bounds = None
+    if percentile := values.get("bound_percentile"):
+        ttft_ms, tpot_ms = (_to_ms(values[f"bound_{name}_seconds"]) for name in ("ttft", "tpot"))
+        bounds = Bounds(ttft_ms, tpot_ms, percentile)
+    return Traffic(
+        window_s=values["recent_window_seconds"],
+        bounds=bounds,
+        outcomes={name: int(count) for name, count in by("outcome", "recent_outcomes").items()},
+        within_bounds=values.get("recent_within_bounds"),
+        ttft_ms=percentiles_ms("recent_ttft_seconds"),
+        tpot_ms=percentiles_ms("recent_tpot_seconds"),
+        seen=figures("recent_"),
+        planned=figures("planned_"),
+        missed=bool(values["bounds_missed"]),
+        causes=tuple(name for name, holds in by("cause", "miss_cause").items() if holds),
+    )
+
+
+def _to_ms(seconds: float) -> float:
+    return round(seconds * 1000, 9)
 
 
 def _serving(samples: Samples, instances: list[_Instance]) -> list[_Instance]:

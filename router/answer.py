@@ -35,8 +35,8 @@ class Answer:
         self._arrived_at = self._first_at = self._last_at = time.monotonic()
         self._worker_times: dict[str, float] = {}
         self._prefilled_at = self._handed_off_at = 0.0
-        self._num_cached: int | None = None  # by the worker that computed the prompt
-        self._owes_usage = True
+        self._prefill_cached: int | None = None  # by the worker that computed the prompt
+        self.num_cached: int | None = None  # as the client was told
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -55,7 +55,8 @@ class Answer:
 
     @property
     def ttft_ms(self) -> float:
-        return (self._first_at - self._arrived_at) * 1000
+        """Before the first token, the wait so far."""
+        return ((self._first_at if self._tokens else time.monotonic()) - self._arrived_at) * 1000
 
     @property
     def tpot_ms(self) -> float | None:
@@ -103,7 +104,7 @@ class Answer:
         if not self._tokens:
             self._prefilled_at = time.monotonic()
             self._worker_times = chunk.get("engine_data") or {}
-            self._num_cached = cached_tokens_in(chunk)
+            self._prefill_cached = cached_tokens_in(chunk)
 
     def note_handoff(self) -> None:
         """Decode has the KV."""
@@ -126,7 +127,7 @@ class Answer:
         if not token_ids and finish_reason is None:
             return 0
         outgoing = token_chunk(token_ids, finish_reason)
-        if self._owes_usage:
+        if self.num_cached is None:
             self._add_usage(chunk, outgoing)
         if "log_probs" in chunk:
             for key in chunk.keys() & {"log_probs", "top_logprobs"}:
@@ -145,8 +146,8 @@ class Answer:
 
     def _add_usage(self, chunk: Body, outgoing: Body) -> None:
         """As early as it is known, since the frontend cuts the stream at a stop string."""
-        num_cached = cached_tokens_in(chunk) if self._num_cached is None else self._num_cached
-        if num_cached is not None:
-            self._owes_usage = False
+        found = cached_tokens_in(chunk) if self._prefill_cached is None else self._prefill_cached
+        if found is not None:
             num_prompt = self.num_prompt_tokens - self._num_answered_before
-            outgoing["completion_usage"] = completion_usage(num_prompt, min(num_cached, num_prompt))
+            self.num_cached = min(found, num_prompt)
+            outgoing["completion_usage"] = completion_usage(num_prompt, self.num_cached)

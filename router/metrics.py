@@ -13,8 +13,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from router.counters import BUCKETS_S, Histogram
+from router.counters import Histogram
+from router.traffic_metrics import traffic_metrics
 from splitserve.runtime.messages import RouterStatus, StageTimes, WorkerStatus
+from splitserve.traffic.verdict import traffic_of
+from splitserve.traffic.window import OUTCOMES, Recent
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
@@ -60,7 +63,13 @@ _OF_ROUTERS: dict[str, tuple[_Family, str, str]] = {
     "migrations": (_COUNTER, "migrations", "Moves of a request off a failed worker"),
     "local_prefills": (_COUNTER, "local_prefills", "Prompts that bypassed the prefill pool"),
 }
-_REASONS = ("ttft", "tpot", "queue_full", "invalid", "unavailable")
+_HISTOGRAMS = {
+    "ttft": ("ttft_seconds", "To first token"),
+    "tpot": ("tpot_seconds", "Per later token"),
+    "prompt_tokens": ("request_prompt_tokens", "Of valid requests, also those then refused"),
+    "answer_tokens": ("request_answer_tokens", "Of requests that ran to their end"),
+}
+_REASONS = ("ttft", "tpot", "queue_full", "held_off", "invalid", "unavailable")
 
 
 class RouterMetrics(msgspec.Struct, frozen=True):
@@ -69,18 +78,24 @@ class RouterMetrics(msgspec.Struct, frozen=True):
     tpot: Histogram
     checkpoint: str  # its path on the router's machine
     is_open: bool
+    # In a rolling upgrade, an older router answers without these.
+    prompt_tokens: Histogram | None = None
+    answer_tokens: Histogram | None = None
+    outcomes: dict[str, int] = {}
+    recent: Recent | None = None
 
 
-def render(
-    workers: dict[int, WorkerStatus], routers: dict[int, RouterMetrics], held_off: int
-) -> bytes:
-    """Both are keyed by Dynamo's instance id. `held_off` is this frontend's own count."""
+def render(workers: dict[int, WorkerStatus], routers: dict[int, RouterMetrics]) -> bytes:
+    """Both are keyed by Dynamo's instance id."""
 
     class Snapshot(Collector):
         def collect(self) -> Iterator[Metric]:
             yield from _worker_metrics(workers)
             by_name = {f"{key:x}": value for key, value in routers.items()}
-            yield from _router_metrics(by_name, held_off)
+            yield from _router_metrics(by_name)
+            yield from _histograms(by_name)
+            if traffic := traffic_of([each.recent for each in routers.values() if each.recent]):
+                yield from traffic_metrics(traffic)
 
     return generate_latest(Snapshot())
 
@@ -98,7 +113,8 @@ def _worker_metrics(workers: dict[int, WorkerStatus]) -> Iterator[Metric]:
         yield family
 
 
-def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterator[Metric]:
+def _router_metrics(routers: dict[str, RouterMetrics]) -> Iterator[Metric]:
+    yield _GAUGE("splitserve_routers", "Routers that answered", len(routers))
     for field, (kind, name, meaning) in _OF_ROUTERS.items():
         family = kind(f"splitserve_{name}", meaning, labels=("router",))
         for router, metrics in routers.items():
@@ -107,21 +123,28 @@ def _router_metrics(routers: dict[str, RouterMetrics], held_off: int) -> Iterato
         yield family
     refusals = _COUNTER("splitserve_refusals", "Requests refused", labels=("router", "reason"))
     stages = _COUNTER("splitserve_stage_seconds", "Time by stage", labels=("router", "stage"))
-    ttft = HistogramMetricFamily("splitserve_ttft_seconds", "To first token", labels=("router",))
-    tpot = HistogramMetricFamily("splitserve_tpot_seconds", "Per later token", labels=("router",))
+    outcomes = _COUNTER("splitserve_outcomes", "How requests ended", labels=("router", "outcome"))
     warnings = _GAUGE("splitserve_warnings", "Warnings that `status` shows", labels=("router",))
     refused = _GAUGE("splitserve_refused_workers", "Workers that differ", labels=("router",))
-    refusals.add_metric(("frontend", "held_off"), held_off)
-    limits = [*map(str, map(float, BUCKETS_S)), "+Inf"]
     for router, metrics in routers.items():
         warnings.add_metric((router,), len(metrics.status.warnings))
         refused.add_metric((router,), len(metrics.status.refused_workers))
         for reason in _REASONS:
             refusals.add_metric((router, reason), metrics.status.refusals.get(reason, 0))
+        for outcome in OUTCOMES:
+            outcomes.add_metric((router, outcome), metrics.outcomes.get(outcome, 0))
         for field in StageTimes.__struct_fields__ if metrics.status.stages else ():
             total_s = getattr(metrics.status.stages, field) / 1000
             stages.add_metric((router, field.removesuffix("_ms")), total_s)
-        for histograms, histogram in ((ttft, metrics.ttft), (tpot, metrics.tpot)):
-            buckets = list(zip(limits, accumulate(histogram.counts), strict=True))
-            histograms.add_metric((router,), buckets, histogram.sum_s)
-    yield from (refusals, warnings, refused, stages, ttft, tpot)
+    yield from (refusals, outcomes, warnings, refused, stages)
+
+
+def _histograms(routers: dict[str, RouterMetrics]) -> Iterator[Metric]:
+    for field, (name, meaning) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(f"splitserve_{name}", meaning, labels=("router",))
+        for router, metrics in routers.items():
+            if histogram := getattr(metrics, field):
+                limits = [*map(str, map(float, histogram.limits)), "+Inf"]
+                buckets = list(zip(limits, accumulate(histogram.counts), strict=True))
+                family.add_metric((router,), buckets, histogram.total)
+        yield family

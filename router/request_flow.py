@@ -32,11 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 async def serve_request(state: RouterState, body: Body, send: Send) -> None:
-    refusals = state.counters.refusals
     try:
         answer = _check(state, body, send)
     except BadInput:
-        refusals["invalid"] += 1
+        state.counters.refusals["invalid"] += 1
         raise
     state.counters.arrive(answer)
     prompt = Prompt(answer.num_prompt_tokens, body.get("tenant", ""), body.get("priority", 0))
@@ -45,15 +44,15 @@ async def serve_request(state: RouterState, body: Body, send: Send) -> None:
         body.get("num_answered")
     )
     state.in_flight += 1
+    refusal = None
     try:
         await RequestFlow(state, answer, prompt, is_admitted=is_admitted).run()
     except (Overloaded, Unavailable, RunFailed) as error:
-        refusals[error.reason if isinstance(error, Overloaded) else "unavailable"] += 1
+        refusal = error.reason if isinstance(error, Overloaded) else "unavailable"
         raise
     finally:
         state.in_flight -= 1
-        if answer.is_finished:
-            state.counters.complete(answer)
+        state.counters.end(answer, refusal, state.deployment.bounds)
 
 
 def _check(state: RouterState, body: Body, send: Send) -> Answer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 import msgspec
 
@@ -15,7 +16,8 @@ from splitserve.policy.books import GENERATING, PREFILL
 from splitserve.policy.forecast import held_tokens
 from splitserve.runtime.child import LAST_ARRIVALS_S, is_restart, run_together, watch_registration
 from splitserve.runtime.dynamo_adapter import Body, Endpoint, Runtime, Send
-from splitserve.runtime.messages import Poll, Report, RouterStatus
+from splitserve.runtime.messages import Poll, Report, RouterStatus, StatusQuery
+from splitserve.traffic.window import Recent
 
 _WARN_AGAIN_S = 60
 
@@ -54,7 +56,8 @@ class Router:
             self._state.adopt(poll.deployment)
         status = self._status()
         ready = self._endpoint is not None and status.decode_workers > 0
-        return Report(ready=ready, in_flight=status.in_flight, router=status)
+        recent = self._recent(status)
+        return Report(ready=ready, in_flight=status.in_flight, router=status, recent=recent)
 
     async def _serve(self, runtime: Runtime, metrics: Endpoint) -> None:
         routers = await metrics.client()
@@ -71,7 +74,7 @@ class Router:
         self._endpoint = endpoint
         _log.info("routing for %s", deployment.layout)
         registered = watch_registration(endpoint, lambda: self._draining)
-        await run_together(endpoint.serving, following, registered)
+        await run_together(endpoint.serving, following, registered, self._count_workers())
 
     def _can_open(self) -> bool:
         """At first, one whole replica of the layout is needed. After a crash, any decode worker."""
@@ -84,9 +87,44 @@ class Router:
 
     async def _metrics(self, body: Body, send: Send) -> None:
         counters, checkpoint = self._state.counters, self._state.deployment.checkpoint
+        if held_off := msgspec.convert(body, StatusQuery).held_off:
+            counters.hold_off(held_off)
         status = self._status()
-        metrics = RouterMetrics(status, counters.ttft, counters.tpot, checkpoint, self._is_open)
+        metrics = RouterMetrics(
+            status=status,
+            ttft=counters.ttft,
+            tpot=counters.tpot,
+            checkpoint=checkpoint,
+            is_open=self._is_open,
+            prompt_tokens=counters.prompt_tokens,
+            answer_tokens=counters.answer_tokens,
+            outcomes=dict(counters.outcomes),
+            recent=self._recent(status),
+        )
         send(msgspec.to_builtins(metrics))
+
+    def _recent(self, status: RouterStatus) -> Recent | None:
+        if not self._is_open:
+            return None
+        return msgspec.structs.replace(
+            self._state.counters.window.recent(time.time(), self._state.deployment),
+            in_flight=status.in_flight,
+            prefill_slowdown=status.prefill_slowdown,
+            decode_slowdown=status.decode_slowdown,
+        )
+
+    async def _count_workers(self) -> None:
+        """A worker that is back may still be why the window's requests were late."""
+        state = self._state
+        while True:
+            deployment, workers = state.deployment, state.workers
+            each = [
+                state.handoff.instances_per_worker(deployment.shape(g)) for g in deployment.groups
+            ]
+            state.counters.note_workers(
+                len(workers.prefill_workers()) // each[0], len(workers.decode_workers()) // each[-1]
+            )
+            await asyncio.sleep(1)
 
     def _status(self) -> RouterStatus:
         state, counters = self._state, self._state.counters
@@ -101,10 +139,10 @@ class Router:
             prefill_workers=len(state.workers.prefill_workers()),
             decode_workers=len(state.workers.decode_workers()),
             refused_workers=tuple(state.workers.refusals),
-            arrivals=counters.arrivals,
-            arrived_prompt_tokens=counters.arrived_prompt_tokens,
-            completed=counters.completed,
-            answer_tokens=counters.answer_tokens,
+            arrivals=sum(counters.prompt_tokens.counts),
+            arrived_prompt_tokens=int(counters.prompt_tokens.total),
+            completed=sum(counters.answer_tokens.counts),
+            answer_tokens=int(counters.answer_tokens.total),
             migrations=counters.migrations,
             local_prefills=counters.local_prefills,
             refusals=dict(counters.refusals),

@@ -57,7 +57,9 @@ def test_imports_point_down(package):
     assert [pair for pair in imports_under(package) if pair[1].split(".")[0] in above] == []
 
 
-@pytest.mark.parametrize("package", ["splitserve.config", "splitserve.policy"])
+@pytest.mark.parametrize(
+    "package", ["splitserve.config", "splitserve.policy", "splitserve.traffic"]
+)
 def test_settings_and_policy_are_pure(package):
     assert [
         (name, imported)

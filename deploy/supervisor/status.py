@@ -19,6 +19,7 @@ from splitserve.runtime.messages import (
     StageTotals,
     WorkerStatus,
 )
+from splitserve.traffic.verdict import traffic_of
 
 _SUMMED = (
     "in_flight",
@@ -55,6 +56,7 @@ async def status_of(
         groups=deployment.groups,
         replicas=deployment.replicas,
         router=_router([report for report in answers if report]),
+        traffic=traffic_of([report.recent for report in answers if report and report.recent]),
     )
 
 
@@ -63,9 +65,11 @@ def _router(reports: Sequence[Report]) -> RouterStatus | None:
     routers = [report.router for report in reports if report.router]
     if not routers:
         return None
-    refusals = Counter(held_off=sum(report.held_off for report in reports))
+    refusals: Counter[str] = Counter()
     for router in routers:
         refusals.update(router.refusals)
+    # Routers are told of these up to a second later.
+    refusals["held_off"] = sum(report.held_off for report in reports)
     stages = [msgspec.structs.astuple(router.stages) for router in routers if router.stages]
     totals = dict(
         zip(StageTotals.__struct_fields__, map(sum, zip(*stages, strict=True)), strict=False)

@@ -7,6 +7,8 @@ from typing import Literal
 from deploy.backends.backend import DEPLOYMENT_FILE
 from deploy.processes import config_files, fleet
 from deploy.targets import compose, kubernetes, shell
+from deploy.targets.alerts import alert_files
+from deploy.targets.dashboard import dashboard_files
 from deploy.targets.image import image_files
 from deploy.targets.machines import spanning_groups
 from deploy.targets.options import TargetOptions
@@ -55,6 +57,8 @@ def target_files(
         files = compose.compose_files(deployment, options)
     else:
         files = kubernetes.kubernetes_files(deployment, options)
+    if deployment.router == "splitserve":  # the stock router keeps none of their metrics
+        files = {**files, **alert_files(), **dashboard_files()}
     return {**files, **image_files(deployment, autoscales=bool(options.autoscaling))}
 
 

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from deploy.supervisor.control import ask_supervisor
 from harness.cli.flags import add_json_argument, add_state_dir_argument
+from harness.cli.traffic_lines import traffic_lines
 from harness.endpoint_status import EndpointStatus, ask_endpoint
 from splitserve.config.deployment import WorkerGroup
 from splitserve.files import to_json
@@ -84,6 +85,10 @@ def _console() -> Console:
 def _view(status: Status) -> Group:
     where = f" at {status.url}/v1" if status.url else ""
     state = "ready" if status.ready else "not ready"
+    if status.traffic and status.traffic.missed:
+        fault = "missing its bounds" if status.traffic.bounds else "leaving requests unanswered"
+        state += f", {'but' if status.ready else 'and'} {fault}"
+    traffic = ["", *traffic_lines(status.traffic)] if status.traffic else []
     table = Table("process", box=None, pad_edge=False)
     for column in _COLUMNS:
         table.add_column(column, justify="left" if column == "state" else "right", no_wrap=True)
@@ -91,9 +96,8 @@ def _view(status: Status) -> Group:
         table.add_row(worker.name, *_cells(worker))
     if isinstance(status, EndpointStatus):
         lines = _router_lines(status.router) if status.router else []
-        return Group(
-            Text(f"{status.model or 'no model'}{where}: {state}"), table, *map(Text, lines)
-        )
+        title = f"{status.model or 'no model'}{where}: {state}"
+        return Group(Text(title), table, *map(Text, lines + traffic))
     copies = f"{status.replicas} x " if status.replicas > 1 else ""
     title = f"{copies}{status.layout} of {status.model} ({status.backend}){where}: {state}"
     for process in status.processes:
@@ -103,7 +107,7 @@ def _view(status: Status) -> Group:
         )
     lines = [_settings_line(group) for group in status.groups]
     lines += _router_lines(status.router, status.basis) if status.router else []
-    return Group(Text(title), table, *map(Text, lines))
+    return Group(Text(title), table, *map(Text, lines + traffic))
 
 
 def _cells(worker: WorkerStatus) -> list[str]:

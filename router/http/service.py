@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import socket
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +21,7 @@ from splitserve.errors import Unavailable
 from splitserve.parsers import parsers_of
 from splitserve.runtime.api_key import endpoint_keys
 from splitserve.runtime.child import LISTEN_FD, is_restart, run_together
-from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime
+from splitserve.runtime.dynamo_adapter import EndpointClient, Runtime, Unreachable
 from splitserve.runtime.messages import Poll, Report, StatusQuery, WorkerStatus
 from splitserve.runtime.ports import listen, reserve_port, send_without_delay
 
@@ -53,6 +54,7 @@ class Frontend:
         self._server: asyncio.Server | None = None
         self._workers: list[EndpointClient] = []
         self._routers: list[EndpointClient] = []
+        self._num_told = 0  # of the requests held off
 
     async def run(self) -> None:
         runtime = Runtime(self._deployment.network)
@@ -100,7 +102,23 @@ class Frontend:
             await self._until_layout_is_whole(runtime)
         await self._until_listed()
         self._gate.is_open = self._server.is_serving()
-        await asyncio.Future()
+        while True:
+            await asyncio.sleep(_SCRAPE_S)
+            await self._tell_held_off()
+
+    async def _tell_held_off(self) -> None:
+        """A router counts them, so that whichever frontend is scraped reports every frontend's."""
+        count = self._gate.hold_off.num_refused - self._num_told
+        if not (count and (ids := self._routers[0].ids())):
+            return
+        self._num_told += count
+        query = StatusQuery(held_off=count)
+        try:
+            await self._routers[0].ask(random.choice(ids), query, RouterMetrics, _SCRAPE_S)
+        except Unreachable:
+            self._num_told -= count
+        except Unavailable:
+            pass  # a router that is only slow has counted them, and must not do so twice
 
     async def _until_layout_is_whole(self, runtime: Runtime) -> None:
         """Dynamo's own routing would open with the first worker of each role."""
@@ -118,12 +136,13 @@ class Frontend:
             await asyncio.sleep(0.05)
 
     async def _metrics(self) -> bytes:
+        await self._tell_held_off()
         dynamo, workers, routers = await asyncio.gather(
             self._upstreams.get("/metrics", _SCRAPE_S),
             _ask_all(self._workers, WorkerStatus),
             _ask_all(self._routers, RouterMetrics),
         )
-        return render(workers, routers, self._gate.hold_off.num_refused) + (dynamo or b"")
+        return render(workers, routers) + (dynamo or b"")
 
 
 async def _ask_all(endpoints: list[EndpointClient], kind: type[T]) -> dict[int, T]:

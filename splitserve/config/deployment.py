@@ -105,6 +105,9 @@ class PlannedLoad(msgspec.Struct, frozen=True, kw_only=True):
     sessions: int = 0
     shared_tokens: int = 0  # the head that those sessions' prompts have in common
     answer_tokens: float = 256.0  # the mean, until the router has seen answers end
+    # What `status` compares the traffic with.
+    prompt_tokens: float | None = None
+    hit_rate: float | None = None
     # Stored files may have these limits of an earlier admission rule. They are kept, and not used.
     slow_burst: float | UnsetType = UNSET
     fast_burst: float | UnsetType = UNSET

@@ -6,6 +6,8 @@ from splitserve.config.deployment import Deployment, WorkerGroup
 from splitserve.config.layout import Role
 from splitserve.runtime.identity import Identity, difference
 from splitserve.runtime.transfer import PeerInfo
+from splitserve.traffic.verdict import Traffic
+from splitserve.traffic.window import Recent
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +66,7 @@ class StatusQuery(msgspec.Struct, frozen=True):
     repeat: bool = False  # answer again and again, as a heartbeat
     refusal: str | None = None  # why the router will never use this worker
     follows_cache: bool = False  # answer with `CacheChanges` instead, for as long as the call lasts
+    held_off: int = 0  # to a router: what this frontend has refused since it last told one
 
 
 class CacheChanges(msgspec.Struct, frozen=True, kw_only=True):
@@ -185,6 +188,7 @@ class DeploymentStatus(msgspec.Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerStatus, ...]
     processes: tuple[ProcessStatus, ...]  # the frontends and the routers
     router: RouterStatus | None
+    traffic: Traffic | None = None
     groups: tuple[WorkerGroup, ...] = ()  # the settings in force, as in a plan's row
     replicas: int = 1
     notes: tuple[str, ...] = ()  # of the plan, in the answer to a resplit
@@ -205,4 +209,5 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     in_flight: int = 0
     worker: WorkerStatus | None = None
     router: RouterStatus | None = None
+    recent: Recent | None = None
     held_off: int = 0  # requests that a frontend refused without asking its router

@@ -129,7 +129,11 @@ class Load(ABC):
     def planned(self, run: Run) -> PlannedLoad:
         """What the router is told to expect."""
         return PlannedLoad(
-            qps=run.qps, concurrency=run.max_in_flight or 0, answer_tokens=self.request.decodes + 1
+            qps=run.qps,
+            concurrency=run.max_in_flight or 0,
+            answer_tokens=self.request.decodes + 1,
+            prompt_tokens=self.request.prompt,
+            hit_rate=run.cache_hit_rate,
         )
 
     def counts(self, run: Run) -> bool:

@@ -166,7 +166,12 @@ class Sessions(Rate):
         return self.amount_of(1)
 
     def planned(self, run: Run) -> PlannedLoad:
-        return structs.replace(self._planned(self.sessions_at(run.qps)), qps=run.achieved_qps)
+        return structs.replace(
+            self._planned(self.sessions_at(run.qps)),
+            qps=run.achieved_qps,
+            prompt_tokens=self.request.prompt,
+            hit_rate=run.cache_hit_rate,
+        )
 
     def _planned(self, num_sessions: int) -> PlannedLoad:
         assert self.workload.sessions

@@ -1,0 +1,1 @@
+"""Recent traffic beside the plan: whether the bounds are met, and why not. Pure."""
