@@ -33,13 +33,14 @@ class Choices:
     def engine_settings(
         self, role: Role, *, host_cache_gb: float, host_blocks: int = 0, **sized: Any
     ) -> EngineSettings:
-        """Only a pool with a prefix cache has a tier of host memory."""
+        """Only a pool that caches and computes prompts would load from a tier of host memory."""
         caches = self.caches(role)
+        has_tier = caches and role is not Role.DECODE
         return EngineSettings(
             scheduling=self.engine.scheduling,
             prefix_caching=caches,
-            host_cache_gb=host_cache_gb * caches,
-            host_blocks=host_blocks * caches,
+            host_cache_gb=host_cache_gb * has_tier,
+            host_blocks=host_blocks * has_tier,
             num_drafts=self.num_drafts,
             acceptance=self.acceptance,
             extra=self.pools[role].engine,

@@ -37,7 +37,7 @@ def test_a_load_from_the_host_goes_at_the_speed_of_the_gpus_link():
     assert 40 < gb_per_s("h200") < 64 < 128 < gb_per_s("gb200") < 225
 
 
-def test_a_pool_without_a_prefix_cache_has_no_host_tier():
-    prefill, decode = groups_of("1P+1D", backend="sglang")
+def test_a_pool_that_computes_no_prompt_has_no_host_tier():
+    prefill, decode = groups_of("1P+1D")
     assert prefill.engine.host_cache_gb == 100
     assert (decode.engine.host_cache_gb, decode.engine.host_blocks) == (0, 0)
