@@ -46,10 +46,11 @@ def nearest_bounds(
         if loose and loose.screen(layout).valid and (bounds := loose.load.bounds) != asked:
             flags = [f"--ttft-ms {bounds.ttft_ms:g}"] * (bounds.ttft_ms > asked.ttft_ms)
             flags += [f"--tpot-ms {bounds.tpot_ms:g}"] * (bounds.tpot_ms > asked.tpot_ms)
-            return [
-                f"The nearest that works is {' '.join(flags)}, where {layout} serves about "
-                f"{loose.score(layout):,.0f} tokens/s."
-            ]
+            load = f"{loose.score(layout):,.0f} tokens/s"
+            if count := loose.screen(layout).sessions:
+                load = f"{count:,} session{'s' * (count > 1)}"
+            works = f"The nearest that works is {' '.join(flags)}"
+            return [f"{works}, where {layout} serves about {load}."]
     return []
 
 
