@@ -121,9 +121,9 @@ def searching(case, stock_settings=None):
     """A sweep's search of the miniature: behind our router, or Dynamo's with these settings."""
     spec = case.spec
     if stock_settings is not None:
-        spec = structs.replace(spec, router="dynamo", stock_mode="kv")
+        assignments = tuple(f"{name}={value}" for name, value in stock_settings.items())
+        spec = structs.replace(spec, router="dynamo", stock_mode="kv", stock_settings=assignments)
     deployment = deployment_of(spec, parse_layout(LAYOUT), case.workload, case.groups)
-    deployment = structs.replace(deployment, stock_settings=stock_settings or {})
     # Both routers call the workers through Dynamo, as they would NVIDIA's.
     with mock.patch.dict(os.environ, {SWITCH: "0"}), tempfile.TemporaryDirectory() as folder:
         runner = TrialRunner(deployment, case.workload, Path(folder), Deadline(), to_stderr)

@@ -72,6 +72,25 @@ def test_eviction_is_named_when_turns_find_only_the_shared_head(bench, log):
     assert "eviction: 75.0% of the turns" in outcome.document["reason"]
 
 
+def test_a_sub_agent_runs_beside_its_parent_and_copies_of_real_prompts_differ(bench, tmp_path):
+    head = [7] * 20
+    turns = [(None, [8] * 20), ("helper", [9] * 20), (None, [8] * 20 + [10] * 20)]
+    rows = (
+        {"session_id": session, "agent_id": agent, "think_s": 0.05, "shared_head_tokens": 20}
+        | {"input_ids": head + ids, "max_tokens": 3}
+        for session in "ab"
+        for agent, ids in turns
+    )
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with serving(reports_hits=True, heeds_salt=True, prefill_s=PREFILL_S) as mock:
+        result = bench(mock, path, "--sessions", 1, "--min-queries", 6).document
+    assert result["peak_streams"] == 2
+    prompts = [body["prompt"] for body in mock.requests[-6:]]
+    assert all(prompt[:20] == head and prompt[24:30] == prompt[30:36] for prompt in prompts)
+    assert len({tuple(prompt[20:24]) for prompt in prompts if len(prompt) == 60}) == 2
+    assert result["cache_hit_rate"] == pytest.approx((20 + 20 + 40) / (40 + 40 + 60), abs=0.04)
+
+
 def test_sessions_need_a_workload_that_has_them(bench):
     with serving() as mock:
         outcome = bench(mock, "40:3", "--sessions", 2)
