@@ -13,7 +13,7 @@ from harness.workload.load import load_workload
 from harness.workload.metrics.traffic import Traffic
 from harness.workload.workload import Workload
 from splitserve.config.layout import Layout, parse_layout
-from splitserve.config.spec import Spec
+from splitserve.config.spec import DEFAULT_MODEL, Spec
 
 
 class Side(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,7 +65,11 @@ def advise(
         named_layouts(_naming(spec, current))
     results = plan(spec, workload, qps=qps, with_map=with_map, say=say)
     if traffic:
-        results = structs.replace(results, notes=(*traffic.notes, *results.notes))
+        is_guess = spec.model == DEFAULT_MODEL != traffic.model
+        guess = (f"This plan is for {spec.model}: give --model if the server has another.",)
+        results = structs.replace(
+            results, notes=(*guess * is_guess, *traffic.notes, *results.notes)
+        )
     advice = Advice(**structs.asdict(results), traffic=traffic)
     if current is None:
         return advice
@@ -83,12 +87,9 @@ def advise(
         rows.append(row_of(parse_layout(leader.layout)))
     sides = tuple(_side(spec, workload, row, traffic.qps if traffic else None) for row in rows)
     comparison = _compared(sides, question_of(spec, workload).error)
-    if traffic and traffic.peak_qps and 0 < max(side.qps for side in sides) < traffic.peak_qps:
-        short = (
-            f" That is short of the measured {traffic.peak_qps:.3g} queries/s: "
-            f"`splitserve size --qps {traffic.peak_qps:.3g}` finds a fleet for that."
-        )
-        comparison = structs.replace(comparison, verdict=comparison.verdict + short)
+    if traffic and traffic.peak_qps and sides[-1].at_observed_rate:
+        verdict = comparison.verdict + _against_demand(sides, traffic.peak_qps)
+        comparison = structs.replace(comparison, verdict=verdict)
     tuned = {row.layout: row for row in rows if is_at_most and row.layout not in known}
     return structs.replace(
         advice,
@@ -146,4 +147,17 @@ def _compared(sides: tuple[Side, ...], error: float) -> Comparison:
         gain=after / before - 1 if before else None,
         change_to=best.layout if is_clear else None,
         verdict=verdict,
+    )
+
+
+def _against_demand(sides: tuple[Side, ...], peak_qps: float) -> str:
+    demand = f"the measured {peak_qps:.3g} queries/s"
+    if peak_qps <= sides[0].qps:
+        return (
+            f" Today's layout is predicted to hold {demand}, at {peak_qps / sides[0].qps:.0%} load."
+        )
+    if peak_qps <= sides[-1].qps:
+        return f" Only {sides[-1].layout} of the two holds {demand}."
+    return (
+        f" That is short of {demand}: `splitserve size --qps {peak_qps:.3g}` finds a fleet for it."
     )

@@ -41,7 +41,6 @@ def test_plan_recovers_the_rate_and_lengths_from_both_pools_and_from_the_endpoin
         command = [SPLITSERVE, "plan", "--workload", tmp_path / folder, "--json", "--layout", "1A"]
         command += ["--model", smol_model, "--device", "h100", "--min-duration-s", "5"]
         traffic = json.loads(subprocess.check_output(command))["traffic"]
-        print(traffic)
         assert traffic["server"] == server and traffic["num_requests"] == 60
         found = [traffic[key] for key in ("qps", "mean_prompt_tokens", "mean_output_tokens")]
         assert found == pytest.approx([QPS, sum(PROMPTS) / 3, sum(ANSWERS) / 3], rel=0.1)

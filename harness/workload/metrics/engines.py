@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from harness.workload.histogram import Bucket, Histogram
-from harness.workload.metrics.names import HITS, MODEL_LABELS, PART_LABELS, ROLE_LABELS, Names
+from harness.workload.metrics.names import (
+    HELD_OFF,
+    HITS,
+    MODEL_LABELS,
+    PART_LABELS,
+    REFUSALS,
+    ROLE_LABELS,
+    Names,
+)
 from harness.workload.metrics.scrapes import Counts, Labels
 from splitserve.errors import BadInput
 
@@ -94,6 +102,11 @@ class Subject:
 
     def count(self, histogram: str, parts: Iterable[Counts]) -> float:
         return total(self.pools(parts).generating, f"{histogram}_count")
+
+    def arrivals(self, parts: Iterable[Counts]) -> float:
+        engines = self.pools(parts).generating
+        held_off = (each for each in engines if each.labels.get("reason") == HELD_OFF)
+        return total(engines, f"{self.names.prompts}_count") + total(held_off, REFUSALS)
 
 
 def total(engines: Iterable[Engine], name: str) -> float:

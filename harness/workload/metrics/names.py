@@ -62,8 +62,11 @@ HITS = (
     ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total"),
     ("sglang:cached_tokens_total", "sglang:prompt_tokens_histogram_sum"),
 )
+# Our frontend turns these away before it has tokenized them, so no histogram has them.
+REFUSALS, HELD_OFF = "splitserve_refusals_total", "held_off"
 COUNTERS = frozenset(
-    [name for pair in HITS for name in pair]
+    [REFUSALS]
+    + [name for pair in HITS for name in pair]
     + [f"{name}_{part}" for n in SERVERS for name in n[2:] for part in ("sum", "count")]
     + [f"{name}_bucket" for n in SERVERS for name in (n.prompts, n.answers)]
 )

@@ -153,27 +153,26 @@ def _traffic(source: str, scrapes: Sequence[Scrape], models: Sequence[str]) -> T
 
 
 def _with_rates(traffic: Traffic, subject: Subject, servers: Sequence[Server]) -> Traffic:
-    prompts, answers = subject.names.prompts, subject.names.answers
-
-    def rate(server: Server, histogram: str) -> float:
-        return subject.count(histogram, server.grown) / server.duration_s
+    def rate(server: Server) -> float:
+        return subject.arrivals(server.grown) / server.duration_s
 
     def peak(server: Server) -> float:
         long = (each for each in server.intervals if each.duration_s >= _LEAST_PEAK_S)
-        rates = (subject.count(prompts, [each.counts]) / each.duration_s for each in long)
-        return max([rate(server, prompts), *rates])
+        return max([rate(server), *(subject.arrivals([i.counts]) / i.duration_s for i in long)])
 
+    answers = subject.names.answers
     return structs.replace(
         traffic,
         duration_s=max(each.duration_s for each in servers),
-        qps=sum(rate(each, prompts) for each in servers),
+        qps=sum(map(rate, servers)),
         peak_qps=sum(map(peak, servers)),
-        completed_qps=sum(rate(each, answers) for each in servers),
+        completed_qps=sum(subject.count(answers, s.grown) / s.duration_s for s in servers),
     )
 
 
 def _notes(traffic: Traffic, servers: Sequence[Server], is_recent: bool) -> tuple[str, ...]:
-    whose = f" of {traffic.model}" if traffic.model else ""
+    # A report is sent to others, who have no use for the server's folders.
+    whose = f" of {re.sub('^/.*/(?=.)', '', traffic.model)}" if traffic.model else ""
     whose += f" on {len(servers)} servers" * (len(servers) > 1)
     hits = traffic.cache_hit_rate
     notes = [

@@ -34,6 +34,7 @@ def test_metrics_give_a_plan_whose_command_deploys_it_after_they_are_gone(tmp_pa
     assert best["tokens_per_s"] == found["layouts"][0]["tokens_per_s"]
     assert found["current"]["gain"] == best["tokens_per_s"] / today["tokens_per_s"] - 1
     assert "Change to 4A" in found["verdict"] and today["at_observed_rate"]["valid"]
+    assert "is predicted to hold the measured 2 queries/s" in found["verdict"]
 
     [command] = found["current"]["commands"]
     (tmp_path / "results.json").write_text(outcome.out)

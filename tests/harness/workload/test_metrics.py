@@ -119,6 +119,29 @@ def test_a_splits_requests_count_once_and_its_hits_are_prefills(kind, labels, tm
             seen(prefill.dump(tmp_path, 0, "p"))
 
 
+def test_our_rate_is_the_demand_with_what_was_refused_or_held_off(tmp_path):
+    counts = {
+        "request_prompt_tokens_count": 120,
+        "request_prompt_tokens_sum": 12_000,
+        "request_answer_tokens_count": 60,
+        "request_answer_tokens_sum": 600,
+        'refusals_total{reason="ttft"}': 60,
+        'refusals_total{reason="held_off"}': 180,
+    }
+    for minutes in (1, 2):
+        ours = "".join(f"splitserve_{name} {minutes * n}\n" for name, n in counts.items())
+        dump = Server("Dynamo").serve(minutes, 7, 7).dump(tmp_path, 60 * minutes)
+        dump.write_text(dump.read_text() + ours)
+    traffic = seen(tmp_path)
+    assert (traffic.server, traffic.completed_qps, *figures(traffic)) == (
+        "splitserve",
+        1,
+        5,
+        100,
+        10,
+    )
+
+
 def test_health_checks_are_no_traffic_and_make_no_prefill_worker(tmp_path):
     server = Server(labels=["engine"]).serve(9, 1, 1, 0).serve(9, 1, 1, 1)
     traffic = seen(server.serve(4, 400, 40, 1, cached=200).dump(tmp_path, 0))
