@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-_CHANGE_SIGMAS = 4.5  # tests are made at every tick, and steady traffic must pass them for hours
+_CHANGE_SIGMAS = 5.0  # tests are made at every tick, and steady traffic must pass them for hours
 _WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # in ticks
-_ENOUGH_REQUESTS = 4000  # for a mean within 2%
+_ENOUGH_REQUESTS = 10_000  # for a mean within 1%
 _LONGEST_S = 900.0
 _MEMORY_LEADS = 30  # over which a forecast's error is forgotten
 _LARGEST_ERROR = 0.3  # so that one step does not keep the fleet large for long

@@ -21,10 +21,11 @@ _REPAY_LEADS = 5  # within which a saving must repay the starts
 _PATIENCE_LEADS, _MOST_PATIENCE_LEADS = 5, 160  # with a worker that does not start
 _DOUBT_LEADS = 10  # over which doubt in the simulated capacity fades
 _LEAST_HOLD_S = 30.0
-# A smaller fleet must have this much room, or so many standard errors, so that steady traffic
-# does not move the fleet back and forth.
-_SHRINK_MARGIN, _SHRINK_SIGMAS = 0.03, 3
+# A new fleet has room to spare, so that steady traffic does not move it back and forth. A smaller
+# one has more, and at least so many standard errors of the load.
+_GROWTH_ROOM, _SHRINK_ROOM, _SHRINK_SIGMAS = 0.03, 0.06, 3
 _DOUBT_STEP, _LARGEST_DOUBT_STEP, _MOST_DOUBT = 1.1, 1.5, 8.0
+_LEAST_DRIFT = 0.03  # of a mean length, to count
 _LEAST_SPREAD = 0.3  # real lengths vary even if the sample's do not
 _NO_CEILING = Counts(MAX_WORKERS // 2, MAX_WORKERS // 2)
 
@@ -63,6 +64,7 @@ class Autoscaler:
         usual, spreads = mix_of(capacity.workload), spreads_of(capacity.workload)
         self._prompt = _recent_length(tick_s, usual.prompt, spreads.prompt)
         self._answer = _recent_length(tick_s, usual.answer, spreads.answer)
+        self.mix = capacity.rounded(usual)
         self._forecast = Forecast(tick_s, self._lead_s)
         # An idle worker is kept for as long as it would cost to start it again.
         hold_s = max(self._lead_s, _LEAST_HOLD_S)
@@ -76,10 +78,6 @@ class Autoscaler:
         self._patience_s = _PATIENCE_LEADS * self._lead_s
         self._ceiling = _NO_CEILING
 
-    @property
-    def mix(self) -> Mix:
-        return self._capacity.rounded(Mix(self._prompt.mean, self._answer.mean))
-
     def step(self, now_s: float, reading: Reading | None) -> Decision | None:
         """Called every `tick_s`. Nothing changes without two good readings in a row."""
         last, self._last = self._last, reading and (now_s, reading)
@@ -91,7 +89,7 @@ class Autoscaler:
         self._rate.add(offered, tick_s, offered)
         self._prompt.add(news.prompt_tokens, news.arrivals, news.arrivals)
         self._answer.add(news.answer_tokens, news.completed, news.completed)
-        mix = self.mix
+        mix = self._follow_lengths()
         self._weigh_refusals(now_s, offered / tick_s, news, reading, mix)
         self._watch_starts(now_s, last[1], reading)
         target = self._target = self._choose(now_s, reading, mix)
@@ -103,8 +101,19 @@ class Autoscaler:
 
     def first_counts(self, qps: float, mix: Mix) -> Counts:
         """The fleet to start with, for a load that is known."""
-        need = qps * (1 + _SHRINK_MARGIN)
+        need = qps * (1 + _SHRINK_ROOM)
         return self._cheapest(need, self._capacity.rounded(mix), Counts(0, 0))
+
+    def _follow_lengths(self) -> Mix:
+        """Simulated capacities change in steps, so chance alone must not move the lengths."""
+        recent = (self._prompt, self._answer)
+        seen = self._capacity.rounded(Mix(*(each.mean for each in recent)))
+        moved = (
+            new if abs(each.mean / old - 1) > max(_LEAST_DRIFT, 2 * each.error) else old
+            for old, new, each in zip(self.mix, seen, recent, strict=True)
+        )
+        self.mix = Mix(*moved)
+        return self.mix
 
     def _choose(self, now_s: float, reading: Reading, mix: Mix) -> Counts:
         capacity, settings, rate = self._capacity, self._settings, self._rate
@@ -121,10 +130,11 @@ class Autoscaler:
             is_stuck = self._ceiling != _NO_CEILING
             why = "has workers that did not start" if is_stuck else "is outside the limits"
         elif capacity.qps(target, mix) < need / (1 + error):
-            why = f"serves {capacity.qps(target, mix):.3g}"
+            why = f"serves {_qps(capacity.qps(target, mix))}"
+            need *= 1 + _GROWTH_ROOM
         elif now_s >= self._next_shrink_s and self._is_settled():
             self._next_shrink_s = now_s + self._lead_s / 2
-            need = max(self._needs) / device_s * (1 + max(_SHRINK_MARGIN, _SHRINK_SIGMAS * error))
+            need = max(self._needs) / device_s * (1 + max(_SHRINK_ROOM, _SHRINK_SIGMAS * error))
             cheaper = self._cheapest(need, mix, target)
             if settings.num_devices(cheaper) >= settings.num_devices(target):
                 return target
@@ -135,10 +145,10 @@ class Autoscaler:
         if chosen != target:
             served = capacity.qps(chosen, mix)
             self._reason = (
-                f"{rate.mean:.3g} requests/s of {mix.prompt:,.0f} + {mix.answer:,.0f} tokens, with "
-                f"{reading.waiting} waiting, call for room for {need:.3g}; "
+                f"{_qps(rate.mean)} requests/s of {mix.prompt:,.0f} + {mix.answer:,.0f} tokens, "
+                f"with {reading.waiting} waiting, call for room for {_qps(need)}; "
                 f"{settings.layout(target)} {why}, and "
-                f"{settings.layout(chosen)} serves {served:.3g}"
+                f"{settings.layout(chosen)} serves {_qps(served)}"
             ) + ", the most within the limits" * (served < need)
         return chosen
 
@@ -208,3 +218,7 @@ def _recent_length(tick_s: float, usual: float, spread: float) -> RecentMean:
 def _since(before: Totals, now: Totals) -> Totals:
     """Some are negative if a router has restarted."""
     return Totals._make(new - old for old, new in zip(before, now, strict=True))
+
+
+def _qps(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
