@@ -66,10 +66,28 @@ def upsets(ranked: Sequence[LayoutResult]) -> list[Upset]:
     return found
 
 
+def unsettled_rival(ranked: Sequence[LayoutResult]) -> LayoutResult | None:
+    """The best layout that answers "split or not" the other way, if it is within the error.
+
+    The two kinds run different steps, so the plan can err on one and not on the other. It is
+    therefore enough that either one's range reaches the other's prediction.
+    """
+    best = ranked[0]
+    others = (row for row in _distinct(ranked) if is_aggregated(row) != is_aggregated(best))
+    rival = next(others, None)
+    if rival and (rival.tokens_per_s > low_end(best) or high_end(rival) > best.tokens_per_s):
+        return rival
+    return None
+
+
 def contenders(ranked: Sequence[LayoutResult]) -> tuple[str, ...]:
-    """The first layout and those that beat it somewhere in the range; nothing if none does."""
-    names = [upset.layout for upset in upsets(ranked)]
+    """The first layout and those that could beat it within the range; nothing if none could."""
+    names = [each.layout for each in (*upsets(ranked), unsettled_rival(ranked)) if each]
     return tuple(dict.fromkeys((ranked[0].layout, *names))) if names else ()
+
+
+def is_aggregated(row: LayoutResult) -> bool:
+    return parse_layout(row.layout).prefill is None
 
 
 def _kind(row: LayoutResult) -> int:

@@ -1,12 +1,20 @@
 """A plan's answer, in a few sentences.
 
 `ranked` are the rows that meet the bounds that count, best first, and `rest` are the others.
+`unit` is what the rows' rates, or the load that was asked for, are counted in.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from harness.plan.explain.ranking import contenders, high_end, low_end, upsets
+from harness.plan.explain.ranking import (
+    contenders,
+    high_end,
+    is_aggregated,
+    low_end,
+    unsettled_rival,
+    upsets,
+)
 from harness.plan.search.candidates import complexity, kind_of
 from harness.results import LayoutResult, Offer
 from splitserve.config.layout import parse_layout
@@ -16,20 +24,20 @@ Rows = Sequence[LayoutResult]
 _MOST_NAMED = 3
 
 
-def none_valid(rest: Rows) -> str:
+def none_valid(rest: Rows, unit: str = "tokens/s") -> str:
     answer = f"No layout meets the bounds. The nearest is {rest[0].layout}: {rest[0].limited_by}."
     hopeful = max(rest, key=high_end)
     if high_end(hopeful) and not hopeful.concurrency:  # a closed loop's range ignores the bounds
         answer += (
             f" At the high end of the range {hopeful.layout} does, with {high_end(hopeful):,.0f} "
-            f"tokens/s: {_sweep((hopeful.layout,))}"
+            f"{unit}: {_sweep((hopeful.layout,))}"
         )
     return answer
 
 
-def at_most_load(ranked: Rows, rest: Rows, error: float) -> str:
+def at_most_load(ranked: Rows, rest: Rows, error: float, unit: str = "tokens/s") -> str:
     best = ranked[0]
-    answer = f"{best.layout} is predicted to serve {_rate(best)}"
+    answer = f"{best.layout} is predicted to serve {_rate(best, unit)}"
     if best.concurrency:
         answer = f"With {best.concurrency:,} in flight, {answer}"
         if best.tokens_per_s_per_user:
@@ -40,12 +48,12 @@ def at_most_load(ranked: Rows, rest: Rows, error: float) -> str:
         answer += " It misses the default bounds, which count only if you give some."
     if not low_end(best):
         answer += " At the low end it meets the bounds at no rate."
-    return " ".join((answer, *_apart(ranked), *_doubts(ranked, error)))
+    return " ".join((answer, *_apart(ranked, unit), *_doubts(ranked, error, unit)))
 
 
-def at_given_rate(rows: Rows, qps: float) -> str:
+def at_given_rate(rows: Rows, qps: float, unit: str = "queries/s") -> str:
     best, num_valid = rows[0], sum(each.valid for each in rows)
-    at = f"At {qps:g} queries/s"
+    at = f"At {qps:g} {unit}"
     if not best.valid:
         return f"{at} no layout meets the bounds. The nearest is {best.layout}: {best.limited_by}."
     if len(rows) == 1:
@@ -56,18 +64,18 @@ def at_given_rate(rows: Rows, qps: float) -> str:
     )
 
 
-def of_offers(offers: Sequence[Offer], qps: float, spare: int) -> str:
+def of_offers(offers: Sequence[Offer], qps: float, spare: int, unit: str = "queries/s") -> str:
     """For `size`. The cheapest is first."""
     best, *others = offers
     if best.layout is None or best.replicas is None:
-        return f"No offer serves {qps:g} queries/s within the bounds."
+        return f"No offer serves {qps:g} {unit} within the bounds."
     bought: Counter[str] = Counter()
     for pool in parse_layout(best.layout).pools:
         bought[pool.device or best.device] += best.replicas * pool.num_devices
     devices = " and ".join(f"{count} x {kind}" for kind, count in bought.items())
     spares = f" ({spare} spare)" * bool(spare)
     words = (
-        f"The cheapest fleet for {qps:g} queries/s is {best.replicas} x {best.layout}{spares} on "
+        f"The cheapest fleet for {qps:g} {unit} is {best.replicas} x {best.layout}{spares} on "
         f"{devices}, at {best.price_per_hour:,.2f} an hour."
     )
     if best.aggregated is None:
@@ -75,19 +83,22 @@ def of_offers(offers: Sequence[Offer], qps: float, spare: int) -> str:
     elif best.aggregated.layout == best.layout:
         words += " Splitting saves nothing."
     elif best.saving is not None and best.saving > 0:
-        words += f" That is {best.saving:.0%} less than not splitting."
+        words += f" That is {best.saving:.0%} less than not splitting"
+        row = best.plan.layouts[0] if best.plan else None
+        is_unsettled = row and low_end(row) < (1 - best.saving) * row.tokens_per_s
+        words += ", which is within the planner's error." if is_unsettled else "."
     if others and (next_price := others[0].price_per_hour):
         words += f" The next offer, {others[0].device}, costs {next_price:,.2f}."
     return words
 
 
-def _rate(row: LayoutResult) -> str:
-    return f"{row.tokens_per_s:,.0f} tokens/s ({low_end(row):,.0f} to {high_end(row):,.0f})"
+def _rate(row: LayoutResult, unit: str) -> str:
+    return f"{row.tokens_per_s:,.0f} {unit} ({low_end(row):,.0f} to {high_end(row):,.0f})"
 
 
 def _against_other_kind(ranked: Rows, rest: Rows, failure: str) -> str:
     best = ranked[0]
-    others = (row for row in (*ranked, *rest) if _is_aggregated(row) != _is_aggregated(best))
+    others = (row for row in (*ranked, *rest) if is_aggregated(row) != is_aggregated(best))
     rival = next(others, None)
     if rival is None or any(_apart(ranked)):  # it would be set against fewer GPUs
         return ""
@@ -103,14 +114,14 @@ def _compared(ours: float, theirs: float) -> str:
     return f"{abs(gain):.{int(abs(gain) < 0.1)}%} {'more' if gain > 0 else 'less'} than"
 
 
-def _apart(ranked: Rows) -> Iterator[str]:
+def _apart(ranked: Rows, unit: str = "tokens/s") -> Iterator[str]:
     """A layout has one generating pool, so each kind of GPU may do more with one of its own."""
     if ranked[0].concurrency:  # they would each have all the clients
         return
     told = []
     for how, rows in (
         ("a deployment", ranked),
-        ("an aggregated one", filter(_is_aggregated, ranked)),
+        ("an aggregated one", filter(is_aggregated, ranked)),
     ):
         leaders: dict[object, LayoutResult] = {}
         for row in rows:
@@ -121,12 +132,12 @@ def _apart(ranked: Rows) -> Iterator[str]:
             told.append(names)
             total = sum(row.tokens_per_s for row in leaders.values())
             yield (
-                f"With {how} for each kind of GPU, {names} serve {total:,.0f} tokens/s "
+                f"With {how} for each kind of GPU, {names} serve {total:,.0f} {unit} "
                 f"together, {_compared(total, ranked[0].tokens_per_s)} {ranked[0].layout}."
             )
 
 
-def _doubts(ranked: Rows, error: float) -> Iterator[str]:
+def _doubts(ranked: Rows, error: float, unit: str) -> Iterator[str]:
     best, close = ranked[0], [row for row in ranked if row.too_close_to_call]
     if close:
         named = ", ".join(row.layout for row in close[:_MOST_NAMED])
@@ -136,12 +147,18 @@ def _doubts(ranked: Rows, error: float) -> Iterator[str]:
         why = f"; {best.layout} has the best low end" * (is_slower and is_safest)
         within = f"within the planner's own error of {error:.0%}"
         yield f"Too close to call against {named}{more}, {within}{why}."
+    if rival := unsettled_rival(ranked):
+        yield (
+            "Whether to split is within the planner's error: "
+            f"{rival.layout} is predicted to serve {_rate(rival, unit)}."
+        )
     if leads := [
         f"{where} {layout} leads, with {tokens_per_s:,.0f} against {against:,.0f}"
         for where, layout, tokens_per_s, against in upsets(ranked)
     ]:
         yield f"The winner changes inside the range: {'; '.join(leads)}."
-        yield _sweep(contenders(ranked))
+    if layouts := contenders(ranked):
+        yield _sweep(layouts)
     elif close:
         yield _sweep((best.layout, close[0].layout))
     simplest = min((best, *close), key=lambda row: complexity(parse_layout(row.layout)))
@@ -152,7 +169,3 @@ def _doubts(ranked: Rows, error: float) -> Iterator[str]:
 def _sweep(layouts: Sequence[str]) -> str:
     flags = " ".join(f"--layout {layout}" for layout in layouts)
     return f"`splitserve sweep {flags}`, with this plan's other options, settles it."
-
-
-def _is_aggregated(result: LayoutResult) -> bool:
-    return parse_layout(result.layout).prefill is None

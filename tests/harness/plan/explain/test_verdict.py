@@ -1,10 +1,12 @@
 """The choice among layouts, and its words."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from harness.plan.explain.ranking import best_first, contenders
-from harness.plan.explain.verdict import at_most_load
-from harness.results import LayoutResult
+from harness.plan.explain.verdict import at_most_load, of_offers
+from harness.results import LayoutResult, Offer
 
 
 def row(layout, low, middle, high, tuned=True):
@@ -68,3 +70,32 @@ def test_a_layout_that_serves_no_more_than_a_simpler_one_wins_only_if_clearly_sa
     rows = ranked(row(other, 94, 100.5, 110), row(simpler, 90, 100, 110))
     assert rows[0].layout == simpler and "best low end" not in at_most_load(rows, (), 0.05)
     assert ranked(row(simpler, 40, 100, 110), row(other, 90, 99.3, 110))[0].layout == other
+
+
+@pytest.mark.parametrize(("best", "rival"), [("2P+6D", "8A"), ("8A", "2P+6D")])
+@pytest.mark.parametrize(
+    ("low", "rivals_high", "is_unsettled"), [(75, 95, True), (85, 105, True), (85, 95, False)]
+)
+def test_whether_to_split_is_unsettled_if_either_range_reaches_the_others_prediction(
+    best, rival, low, rivals_high, is_unsettled
+):
+    rows = ranked(row(best, low, 100, 120), row(rival, 60, 80, rivals_high))
+    words = at_most_load(rows, (), 0.05)
+    assert ("Whether to split is within the planner's error" in words) == is_unsettled
+    assert (f"sweep --layout {best} --layout {rival}`" in words) == is_unsettled
+    assert contenders(rows) == (best, rival) * is_unsettled
+
+
+@pytest.mark.parametrize(("saving", "ending"), [(0.1, "planner's error."), (0.3, "not splitting.")])
+def test_a_saving_that_the_range_could_undo_is_said_to_be_within_the_error(saving, ending):
+    offer = Offer(
+        device="b200",
+        price=1,
+        layout="2P+6D",
+        replicas=1,
+        price_per_hour=8,
+        aggregated=SimpleNamespace(layout="8A"),
+        saving=saving,
+        plan=SimpleNamespace(layouts=[row("2P+6D", 80, 100, 120)]),
+    )
+    assert of_offers([offer], 10, 0).endswith(ending)
