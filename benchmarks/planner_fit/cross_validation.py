@@ -18,32 +18,33 @@ from splitserve.config.engines import ALL_KERNELS, Kernels
 # Results that give the same answer here are left out together.
 LEFT_OUT: dict[str, Callable[[Replay], str]] = {
     "GPU": lambda replay: replay.spec.device,
-    "lengths": lambda replay: replay.load.workload.name,
-    "layout": lambda replay: str(replay.layout),
+    "family": lambda replay: replay.family,
 }
-_EDGE_QUANTILES = (0.075, 0.925)  # a plan's range is the middle 85% of the left-out errors
+# A plan's range is the middle 90% of the left-out errors. It holds fewer on a GPU or a family that
+# had no say in it, since the results of each err together.
+_EDGE_QUANTILES = (0.05, 0.95)
 _LEAST_EDGE = 1.05  # the same run on another day can differ by this much
 
 
 class Published:
-    """The results in a folder that has `mlperf_results.csv` and `serving/measured.csv`."""
+    """The results in a folder that has `mlperf_results.csv`, `serving/` and `serving-2/`."""
 
     def __init__(self, folder: Path) -> None:
         self.mlperf_rows = read_rows(folder / "mlperf_results.csv")
         self.mlperf: list[MlperfReplay] = mlperf_replays(self.mlperf_rows)
-        self.serving, self.num_inexpressible = serving_replays(folder / "serving" / "measured.csv")
+        self.older = serving_replays(folder / "serving" / "measured.csv")
+        self.serving = self.older + serving_replays(folder / "serving-2" / "measured.csv")
 
     @property
     def replays(self) -> list[Replay]:
         return [*self.serving, *self.mlperf]
 
 
-def left_out_constants(fitter: Fitter, way: str, wanted: Sequence[Replay]) -> list[Constants]:
-    """For each wanted replay, those fitted without any result of its GPU, lengths or layout."""
-    key = LEFT_OUT[way]
-    keys = np.array([key(replay) for replay in fitter.replays])
-    fits = {each: fitter.without(keys == each) for each in {key(replay) for replay in wanted}}
-    return [replay.constants_in(fits[key(replay)]) for replay in wanted]
+def left_out_constants(fitter: Fitter, way: str) -> list[Constants]:
+    """For each replay, those fitted without any result of its GPU, or of its family."""
+    keys = np.array([LEFT_OUT[way](replay) for replay in fitter.replays])
+    fits = {key: fitter.without(keys == key) for key in set(keys)}
+    return [each.constants_in(fits[key]) for each, key in zip(fitter.replays, keys, strict=True)]
 
 
 def errors_of(replays: Sequence[ServingReplay], constants: Sequence[Constants]) -> Floats:
@@ -55,14 +56,16 @@ def errors_of(replays: Sequence[ServingReplay], constants: Sequence[Constants]) 
 def edges_of(replays: Sequence[ServingReplay], errors: Sequence[Floats]) -> Edges:
     """Where tokens/s was predicted a tenth too high, the steps were a tenth slower.
 
-    An engine with no results for a kind of model gets the edges of all the engines together.
+    An engine has edges of its own only for dense models. There the engines ran the same model,
+    while with experts their errors differ mostly because they ran different ones.
     """
     kinds = np.array([kind_of(replay.machine.config) for replay in replays])
     engines = np.array([replay.kernels for replay in replays])
 
     def edges(kind: ModelKind, kernels: Kernels) -> tuple[float, float]:
-        own = (kinds == kind) & (engines == kernels)
-        pooled = np.array(errors)[:, own if own.any() else kinds == kind, 0]
+        own = (kinds == kind) & (engines == kernels) & (kind == "dense")
+        nearest = next(each for each in (own, kinds == kind, kinds != "") if each.any())
+        pooled = np.array(errors)[:, nearest, 0]
         fast, slow = np.exp(np.quantile(pooled, _EDGE_QUANTILES)).round(3).tolist()
         return min(fast, round(1 / _LEAST_EDGE, 3)), max(slow, _LEAST_EDGE)
 
@@ -72,7 +75,7 @@ def edges_of(replays: Sequence[ServingReplay], errors: Sequence[Floats]) -> Edge
 def left_out_edges(
     replays: Sequence[ServingReplay], way: str, errors: Sequence[Floats]
 ) -> list[Edges]:
-    """For each replay, those found without any error of its GPU, lengths or layout."""
+    """For each replay, those found without any error of its GPU, or of its family."""
     keys = np.array([LEFT_OUT[way](replay) for replay in replays])
 
     def without(key: str) -> Edges:

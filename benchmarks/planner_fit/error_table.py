@@ -2,9 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks.planner_fit import mlperf_table, serving_table
 from benchmarks.planner_fit.cross_validation import (
@@ -15,42 +14,57 @@ from benchmarks.planner_fit.cross_validation import (
     left_out_edges,
 )
 from benchmarks.planner_fit.fitting import Fitter
-from benchmarks.planner_fit.peer import peer_figures
-from harness.plan.costs.fitted import fitted
+from benchmarks.planner_fit.peer import peer_errors
+from benchmarks.planner_fit.serving_results import ServingReplay
+from benchmarks.planner_fit.serving_table import Predictions, edge_errors
+from harness.plan.costs.fitted import Constants, fitted
 from splitserve.errors import BadInput
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="has mlperf_results.csv and serving/measured.csv")
+    parser.add_argument("folder", type=Path, help="has mlperf_results.csv, serving and serving-2")
     parser.add_argument("--no-peer", action="store_true", help="leave aiconfigurator-core out")
     args = parser.parse_args()
     try:
         published = Published(args.folder)
     except BadInput as error:
         parser.error(str(error))
-    serving = published.serving
-    fitter, predictions = Fitter(published.replays, fitted().fit), []
-    constants = {way: left_out_constants(fitter, way, serving) for way in LEFT_OUT}
-    all_errors = [errors_of(serving, each) for each in constants.values()]
-    for way in LEFT_OUT:
-        _say(f"Leaving out each {way}")
-        edges = left_out_edges(serving, way, all_errors)
-        predictions.append(serving_table.ours(f"{way} left out", serving, constants[way], edges))
-    stored = [replay.constants_in(fitted().fit) for replay in serving]
-    edges = [fitted().edges] * len(serving)
-    predictions.append(serving_table.ours("in sample", serving, stored, edges))
+    _say("Fitting without each GPU, and without each family")
+    fitter, num_serving = Fitter(published.replays, fitted().fit), len(published.serving)
+    left_out = {way: left_out_constants(fitter, way) for way in LEFT_OUT}
+    _say("Repeating InferenceX's runs")
+    predictions = ours(published.serving, {way: left_out[way][:num_serving] for way in LEFT_OUT})
     if not args.no_peer:
         _say("Asking aiconfigurator-core")
-        errors = np.array([peer_figures(replay) - replay.measured for replay in serving])
-        predictions.append(serving_table.Predictions("aiconfigurator-core", errors))
-    print(f"InferenceX's results; {published.num_inexpressible} more have a layout with no name.\n")
-    print(serving_table.table(serving, predictions), flush=True)
+        predictions.append(Predictions("aiconfigurator-core", peer_errors(published.serving)))
+    print(serving_tables(published, predictions), flush=True)
 
     _say("Repeating MLPerf's runs")
-    left_out = left_out_constants(fitter, "GPU", published.mlperf)
-    print("MLPerf's results.\n")
-    print(mlperf_table.table(mlperf_table.compare(published.mlperf, left_out)), end="")
+    comparisons = mlperf_table.compare(published.mlperf, left_out["GPU"][num_serving:])
+    print(f"MLPerf's results.\n\n{mlperf_table.table(comparisons)}", end="")
+
+
+def ours(
+    replays: Sequence[ServingReplay], left_out: Mapping[str, Sequence[Constants]]
+) -> list[Predictions]:
+    errors = {way: errors_of(replays, constants) for way, constants in left_out.items()}
+    predictions = []
+    for way, constants in left_out.items():
+        edges = left_out_edges(replays, way, list(errors.values()))
+        ends = edge_errors(replays, constants, edges)
+        predictions.append(Predictions(f"{way} left out", errors[way], ends))
+    stored = [replay.constants_in(fitted().fit) for replay in replays]
+    return [*predictions, Predictions("in sample", errors_of(replays, stored))]
+
+
+def serving_tables(published: Published, predictions: Sequence[Predictions]) -> str:
+    num_older = len(published.older)
+    return "\n".join(
+        f"InferenceX's results of {name} models.\n\n"
+        + serving_table.table(published.serving[part], [each.of(part) for each in predictions])
+        for name, part in (("older", slice(num_older)), ("newer", slice(num_older, None)))
+    )
 
 
 def _say(doing: str) -> None:

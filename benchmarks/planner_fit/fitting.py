@@ -26,10 +26,12 @@ _SPREADS = {
     "all_reduce": (0.3, 0.0),
     "prefill_attention": (0.3, 0.0),
     "decode_attention": (0.2, 0.1),
+    "sparse_attention": (0.3, 0.0),
     "kernel_us": (0.7, 0.3),
     "eager_us": (1.0, 0.5),
     "launch_us": (0.7, 0.5),
     "network_us": (1.0, 0.0),
+    "hop_us": (1.0, 0.0),
     "request_ms": (0.7, 0.0),
     "tokenize_us": (0.7, 0.0),
     "draft_ms": (1.0, 0.7),
@@ -51,6 +53,7 @@ _SLOPE_STEP = 0.1
 # the unexplained size counting less and less.
 _NOISE, _OUTLIER, _UNEXPLAINED = 0.6, 0.04, 0.5
 _LONGEST_MOVE = 1.5  # in spreads: the slopes hold only so far
+_MOVE_SHARES = (1.0, 0.5, 0.25)
 _SETTLED = 0.3  # in spreads: a move this small needs no new arithmetic
 
 
@@ -77,18 +80,18 @@ def _unknowns_of(fit: Fit) -> Floats:
 class Fitter:
     """Fits all the replays, and then any part of them."""
 
-    def __init__(self, replays: Sequence[Replay], known: Fit | None = None) -> None:
-        """`known` is a fit of all of them that was made earlier."""
+    def __init__(self, replays: Sequence[Replay], start: Fit | None = None) -> None:
+        """A `start` near the answer saves rounds. The answer is still drawn to the defaults."""
         self.replays = replays
-        self._measured = np.array([replay.measured for replay in replays])
         self._weights = np.array([replay.weights for replay in replays])
-        self._unknowns = _unknowns_of(known or Fit())
-        everything = np.ones(len(replays), bool)
-        for _ in range(0 if known else _ROUNDS):
+        solved = _unknowns_of(start or Fit())
+        for _ in range(_ROUNDS):
+            self._unknowns = solved
             self._linearize()
-            self._unknowns = self._solve(everything)
-        self._linearize()
-        self.fit = fit_of(self._unknowns)
+            solved = self._solve(np.ones(len(replays), bool))
+            if np.abs(solved - self._unknowns).max() < _SETTLED:
+                break
+        self.fit = fit_of(solved)
 
     def without(self, left_out: NDArray[np.bool_]) -> Fit:
         """An engine that is left with no results has only what the others share."""
@@ -105,29 +108,43 @@ class Fitter:
         self._offsets, self._errors, self._slopes = map(np.array, (offsets, errors, slopes))
 
     def _solve(self, kept: NDArray[np.bool_]) -> Floats:
-        unknowns, errors = self._unknowns, self._errors[kept]
+        """A move must really lower the cost, or the fit swings where the host's launches bind."""
+        unknowns, errors, weights = self._unknowns, self._errors[kept], self._weights[kept]
         replays = [replay for replay, is_kept in zip(self.replays, kept, strict=True) if is_kept]
         for _ in range(_ROUNDS):
-            move = _best_move(self._slopes[kept], errors, self._weights[kept], unknowns)
-            unknowns = unknowns + move
-            if np.abs(move).max() < _SETTLED:
+            best = _best_move(self._slopes[kept], errors, weights, unknowns)
+            for share in _MOVE_SHARES:
+                moved = unknowns + share * best
+                fit = fit_of(moved)
+                estimated = [replay.estimated(replay.constants_in(fit)) for replay in replays]
+                after = self._offsets[kept] + estimated
+                if _cost(after, weights, moved) < _cost(errors, weights, unknowns):
+                    break
+            else:
                 break
-            fit = fit_of(unknowns)
-            estimated = [replay.estimated(replay.constants_in(fit)) for replay in replays]
-            errors = self._offsets[kept] + estimated
+            unknowns, errors = moved, after
+            if share * np.abs(best).max() < _SETTLED:
+                break
         return unknowns
 
 
-def _best_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
-    """By the linear model, with every unknown drawn towards zero."""
+def _cost(errors: Floats, weights: Floats, unknowns: Floats) -> float:
+    """Every unknown is drawn towards zero."""
+    losses = _UNEXPLAINED * np.arctan(np.hypot(_OUTLIER, errors) / _UNEXPLAINED)
+    return float((weights * losses).sum() / _NOISE + unknowns @ unknowns / 2)
 
-    def cost(move: Floats) -> float:
-        sizes = np.hypot(_OUTLIER, errors + slopes @ move)
-        losses = _UNEXPLAINED * np.arctan(sizes / _UNEXPLAINED)
-        return float((weights * losses).sum() / _NOISE + np.square(unknowns + move).sum() / 2)
+
+def _best_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats) -> Floats:
+    """By the linear model."""
+
+    def cost_and_slope(move: Floats) -> tuple[float, Floats]:
+        moved, position = errors + slopes @ move, unknowns + move
+        sizes = np.hypot(_OUTLIER, moved)
+        pulls = weights * moved / sizes / (1 + np.square(sizes / _UNEXPLAINED))
+        return _cost(moved, weights, position), np.tensordot(pulls, slopes) / _NOISE + position
 
     bounds = [(-_LONGEST_MOVE, _LONGEST_MOVE)] * len(unknowns)
-    return minimize(cost, 0 * unknowns, bounds=bounds).x
+    return minimize(cost_and_slope, 0 * unknowns, jac=True, bounds=bounds).x
 
 
 def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:

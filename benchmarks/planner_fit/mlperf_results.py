@@ -14,6 +14,7 @@ from harness.models import PRESETS
 from harness.plan.api import with_usual_length
 from harness.plan.costs.fitted import BestResult, Constants
 from harness.plan.costs.steady import Floats, average_step_ms, steady_state
+from harness.plan.from_spec.questions import question_of
 from harness.plan.loads.rate import Rate
 from harness.plan.loads.run import FINAL
 from harness.results import LoadPoint
@@ -155,7 +156,7 @@ class MlperfReplay(Replay):
 
     def __init__(self, row: Row) -> None:
         spec = row.spec_as_run
-        super().__init__(spec, row.layout, load_workload(spec))
+        super().__init__(spec, row.layout, question_of(spec, load_workload(spec)))
         self.row = row
         if isinstance(self.load, Rate):
             self.load = replace(self.load, has_queue=False)  # no submitter had ours

@@ -12,14 +12,15 @@ from benchmarks.planner_fit.cross_validation import (
 )
 from benchmarks.planner_fit.fitting import Fitter
 from benchmarks.planner_fit.mlperf_results import best_by_machine
-from harness.plan.costs.fitted import FITTED_FILE, Fitted
+from harness.plan.costs.fitted import FITTED_FILE, Fitted, fitted
 from splitserve.errors import BadInput
 from splitserve.files import write_json
 
 
 def refit(published: Published) -> Fitted:
-    fitter, serving = Fitter(published.replays), published.serving
-    errors = [errors_of(serving, left_out_constants(fitter, way, serving)) for way in LEFT_OUT]
+    fitter, serving = Fitter(published.replays, fitted().fit), published.serving
+    left_out = (left_out_constants(fitter, way)[: len(serving)] for way in LEFT_OUT)
+    errors = [errors_of(serving, constants) for constants in left_out]
     checked = {(replay.spec.device, replay.kernels) for replay in published.replays}
     return Fitted(
         fit=fitter.fit,
@@ -31,7 +32,7 @@ def refit(published: Published) -> Fitted:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="has mlperf_results.csv and serving/measured.csv")
+    parser.add_argument("folder", type=Path, help="has mlperf_results.csv, serving and serving-2")
     parser.add_argument("--out", type=Path, default=FITTED_FILE, help="default: the planner's own")
     args = parser.parse_args()
     try:

@@ -7,11 +7,9 @@ from msgspec import structs
 
 from harness.plan.costs.fitted import Constants, Fit
 from harness.plan.costs.steady import Floats
-from harness.plan.from_spec.questions import question_of
 from harness.plan.pools import Groups, with_engine
 from harness.plan.question import Question
 from harness.plan.settings.chooser import EngineSettingsChooser
-from harness.workload.workload import Workload
 from splitserve.config.layout import Layout
 from splitserve.config.spec import Spec
 
@@ -22,10 +20,11 @@ class Replay(ABC):
     measured: Floats
     weights: Floats  # of each figure in a fit; 0 for one that was not published
 
-    def __init__(self, spec: Spec, layout: Layout, workload: Workload) -> None:
-        self.spec, self.layout, self._question = spec, layout, question_of(spec, workload)
+    def __init__(self, spec: Spec, layout: Layout, question: Question) -> None:
+        self.spec, self.layout, self._question = spec, layout, question
         self.load, [self.machine] = self._question.load, self._question.machines
         self.kernels = self.machine.engine.kernels
+        self.family = self.machine.config.model_type  # so Kimi K2.5 is of DeepSeek-R1's
         self._sized = self.groups(self.machine.constants)
 
     def constants_in(self, fit: Fit) -> Constants:

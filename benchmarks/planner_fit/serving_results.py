@@ -6,15 +6,17 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec import structs
 
 from benchmarks.planner_fit.replay import Replay
 from harness.plan.costs.calibration import Correction
 from harness.plan.costs.closed_loop import closed_loop_figures
 from harness.plan.costs.fitted import Constants
 from harness.plan.costs.steady import Floats
+from harness.plan.from_spec.questions import question_of
 from harness.plan.pools import with_costs
+from harness.plan.question import Question
 from harness.workload.load import load_workload
-from harness.workload.workload import Workload
 from splitserve.config.engines import Kernels
 from splitserve.config.layout import Layout, Pool, Role
 from splitserve.config.spec import Count, Device, Fraction, Positive, Spec, Weights
@@ -23,6 +25,8 @@ from splitserve.errors import BadInput
 # One run repeated differs by a few percent in tokens/s and TPOT, and by a third in TTFT. A split's
 # TTFT is what remains when the rest is subtracted, and is erratic.
 _WEIGHTS, _SPLIT_WEIGHTS = np.array([1.0, 1.0, 0.6]), np.array([1.0, 1.0, 0.1])
+# Of a configuration that was pooled over more containers, runs differ by a median 21%.
+_MOST_IMAGES = 2
 
 
 class ServingRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,8 +51,10 @@ class ServingRow(msgspec.Struct, frozen=True, kw_only=True):
     speculation: str | None = None
     gpus: Count
     output_tokens_per_s: Positive
-    ttft_ms: Positive
     tpot_ms: Positive
+    ttft_ms: Positive | None = None
+    checkpoint: str = ""
+    images: Count = 1
 
     @property
     def name(self) -> str:
@@ -58,6 +64,20 @@ class ServingRow(msgspec.Struct, frozen=True, kw_only=True):
     def workload(self) -> str:
         ranges = (f"{int(self.length_range_ratio * most)}-{most}" for most in (self.isl, self.osl))
         return ":".join(ranges)
+
+    def spec(self, configs: Path) -> Spec:
+        """With the checkpoint's own config if there is one, else the base model's."""
+        own = configs / (self.checkpoint or self.model).rpartition("/")[2]
+        return Spec(
+            model=str((own if own.is_dir() else configs / self.name).resolve()),
+            device=self.gpu,
+            backend=self.engine,
+            weights=self.precision,
+            workload=self.workload,
+            concurrency=self.concurrency,
+            speculation=self.speculation,
+            layouts=(str(self.layout),),
+        )
 
     @property
     def layout(self) -> Layout | None:
@@ -93,39 +113,35 @@ class ServingReplay(Replay):
 
     def __init__(self, row: ServingRow, configs: Path) -> None:
         assert row.layout is not None
-        spec = Spec(
-            model=str((configs / row.name).resolve()),
-            device=row.gpu,
-            backend=row.engine,
-            weights=row.precision,
-            workload=row.workload,
-            concurrency=row.concurrency,
-            speculation=row.speculation,
-            layouts=(str(row.layout),),
+        spec = row.spec(configs)
+        question = _question_of(
+            msgspec.json.encode(structs.replace(spec, layouts=(), concurrency=1))
         )
-        super().__init__(spec, row.layout, _workload_of(spec.model, row.workload))
+        super().__init__(spec, row.layout, question.with_load(concurrency=row.concurrency))
         self.row = row
-        self.measured = np.log([row.output_tokens_per_s, row.tpot_ms, row.ttft_ms])
-        self.weights = _SPLIT_WEIGHTS if row.prefill_workers else _WEIGHTS
+        self.measured = np.log([row.output_tokens_per_s, row.tpot_ms, row.ttft_ms or 1])
+        weights = _SPLIT_WEIGHTS if row.prefill_workers else _WEIGHTS
+        self.weights = weights * [1, 1, bool(row.ttft_ms)]
 
     def estimated(self, constants: Constants) -> Floats:
         groups = self.repriced(constants)
         return np.log(closed_loop_figures(groups, self.load.request, self.row.concurrency))
 
     def simulated(self, constants: Constants, edge: Correction | None = None) -> Floats:
-        groups = self.groups(constants)
+        groups = self.repriced(constants)  # a closed loop's settings do not depend on its costs
         groups = with_costs(groups, edge.apply) if edge else groups
         point = self.load.point(self.load.run(groups, self.row.concurrency))
         return np.log([point.tokens_per_s, point.tpot_median_ms or 0, point.ttft_median_ms or 0])
 
 
 @cache
-def _workload_of(model: str, workload: str) -> Workload:
-    return load_workload(Spec(model=model, device="b200", workload=workload))
+def _question_of(encoded_spec: bytes) -> Question:
+    """Reading a model's layers is the slow part, and all its layouts and loads share them."""
+    spec = msgspec.json.decode(encoded_spec, type=Spec)
+    return question_of(spec, load_workload(spec))
 
 
-def serving_replays(path: Path) -> tuple[list[ServingReplay], int]:
-    """The rows that a layout can express, and how many cannot. `configs/` lies beside the table."""
-    rows = read_serving_rows(path)
-    replays = [ServingReplay(row, path.with_name("configs")) for row in rows if row.layout]
-    return replays, len(rows) - len(replays)
+def serving_replays(path: Path) -> list[ServingReplay]:
+    """The trusted rows that a layout can express. `configs/` lies beside the table."""
+    rows = [row for row in read_serving_rows(path) if row.images <= _MOST_IMAGES]
+    return [ServingReplay(row, path.with_name("configs")) for row in rows if row.layout]

@@ -11,9 +11,9 @@ from msgspec import structs
 from benchmarks.planner_fit.cross_validation import errors_of, left_out_constants, left_out_edges
 from benchmarks.planner_fit.fitting import Fitter
 from benchmarks.planner_fit.mlperf_results import best_by_machine, mlperf_replays, read_rows
-from benchmarks.planner_fit.peer import peer_figures
-from benchmarks.planner_fit.serving_results import ServingReplay, read_serving_rows
-from benchmarks.planner_fit.split_choice import right_choices
+from benchmarks.planner_fit.peer import peer_errors
+from benchmarks.planner_fit.serving_results import ServingReplay, read_serving_rows, serving_replays
+from benchmarks.planner_fit.split_choice import choices
 from harness.plan.costs.fitted import fitted
 from harness.plan.progress import in_parallel
 from splitserve.config.engines import ALL_KERNELS
@@ -88,7 +88,7 @@ def test_the_error_table_holds_what_plan_prints(serving):
 
 def test_the_peer_predicts_an_ordinary_row(serving):
     replay = next(each for each in serving if each.row.name.startswith("Llama"))
-    assert abs(peer_figures(replay) - replay.measured)[:2].max() < np.log(2)
+    assert abs(peer_errors([replay])[0, :2]).max() < np.log(2)
 
 
 class MadeUpRun:
@@ -97,8 +97,9 @@ class MadeUpRun:
     weights = np.full(3, 50.0)
     kernels = "trtllm"
 
-    def __init__(self, device, truth):
-        self.spec, self.measured = SimpleNamespace(device=device), np.log([truth] * 3)
+    def __init__(self, group, truth):
+        self.spec, self.family = SimpleNamespace(device=group), group
+        self.measured = np.log([truth] * 3)
 
     def constants_in(self, fit):
         return fit.constants("trtllm")
@@ -110,11 +111,12 @@ class MadeUpRun:
         return np.log([constants.arithmetic] * 3)
 
 
-def test_a_fit_follows_most_results_and_a_left_out_gpu_has_no_say_in_its_own():
-    runs = [*(MadeUpRun("h200", 1.3) for _ in range(5)), MadeUpRun("b200", 0.9)]
+@pytest.mark.parametrize("way", ["GPU", "family"])
+def test_a_fit_follows_most_results_and_what_is_left_out_has_no_say_in_its_own(way):
+    runs = [*(MadeUpRun("many", 1.3) for _ in range(5)), MadeUpRun("one", 0.9)]
     fitter = Fitter(runs)
     assert fitter.fit.constants("trtllm").arithmetic == pytest.approx(1.3, rel=0.02)
-    without = [each.arithmetic for each in left_out_constants(fitter, "GPU", runs)]
+    without = [each.arithmetic for each in left_out_constants(fitter, way)]
     assert without == pytest.approx([0.9] * 5 + [1.3], rel=0.02)
 
 
@@ -136,8 +138,21 @@ def test_a_split_is_judged_against_the_aggregated_frontier_at_its_own_speed():
     }
     rows = [SimpleNamespace(**same, gpus=n, prefill_workers=n - 1) for n in (1, 1, 2, 2)]
     measured = np.log([[100, 10], [400, 40], [500, 20], [5000, 80]])  # the last has no rival
-    assert right_choices(rows, measured, measured) == [True]
-    assert right_choices(rows, measured, measured - [[0, 0], [0, 0], [0.3, 0], [0, 0]]) == [False]
+    [choice] = choices(rows, measured, measured - [[0, 0], [0, 0], [0.3, 0], [0, 0]])
+    assert choice == pytest.approx((np.log(250 / 200), np.log(250 / 200) - 0.3))
+    assert not choice.is_right and choices(rows, measured, measured)[0].is_right
+
+
+def test_a_newer_row_has_its_checkpoints_config_no_ttft_and_few_containers(test_data, tmp_path):
+    head, *lines = (test_data / "serving-2/measured.csv").read_text().splitlines()
+    trusted = next(line for line in lines if "M2.5-NVFP4" in line and ",pooled,1," in line)
+    table = tmp_path / "measured.csv"
+    table.write_text("\n".join((head, trusted, trusted.replace(",pooled,1,", ",pooled,3,"))))
+    (tmp_path / "configs").symlink_to(test_data / "serving-2/configs")
+    [replay] = serving_replays(table)
+    assert replay.spec.model.endswith("MiniMax-M2.5-NVFP4") and replay.family == "minimax_m2"
+    assert replay.weights.tolist() == [1, 1, 0]
+    assert abs(errors_of([replay], [replay.constants_in(fitted().fit)])[0, 0]) < 0.2
 
 
 @pytest.mark.parametrize("read", [read_rows, read_serving_rows])

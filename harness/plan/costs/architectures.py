@@ -200,6 +200,7 @@ class _Block:
             is_chunked=config.layer_type(self.index) == "chunked_attention",
             has_gate=config.attn_output_gate,
             shares_keys=config.attention_k_eq_v and window is None,
+            norms_across_heads=config.qk_norm_type == "per_layer",
             precision=inputs,
             output_precision=output,
             kv_dtype=self.kv_dtype,

@@ -30,10 +30,12 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
     all_reduce: float = 1.0
     prefill_attention: float = 1.0
     decode_attention: float = 1.0
+    sparse_attention: float = 1.0  # its tables time whole modules, whose small kernels engines fuse
     kernel_us: float = 2.0  # each kernel's start and tail, within a CUDA graph
     eager_us: float = 5.0  # the further gap between kernels that are launched one by one
     launch_us: float = 30.0  # the host's time to launch one of those
     network_us: float = 30.0  # an exchange between machines
+    hop_us: float = 3.0  # each send of a ring that gathers the attention-dp ranks' tokens
     request_ms: float = 0.7  # the host's time to take a request in
     tokenize_us: float = 2.0  # for each token of a prompt, before it reaches the scheduler
     draft_ms: float = 0.5  # the host's time for each draft of a step

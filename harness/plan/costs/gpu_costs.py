@@ -31,6 +31,7 @@ def gpu_costs(
     time = _kernel_times(model.layers, place, request)
     dense_ms = _dense_ms(time, constants)
     decode_ms = time.decode_ms * constants.decode_attention + time.sample_ms
+    decode_ms += time.sparse_decode_ms * constants.sparse_attention
     context_token_ms = time.context_token_ms * constants.decode_attention
     draft_step_ms = 0.0
     if num_drafts:
@@ -44,6 +45,7 @@ def gpu_costs(
         context_token_ms += (num_drafts - 1) * layer.context_token_ms * constants.decode_attention
 
     prefill_token_ms = time.prefill_token_ms * constants.prefill_attention
+    prefill_token_ms += time.sparse_prefill_token_ms * constants.sparse_attention
     pair_ms = time.pair_ms * constants.prefill_attention
     uneven_token_ms = 0.0
     if num_ranks > 1:  # all but the experts' work stays on the prompt's own rank
@@ -79,7 +81,9 @@ def gpu_costs(
 
 def _dense_ms(time: LayerTime, constants: Constants) -> Floats:
     fixed_us = (
-        time.num_kernels * constants.kernel_us + time.num_network_trips * constants.network_us
+        time.num_kernels * constants.kernel_us
+        + time.num_network_trips * constants.network_us
+        + time.num_gather_hops * constants.hop_us
     )
     total_ms = (
         _corrected(time.gemms_ms, constants.arithmetic)

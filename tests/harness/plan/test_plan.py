@@ -159,7 +159,7 @@ def test_every_gpu_plans_both_presets_within_its_physical_limit(device):
         layout = "1Atp4" if (model, device) == ("llama2-70b", "a100") else "1Atp2"
         plan = planned(f"--model {model} --device {device} --layout {layout} {QUICK}")
         assert 0.15 < plan["layouts"][0]["share_of_limit"] < 0.9
-        is_unfitted = device not in ("rtx-pro-6000", "h100", "h200", "b200", "b300", "gb200")
+        is_unfitted = device in ("a100", "l40s")
         assert any("No published result" in note for note in plan["notes"]) == is_unfitted
 
 

@@ -153,7 +153,7 @@ def test_a_model_with_experts_gets_no_more_gpus_than_a_plan_shows_to_be_enough(t
     model = test_data / "serving/configs/Qwen3-30B-A3B"
     flags = f"--model {model} --weights fp8 --workload 3000:300 --ttft-ms 1000 --tpot-ms 30"
     [offer] = sized(f"{flags} --qps 150 --offer h100:2")["offers"]
-    assert offer["devices"] <= 22 and offer["aggregated"]["devices"] <= 32 and offer["qps"] >= 150
+    assert offer["devices"] <= 22 and offer["aggregated"]["devices"] <= 34 and offer["qps"] >= 150
 
 
 def test_a_trace_is_sized_for_its_peak_wherever_that_lies(tmp_path):

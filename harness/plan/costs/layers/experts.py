@@ -26,6 +26,8 @@ from splitserve.config.quantization import WEIGHT_BYTES, Precision
 from splitserve.config.spec import Weights
 from splitserve.config.worker_shape import WorkerShape
 
+_MOST_RING = 8  # no result gathers among more ranks, and NCCL then has trees as well as rings
+
 
 @dataclass(frozen=True)
 class Experts(Layer):
@@ -108,18 +110,15 @@ class Experts(Layer):
 def _time(layer: Experts, place: Placement) -> LayerTime:
     gpu, worker = place.gpu, place.worker
     tokens, spread = COUNTS * worker.attention_dp, layer.spread(worker)
-    # The engines share these kernels and choose among them, while each table has one or two. So
-    # the middle one is taken, but for CUTLASS, which only TensorRT-LLM's tables time throughout.
+    # The engines share these kernels and choose among them, while each table has only one or two.
+    # So the fastest is taken, but for CUTLASS, which only TensorRT-LLM's tables time throughout.
     sources = place.source.and_others()
     if place.experts.gemm == "cutlass":
         sources = [place.source._replace(kernels="trtllm")]
     each_ms = [experts_ms(each, gpu, layer.precision, spread, tokens) for each in sources]
-    # After an all-to-all it is the fastest, since the others were timed sorting every rank's
-    # tokens, where a rank really receives only its own experts'.
-    is_routed = place.experts.exchange in ("all_to_all", "deepep")
-    chosen_ms = np.min(each_ms, axis=0) if is_routed else np.median(each_ms, axis=0)
     # The router, its choice, two GEMMs, and the sum of their results.
-    time = LayerTime(num_kernels=5, experts_ms=chosen_ms) + gemms_time(place, layer.matrices(1))
+    time = LayerTime(num_kernels=5, experts_ms=np.min(each_ms, axis=0))
+    time += gemms_time(place, layer.matrices(1))
     time += residual_time(place, layer.model_width, layer.precision)
     if layer.shared:
         time += layer.shared.time_without_residual(place)
@@ -128,9 +127,10 @@ def _time(layer: Experts, place: Placement) -> LayerTime:
     if place.experts.exchange == "gather":  # an all-gather and a reduce-scatter make an all-reduce
         ranks = worker.attention_dp
         time += LayerTime(
-            all_reduce_ms=all_reduce_ms(gpu, place.kernels, ranks, tokens * layer.width)
+            all_reduce_ms=all_reduce_ms(gpu, place.kernels, ranks, tokens * layer.width),
+            num_gather_hops=2 * (min(ranks, _MOST_RING) - 1),
         )
-    if is_routed:
+    if place.experts.exchange in ("all_to_all", "deepep"):
         # A token leaves as the experts' input, and comes back in 16 bits.
         sent = WEIGHT_BYTES["fp8" if layer.weights == "mxfp4" else gpu.computes_in(layer.weights)]
         token_bytes = COUNTS * layer.width * (sent + 2)

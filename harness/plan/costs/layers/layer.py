@@ -87,6 +87,7 @@ class LayerTime:
     all_reduce_ms: Floats = field(default_factory=_zeros)
     all_to_all_ms: Floats = field(default_factory=_zeros)
     num_network_trips: float = 0  # exchanges that leave the NVLink domain
+    num_gather_hops: float = 0  # the sends, one after another, that gather and scatter tokens
     step_ms: float = 0.0
     token_ms: float = 0.0  # norms, residuals and activations
     sample_ms: float = 0.0  # for each token that is sampled
@@ -96,6 +97,9 @@ class LayerTime:
     pair_ms: float = 0.0
     decode_ms: float = 0.0
     context_token_ms: float = 0.0
+    # Sparse attention's, as far as they do not grow with the context.
+    sparse_prefill_token_ms: float = 0.0
+    sparse_decode_ms: float = 0.0
 
     def __add__(self, other: "LayerTime") -> "LayerTime":
         return LayerTime(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

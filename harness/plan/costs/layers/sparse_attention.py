@@ -38,9 +38,9 @@ class SparseAttention(Layer):
             num_kernels=0 if decode.launch_ms else _NUM_KERNELS,
             num_prefill_kernels=_NUM_KERNELS if decode.launch_ms else 0,
             step_ms=decode.launch_ms,
-            prefill_token_ms=prefill.token_ms + prefill.read_ms * prompt.fixed,
+            sparse_prefill_token_ms=prefill.token_ms + prefill.read_ms * prompt.fixed,
             pair_ms=prefill.read_ms * prompt.share + prefill.scan_ms,
-            decode_ms=num_fed * (decode.token_ms + decode.read_ms * context.fixed),
+            sparse_decode_ms=num_fed * (decode.token_ms + decode.read_ms * context.fixed),
             context_token_ms=num_fed * decode.read_ms * context.share + decode.scan_ms,
         )
         matrices = self.matrices(place.worker.tp)
