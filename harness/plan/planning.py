@@ -125,7 +125,7 @@ def answer_at_most_load(
     weighed, unit = [*map(_by_sessions, rows)], "sessions" if rows[0].sessions else "tokens/s"
     counted, rest = best_first(weighed[:num_counted], error), weighed[num_counted:]
     if not counted:
-        return Answer(rows, verdict.none_valid(rest).replace("tokens/s", unit))
+        return Answer(rows, verdict.none_valid(rest, unit))
     named = {row.layout: row for row in rows}
     rows = [
         structs.replace(named[row.layout], too_close_to_call=row.too_close_to_call)
@@ -133,7 +133,7 @@ def answer_at_most_load(
     ]
     return Answer(
         rows,
-        verdict.at_most_load(counted, rest, error).replace("tokens/s", unit),
+        verdict.at_most_load(counted, rest, error, unit),
         has_best=True,
         contenders=contenders(counted),
         notes=run_notes(load, trials.runs[parse_layout(rows[0].layout)], rows[0]),
@@ -196,8 +196,8 @@ def _answer_at_load(trials: Trials, spec: Spec, qps: float | None) -> Answer:
     rows = in_parallel(row_of, ranked(trials))
     # Of those that miss the bounds, the nearest is the one with the highest valid rate.
     rows.sort(key=lambda row: (not row.valid, max(trials.load.shares_of_bounds(row)) * row.valid))
-    words = verdict.at_given_rate(rows, spec.sessions or qps or 0.0)
-    words = words.replace("queries/s", "sessions") if spec.sessions else words
+    unit = "sessions" if spec.sessions else "queries/s"
+    words = verdict.at_given_rate(rows, spec.sessions or qps or 0.0, unit)
     return Answer(rows, words, has_best=rows[0].valid)
 
 

@@ -75,17 +75,13 @@ def size_fleet(spec: Spec, order: Order, progress: Progress) -> Sizing:
     elif len(buyer.refusals) == len(offers):
         raise buyer.refusals[order.supplies[0].device]
     offers.sort(key=_price)
-    best = offers[0]
-    if order.qps:
-        qps, words = order.qps, of_offers(offers, order.qps, order.spare)
-    else:
-        assert spec.sessions
-        qps = spec.sessions * (best.qps or 0) / (best.sessions or 1)
-        words = of_offers(offers, spec.sessions, order.spare).replace("queries/s", "sessions")
+    best, asked = offers[0], order.qps or spec.sessions or 0
+    unit = "queries/s" if order.qps else "sessions"
+    has_both_kinds = len({parse_layout(each).prefill is None for each in spec.layouts}) != 1
     return Sizing(
         best=best.device if best.plan else None,
-        verdict=words,
-        qps=qps,
+        verdict=of_offers(offers, asked, order.spare, unit, has_both_kinds=has_both_kinds),
+        qps=order.qps or asked * (best.qps or 0) / (best.sessions or 1),
         sessions=spec.sessions,
         spare=order.spare,
         offers=tuple(offers),

@@ -64,8 +64,15 @@ def at_given_rate(rows: Rows, qps: float, unit: str = "queries/s") -> str:
     )
 
 
-def of_offers(offers: Sequence[Offer], qps: float, spare: int, unit: str = "queries/s") -> str:
-    """For `size`. The cheapest is first."""
+def of_offers(
+    offers: Sequence[Offer],
+    qps: float,
+    spare: int,
+    unit: str = "queries/s",
+    *,
+    has_both_kinds: bool = True,
+) -> str:
+    """For `size`. The cheapest is first. The user may have named only splits, or none."""
     best, *others = offers
     if best.layout is None or best.replicas is None:
         return f"No offer serves {qps:g} {unit} within the bounds."
@@ -78,7 +85,9 @@ def of_offers(offers: Sequence[Offer], qps: float, spare: int, unit: str = "quer
         f"The cheapest fleet for {qps:g} {unit} is {best.replicas} x {best.layout}{spares} on "
         f"{devices}, at {best.price_per_hour:,.2f} an hour."
     )
-    if best.aggregated is None:
+    if not has_both_kinds:
+        words += " The layouts that you named do not compare splitting with not splitting."
+    elif best.aggregated is None:
         words += " No aggregated fleet was found that meets the bounds."
     elif best.aggregated.layout == best.layout:
         words += " Splitting saves nothing."

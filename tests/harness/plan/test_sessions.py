@@ -41,7 +41,9 @@ def test_a_rate_is_as_many_sessions_as_send_it_however_many_the_log_has():
 @pytest.mark.parametrize(("load", "num_sessions"), [("--sessions 200", 200), ("--qps 6", 180)])
 def test_a_fleet_has_replicas_for_the_sessions(load, num_sessions):
     flags = SMALL.replace("--device h200", "--offer h200:3")
-    [offer] = splitserve("size", *f"{flags} {load} --json".split()).document["offers"]
+    sizing = splitserve("size", *f"{flags} {load} --json".split()).document
+    assert "do not compare" in sizing["verdict"] and "saves nothing" not in sizing["verdict"]
+    [offer] = sizing["offers"]
     each = offer["sessions"] / offer["replicas"]
     assert each == pytest.approx(only(SMALL)["sessions_low"], abs=2)
     assert num_sessions <= offer["sessions"] < num_sessions + 1.2 * each
