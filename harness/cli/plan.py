@@ -77,8 +77,8 @@ def _as_flags(args: argparse.Namespace, spec: Spec) -> list[str]:
 
     base = read_spec(args.spec) if args.spec else Spec()
     words = [str(args.spec)] * bool(args.spec)
-    for kind, count in spec.gpus.items():
-        words += ["--device", f"{kind}:{count}"]
+    for kind in spec.kinds if spec.gpus else ():
+        words += ["--device", f"{kind}:{spec.gpus[kind]}"]
     for key in _DEPLOYED_KEYS:
         value, flag = getattr(spec, key), key.replace("_", "-")
         if value == getattr(base, key) or key in (
