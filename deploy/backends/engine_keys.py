@@ -10,7 +10,6 @@ from splitserve.errors import BadInput
 BY_LAYOUT = "set it with the layout, as in 2P+3Dtp2, 1Atep8 or 1Adep8"
 NO_OTHER_PARALLELISM = "a worker has only the GPUs that the layout gives it"
 NO_REUSE = "MLPerf forbids reuse across requests; measure with it by --prefix-caching"
-NOT_PRICED = "it changes a worker's capacity, and the plan cannot price it"
 
 
 def set_with(flag: str) -> str:

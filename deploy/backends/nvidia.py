@@ -118,8 +118,6 @@ class NvidiaBackend(Backend):
     usual_startup_s = 300.0
     serves_unplanned_models = True
     takes_precision_from_checkpoint = True
-    # The engine keys that decide a worker's capacity, each with what to do instead. A model that
-    # has no plan may be spread, and its KV stored, as the user's keys say.
     capacity_keys: ClassVar[Mapping[str, str]]
     state_dtype_key: ClassVar[str]  # which is priced, if it is given for all pools
 

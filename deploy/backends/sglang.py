@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from deploy.backends import capacity
 from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
     NO_REUSE,
-    NOT_PRICED,
     set_with,
 )
 from deploy.backends.nvidia import (
@@ -58,34 +58,6 @@ _FIXED = {
     "page_size": set_with("--block-size"),
     "stream_interval": set_with("--stream-interval"),
 }
-_CAPACITY = {
-    **dict.fromkeys(("dp_size", "data_parallel_size", "enable_dp_attention"), BY_LAYOUT),
-    **dict.fromkeys(("ep_size", "expert_parallel_size"), BY_LAYOUT),
-    "kv_cache_dtype": set_with("--kv-dtype"),
-    **dict.fromkeys(("mem_fraction_static", "max_total_tokens"), set_with("--kv-fraction")),
-    **dict.fromkeys(("attn_cp_size", "dcp_size"), NO_OTHER_PARALLELISM),
-    "speculative_algorithm": set_with("--speculation"),
-    **dict.fromkeys(
-        ("enable_hierarchical_cache", "hicache_size", "hicache_ratio"), set_with("--host-cache-gb")
-    ),
-    **dict.fromkeys(
-        (
-            "cpu_offload_gb",
-            "disable_hybrid_swa_memory",
-            "disaggregation_decode_enable_offload_kvcache",
-            "enable_hisparse",
-            "enable_lmcache",
-            "hicache_storage_backend",
-            "hicache_write_policy",
-            "mamba_full_memory_ratio",
-            "mamba_radix_cache_strategy",
-            "mamba_track_interval",
-            "max_mamba_cache_size",
-            "swa_full_tokens_ratio",
-        ),
-        NOT_PRICED,
-    ),
-}
 
 
 class Sglang(NvidiaBackend):
@@ -96,7 +68,7 @@ class Sglang(NvidiaBackend):
     module = "sglang"
     packages = {"ai-dynamo": DYNAMO_VERSION, "sglang": "0.5.21"}  # noqa: RUF012
     whole_memory_key = "mem_fraction_static"
-    capacity_keys = _CAPACITY
+    capacity_keys = capacity.SGLANG
     state_dtype_key = "mamba_ssm_dtype"
     with_keys = staticmethod(with_user_flags)
 
@@ -112,7 +84,7 @@ class Sglang(NvidiaBackend):
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
     ) -> list[str]:
-        fixed = _FIXED | (_CAPACITY if group.costs else {})
+        fixed = _FIXED | (capacity.SGLANG if group.costs else {})
         fixed |= dict.fromkeys(_speculation(deployment, group), set_with("--speculation"))
         if deployment.benchmark and not any(g.engine.prefix_caching for g in deployment.groups):
             fixed["disable_radix_cache"] = NO_REUSE

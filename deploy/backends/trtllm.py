@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
+from deploy.backends import capacity
 from deploy.backends.backend import DYNAMO_VERSION, Address, has_mixed_caches
 from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
     NO_REUSE,
-    NOT_PRICED,
     set_with,
     table_of,
     with_user_keys,
@@ -57,26 +57,6 @@ _FIXED = {
     "kv_cache_config.free_gpu_memory_fraction": set_with("--kv-fraction"),
     "kv_cache_config.tokens_per_block": set_with("--block-size"),
 }
-_CAPACITY = {
-    "moe_expert_parallel_size": BY_LAYOUT,
-    "moe_tensor_parallel_size": BY_LAYOUT,
-    "enable_attention_dp": BY_LAYOUT,
-    "kv_cache_config.dtype": set_with("--kv-dtype"),
-    **dict.fromkeys(
-        ("kv_cache_config.max_tokens", "kv_cache_config.max_gpu_total_bytes"),
-        set_with("--kv-fraction"),
-    ),
-    "kv_cache_config.host_cache_size": set_with("--host-cache-gb"),
-    "speculative_config.decoding_type": set_with("--speculation"),
-    **dict.fromkeys(
-        (
-            "kv_cache_config.mamba_state_config",
-            "kv_cache_config.max_attention_window",
-            "kv_connector_config",
-        ),
-        NOT_PRICED,
-    ),
-}
 
 
 class Trtllm(NvidiaBackend):
@@ -89,7 +69,7 @@ class Trtllm(NvidiaBackend):
     # The engine spawns its ranks by MPI, which fails if it finds itself inside a Slurm step.
     unset_prefixes = ("SLURM_", "PMI_", "PMIX_")
     kept_variables = ("PMIX_HOSTNAME",)  # the cure for long host names under Open MPI 5
-    capacity_keys = _CAPACITY
+    capacity_keys = capacity.TRTLLM
     state_dtype_key = "kv_cache_config.mamba_ssm_cache_dtype"
     with_keys = staticmethod(with_user_keys)
 
@@ -244,7 +224,7 @@ def _transceiver(deployment: Deployment) -> dict[str, Any]:
 
 def _fixed_keys(deployment: Deployment, group: WorkerGroup) -> dict[str, str]:
     engine = group.rank_engine
-    fixed = _FIXED | (_CAPACITY if group.costs else {})
+    fixed = _FIXED | (capacity.TRTLLM if group.costs else {})
     if engine.num_drafts:
         for key in (
             "decoding_type",

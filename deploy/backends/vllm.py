@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from deploy.backends import capacity
 from deploy.backends.backend import DYNAMO_VERSION, Address
 from deploy.backends.engine_flags import command_line, with_user_flags, worker_model_name
 from deploy.backends.engine_keys import (
     BY_LAYOUT,
     NO_OTHER_PARALLELISM,
     NO_REUSE,
-    NOT_PRICED,
     set_with,
 )
 from deploy.backends.nvidia import (
@@ -51,39 +51,6 @@ _FIXED = {
     "stream_interval": set_with("--stream-interval"),
     "num_gpu_blocks_override": set_with("--kv-fraction, or on a CPU --kv-blocks"),
 }
-_CAPACITY = {
-    "enable_expert_parallel": BY_LAYOUT,
-    "decode_context_parallel_size": NO_OTHER_PARALLELISM,
-    **dict.fromkeys(("kv_cache_dtype", "kv_cache_dtype_skip_layers"), set_with("--kv-dtype")),
-    "quantization": set_with("--weights, and a --checkpoint that holds them"),
-    "gpu_memory_utilization": set_with("--kv-fraction"),
-    "kv_cache_memory_bytes": set_with("--kv-fraction, or on a CPU --kv-blocks"),
-    **dict.fromkeys(
-        (
-            "kv_offloading_size",  # which would also take the place of NIXL
-            "kv_offloading_backend",
-            "kv_transfer_config.kv_connector",
-            "kv_transfer_config.kv_connector_extra_config.connectors",
-            "kv_transfer_config.kv_connector_extra_config.cpu_bytes_to_use",
-        ),
-        set_with("--host-cache-gb"),
-    ),
-    **dict.fromkeys(
-        ("speculative_config.method", "speculative_config.num_speculative_tokens"),
-        set_with("--speculation"),
-    ),
-    **dict.fromkeys(
-        (
-            "cpu_offload_gb",
-            "offload_group_size",
-            "disable_hybrid_kv_cache_manager",
-            "mamba_block_size",
-            "mamba_cache_dtype",
-            "mamba_cache_mode",
-        ),
-        NOT_PRICED,
-    ),
-}
 
 
 class Vllm(NvidiaBackend):
@@ -97,7 +64,7 @@ class Vllm(NvidiaBackend):
     usual_startup_s = 120.0
     # Dynamo finds it only for a NIXL connector that stands alone.
     pod_address_variable = "VLLM_NIXL_SIDE_CHANNEL_HOST"
-    capacity_keys = _CAPACITY
+    capacity_keys = capacity.VLLM
     state_dtype_key = "mamba_ssm_cache_dtype"
     with_keys = staticmethod(with_user_flags)
 
@@ -131,7 +98,7 @@ class Vllm(NvidiaBackend):
     def arguments(
         self, deployment: Deployment, group: WorkerGroup, config_dir: str, address: Address | None
     ) -> list[str]:
-        fixed = _FIXED | (_CAPACITY if group.costs else {})
+        fixed = _FIXED | (capacity.VLLM if group.costs else {})
         for key in _speculation(deployment, group):
             fixed[f"speculative_config.{key}"] = set_with("--speculation and --draft-model")
         if deployment.benchmark and not group.engine.prefix_caching:
