@@ -144,7 +144,7 @@ def _best_move(slopes: Floats, errors: Floats, weights: Floats, unknowns: Floats
         return _cost(moved, weights, position), np.tensordot(pulls, slopes) / _NOISE + position
 
     bounds = [(-_LONGEST_MOVE, _LONGEST_MOVE)] * len(unknowns)
-    return minimize(cost_and_slope, 0 * unknowns, jac=True, bounds=bounds).x
+    return np.asarray(minimize(cost_and_slope, 0 * unknowns, jac=True, bounds=bounds).x)
 
 
 def _slopes(replay: Replay, constants: Constants, estimated: Floats) -> Floats:
