@@ -24,7 +24,7 @@ class Fleet(Protocol):
         """Ask for so many workers, and do not wait for them."""
 
 
-def reading_of(router: RouterStatus | None, asked: Counts, *, held_off: int = 0) -> Reading:
+def reading_of(router: RouterStatus | None, asked: Counts) -> Reading:
     if router is None or not router.decode_workers:
         raise RunFailed("no router with a worker has answered")
     refused = sum(router.refusals.get(reason, 0) for reason in _OVERLOADS)
@@ -34,7 +34,7 @@ def reading_of(router: RouterStatus | None, asked: Counts, *, held_off: int = 0)
         refused,
         router.completed,
         router.answer_tokens,
-        held_off,
+        router.refusals.get("held_off", 0),
     )
     slowdown = max(router.prefill_slowdown or 1, router.decode_slowdown or 1)
     # For a moment, a router still uses a worker that has been told to go.

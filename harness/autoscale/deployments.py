@@ -34,7 +34,7 @@ def resolve_autoscaled(
         counts = Counts.of(layout) if layout else capacity.cheapest(0, mix, Counts(0, 0), most, 0)
         # Frontends and routers do not scale, so there are enough for the largest fleet.
         most_qps = settings.most_devices / capacity.request_device_s(mix)
-    planned = PlannedLoad(qps=most_qps, answer_tokens=mix.answer)
+    planned = PlannedLoad(qps=most_qps, prompt_tokens=mix.prompt, answer_tokens=mix.answer)
     groups = with_generating(counts.on(settings.groups), admission=planned)
     deployment = resolve(spec, settings.layout(counts), groups=groups)
     longest_s = max(settings.sample.output_lens) * capacity.token_s(mix)

@@ -53,7 +53,6 @@ class KubernetesFleet:
         self._opener = build_opener(ProxyHandler({}), HTTPSHandler(context=trusted))
 
     def read(self) -> tuple[Reading, Hashable]:
-        """What frontends hold off is left out: each counts its own, and any of them may answer."""
         *prefill, generating = map(self._call, self._adapters)
         self._asked = Counts(sum(prefill), generating)
         router, names = ask_routers(self._endpoint)

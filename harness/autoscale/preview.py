@@ -203,7 +203,7 @@ def _plan(spec: Spec, workload: Workload, capacity: Capacity, fixed: FixedFleet)
     """Of the fixed fleet, at the workload's own lengths, for `deploy --from`."""
     settings, mix = capacity.settings, mix_of(capacity.workload)
     layout, qps = str(settings.layout(fixed.counts)), capacity.qps(fixed.counts, mix)
-    planned = PlannedLoad(qps=qps, answer_tokens=mix.answer)
+    planned = PlannedLoad(qps=qps, prompt_tokens=mix.prompt, answer_tokens=mix.answer)
     row = LayoutResult(
         layout=layout,
         basis="predicted",

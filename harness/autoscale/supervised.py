@@ -39,9 +39,8 @@ class SupervisedFleet:
 
     def read(self) -> tuple[Reading, Hashable]:
         status = self._running.status()
-        held_off = status.router.refusals.get("held_off", 0) if status.router else 0
         asked = Counts.of(self._deployment.layout)
-        return reading_of(status.router, asked, held_off=held_off), status.processes
+        return reading_of(status.router, asked), status.processes
 
     def scale(self, counts: Counts) -> None:
         target = structs.replace(self._deployment, groups=counts.on(self._deployment.groups))
