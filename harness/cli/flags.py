@@ -92,9 +92,19 @@ class _LastValue(argparse.Action):
         flag: Any = None,
     ) -> None:
         if (earlier := getattr(args, self.dest)) not in (None, value):
-            twice = f"{flag} is given twice, as {earlier} and as {value}"
-            print(f"warning: {twice}: the last is used", file=sys.stderr)
+            if self.dest == _PREFIX + "workload" and _are_metrics(earlier, value):
+                value = f"{earlier},{value}"
+            else:
+                twice = f"{flag} is given twice, as {earlier} and as {value}"
+                print(f"warning: {twice}: the last is used", file=sys.stderr)
         setattr(args, self.dest, value)
+
+
+def _are_metrics(*sources: str) -> bool:
+    """All URLs or all dumps, which are then read together."""
+    from harness.workload.metrics.scrapes import dumps_in, is_url
+
+    return all(map(is_url, sources)) or all(map(dumps_in, sources))
 
 
 def add_spec_arguments(parser: argparse.ArgumentParser, keys: Iterable[str]) -> None:
@@ -154,6 +164,20 @@ def refuse_autoscale_arguments(args: argparse.Namespace, flag: str) -> None:
 
 
 def spec_from(args: argparse.Namespace, base: Spec | None = None) -> Spec:
+    """As `given_spec`, with metrics read once, so that nothing stored needs their server."""
+    spec = given_spec(args, base)
+    if not spec.workload:
+        return spec
+    from harness.workload.metrics.traffic import traffic_of
+
+    if (traffic := traffic_of(spec)) is None:
+        return spec
+    for note in traffic.notes:
+        print(f"note: {note}", file=sys.stderr)
+    return msgspec.structs.replace(spec, workload=traffic.workload)
+
+
+def given_spec(args: argparse.Namespace, base: Spec | None = None) -> Spec:
     """The spec file's keys (or `base`'s, or the defaults), overridden by the flags given."""
     if args.spec is not None:
         from harness.spec_file import read_spec

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from harness.results import PAGE_FILE, results_folder, store_results
     from harness.workload.metrics.traffic import as_served, traffic_of
 
-    spec = flags.spec_from(args)
+    spec = flags.given_spec(args)
     current = None if args.current is None else parse_layout(args.current)
     spec = with_current(spec, current) if current else spec
     out = results_folder(args.out, "plan") if args.out else None

@@ -56,8 +56,7 @@ def _named(spec: Spec, by_turns: bool) -> Workload:
     if name.lower() == "sample":
         return _sample(spec)
     if traffic := traffic_of(spec):
-        workload = of_histogram(traffic.workload, spec)
-        return dataclasses.replace(workload, notes=(*traffic.notes, *workload.notes))
+        return of_histogram(traffic.workload, spec)
     return _from_file(Path(os.path.expanduser(name)), spec, by_turns)
 
 

@@ -1,6 +1,5 @@
 """The rate, lengths, hit rate and latencies that a server's metrics show."""
 
-import functools
 import re
 import sys
 import time
@@ -88,7 +87,6 @@ def with_model(spec: Spec, served: str | None) -> Spec:
     return structs.replace(spec, model=served) if is_known and spec.model == DEFAULT_MODEL else spec
 
 
-@functools.cache  # a command that loads its workload twice must get the same one
 def _watched(source: str, models: tuple[str, ...]) -> Traffic:
     urls, name = re.split(r",(?=https?://)", source), without_secrets(source)
     scrapes = [*map(scrape, dict.fromkeys(urls))]

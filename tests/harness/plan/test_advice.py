@@ -47,6 +47,17 @@ def test_metrics_give_a_plan_whose_command_deploys_it_after_they_are_gone(tmp_pa
     assert written["groups"] == kept["groups"]
 
 
+def test_other_commands_store_the_histograms_of_all_the_dumps_given(tmp_path):
+    server = Server().serve(9, 7, 7)
+    first, last = (server.serve(60, 500, 50).dump(tmp_path, time_s) for time_s in (0, 60))
+    flags = ("--model", "llama2-70b", "--offer", "h200:2", "--layout", "1A", "--qps", 1, "--json")
+    dumps = ("--workload", first, "--workload", last)
+    outcome = splitserve("size", *flags, *dumps, "--min-duration-s", 20)
+    assert "The rate was 1 queries/s" in outcome.err and "twice" not in outcome.err
+    stored = outcome.document["offers"][0]["plan"]["spec"]["workload"]
+    assert stored == "histogram:prompt=500 (201-500:100%),answer=50 (21-50:100%)"
+
+
 def test_todays_layout_gives_the_devices_and_is_kept_unless_the_gain_is_clear():
     kept = splitserve(*PLAN, "--workload", "500:50", "--current", "1A")
     assert "1 x h200" in kept.out and "Keep today's 1A" in kept.out and "resplit" not in kept.out
