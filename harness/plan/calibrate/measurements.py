@@ -71,11 +71,6 @@ def _of_file(path: Path, override: Override) -> list[Measurement]:
         found = _of_sweep(path, override)
     else:
         found = [_of_log(path, read_summary(path), override(None))]
-    if any(point.sessions for each in found for point in each.points):
-        raise BadInput(
-            f"{path} is a run of sessions, whose speed depends on what the caches held: calibrate "
-            "needs a run at a rate, or with --concurrency"
-        )
     if not any(each.points for each in found):
         raise BadInput(f"{path} has no valid run to learn from")
     return [each for each in found if each.points]

@@ -105,14 +105,11 @@ def test_a_log_needs_the_deployment_that_made_it(test_data, tmp_path, flags, cau
 def test_what_is_not_a_measurement_is_refused_and_no_other_file_is_replaced(slow_machine, tmp_path):
     folder, results = slow_machine
     write_json(tmp_path / "plan" / "results.json", structs.replace(results, basis="predicted"))
-    rows = [structs.replace(row, sessions=8, points=()) for row in results.layouts]
-    write_json(tmp_path / "open" / "results.json", structs.replace(results, layouts=rows))
     notes = tmp_path / "notes.txt"
     notes.write_text("mine")
     for words, cause in [
         ((), "needs measurements"),
         ((tmp_path / "plan",), "is a plan"),
-        ((tmp_path / "open",), "is a run of sessions"),
         ((tmp_path,), "holds none of"),
         ((notes,), "notes.txt"),
         ((folder, "--out", notes), "has no record of it"),
