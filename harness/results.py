@@ -120,7 +120,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()  # warnings, and what to try when nothing is valid
     published: Published | None = None
     winner_map: tuple[MapCell, ...] = ()
-    # If the predicted winner changes inside the range: the layouts of the sweep that settles it.
+    # If the range leaves the winner, or whether to split, open: the layouts to sweep.
     contenders: tuple[str, ...] = ()
     without_cache: WithoutCache | None = None  # of a plan of several layouts whose best has hits
 
