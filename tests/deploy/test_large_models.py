@@ -7,6 +7,8 @@ import pytest
 
 from deploy import processes
 from deploy.launch import launched
+from harness.plan.from_spec.notes import assumption_notes
+from harness.plan.from_spec.questions import question_of
 from harness.resolve import localize, resolve
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import parse_layout
@@ -89,6 +91,13 @@ def test_each_engine_is_told_how_to_keep_and_move_a_state(test_data):
 def test_what_tensorrt_llm_lacks_for_a_family_is_refused(test_data, model, layout, keys, feature):
     with pytest.raises(BadInput, match=f"TensorRT-LLM does not support {feature} for"):
         newer(test_data, model, "trtllm", layout, **keys)
+
+
+def test_a_plan_says_that_it_left_out_what_the_engine_lacks(test_data):
+    model = str(test_data / "serving-2/configs/gemma-4-26B-A4B")
+    question = question_of(spec := Spec(model=model, device="h100"), None)
+    assert not (question.can_run(parse_layout("1P+1D")) or question.choices.prefix_caching)
+    assert sum(note.startswith("No layout has") for note in assumption_notes(spec, question)) == 2
 
 
 def test_replicas_that_span_machines_are_rehearsed_with_drafts(test_data, tmp_path):

@@ -22,6 +22,13 @@ def assumption_notes(spec: Spec, question: Question) -> list[str]:
         )
     notes += dict.fromkeys(note for machine in question.machines for note in machine.notes())
     notes += [*_precision_notes(spec), *calibration_notes(spec)]
+    config, engine = question.machines[0].config, question.choices.engine
+    for feature in ("a split", "a prefix cache"):
+        if engine.lacks(feature, config.model_type):
+            notes.append(
+                f"No layout has {feature}, which {spec.resolved_backend} does not support for "
+                f"{config.architecture}: compare with another --backend."
+            )
     if spec.speculation and not spec.acceptance:
         notes.append(
             f"Each further draft is taken to be kept {question.choices.acceptance:.0%} of the "
