@@ -66,7 +66,7 @@ def test_the_answer_comes_first_and_every_figure_has_its_basis(shape, figures):
     for name in [*answer, "verdict", *figures.split()]:
         basis = "predicted" if (shape, name) == ("sweep", "stages") else results.basis
         assert basis in sections[name][:50], name
-    table = sections["layouts"].replace("+ ", "+")  # where a long name may break
+    table = sections.get("layouts", "").replace("+ ", "+")  # where a long name may break
     assert all(f"{each.layout} " in table for each in results.layouts)
     text = " ".join(sections.values()).replace("not splitting None", "")
     assert not re.search(r"\b(None|nan|inf)\b", text)
