@@ -229,14 +229,24 @@ def read_results(path: Path, device: str | None = None) -> Results:
 
     Of a sizing, this is the plan of one replica of `device`'s fleet, or else of the cheapest.
     """
-    results = _read_results(path / RESULTS_FILE if path.is_dir() else path, device)
+    results = _read_results(_results_file(path), device)
     return msgspec.structs.replace(results, spec=with_prefix_caching(results.spec, default=False))
 
 
+def read_sizing(path: Path) -> Sizing | None:
+    """Read a results file, or the one in a folder. None unless `size` wrote it."""
+    file = _results_file(path)
+    return read_json(file, Sizing) if command_of(file) == "size" else None
+
+
+def _results_file(path: Path) -> Path:
+    return path / RESULTS_FILE if path.is_dir() else path
+
+
 def _read_results(file: Path, device: str | None) -> Results:
-    if read_json(file, _Outline).offers is None:
+    if (sizing := read_sizing(file)) is None:
         return read_json(file, Results)
-    offers = read_json(file, Sizing).offers
+    offers = sizing.offers
     kinds = device and sorted(device.split("+"))
     offer = next((each for each in offers if kinds in (None, sorted(each.device.split("+")))), None)
     if offer is None:

@@ -179,9 +179,8 @@ def _planned(deployment: Deployment, group: WorkerGroup) -> dict[str, Any]:
         # a host copy of the pool. But only V2 gives each kind of layer the pool that we plan.
         is_mixed = has_mixed_caches(deployment.has_sliding_window, deployment.traits)
         config["kv_cache_config"][_MANAGER_V2] = is_mixed
-    if (
-        "state" in deployment.traits and engine.prefix_caching and group.costs
-    ):  # or it turns reuse off
+    if "state" in deployment.traits and engine.prefix_caching and group.costs:
+        # Without saved states it turns reuse off.
         saving = {"periodic_snapshot_interval": engine.state_interval}
         config["kv_cache_config"]["mamba_state_config"] = saving
     if "block-sparse" in deployment.traits:  # which it does not take from the checkpoint

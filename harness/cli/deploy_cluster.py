@@ -11,12 +11,11 @@ from deploy.backends import backend_of
 from deploy.targets import kubernetes, pod_fields, pods
 from deploy.targets.containers import downloads
 from deploy.targets.options import Cluster
-from harness.results import RESULTS_FILE, Offer, Sizing, command_of
+from harness.results import Offer, read_sizing
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import MAX_WORKERS, Layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import read_json
 from splitserve.runtime.api_key import KEY_VARIABLE, needs_key
 
 _NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -129,11 +128,8 @@ def autoscaled(
 
 def _preview(source: Path | None, spec: Spec) -> Offer | None:
     """The offer that `--from` deploys, if that is a preview of autoscaling."""
-    if source is None:
-        return None
-    source = source.expanduser()
-    file = source / RESULTS_FILE if source.is_dir() else source
-    offers = read_json(file, Sizing).offers if command_of(file) == "size" else ()
+    sizing = read_sizing(source.expanduser()) if source else None
+    offers = sizing.offers if sizing else ()
     return next((each for each in offers if each.schedule and each.device == spec.device), None)
 
 

@@ -13,12 +13,11 @@ from harness.plan.api import PlannedLayout, plan_layout
 from harness.plan.costs.gpus import GPUS
 from harness.plan.from_spec.machines import weights_gb
 from harness.resolve import check_runnable
-from harness.results import RESULTS_FILE, LayoutResult, Results, Sizing, command_of
+from harness.results import LayoutResult, Results, read_sizing
 from splitserve.config.deployment import Deployment
 from splitserve.config.layout import Layout, parse_layout
 from splitserve.config.spec import Spec
 from splitserve.errors import BadInput
-from splitserve.files import read_json
 from splitserve.hub import HUB_ID, NO_TOKENIZER
 
 # Stored settings and rates hold only while these keys are as they were.
@@ -70,10 +69,9 @@ def settings_for(
 
 def check_fleet(source: Path, results: Results, spec: Spec, row: LayoutResult | None) -> None:
     """Refuse the replicas that `size` counted, if they are too few with the figures of `row`."""
-    file = source / RESULTS_FILE if source.is_dir() else source
-    if row in results.layouts or command_of(file) != "size":
+    if row in results.layouts or (sizing := read_sizing(source)) is None:
         return
-    sizing, low_qps = read_json(file, Sizing), 0.0
+    low_qps = 0.0
     if row and row.valid and row.tokens_per_s_low:
         low_qps = row.qps * row.tokens_per_s_low / row.tokens_per_s
     if (served := low_qps * (spec.replicas - sizing.spare)) < sizing.qps:

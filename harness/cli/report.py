@@ -10,12 +10,12 @@ from harness.results import (
     REPORT_FILES,
     RESULTS_FILE,
     Results,
-    Sizing,
     command_of,
     read_results,
+    read_sizing,
 )
 from splitserve.errors import BadInput
-from splitserve.files import FORMAT, read_json, to_json
+from splitserve.files import FORMAT, to_json
 from splitserve.output_folder import OutputFolder
 
 
@@ -43,8 +43,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput(f"--out {args.out}: name a folder, for the page and its CSV files")
     results = read_results(source)
     folder: Path = args.out or (source if source.is_dir() else source.parent)
-    file = source / RESULTS_FILE if source.is_dir() else source
-    sizing = read_json(file, Sizing) if command_of(file) == "size" else None
+    sizing = read_sizing(source)
     write_report(results, _report_folder(folder, results), sizing)
     page = folder / PAGE_FILE
     if args.json:

@@ -141,10 +141,6 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.compression is not None or "compress_ratios" in self.unread_keys
 
     @property
-    def has_chunked_attention(self) -> bool:
-        return self.sliding_window > 0 and "chunked_attention" in self.layer_types
-
-    @property
     def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
