@@ -177,15 +177,8 @@ class LayoutRun:
             self._say(f"cannot run: {error}")
             what = "it failed while being measured" if runner.has_served else "it did not start"
             self._failure = (what, str(error))
-            self._write_failure(error, runner.state_dir)
+            report = "\n\n".join((str(error), *runner.log_tails()))
+            self._out.write(self._folder / store.FAILURE_FILE, report + "\n")
         finally:
             runner.close()
             self.startup_s = runner.startup_s or self.startup_s
-
-    def _write_failure(self, error: SplitserveError, state_dir: Path | None) -> None:
-        """One file with the error and the end of every process's log."""
-        parts = [str(error)]
-        for log in sorted(state_dir.glob("logs/*")) if state_dir else ():
-            tail = log.read_bytes()[-8000:].decode(errors="replace")
-            parts.append(f"==> {log.relative_to(self._folder)}\n{tail}")
-        self._out.write(self._folder / store.FAILURE_FILE, "\n\n".join(parts) + "\n")

@@ -60,6 +60,14 @@ class TrialRunner:
         self._live = None
         self._stack.close()
 
+    def log_tails(self) -> list[str]:
+        """The end of every process's log in the latest launch, each under its name."""
+        return [
+            f"==> {log.relative_to(self._folder)}\n"
+            + log.read_bytes()[-8000:].decode(errors="replace")
+            for log in (sorted(self.state_dir.glob("logs/*")) if self.state_dir else ())
+        ]
+
     def run_trial(self, spec: Spec, qps: float, folder: Path, options: TrialOptions) -> Trial:
         if self._live and not self._settles(*self._live):
             self.close()
