@@ -1,14 +1,13 @@
 """Check the engine's GPU path, time it with Llama-3.1-8B's shape, and write one file."""
 
-import argparse
 import os
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
+from benchmarks.gpu_check.command import exit_code_of, parser_for
 from benchmarks.gpu_check.planner import add_planner_figures
 from benchmarks.gpu_check.results import Results
-from splitserve.errors import BadInput, SplitserveError
+from splitserve.errors import BadInput
 from splitserve.files import read_json, write_json
 
 _LEAST_FREE_BYTES = 38e9  # two engines' weights, during the hand-off
@@ -47,29 +46,17 @@ def measure() -> Results:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"))
-    parser.add_argument(
-        "--show",
-        type=Path,
-        metavar="FILE",
-        help="run nothing, and print this file beside the planner's predictions",
-    )
-    arguments = parser.parse_args()
-    try:
-        results = read_json(arguments.show, Results) if arguments.show else measure()
-        if not arguments.show:
-            write_json(arguments.out, results)  # kept, whatever the planner makes of this GPU
-        add_planner_figures(results)
-        print(results.to_text())
-        if not arguments.show:
-            write_json(arguments.out, results)
-            print(f"Wrote {arguments.out}.", file=sys.stderr)
-    except SplitserveError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_code
+    arguments = parser_for("gpu_check", __doc__).parse_args()
+    results = read_json(arguments.show, Results) if arguments.show else measure()
+    if not arguments.show:
+        write_json(arguments.out, results)  # kept, whatever the planner makes of this GPU
+    add_planner_figures(results)
+    print(results.to_text())
+    if not arguments.show:
+        write_json(arguments.out, results)
+        print(f"Wrote {arguments.out}.", file=sys.stderr)
     return 0 if all(check.passed for check in results.checks) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_code_of(main))

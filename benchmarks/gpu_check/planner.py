@@ -7,7 +7,7 @@ from harness.plan.costs.gpus import GPUS
 from splitserve.config.spec import Device, Spec
 
 # By the driver's name. PCIe and NVL boards have other figures, and match none of these.
-_DEVICES: dict[str, Device] = {
+DEVICES: dict[str, Device] = {
     "NVIDIA H100 80GB HBM3": "h100",
     "NVIDIA H200": "h200",
     "NVIDIA B200": "b200",
@@ -19,7 +19,7 @@ _DEVICES: dict[str, Device] = {
 
 
 def add_planner_figures(results: Results) -> None:
-    if (device := _DEVICES.get(results.gpu or "")) is None:
+    if (device := DEVICES.get(results.gpu or "")) is None:
         return
     results.datasheet = Ceilings(GPUS[device].memory_gb_per_s, GPUS[device].tflops["bf16"])
     if importlib.util.find_spec("aiconfigurator_core") is None:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from benchmarks.gpu_check.command import heading
 from splitserve.policy.step_costs import StepWork
 
 
@@ -38,8 +39,7 @@ class Results(msgspec.Struct, kw_only=True):
     steps: list[StepTime] = []
 
     def to_text(self) -> str:
-        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        lines = [f"{self.gpu or 'No GPU'}; {versions}", ""]
+        lines = [heading(self.gpu, self.versions), ""]
         lines += [f"{'ok' if c.passed else 'FAILED':6} {c.name}: {c.found}" for c in self.checks]
         if not self.measured:
             return "\n".join(lines)
