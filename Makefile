@@ -9,7 +9,8 @@ AT_AVX2 := $(filter kernels kernels_peer server_peer,$(BENCHMARKS))
 ONLY_AVX2 := $(shell grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512f /proc/cpuinfo && echo yes)
 NATIVE := $(filter-out $(if $(ONLY_AVX2),$(AT_AVX2)),$(BENCHMARKS))
 
-.PHONY: install demo test vllm-env test-vllm test-sglang test-kubernetes gpu-check lint bench constraints
+.PHONY: install demo test vllm-env test-vllm test-sglang test-kubernetes lint bench constraints
+.PHONY: gpu-check gpu-sweep gpu-sweep-pack
 
 install: .venv/installed
 
@@ -61,6 +62,24 @@ gpu-check:
 	$(GPU_PYTHON) -c "import msgspec" 2>/dev/null || test -d build/gpu-check/msgspec \
 		|| $(GPU_PYTHON) -m pip install --quiet --constraint constraints.txt --target build/gpu-check msgspec
 	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out results/gpu-check.json
+
+# With a pack and no .venv, as on a machine with no network, it runs from the pack.
+PACK := build/gpu-sweep.tar.xz
+FROM_PACK := $(if $(wildcard .venv/installed),,$(wildcard $(PACK)))
+gpu-sweep: $(if $(FROM_PACK),,install)
+ifdef FROM_PACK
+	rm -rf build/gpu-sweep
+	$(PYTHON) -m tarfile --extract $(PACK) build/gpu-sweep
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/gpu-sweep" exec $(PYTHON) -m benchmarks.gpu_sweep
+else
+	$(BIN)/python -m benchmarks.gpu_sweep
+endif
+
+PACK_PYTHON ?= 3.12
+PACK_DEVICES ?= h100 h200
+gpu-sweep-pack: install
+	$(BIN)/python -m benchmarks.gpu_sweep.pack --out $(PACK) \
+		--python-version $(PACK_PYTHON) --devices $(PACK_DEVICES)
 
 lint: install
 	$(BIN)/ruff check .

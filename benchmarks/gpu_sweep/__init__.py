@@ -1,0 +1,1 @@
+"""`make gpu-sweep`: serve on whatever GPU is at hand, under LoadGen, beside the plan."""
