@@ -17,8 +17,8 @@ from splitserve.engine.architecture import (
 from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.bos import bos_token, first_kv
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.records import SCRATCH_ROWS, WHOLE_SHARE, Format, Kind, Op
-from splitserve.engine.cpu.target import padded
+from splitserve.engine.cpu.records import CHUNK_FLOATS, WHOLE_SHARE, Format, Kind, KvForm, Op, query_floats
+from splitserve.engine.cpu.target import HAS_BF16_DOT, padded
 from splitserve.engine.cpu.weights import exact_format, pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
 
@@ -37,7 +37,7 @@ class Program:
 
     # Longer steps run as several passes, which keeps the buffers small and in cache.
     pass_rows = _BUFFER_ROWS
-    span_rows = 24  # tokens in one item of attention: enough to reuse the keys, few enough to share
+    span_rows = 0  # tokens in one item of attention
     row_scales = 0
     _attention = Kind.ATTEND
 
@@ -51,6 +51,13 @@ class Program:
         self._owned: list[object] = [pool]
         self._buffer = cache(lambda purpose, columns: new_buffer(columns))
         self._sampled_only = False
+
+        group_size = config.num_attention_heads // config.num_kv_heads
+        # Enough queries to pay for reading the keys, and few enough to stay in L2.
+        self.span_rows = self.span_rows or -(-_BUFFER_ROWS // group_size)
+        self._scratch_size = CHUNK_FLOATS + self.span_rows * group_size * query_floats(padded(config.head_size))
+        halved = KvForm.BF16_PAIRS if int8 and vnni and HAS_BF16_DOT else KvForm.BF16
+        self.kv_form = halved if pool.itemsize == 2 else KvForm.FP32
 
         q_width = padded(config.num_attention_heads * config.head_size)
         kv_width = padded(config.num_kv_heads * config.head_size)
@@ -88,11 +95,12 @@ class Program:
 
     @property
     def int8_name(self) -> str:
-        return "cpu rotated int8 layers" if self._vnni else "cpu grouped int8"
+        name = "cpu rotated int8 layers" if self._vnni else "cpu grouped int8"
+        return f"{name}, bf16 attention" if self.kv_form is KvForm.BF16_PAIRS else name
 
     def scratch_size(self, stride: int) -> int:
-        """The floats that a thread needs, when attention's rows are `stride` apart."""
-        return SCRATCH_ROWS * stride
+        """The floats that a thread needs, when a row as long as the context takes `stride`."""
+        return self._scratch_size
 
     @cached_property
     def _arena(self) -> Arena:

@@ -9,8 +9,25 @@ from splitserve.engine.cpu.target import ATTENTION_ROWS, padded
 ENTRY_POINT = "splitserve_forward"
 WHOLE_SHARE = 1024
 COUNTERS_PER_OP = 16  # items taken and items done, on a cache line each
-# A thread's scratch: a tile's queries, scores and results, then three tables of two rows each.
-SCRATCH_ROWS = 3 * ATTENTION_ROWS + 6
+
+# Attention takes the keys in chunks that start at multiples of this, so it fixes the order of sums.
+CHUNK_TOKENS = 256
+CHUNK_STRIDE = CHUNK_TOKENS + 16  # of its scores, with room for a vector's overrun
+# The start of a thread's scratch: a tile's factors and scores, then five tables of two rows each.
+CHUNK_FLOATS = (1 + ATTENTION_ROWS + 10) * CHUNK_STRIDE
+
+
+def query_floats(head_stride: int) -> int:
+    """Of the scratch that follows, for each query of a span. See `kernels/attention.py`."""
+    return 32 + 2 * head_stride
+
+
+class KvForm(IntEnum):
+    """How attention multiplies the KV."""
+
+    FP32 = 0
+    BF16 = 1  # widened to fp32
+    BF16_PAIRS = 2  # by bf16 queries and weights, two inputs an instruction
 
 
 class Format(IntEnum):
@@ -107,6 +124,8 @@ class Model(NamedTuple):
     num_kv_heads: int
     group_size: int  # query heads for each KV head
     head_size: int
+    head_stride: int  # the size, padded
+    kv_form: int
     key_column: int  # where keys start in a row of queries, keys and values
     value_column: int
     block_size: int
@@ -137,11 +156,12 @@ class Batch(NamedTuple):
     spans: int
     counters: int  # [ops, COUNTERS_PER_OP], zeroed
     tables: int
+    num_blocks: int  # in `tables`
     num_fetched_blocks: int  # the first of `tables`, which the products prefetch
     rotations: int  # [rows, head size]: the cosines, then the sines
     scratch: int  # [threads, scratch_size]
     scratch_size: int
-    scratch_stride: int  # of the rows in which attention uses it
+    scratch_stride: int  # of the rows in which attention in tiles uses it
 
 
 # Every field takes 8 bytes, as `primitives.reader` expects.

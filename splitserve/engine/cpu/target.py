@@ -20,8 +20,9 @@ MATMUL_ROWS = 12 if LANES == 16 else 6
 ATTENTION_ROWS = 6
 ATTENTION_VECTORS = 4 if LANES == 16 else 2
 
-# The one exception: the fast mode rounds otherwise with VNNI, whose tiles need 16 lanes.
+# The exceptions: the fast mode rounds otherwise with these, whose tiles need 16 lanes.
 HAS_VNNI = LANES == 16 and "+avx512vnni" in FEATURES.split(",")
+HAS_BF16_DOT = HAS_VNNI and "+avx512bf16" in FEATURES.split(",")
 HAS_AMX = {"+amx-int8", "+amx-bf16", "+avx512bf16", "+avx512vbmi"} <= set(FEATURES.split(","))
 
 PANEL_COLUMNS = 2 * LANES

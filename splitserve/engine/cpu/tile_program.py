@@ -12,7 +12,6 @@ from splitserve.engine.cpu.program import (
 )
 from splitserve.engine.cpu.records import (
     BLOCK_SUMS_BYTES,
-    SCRATCH_ROWS,
     TILE_PANEL_COLUMNS,
     Ending,
     Format,
@@ -36,7 +35,7 @@ class TileProgram(Program):
         self.pass_rows = 144 if int8 else 80
         self._format = Format.INT8 if int8 else Format.BF16
         self._weights = TileWeights(all_matrices(checkpoint), self._format)
-        self._attention_rows = max(SCRATCH_ROWS, tile_scratch_rows(config.head_size))
+        self._attention_rows = tile_scratch_rows(config.head_size)
         self._product_floats = (BLOCK_SUMS_BYTES + 2 * TILE_PANEL_COLUMNS * depth) // 4
         if int8 and pool.itemsize == 2:
             self._attention, self.span_rows = Kind.ATTEND_TILES, self.pass_rows
@@ -48,7 +47,7 @@ class TileProgram(Program):
 
     def scratch_size(self, stride: int) -> int:
         """A product needs a block's sums and one panel of bf16 tiles."""
-        return max(self._attention_rows * stride, self._product_floats)
+        return max(self._scratch_size, self._attention_rows * stride, self._product_floats)
 
     def _project(self, norm: StoredTensor, matrix: Matrix, target: Buffer) -> None:
         self._multiply_tiles(self.residual, norm, matrix, target, Ending.STORE)

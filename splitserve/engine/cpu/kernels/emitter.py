@@ -53,6 +53,11 @@ class Emitter:
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
         return self.call(f"fmuladd.v{self.lanes}f32", self.vector, left, right, addend)
 
+    def dot_bf16(self, left: Value, right: Value, addend: Value) -> Value:
+        """In each lane, `addend` plus the products of its two bf16 values."""
+        pairs = (self.builder.bitcast(side, self.constant(0, I32).type) for side in (left, right))
+        return self.call("x86.avx512bf16.dpbf16ps.512", self.vector, addend, *pairs)
+
     def prefetch(self, pointer: Value, level: int = 1) -> None:
         """Into that level of cache. Never faults, so the address may lie past an array's end."""
         address = self.builder.bitcast(pointer, I8.as_pointer())
@@ -87,20 +92,33 @@ class Sums:
     tile that computed it.
     """
 
-    def __init__(self, emit: Emitter, num_rows: int, num_vectors: int) -> None:
+    def __init__(
+        self,
+        emit: Emitter,
+        num_rows: int,
+        num_vectors: int,
+        start: Callable[[int, int], Value] | None = None,
+    ) -> None:
+        """`start(row, i)` gives a sum's first value, which is otherwise zero."""
         self._emit = emit
         self._slots = [
-            [cgutils.alloca_once_value(emit.builder, emit.constant(0)) for _ in range(num_vectors)]
-            for _ in range(num_rows)
+            [
+                cgutils.alloca_once_value(emit.builder, start(row, i) if start else emit.constant(0))
+                for i in range(num_vectors)
+            ]
+            for row in range(num_rows)
         ]
 
-    def add_products(self, scalars: Value, stride: Value, vectors: Sequence[Value]) -> None:
-        """`sums[row][i] += scalars[row * stride] * vectors[i]`"""
+    def add_products(
+        self, scalars: Value, stride: Value, vectors: Sequence[Value], *, is_paired: bool = False
+    ) -> None:
+        """`sums[row][i] += scalars[row * stride] * vectors[i]`, or both products of bf16 pairs."""
         emit, builder = self._emit, self._emit.builder
+        multiply_add = emit.dot_bf16 if is_paired else emit.fma
         for row, slots in enumerate(self._slots):
             scalar = emit.splat(builder.load(emit.at(scalars, row, stride)))
             for slot, vector in zip(slots, vectors, strict=True):
-                builder.store(emit.fma(scalar, vector, builder.load(slot)), slot)
+                builder.store(multiply_add(scalar, vector, builder.load(slot)), slot)
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
         for row, slots in enumerate(self._slots):

@@ -4,7 +4,8 @@ from splitserve.engine.cpu.kernels.amx.activations import to_terms
 from splitserve.engine.cpu.kernels.amx.attention import attend_tiles
 from splitserve.engine.cpu.kernels.amx.matmul import multiply_tiles
 from splitserve.engine.cpu.kernels.amx.tiles import configure_tiles, release_tiles
-from splitserve.engine.cpu.kernels.attention import attend, rotate_and_store
+from splitserve.engine.cpu.kernels.attention import attend
+from splitserve.engine.cpu.kernels.rope import rotate_and_store
 from splitserve.engine.cpu.kernels.int8 import quantize
 from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
 from splitserve.engine.cpu.kernels.primitives import (

@@ -148,6 +148,15 @@ def store_bf16_lanes(emit: Emitter, address: Value, stride: Value, vector: Value
                 )
 
 
+@primitive(types.void, FLOATS, types.int64, VECTOR, types.int64)
+def scatter(emit: Emitter, target: Value, stride: Value, vector: Value, count: Value) -> None:
+    """The first `count` lanes, of which there is at least one."""
+    lanes = cgutils.alloca_once_value(emit.builder, vector)
+    first = emit.builder.bitcast(lanes, target.type)
+    with emit.loop(count) as lane:
+        emit.builder.store(emit.builder.load(emit.at(first, lane)), emit.at(target, lane, stride))
+
+
 def _larger(emit: Emitter, left: Value, right: Value) -> Value:
     return emit.builder.select(emit.builder.fcmp_ordered(">", left, right), left, right)
 

@@ -12,7 +12,7 @@ A block is as many tokens as fit 32 tile rows. It holds 64 bytes of each row, th
 
 import math
 
-from splitserve.engine.cpu.kernels.amx.vectors import (
+from splitserve.engine.cpu.kernels.avx512 import (
     high_bytes,
     high_halves,
     larger_magnitude,

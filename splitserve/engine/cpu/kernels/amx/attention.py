@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from splitserve.engine.cpu.kernels.amx.tiles import add_strip_products, take_strip_sums
-from splitserve.engine.cpu.kernels.amx.vectors import (
+from splitserve.engine.cpu.kernels.avx512 import (
     first_lanes,
     pair_first_halves,
     pair_own_halves,
@@ -18,7 +18,7 @@ from splitserve.engine.cpu.kernels.amx.vectors import (
     rough_exp2,
     to_bf16,
 )
-from splitserve.engine.cpu.kernels.attention import rotate
+from splitserve.engine.cpu.kernels.rope import rotate
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     floats,

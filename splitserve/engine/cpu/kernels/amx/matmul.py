@@ -8,7 +8,7 @@ not depend on the rows beside it.
 import math
 
 from splitserve.engine.cpu.kernels.amx.tiles import add_block_products, take_block_sums
-from splitserve.engine.cpu.kernels.amx.vectors import (
+from splitserve.engine.cpu.kernels.avx512 import (
     from_int32,
     join_first_bytes,
     join_last_bytes,

@@ -1,4 +1,4 @@
-"""Vector primitives in the AVX-512 instructions that every CPU with AMX has."""
+"""Vector primitives in the AVX-512 instructions of CPUs that multiply bf16."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -115,7 +115,7 @@ def larger_magnitude(emit: Emitter, left: Value, right: Value) -> Value:
 
 @primitive(VECTOR, VECTOR)
 def rough_exp2(emit: Emitter, x: Value) -> Value:
-    """`x` must be finite. Below -126 the result is subnormal, which is slow."""
+    """Zero at minus infinity. Below -126 the result is subnormal, which Intel's cores find slow."""
     rest, above_floor = (x, _ALL_LANES, _CURRENT_ROUNDING), I32(0b1001)
     fraction = emit.call("x86.avx512.mask.reduce.ps.512", emit.vector, x, above_floor, *rest)
     series = emit.constant(_EXP2_SERIES[0])
