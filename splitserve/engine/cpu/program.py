@@ -131,7 +131,8 @@ class Program:
 
     def _multiply(self, source: Buffer, parts: Matrix, target: Buffer) -> None:
         stored = _format_of(parts, self._int8, self._vnni, is_head=target is self.logits)
-        panels = pack(parts, stored, self._arena)
+        panels, *pointed_to = pack(parts, stored, self._arena)
+        self._owned += pointed_to
         if self._int8:
             quantized = self._buffer("quantized", source.shape[1])
             self._append(Kind.QUANTIZE, source, quantized, format=stored)

@@ -36,9 +36,12 @@ class Format(IntEnum):
     FP32 = 2
     INT8 = 3  # see `kernels/int8.py`
     ROTATED_INT8 = 4  # see `kernels/rotated_int8.py`
+    CODED_BF16 = 5  # see `kernels/coded_bf16.py`
 
 
-WEIGHT_BYTES = (2, 2, 4, 1, 1)  # by format
+WEIGHT_BYTES = (2, 2, 4, 1, 1, 2)  # by format, once any codes are looked up
+NUM_CODES = 16
+CODED_HEADER_BYTES = 4  # for each column
 WEIGHT_OFFSET = 128  # of rotated weights, which makes them unsigned
 GROUP_INPUTS = 64  # int8 weights that share a scale
 
@@ -47,6 +50,8 @@ def column_bytes(stored: int, depth: int) -> int:
     """Of a packed matrix, for one output."""
     if stored == Format.ROTATED_INT8:
         return depth + 4
+    if stored == Format.CODED_BF16:
+        return CODED_HEADER_BYTES + depth * 3 // 2
     scale_bytes = 2 * (depth // GROUP_INPUTS) if stored == Format.INT8 else 0
     return depth * WEIGHT_BYTES[stored] + scale_bytes
 

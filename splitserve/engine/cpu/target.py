@@ -29,6 +29,7 @@ PANEL_COLUMNS = 2 * LANES
 # Matrices and activations are padded with zeros to a multiple of this many columns.
 PADDED_COLUMNS = 64
 
+LOOKS_UP_BYTES = {8: "+avx2", 16: "+avx512bw"}[LANES] in FEATURES.split(",")
 WIDENS_FP16 = platform.machine() != "x86_64" or "+f16c" in FEATURES.split(",")
 
 

@@ -32,8 +32,11 @@ class Emitter:
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
 
     def load_bf16(self, pointer: Value) -> list[Value]:
+        return self.split_bf16(self.load(pointer, I32))
+
+    def split_bf16(self, bits: Value) -> list[Value]:
         """Two vectors, from the low and the high halves of 32-bit lanes."""
-        pairs = self.load(pointer, I32)
+        pairs = self.builder.bitcast(bits, self.constant(0, I32).type)
         low = self.builder.shl(pairs, self.constant(16, I32))
         high = self.builder.and_(pairs, self.constant(-(1 << 16), I32))
         return [self.builder.bitcast(half, self.vector) for half in (low, high)]
@@ -42,7 +45,8 @@ class Emitter:
         self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
     def splat(self, scalar: Value) -> Value:
-        first = self.builder.insert_element(self.vector(ir.Undefined), scalar, I32(0))
+        undefined = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
+        first = self.builder.insert_element(undefined, scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.constant(0, I32))
 
     def call(self, intrinsic: str, result: Any, *arguments: Value) -> Value:
@@ -112,7 +116,7 @@ class Sums:
     def add_products(
         self, scalars: Value, stride: Value, vectors: Sequence[Value], *, is_paired: bool = False
     ) -> None:
-        """`sums[row][i] += scalars[row * stride] * vectors[i]`, or both products of bf16 pairs."""
+        """`sums[row][i] += scalars[row * stride] * vectors[i]`, in bf16 if paired."""
         emit, builder = self._emit, self._emit.builder
         multiply_add = emit.dot_bf16 if is_paired else emit.fma
         for row, slots in enumerate(self._slots):

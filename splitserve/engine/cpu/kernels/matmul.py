@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from splitserve.engine.cpu.kernels import int8, rotated_int8
+from splitserve.engine.cpu.kernels import coded_bf16, int8, rotated_int8
 from splitserve.engine.cpu.kernels.emitter import (
     F32,
     I8,
@@ -32,7 +32,7 @@ from splitserve.engine.cpu.records import (
     Op,
     column_bytes,
 )
-from splitserve.engine.cpu.target import HAS_VNNI, LANES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
+from splitserve.engine.cpu.target import HAS_VNNI, LANES, LOOKS_UP_BYTES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
@@ -40,6 +40,7 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
+_IS_COMPILED = {Format.FP16: WIDENS_FP16, Format.ROTATED_INT8: HAS_VNNI, Format.CODED_BF16: LOOKS_UP_BYTES}
 _INT8_TILES = {
     Format.INT8: int8.emit_int8_tile,
     Format.ROTATED_INT8: rotated_int8.emit_rotated_tile,
@@ -52,6 +53,8 @@ def _strip_columns(stored: int, num_rows: int) -> int:
     With less, they would wait for the latency of their sums. Each panel is a stream from memory:
     Zen 3 (AVX2) reads four fastest, and Zen 5 (AVX-512) as few as can be.
     """
+    if stored == Format.CODED_BF16 and LANES == 16 and num_rows <= 4:
+        return 2 * PANEL_COLUMNS
     if num_rows > 2:
         return PANEL_COLUMNS
     if num_rows == 1 and LANES == 8:
@@ -66,6 +69,8 @@ def _turn_bytes(stored: int) -> int:
         return int8.LINE_BYTES
     if stored == Format.ROTATED_INT8:
         return rotated_int8.LINE_BYTES
+    if stored == Format.CODED_BF16:
+        return coded_bf16.TURN_BYTES
     return _UNROLL * PANEL_COLUMNS * WEIGHT_BYTES[stored]
 
 
@@ -111,14 +116,17 @@ def _emit_tile(stored: Format, num_rows: int, builder: Any, *arguments: Value) -
         emit_int8_tile(emit, sources, depth, panels, targets, prefetch)
         return
     sums = Sums(emit, num_rows, 2 * num_panels)
-    with emit.loop(builder.udiv(depth, I64(_UNROLL))) as turn:
-        prefetch(turn)
-        for step in range(_UNROLL):
-            offset = builder.add(
-                builder.mul(turn, I64(turn_bytes)), I64(step * turn_bytes // _UNROLL)
-            )
-            vectors = [v for panel in panels for v in _widen(emit, stored, emit.at(panel, offset))]
-            sums.add_products(emit.at(emit.at(source, turn, _UNROLL), step), source_stride, vectors)
+    if stored is Format.CODED_BF16:
+        coded_bf16.add_coded_products(emit, sums, source, source_stride, depth, panels, prefetch)
+    else:
+        with emit.loop(builder.udiv(depth, I64(_UNROLL))) as turn:
+            prefetch(turn)
+            for step in range(_UNROLL):
+                offset = builder.mul(turn, I64(turn_bytes))
+                lines = [emit.at(emit.at(p, offset), step * turn_bytes // _UNROLL) for p in panels]
+                vectors = [vector for line in lines for vector in _widen(emit, stored, line)]
+                inputs = emit.at(emit.at(source, turn, _UNROLL), step)
+                sums.add_products(inputs, source_stride, vectors)
     for row, vector, value in sums:
         emit.store(emit.at(targets[row], vector * LANES), value)
 
@@ -132,7 +140,7 @@ def _tile(emit: Emitter, stored: Value, num_rows: Value, *arguments: Value) -> N
         kind * 100 + rows: partial(_emit_tile, kind, rows)
         for kind in Format
         for rows in range(1, MATMUL_ROWS + 1)
-        if {Format.FP16: WIDENS_FP16, Format.ROTATED_INT8: HAS_VNNI}.get(kind, True)
+        if _IS_COMPILED.get(kind, True)
     }
     key = emit.builder.add(emit.builder.mul(stored, I64(100)), num_rows)
     call_one_of(emit.builder, "matmul_tile", key, bodies, arguments)
