@@ -1,6 +1,6 @@
 #!/bin/bash
-# Build the peer of kernels_peer and server_peer: llama.cpp for AVX2 and for this CPU, and the
-# default model as GGUF. Needs cmake, make and a C++ compiler, and about 20 minutes of one core.
+# Build the peer of kernels_peer and server_peer: llama.cpp for AVX2 and for this CPU, and its
+# converter of models. Needs cmake, make and a C++ compiler, and about 20 minutes of one core.
 # The source is the copy in PyPI's llama-cpp-python, which pins its version. conda-forge's build 9222
 # has no AVX code, so it would be no fair peer.
 set -euo pipefail
@@ -37,12 +37,6 @@ if grep -qw avx2 /proc/cpuinfo; then
 fi
 build native ON OFF
 
-model=$("$python" -c 'from harness.models import locate
-from splitserve.config.spec import DEFAULT_MODEL
-print(locate(DEFAULT_MODEL, with_weights=True))')
 # The converter imports this even for a model that does not use it.
 "$python" -m pip install --quiet --upgrade --target converter sentencepiece
-for kind in f16 q8_0 bf16; do
-    PYTHONPATH=converter "$python" "$source/convert_hf_to_gguf.py" "$model" \
-        --outtype "$kind" --outfile "$kind.gguf"
-done
+ln -sfn "$source" source

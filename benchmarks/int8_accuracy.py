@@ -27,7 +27,7 @@ _BLOCK_SIZE, _TABLE_BLOCKS = 16, 16  # a table holds a prompt and its answer
 
 def main() -> None:
     build = llama_cpp.chosen_build(__doc__)
-    build.model("q8_0")  # skips now, rather than after our half
+    gguf = build.model(DEFAULT_MODEL, "q8_0")  # skips now, rather than after our half
     prompts = [prompt.tolist() for prompt in load_workload(Spec(workload="sample")).prompts or ()]
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
     tables = np.arange(len(prompts) * _TABLE_BLOCKS).reshape(len(prompts), -1)
@@ -53,7 +53,7 @@ def main() -> None:
             Chunk([token], chunk.start + len(chunk.token_ids), chunk.blocks, chunk.sampling)
             for chunk, token in zip(chunks, answers[-1].tolist(), strict=True)
         ]
-    chosen = greedy_tokens(build, "q8_0", prompts, np.transpose(answers).tolist())
+    chosen = greedy_tokens(build, gguf, prompts, np.transpose(answers).tolist())
     peer = np.transpose(chosen) == answers  # [tokens, prompts]
 
     rows = []

@@ -1,12 +1,15 @@
 """Finding the peer, llama.cpp, which is no part of this project: build_llama_cpp.sh builds it."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.instructions import held_to_avx2
 from benchmarks.table import skip
 from splitserve.files import cache_dir
+from splitserve.hub import locate
 
 
 class Build(NamedTuple):
@@ -21,8 +24,17 @@ class Build(NamedTuple):
     def program(self, name: str) -> str:
         return _existing(self.folder / self.name / name)
 
-    def model(self, kind: str) -> str:
-        return _existing(self.folder / f"{kind}.gguf")
+    def model(self, model: str, kind: str) -> str:
+        """The GGUF file is written when it is first needed."""
+        path = self.folder / f"{Path(model).name}-{kind}.gguf"
+        if not path.is_file():
+            script, partial = self.folder / "source/convert_hf_to_gguf.py", path.with_suffix(".part")
+            command = [sys.executable, _existing(script), str(locate(model, with_weights=True))]
+            command += ["--outtype", kind, "--outfile", str(partial)]
+            variables = os.environ | {"PYTHONPATH": str(self.folder / "converter")}
+            subprocess.run(command, env=variables, check=True)
+            partial.rename(path)
+        return str(path)
 
     def section(self, benchmark: str) -> str:
         return benchmark if self.name == "native" else f"{benchmark} --avx2"

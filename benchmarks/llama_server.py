@@ -9,17 +9,18 @@ from contextlib import closing
 from benchmarks.llama_cpp import Build
 from benchmarks.peer_processes import Peer, Setting, arguments, servers
 
-_SLOT_TOKENS = 256
+_SLOT_TOKENS = 512
+_SLOTS = 8  # for a core: more requests than it can hold within the bounds
 
 
-def peer(build: Build) -> Peer:
+def peer(build: Build, model: str) -> Peer:
     program = build.program("llama-server")
 
     def command(setting: Setting) -> list[str]:
         chosen = setting.chosen
-        slots = int(chosen["slots a core"]) * setting.num_threads
+        slots = _SLOTS * setting.num_threads
         options = {
-            "--model": build.model(chosen["weights"]),
+            "--model": build.model(model, chosen["weights"]),
             "--threads": setting.num_threads,
             "--flash-attn": chosen["flash attention"],
             "--parallel": slots,
@@ -37,17 +38,16 @@ def peer(build: Build) -> Peer:
         "weights": build.kinds,
         "KV": ("unified", "by slot"),
         "flash attention": ("on", "off"),
-        "slots a core": ("16", "8", "32"),
     }
     return Peer("llama-server", choices, command)
 
 
 def greedy_tokens(
-    build: Build, kind: str, prompts: Sequence[list[int]], answers: Sequence[list[int]]
+    build: Build, gguf: str, prompts: Sequence[list[int]], answers: Sequence[list[int]]
 ) -> list[list[int]]:
     """llama.cpp's choice for each token of each answer, given the prompt and the tokens before."""
     num_slots = 8
-    options = {"--model": build.model(kind), "--threads": 1, "--parallel": num_slots}
+    options = {"--model": gguf, "--threads": 1, "--parallel": num_slots}
     options |= {"--ctx-size": num_slots * _SLOT_TOKENS, "--cache-ram": 0}
     chosen: list[list[int]] = [[] for _ in prompts]
 

@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.table import skip
-from splitserve.config.spec import DEFAULT_MODEL
 from splitserve.files import cache_dir
 from splitserve.hub import locate
 
@@ -21,9 +20,9 @@ def python() -> str:
     return path
 
 
-def model(kind: str) -> str:
+def model(name: str, kind: str) -> str:
     """The int8 checkpoint is written when it is first needed."""
-    source, target = locate(DEFAULT_MODEL, with_weights=True), cache_dir() / "vllm" / kind
+    source, target = locate(name, with_weights=True), cache_dir() / "vllm" / kind / name
     if kind == "bf16":
         return str(source)
     if not (target / "model.safetensors").is_file():
@@ -45,7 +44,6 @@ def command(num_threads: int, *words: str) -> list[str]:
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # it keeps the cores of whoever starts it
         # The scheduler runs the model itself, rather than spin while another process does.
         "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
-        "VLLM_CPU_KVCACHE_SPACE": 1,
         "VLLM_CACHE_ROOT": cache_dir() / "vllm",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -14,7 +14,8 @@ def main(model: str) -> None:
     engine = LLM(
         model,
         dtype="bfloat16",
-        max_model_len=1280,
+        max_model_len=4352,
+        kv_cache_memory_bytes=2**30,
         max_num_batched_tokens=2048,
         max_num_seqs=64,
         enable_prefix_caching=False,

@@ -2,16 +2,16 @@
 
 from benchmarks import vllm_peer
 from benchmarks.peer_processes import Peer, Setting, arguments
-from splitserve.config.spec import DEFAULT_MODEL
 
 
-def peer(stream_interval: int) -> Peer:
+def peer(model: str, stream_interval: int) -> Peer:
     vllm_peer.python()
 
     def command(setting: Setting) -> list[str]:
         options = {
-            "--served-model-name": DEFAULT_MODEL,
+            "--served-model-name": model,
             "--dtype": "bfloat16",
+            "--kv-cache-memory-bytes": 2**28 * setting.num_threads,
             # A change to any of these three compiles the model again.
             "--max-model-len": 1280,
             "--max-num-seqs": 64,
@@ -19,8 +19,8 @@ def peer(stream_interval: int) -> Peer:
             "--max-num-scheduled-tokens": setting.step_tokens,
             "--stream-interval": stream_interval,
         }
-        model = vllm_peer.model(setting.chosen["weights"])
-        words = ["vllm.entrypoints.cli.main", "serve", model, "--no-enable-prefix-caching"]
+        folder = vllm_peer.model(model, setting.chosen["weights"])
+        words = ["vllm.entrypoints.cli.main", "serve", folder, "--no-enable-prefix-caching"]
         words += ["--disable-log-stats", "--disable-uvicorn-access-log", *arguments(options)]
         return vllm_peer.command(setting.num_threads, *words)
 

@@ -18,6 +18,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     exp,
     first_lane,
     floats,
+    fma,
     inlined,
     ints,
     kernel,
@@ -114,9 +115,10 @@ def _weigh(
     top, total = load(row + _TOP), load(row + _TOTAL) * splat(factor)
     if HAS_BF16_DOT and model.kv_form == KvForm.BF16_PAIRS:
         times = splat(scale * math.log2(math.e))
+        shift = splat(0) - top * times
         for i in range(0, length, _STEP):
-            low = rough_exp2((load(scores + i) - top) * times)
-            high = rough_exp2((load(scores + (i + VECTOR_LANES)) - top) * times)
+            low = rough_exp2(fma(load(scores + i), times, shift))
+            high = rough_exp2(fma(load(scores + (i + VECTOR_LANES)), times, shift))
             store(scores + (i >> 1), to_bf16(low, high))
             total = total + (low + high)
     else:

@@ -39,7 +39,7 @@ _LINE_BYTES = 64
 # Ahead of the reads, in all of a tile's panels together. Zen 3 slows with more, Zen 5 with less.
 _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
-_ROW_BLOCK_FLOATS = 96 * 1024  # activations that stay in L2 while the weights pass
+_ROW_BLOCK_BYTES = 384 * 1024  # of activations that stay in L2 while the weights pass
 _IS_COMPILED = {Format.FP16: WIDENS_FP16, Format.ROTATED_INT8: HAS_VNNI, Format.CODED_BF16: LOOKS_UP_BYTES}
 _INT8_TILES = {
     Format.INT8: int8.emit_int8_tile,
@@ -171,7 +171,8 @@ def multiply(
     panel_bytes = PANEL_COLUMNS * column_bytes_of(op.format, op.depth)
     # Rows are shared evenly among the tiles, so that no tile is left with too few.
     num_tiles = (num_rows + MATMUL_ROWS - 1) // MATMUL_ROWS
-    tiles_in_block = max(2, _ROW_BLOCK_FLOATS // (op.depth * MATMUL_ROWS))
+    input_bytes = 1 if op.format == Format.ROTATED_INT8 else 2 if op.format == Format.INT8 else 4
+    tiles_in_block = max(2, _ROW_BLOCK_BYTES // (input_bytes * op.depth * MATMUL_ROWS))
     num_blocks = (num_tiles + tiles_in_block - 1) // tiles_in_block
     turns = panel_bytes // turn_bytes_of(op.format)
     num_strips = op.width // strip
