@@ -1,9 +1,9 @@
-"""The CPU kernels against llama.cpp and vLLM, with SmolLM2-135M-Instruct on one core.
+"""The CPU kernels against llama.cpp and vLLM, with SmolLM2-135M and -1.7B on one core.
 
 The contenders take turns, and each figure is the best of all rounds. A peer's is also the best of
-its settings. vLLM is timed only in prefill. A decode follows a prompt of 128 tokens. Our times and
-vLLM's include sampling; llama.cpp's do not. Medians are given too, since a busy hyperthread on a
-shared host can slow AMX fivefold.
+its settings, and only the faster peer is shown. vLLM is timed only in prefill. A decode follows a
+prompt of 128 tokens. Our times and vLLM's include sampling; llama.cpp's do not. Medians are given
+too, since a busy hyperthread on a shared host can slow AMX fivefold.
 """
 
 import itertools
@@ -11,15 +11,15 @@ import json
 import os
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks import engine_steps as steps
 from benchmarks import llama_cpp, vllm_peer
 from benchmarks.engine_steps import Case
-from benchmarks.instructions import instruction_set
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
 from benchmarks.vllm_prefill import prefill_timer
@@ -31,27 +31,34 @@ from splitserve.hub import locate
 Timer = Callable[[Case], float]  # gives tokens/s
 Speeds = dict[tuple[str, Case], list[float]]  # one for each round
 
-# How many of a peer's settings each round times; None is all. Quick cases get more rounds.
-_MANY_ROUNDS = (None, 3, 2, 2, *[1] * 8)
-SETTINGS_IN_ROUND = {
-    Case(True, 128): _MANY_ROUNDS,
-    Case(True, 1024): (3, 1, 1, 1),
-    Case(False, 1): _MANY_ROUNDS,
-    Case(False, 8): (None, 1, 1, 1),
-    Case(False, 32): (3, 1, 1, 1),
-}
-SHORTER = {Case(True, 1024): Case(True, 128), Case(False, 32): Case(False, 8)}  # picks the first 3
-TARGETS = {
-    ("exact", Case(True, 128)): "1.25x",
-    ("exact", Case(True, 1024)): "1.2x",
-    ("exact", Case(False, 1)): "1x",
-    ("exact", Case(False, 8)): "1.5x",
-    ("exact", Case(False, 32)): "1.5x",
-    ("fast", Case(True, 128)): "1.4x",
-    ("fast", Case(True, 1024)): "1.4x",
-    ("fast", Case(False, 1)): "1.6x",
-    ("fast", Case(False, 8)): "",
-    ("fast", Case(False, 32)): "",
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+class Heat(NamedTuple):
+    """Each round times fewer of a peer's settings: the fastest in this case or the one before."""
+
+    case: Case
+    settings_in_round: tuple[int | None, ...]  # None is all
+    targets: dict[str, str]  # by the modes that run
+
+
+_MANY, _FEW = (None, 3, 2, 2, *[1] * 4), (None, 1, 1)
+_BOTH, _FAST = {"exact": "", "fast": ""}, {"fast": "1.5x"}
+HEATS = {
+    DEFAULT_MODEL: [
+        Heat(Case(True, 128), _MANY, _BOTH),
+        Heat(Case(True, 1024), (3, 1, 1, 1), _BOTH | _FAST),
+        Heat(Case(True, 4096), (2, 1, 1), _BOTH | _FAST),
+        Heat(Case(False, 1), _MANY, _BOTH | {"exact": "1.15x"}),
+        Heat(Case(False, 8), _FEW, _BOTH),
+        Heat(Case(False, 32), (3, 1, 1), _BOTH),
+    ],
+    LARGE_MODEL: [
+        Heat(Case(True, 128), _FEW, _BOTH),
+        Heat(Case(True, 1024), (2, 1, 1), _FAST),
+        Heat(Case(True, 4096), (1, 1), _FAST),
+        Heat(Case(False, 1), (None, 2, 1, 1), _BOTH | {"exact": "1.15x"}),
+    ],
 }
 
 
@@ -74,11 +81,11 @@ def llama_cpp_speed(command: list[str], case: Case) -> float:
     return max(float(json.loads(line)[key]) for line in lines)
 
 
-def llama_cpp_timers(build: llama_cpp.Build) -> dict[str, Timer]:
+def llama_cpp_timers(build: llama_cpp.Build, model: str) -> dict[str, Timer]:
     bench = [build.program("llama-batched-bench"), "-t", "1", "--output-format", "jsonl"]
     return {
         f"llama.cpp {kind}, flash attention {flash}": partial(
-            llama_cpp_speed, [*bench, "-m", build.model(kind), "-fa", flash]
+            llama_cpp_speed, [*bench, "-m", build.model(model, kind), "-fa", flash]
         )
         for kind, flash in itertools.product(build.kinds, ("on", "off"))
     }
@@ -88,16 +95,18 @@ def best_of_runs(timer: Timer, case: Case) -> float:
     return max(timer(case) for _ in range(num_runs(case)))
 
 
-def race(ours: dict[str, Timer], peers: list[dict[str, Timer]], limits: Limits) -> Speeds:
-    """A peer is its settings' timers. Each round takes fewer of them, the fastest so far."""
+def race(
+    heats: list[Heat], ours: dict[str, Timer], peers: list[dict[str, Timer]], limits: Limits
+) -> Speeds:
+    """A peer is its settings' timers."""
     speeds: Speeds = defaultdict(list)
-    for number in range(max(map(len, SETTINGS_IN_ROUND.values()))):
+    for number in range(max(len(heat.settings_in_round) for heat in heats)):
         limits.measure()
-        for case, counts in SETTINGS_IN_ROUND.items():
+        for before, (case, counts, targets) in zip([heats[0], *heats], heats, strict=False):
             if number >= len(counts):
                 continue
-            guide = case if number else SHORTER.get(case, case)
-            timers = dict(ours)
+            guide = case if number else before.case
+            timers = {mode: ours[mode] for mode in targets}
             for settings in peers if case.is_prefill else peers[:1]:
                 ranked = sorted(settings, key=lambda name: -max(speeds[name, guide], default=0))
                 timers |= {name: settings[name] for name in ranked[: counts[number]]}
@@ -107,15 +116,13 @@ def race(ours: dict[str, Timer], peers: list[dict[str, Timer]], limits: Limits) 
     return speeds
 
 
-def main() -> None:
-    build = llama_cpp.chosen_build(__doc__)
-    peers = [llama_cpp_timers(build)]
+def rows_of(model: str, build: llama_cpp.Build) -> Iterator[Row]:
+    peers = [llama_cpp_timers(build, model)]
     with ExitStack() as stack:
-        # vLLM cannot be held to AVX2.
-        kinds = vllm_peer.KINDS if build.name == "native" else ()
-        vllms = {f"vLLM {kind}": stack.enter_context(prefill_timer(kind)) for kind in kinds}
+        kinds = vllm_peer.KINDS if build.name == "native" else ()  # vLLM cannot be held to AVX2
+        vllms = {f"vLLM {kind}": stack.enter_context(prefill_timer(model, kind)) for kind in kinds}
         peers.append({name: partial(best_of_runs, timer) for name, timer in vllms.items()})
-        folder = locate(DEFAULT_MODEL, with_weights=True)
+        folder = locate(model, with_weights=True)
         pool = {"num_blocks": steps.NUM_BLOCKS, "block_size": steps.BLOCK_SIZE}
         ours: dict[str, Timer] = {}
         for mode, options in steps.MODES.items():
@@ -124,27 +131,31 @@ def main() -> None:
             ours[mode] = partial(best_of_runs, partial(steps.tokens_per_s, runner))
         for timer, case in itertools.product(vllms.values(), steps.PREFILLS):
             timer(case)  # waits for its start, and lets it prepare for this shape
-        steps.use_cores(1, sorted(os.sched_getaffinity(0)))
         limits = Limits(read_model_config(folder))
-        speeds = race(ours, peers, limits)
+        speeds = race(HEATS[model], ours, peers, limits)
 
     print(f"one core: {limits.flop_per_s / 1e9:.0f} GFLOP/s, {limits.bytes_per_s / 1e9:.1f} GB/s")
-    rows = []
-    for ((mode, case), target), settings in itertools.product(TARGETS.items(), peers):
-        timed = [(speeds[name, case], name) for name in settings if speeds[name, case]]
-        if not timed:
+    for mode, (case, _, targets) in itertools.product(steps.MODES, HEATS[model]):
+        if mode not in targets:
             continue
-        found, (rival, name) = speeds[mode, case], max(timed, key=lambda pair: max(pair[0]))
-        measure = f"{case}{', fast mode' if mode == 'fast' else ''}, tokens/s"
-        figures = (
-            f"{max(found):.0f} ({instruction_set()})",
-            f"{max(rival):.0f} ({name})",
-            f"{limits.tokens_per_s(case):.0f}" if mode == "exact" else "",
+        timed = [(speeds[name, case], name) for name in itertools.chain(*peers)]
+        found, (rival, name) = speeds[mode, case], max(timed, key=lambda p: max(p[0], default=0))
+        yield Row(
+            f"{model.split('-')[1]}, {mode}: {str(case).lower()}, tokens/s",
+            f"{max(found):.1f}",
+            f"{max(rival):.1f} ({name})",
+            f"{limits.tokens_per_s(case):.1f}" if mode == "exact" else "",
             f"{max(found) / max(rival):.2f}x (medians: {median(found) / median(rival):.2f}x)",
+            targets[mode] if build.name == "native" else "",
+            "measured",
         )
-        has_target = mode == "fast" or settings is peers[0]
-        rows.append(Row(measure, *figures, target if has_target else "", "measured"))
-    record(build.section("kernels_peer"), rows)
+
+
+def main() -> None:
+    build = llama_cpp.chosen_build(__doc__)
+    steps.use_cores(1, sorted(os.sched_getaffinity(0)))
+    models = list(HEATS) if build.name == "native" else [DEFAULT_MODEL]
+    record(build.section("kernels_peer"), [row for each in models for row in rows_of(each, build)])
 
 
 if __name__ == "__main__":

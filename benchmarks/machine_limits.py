@@ -75,8 +75,11 @@ class Limits:
             _probe(address_of(self._memory), turns)
             self._best.note(turns, amount / (time.perf_counter() - started))
 
-    def tokens_per_s(self, case: Case) -> float:
-        """The roofline: a step's arithmetic or its reads, whichever takes longer."""
+    def tokens_per_s(self, case: Case, prompt: int = PROMPT_TOKENS) -> float:
+        """The roofline: a step's arithmetic or its reads, whichever takes longer.
+
+        A weight takes 12 bits.
+        """
         config = self._config
         layers, width = config.num_hidden_layers, config.hidden_size
         q_width = config.num_attention_heads * config.head_size
@@ -88,8 +91,8 @@ class Limits:
             token = (layers - 1) * (layer_weights + q_width * case.size) + kv_weights
             products, kv_bytes = weights + (case.size - 1) * token, 0
         else:
-            context = PROMPT_TOKENS + DECODE_STEPS // 2
+            context = prompt + DECODE_STEPS // 2
             products = case.size * (weights + 2 * layers * q_width * context)
             kv_bytes = 4 * case.size * context * config.kv_values_per_token
-        read_s = (2 * weights + kv_bytes) / self.bytes_per_s
+        read_s = (1.5 * weights + kv_bytes) / self.bytes_per_s
         return case.size / max(2 * products / self.flop_per_s, read_s)

@@ -18,41 +18,56 @@ from splitserve.engine.cpu.target import CPU_NAME, FEATURES
 from splitserve.files import cache_dir, write_json
 
 _STEP_TOKENS = 128  # of a core, in bursts
-_BURST = 24  # queries for a core
-_ROUNDS = 3
-# How long a full step may take, in TPOT bounds. TPOT is a mean, and not every step is full.
-_FULL_STEP_TPOTS = (0.95, 1.3)
+_BURST = 8  # queries for a core
+_ROUNDS = 2
+# How long a full step may take, in TPOT bounds. Simulated engines of any speed do best between these.
+_FULL_STEP_TPOTS = (0.65, 1.1)
 
 
-def best_choices(peer: Peer, spec: Spec, workload: Workload) -> Mapping[str, str]:
-    """Try each choice's values in turn, and keep the one that takes the least CPU for a burst.
+def is_16_bit(weights: str) -> bool:
+    return weights.endswith("16")
 
-    Each value is a new server, so each answer is kept for the next run on this kind of CPU.
+
+def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str, str]]:
+    """Those that take the least CPU for a burst and, if they are others, the best of 16 bits.
+
+    Each choice's values are tried in turn. Each is a new server, so its cost is kept for the next
+    run on this kind of CPU.
     """
-    key = hashlib.sha256(repr((CPU_NAME, FEATURES, peer.choices)).encode()).hexdigest()
+    facts = CPU_NAME, FEATURES, peer.choices, spec.model, spec.workload
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
     path = cache_dir() / "peers" / f"{peer.name}-{key[:12]}.json"
-    best: dict[str, str] = json.loads(path.read_text()) if path.is_file() else {}
-    first = {name: values[0] for name, values in peer.choices.items()}
-    for name, values in list(peer.choices.items())[len(best) :]:
-        settings = [Setting(first | best | {name: value}, 1, 1, _STEP_TOKENS) for value in values]
-        with ExitStack() as stack:
-            urls = _started(stack, peer, settings)
-            rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
-        medians_ms = map(statistics.median, zip(*rounds, strict=True))
-        costs_ms = dict(zip(values, medians_ms, strict=True))
-        said = ", ".join(f"{value} {ms:.0f}" for value, ms in costs_ms.items())
-        print(f"{peer.name}, {name}: {said} ms of CPU a query", flush=True)
-        best[name] = min(values, key=costs_ms.__getitem__)
-        write_json(path, best)
-    return best
+    costs_ms: dict[str, float] = json.loads(path.read_text()) if path.is_file() else {}
+
+    def cheapest(options: list[dict[str, str]]) -> dict[str, str]:
+        settings = [Setting(chosen, 1, 1, _STEP_TOKENS) for chosen in options]
+        if not costs_ms.keys() >= set(map(str, settings)):
+            with ExitStack() as stack:
+                urls = _started(stack, peer, settings)
+                rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
+            for setting, times_ms in zip(settings, zip(*rounds, strict=True), strict=True):
+                costs_ms[str(setting)] = min(times_ms)
+                print(f"{peer.name}, {setting}: {min(times_ms):.0f} ms of CPU a query", flush=True)
+            write_json(path, costs_ms)
+        return dict(min(settings, key=lambda setting: costs_ms[str(setting)]).chosen)
+
+    first, kinds = {name: values[0] for name, values in peer.choices.items()}, peer.choices["weights"]
+    found: list[Mapping[str, str]] = []
+    for allowed in (kinds, list(filter(is_16_bit, kinds))):
+        best = first
+        for name, values in {**peer.choices, "weights": allowed}.items():
+            best = cheapest([best | {name: value} for value in values])
+        found += [best] * (best not in found)
+    return found
 
 
-def entrant(stack: ExitStack, peer: Peer, spec: Spec, workload: Workload) -> race.Entrant:
+def entrant(
+    stack: ExitStack, peer: Peer, chosen: Mapping[str, str], spec: Spec, workload: Workload
+) -> race.Entrant:
     """Two processes or two threads, whichever works off a burst faster, at two token budgets.
 
     A burst says nothing of TPOT, so the race decides between the budgets.
     """
-    chosen = best_choices(peer, spec, workload)
     shapes = [Setting(chosen, 2, 1, _STEP_TOKENS), Setting(chosen, 1, 2, 2 * _STEP_TOKENS)]
     with ExitStack() as trying:
         urls = _started(trying, peer, shapes)

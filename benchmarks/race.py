@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from harness.mlperf.endpoint import warm_up
 from harness.mlperf.trial import TrialOptions, connect, run_trial
 from harness.mlperf.verdict import Trial
 from harness.results import LoadPoint
-from harness.sweep.budget import parse_budget
 from harness.sweep.search import StopReason, next_rate
 from harness.workload.workload import Workload
 from splitserve.config.spec import Spec
@@ -29,7 +27,6 @@ class Entrant(NamedTuple):
 class Best(NamedTuple):
     trial: Trial
     setting: str
-    is_settled: bool = True  # False if the budget ran out before its search had ended
 
 
 def burst_qps(url: str, spec: Spec, workload: Workload, num_queries: int) -> float:
@@ -46,23 +43,18 @@ def race(
 ) -> dict[str, Best]:
     """The valid trial with the most tokens/s, of each entrant that has one.
 
-    Slow trials are long, so none runs below `least_qps`. None begins after `spec.budget`.
+    Slow trials are long, so none runs below `least_qps`.
     """
     verdicts: dict[str, list[Trial]] = {name: [] for name in entrants}  # one for each rate
     failures = dict.fromkeys(entrants, 0)  # at the present rate
     turns = {name: itertools.cycle(each.urls) for name, each in entrants.items()}
     settings = {name: next(turns[name]) for name in entrants}
     best: dict[str, Best] = {}
-    searching, ends_s = list(entrants), time.monotonic() + parse_budget(spec.budget)
+    searching = list(entrants)
     while searching:
         for name in list(searching):
             qps = next_rate(verdicts[name], entrants[name].start_qps, spec.precision)
             if isinstance(qps, StopReason) or qps < least_qps:
-                searching.remove(name)
-                continue
-            if time.monotonic() > ends_s:
-                if name in best:
-                    best[name] = best[name]._replace(is_settled=False)
                 searching.remove(name)
                 continue
             trial = _trial(entrants[name].urls[settings[name]], spec, workload, qps)

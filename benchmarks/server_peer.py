@@ -1,16 +1,17 @@
 """Best valid Server tokens/s through HTTP on two cores, against tuned llama-server and vLLM.
 
-Model, prompts and bounds are those of examples/demo.toml, and LoadGen shares the two cores with
-whichever server it drives. Our layout and settings are the plan's, and `peer_tuning` chooses the
-peers'. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted.
-Prefix caching is off for all. The entrants take turns in searches to 5%, and a rate fails only if
-two trials at it do. The fp32 limit leaves nothing for HTTP or LoadGen.
+SmolLM2-360M answers prompts of 256 tokens with 32, within the bounds of examples/demo.toml, and
+LoadGen shares the two cores with whichever server it drives. Our layout and settings are the plan's,
+and `peer_tuning` chooses the peers', once among all their weights and once among those of 16 bits.
+They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted. Prefix
+caching is off for all. The entrants take turns in searches to 5%, each of which runs to its end, and
+a rate fails only if two trials at it do. The fp32 limit leaves nothing for HTTP, LoadGen or queueing.
 """
 
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -30,14 +31,10 @@ from harness.workload.load import load_workload
 from harness.workload.workload import Workload
 from splitserve.config.layout import parse_layout
 from splitserve.config.spec import Spec
-from splitserve.engine.cpu.target import FEATURES
 
 SPEC = Path(__file__).parent.parent / "examples" / "demo.toml"
-BURST = 128
-SEARCH_S = 480
-TARGETS = {"fast": "1.5x", "exact": "1x"}
-# Of bf16 or int8, on x86 and on Arm.
-DOT_PRODUCTS = {"+avx512bf16", "+avx512vnni", "+avxvnni", "+bf16", "+dotprod"}
+MODEL, WORKLOAD = "HuggingFaceTB/SmolLM2-360M-Instruct", "256:32"
+BURST = 24
 
 
 def ours(stack: ExitStack, spec: Spec, workload: Workload) -> race.Entrant:
@@ -59,31 +56,27 @@ def fp32_limit(spec: Spec, prompt: int, answer: int) -> float:
     limits = Limits(config_of(spec))
     limits.measure()
     request_s = prompt / limits.tokens_per_s(Case(True, prompt))
-    request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32))
+    request_s += (answer - 1) / limits.tokens_per_s(Case(False, 32), prompt)
     return 2 * answer / request_s
 
 
-def rows(best: Mapping[str, race.Best], peers: Sequence[str], limit: float) -> list[Row]:
+def rows(best: Mapping[str, race.Best], peers: Mapping[str, bool], limit: float) -> list[Row]:
+    """`peers` says of each whether its weights take 16 bits."""
     trials = {name: each.trial for name, each in best.items()}
 
     def cell(name: str) -> str:
-        if name not in best:
-            return race.figure(None)
-        cut = "" if best[name].is_settled else "; the search ran out of time"
-        return f"{race.figure(trials[name])} ({best[name].setting}{cut})"
+        return race.figure(trials.get(name)) + (f" ({best[name].setting})" if name in best else "")
 
     found = [Row(f"{peer}, tokens/s", "", cell(peer), "", "", "", "measured") for peer in peers]
-    for mode, target in TARGETS.items():
-        trial, title = trials.get(mode), f"{mode.capitalize()} mode, tokens/s"
-        if mode == "exact":
-            share = f"{trial.tokens_per_s / limit:.0%}" if trial else ""
-            found.append(Row(title, cell(mode), "", f"{limit:.0f}", share, "75%", "measured"))
-        else:
-            found.append(Row(title, cell(mode), "", "", "", "", "measured"))
-        for peer in peers:
-            ratio = race.ratio(trial, trials.get(peer))
-            found.append(Row(f"... against {peer}", "", "", "", ratio, target, "measured"))
-    return found
+    for mode, target in (("fast", "2x"), ("exact", "1.5x")):
+        rivals = [name for name in peers if mode == "fast" or peers[name]]
+        rival = max(rivals, key=lambda name: trials[name].tokens_per_s if name in trials else 0)
+        ratio = race.ratio(trials.get(mode), trials.get(rival))
+        title = f"{mode.capitalize()} mode, tokens/s"
+        found.append(Row(title, cell(mode), rival, "", ratio, target, "measured"))
+    share = f"{trials['exact'].tokens_per_s / limit:.0%}" if "exact" in trials else ""
+    title = "... against the fp32 limit"
+    return [*found, Row(title, "", "", f"{limit:.1f}", share, "80%", "measured")]
 
 
 def main() -> None:
@@ -91,24 +84,25 @@ def main() -> None:
     if not shutil.which("nginx"):
         skip("the peers' processes are balanced by nginx, which is not installed")
     use_cores(2, sorted(os.sched_getaffinity(0)))
-    keys = {"layouts": (), "precision": 0.05, "budget": SEARCH_S, "prefix_caching": False}
-    spec = structs.replace(read_spec(SPEC), **keys)
+    keys = {"layouts": (), "precision": 0.05, "prefix_caching": False, "max_output_tokens": None}
+    spec = structs.replace(read_spec(SPEC), model=MODEL, workload=WORKLOAD, **keys)
     workload = load_workload(spec)
-    prompt, answer = round(workload.prompt_lens.mean()), workload.max_output_tokens
-    peers = [llama_server.peer(build)]
+    prompt, answer = map(int, WORKLOAD.split(":"))
+    peers = [llama_server.peer(build, MODEL)]
     if build.name == "native":  # vLLM cannot be held to AVX2
-        peers.append(vllm_server.peer(stream_interval=answer))
-    section = "server_peer"
-    if DOT_PRODUCTS.isdisjoint(FEATURES.split(",")):
-        print("No bf16 or int8 dot products here: the rows of a CPU that has them are kept.")
-        section += " --avx2"
+        peers.append(vllm_server.peer(MODEL, stream_interval=answer))
 
     with ExitStack() as stack:
-        entrants = {peer.name: peer_tuning.entrant(stack, peer, spec, workload) for peer in peers}
-        for mode in TARGETS:
-            entrants[mode] = ours(stack, structs.replace(spec, **MODES[mode]), workload)
+        entrants, is_16_bit = {}, {}
+        for peer in peers:
+            for chosen in peer_tuning.best_choices(peer, spec, workload):
+                name = f"{peer.name} {chosen['weights']}"
+                entrants[name] = peer_tuning.entrant(stack, peer, chosen, spec, workload)
+                is_16_bit[name] = peer_tuning.is_16_bit(chosen["weights"])
+        for mode, options in MODES.items():
+            entrants[mode] = ours(stack, structs.replace(spec, **options), workload)
         best = race.race(entrants, spec, workload)
-    record(section, rows(best, [peer.name for peer in peers], fp32_limit(spec, prompt, answer)))
+    record(build.section("server_peer"), rows(best, is_16_bit, fp32_limit(spec, prompt, answer)))
 
 
 if __name__ == "__main__":
