@@ -28,7 +28,10 @@ class Build(NamedTuple):
         """The GGUF file is written when it is first needed."""
         path = self.folder / f"{Path(model).name}-{kind}.gguf"
         if not path.is_file():
-            script, partial = self.folder / "source/convert_hf_to_gguf.py", path.with_suffix(".part")
+            script, partial = (
+                self.folder / "source/convert_hf_to_gguf.py",
+                path.with_suffix(".part"),
+            )
             command = [sys.executable, _existing(script), str(locate(model, with_weights=True))]
             command += ["--outtype", kind, "--outfile", str(partial)]
             variables = os.environ | {"PYTHONPATH": str(self.folder / "converter")}

@@ -20,7 +20,7 @@ from splitserve.files import cache_dir, write_json
 _STEP_TOKENS = 128  # of a core, in bursts
 _BURST = 8  # queries for a core
 _ROUNDS = 2
-# How long a full step may take, in TPOT bounds. Simulated engines of any speed do best between these.
+# How long a full step may take, in TPOT bounds. Simulations of two speeds did best in this range.
 _FULL_STEP_TPOTS = (0.65, 1.1)
 
 
@@ -51,7 +51,10 @@ def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str
             write_json(path, costs_ms)
         return dict(min(settings, key=lambda setting: costs_ms[str(setting)]).chosen)
 
-    first, kinds = {name: values[0] for name, values in peer.choices.items()}, peer.choices["weights"]
+    first, kinds = (
+        {name: values[0] for name, values in peer.choices.items()},
+        peer.choices["weights"],
+    )
     found: list[Mapping[str, str]] = []
     for allowed in (kinds, list(filter(is_16_bit, kinds))):
         best = first

@@ -1,11 +1,12 @@
 """Best valid Server tokens/s through HTTP on two cores, against tuned llama-server and vLLM.
 
 SmolLM2-360M answers prompts of 256 tokens with 32, within the bounds of examples/demo.toml, and
-LoadGen shares the two cores with whichever server it drives. Our layout and settings are the plan's,
-and `peer_tuning` chooses the peers', once among all their weights and once among those of 16 bits.
-They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted. Prefix
-caching is off for all. The entrants take turns in searches to 5%, each of which runs to its end, and
-a rate fails only if two trials at it do. The fp32 limit leaves nothing for HTTP, LoadGen or queueing.
+LoadGen shares the two cores with whichever server it drives. Our layout and settings are the
+plan's, and `peer_tuning` chooses the peers', once among all their weights and once among those of
+16 bits. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted.
+Prefix caching is off for all. The entrants take turns in searches to 5%, each of which runs to its
+end, and a rate fails only if two trials at it do. The fp32 limit leaves nothing for HTTP, LoadGen
+or queueing.
 """
 
 import os

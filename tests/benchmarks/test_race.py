@@ -1,12 +1,10 @@
-from types import SimpleNamespace
-
 from benchmarks import race
 from benchmarks.server_peer import rows
 from harness.mlperf.verdict import Trial
 from splitserve.config.spec import Spec
 
 
-def raced(monkeypatch, entrants, passes, budget=None):
+def raced(monkeypatch, entrants, passes):
     """`passes` takes a URL, a rate and how many trials that URL has had."""
     asked = []
 
@@ -18,7 +16,7 @@ def raced(monkeypatch, entrants, passes, budget=None):
         return Trial(valid=valid, outcome=outcome, reason=outcome, **figures)
 
     monkeypatch.setattr(race, "_trial", trial)
-    return race.race(entrants, Spec(precision=0.05, budget=budget), None, least_qps=1), asked
+    return race.race(entrants, Spec(precision=0.05), None, least_qps=1), asked
 
 
 def test_a_peer_is_credited_with_its_better_setting(monkeypatch):
@@ -39,24 +37,14 @@ def test_one_slow_moment_does_not_end_a_search(monkeypatch):
     assert best["ours"].trial.qps >= 20 / 1.05
 
 
-def test_each_peer_has_its_rows_and_one_with_no_valid_rate_gives_no_ratio(monkeypatch):
-    limits = {"fast": 20, "exact": 5, "one": 10, "other": 0}
+def test_fast_meets_the_best_peer_and_exact_the_best_of_16_bits(monkeypatch):
+    limits = {"fast": 20, "exact": 5, "int8": 10, "bf16": 4, "f16": 0}
     entrants = {name: race.Entrant({"set": name}, qps or 2) for name, qps in limits.items()}
     best, _ = raced(monkeypatch, entrants, lambda url, qps, _: qps <= limits[url])
-    table = rows(best, ["one", "other"], limit=100)
-    assert [row.peer for row in table[:2]] == ["160.0 (set)", "no valid rate"]
-    assert [row.ratio for row in table[2:]] == ["", "2.00x", "", "80%", "0.50x", ""]
-
-
-def test_a_search_that_the_budget_ends_says_so(monkeypatch):
-    clock = [0]
-
-    def passes(*_):
-        clock[0] += 200
-        return True
-
-    monkeypatch.setattr(race, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    entrants = {"fast": race.Entrant({"planned": "a"}, 10)}
-    best, asked = raced(monkeypatch, entrants, passes, budget=300)
-    assert len(asked) == 2
-    assert rows(best, [], limit=100)[0].ours == "168.0 (planned; the search ran out of time)"
+    table = rows(best, {"f16": True, "int8": False, "bf16": True}, limit=100)
+    assert [row.peer for row in table[:2]] == ["no valid rate", "160.0 (set)"]
+    assert [(row.peer, row.ratio) for row in table[3:]] == [
+        ("int8", "2.00x"),
+        ("bf16", "1.25x"),
+        ("", "80%"),
+    ]

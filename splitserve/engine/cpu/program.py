@@ -17,7 +17,15 @@ from splitserve.engine.architecture import (
 from splitserve.engine.checkpoint import Checkpoint
 from splitserve.engine.cpu.bos import bos_token, first_kv
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.records import CHUNK_FLOATS, WHOLE_SHARE, Format, Kind, KvForm, Op, query_floats
+from splitserve.engine.cpu.records import (
+    CHUNK_FLOATS,
+    WHOLE_SHARE,
+    Format,
+    Kind,
+    KvForm,
+    Op,
+    query_floats,
+)
 from splitserve.engine.cpu.target import HAS_BF16_DOT, padded
 from splitserve.engine.cpu.weights import exact_format, pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
@@ -55,7 +63,9 @@ class Program:
         group_size = config.num_attention_heads // config.num_kv_heads
         # Enough queries to pay for reading the keys, and few enough to stay in L2.
         self.span_rows = self.span_rows or -(-_BUFFER_ROWS // group_size)
-        self._scratch_size = CHUNK_FLOATS + self.span_rows * group_size * query_floats(padded(config.head_size))
+        self._scratch_size = CHUNK_FLOATS + self.span_rows * group_size * query_floats(
+            padded(config.head_size)
+        )
         halved = KvForm.BF16_PAIRS if int8 and vnni and HAS_BF16_DOT else KvForm.BF16
         self.kv_form = halved if pool.itemsize == 2 else KvForm.FP32
 

@@ -7,7 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.engine.cpu.memory import Arena, address_of
-from splitserve.engine.cpu.records import CODED_HEADER_BYTES, GROUP_INPUTS, NUM_CODES, WEIGHT_OFFSET, Format, column_bytes
+from splitserve.engine.cpu.records import (
+    CODED_HEADER_BYTES,
+    GROUP_INPUTS,
+    NUM_CODES,
+    WEIGHT_OFFSET,
+    Format,
+    column_bytes,
+)
 from splitserve.engine.cpu.rotation import rotated_int8
 from splitserve.engine.cpu.target import LANES, LOOKS_UP_BYTES, PANEL_COLUMNS, WIDENS_FP16, padded
 from splitserve.engine.tensor_files import StoredTensor

@@ -8,7 +8,9 @@ import torch
 from tokenizers import Tokenizer
 
 from splitserve.engine.checkpoint import open_checkpoint
+from splitserve.engine.cpu import program
 from splitserve.engine.cpu.runner import CpuRunner
+from splitserve.engine.cpu.target import HAS_BF16_DOT
 from splitserve.engine.gpu.runner import GpuRunner
 from splitserve.engine.load import load_runner
 from splitserve.engine.model import load_model
@@ -23,8 +25,8 @@ from tests.splitserve.engine.checkpoints import (
     reference_logits,
 )
 
-ENDS = [1, 15, 16, 17, 33, 34, 35, 300, 301]
-BLOCKS = np.random.default_rng(0).permutation(64).tolist()
+ENDS = [1, 15, 16, 17, 33, 34, 35, 300, 301, 600]
+BLOCKS = np.random.default_rng(0).permutation(128).tolist()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -56,25 +58,43 @@ def test_runners_agree_on_a_mixed_batch(any_model):
         return np.asarray(runner.logits(step)), runner.run(step)
 
     checkpoint = open_checkpoint(any_model)
-    logits, tokens = two_steps(CpuRunner(checkpoint, 64, 16))
-    expected_logits, expected_tokens = two_steps(torch_runner(checkpoint, 64, 16))
+    logits, tokens = two_steps(CpuRunner(checkpoint, 128, 16))
+    expected_logits, expected_tokens = two_steps(torch_runner(checkpoint, 128, 16))
     np.testing.assert_allclose(logits, expected_logits, atol=3e-4)
     assert tokens == expected_tokens
 
 
-def test_every_family_is_exact_whatever_the_chunks(any_model):
-    runner, tokens = CpuRunner(open_checkpoint(any_model), 64, 7), random_tokens(60)
-    decoded = logits_after(runner, tokens, range(1, 61), BLOCKS)
-    chunked = logits_after(runner, tokens, [31, 60], BLOCKS[::-1])
-    assert chunked.tobytes() == decoded[[30, 59]].tobytes()
+@pytest.mark.parametrize("fast", [False, True])
+def test_every_family_is_the_same_whatever_the_chunks(any_model, fast):
+    """Some chunks end at an edge of attention's own, and a window hides one of those whole."""
+    runner = CpuRunner(open_checkpoint(any_model), 80, 7, int8=fast, bf16_kv=fast)
+    tokens, ends = random_tokens(560), np.array([31, 60, 255, 256, 257, 266, 500, 513, 560])
+    decoded = logits_after(runner, tokens, range(1, 561), list(range(80)))
+    chunked = logits_after(runner, tokens, ends.tolist(), list(range(80))[::-1])
+    assert chunked.tobytes() == decoded[ends - 1].tobytes()
+
+
+@pytest.mark.skipif(not HAS_BF16_DOT, reason="needs a CPU with AVX-512 BF16")
+def test_attention_in_bf16_adds_little_to_the_fast_modes_error(any_model, monkeypatch):
+    def runner(fast):
+        return CpuRunner(open_checkpoint(any_model), 128, 16, int8=fast, bf16_kv=fast, amx=False)
+
+    runners = [runner(False), runner(True)]
+    monkeypatch.setattr(program, "HAS_BF16_DOT", False)
+    runners.append(runner(True))
+    tokens, ends = random_tokens(600), list(range(10, 601, 10))
+    exact, paired, widened = (logits_after(each, tokens, ends, BLOCKS) for each in runners)
+    assert paired.tobytes() != widened.tobytes()
+    assert runners[1].weights_digest != runners[2].weights_digest
+    assert np.linalg.norm(paired - exact) < 1.1 * np.linalg.norm(widened - exact)
 
 
 @pytest.mark.parametrize(("amx", "vnni"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("bf16_kv", [False, True])
 def test_int8_is_close_but_is_not_the_same_model(any_model, bf16_kv, amx, vnni):
     tokens, checkpoint = [BOS, *random_tokens(ENDS[-1])], open_checkpoint(any_model)
-    exact = CpuRunner(checkpoint, 64, 16)
-    int8 = CpuRunner(checkpoint, 64, 16, int8=True, bf16_kv=bf16_kv, amx=amx, vnni=vnni)
+    exact = CpuRunner(checkpoint, 128, 16)
+    int8 = CpuRunner(checkpoint, 128, 16, int8=True, bf16_kv=bf16_kv, amx=amx, vnni=vnni)
     expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, int8))
     assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     assert exact.weights_digest != int8.weights_digest
@@ -82,7 +102,7 @@ def test_int8_is_close_but_is_not_the_same_model(any_model, bf16_kv, amx, vnni):
 
 def test_workers_that_round_otherwise_have_other_digests(any_model):
     runners = [
-        CpuRunner(open_checkpoint(any_model), 64, 16, int8=True, amx=amx, vnni=vnni)
+        CpuRunner(open_checkpoint(any_model), 128, 16, int8=True, amx=amx, vnni=vnni)
         for amx, vnni in product((False, True), repeat=2)
     ]
     logits = [logits_after(runner, [BOS, 7, 9], [3], BLOCKS).tobytes() for runner in runners]
@@ -100,18 +120,10 @@ def test_int8_stores_the_exact_kv_of_a_first_token_only_if_it_is_bos(any_model):
     assert error(BOS) < 1e-4 < error(BOS + 1) < 0.5
 
 
-def test_the_fast_mode_of_every_family_is_the_same_whatever_the_chunks(any_model):
-    runner = CpuRunner(open_checkpoint(any_model), 64, 7, int8=True, bf16_kv=True)
-    tokens = random_tokens(90)
-    decoded = logits_after(runner, tokens, range(1, 91), BLOCKS)
-    chunked = logits_after(runner, tokens, [31, 60, 90], BLOCKS[::-1])
-    assert chunked.tobytes() == decoded[[30, 59, 89]].tobytes()
-
-
 def test_a_bf16_kv_holds_the_exact_one_rounded(any_model):
     tokens = random_tokens(ENDS[-1])
     exact, halved = (
-        load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, kv_dtype=kv_dtype)
+        load_runner(any_model, weights="bf16", num_blocks=128, block_size=16, kv_dtype=kv_dtype)
         for kv_dtype in (None, "bf16")
     )
     expected, found = (logits_after(runner, tokens, ENDS, BLOCKS) for runner in (exact, halved))
@@ -125,7 +137,7 @@ def test_smollm2_generates_what_transformers_would(smol_model):
     text = "A lighthouse keeper kept a diary for forty years. On the last page she wrote that"
     tokens = Tokenizer.from_file(str(smol_model / "tokenizer.json")).encode(text).ids
     num_prompt = len(tokens)
-    runner = load_runner(smol_model, weights="bf16", num_blocks=64, block_size=16)
+    runner = load_runner(smol_model, weights="bf16", num_blocks=128, block_size=16)
     start = 0
     for _ in range(32):
         fresh = runner.run([Chunk(tokens[start:], start, BLOCKS, GREEDY)])
@@ -142,11 +154,11 @@ def test_smollm2_generates_what_transformers_would(smol_model):
 @needs_cuda
 def test_cuda_matches_transformers(any_model):
     tokens = random_tokens(ENDS[-1])
-    served = load_runner(any_model, weights="bf16", num_blocks=64, block_size=16, cuda=True)
+    served = load_runner(any_model, weights="bf16", num_blocks=128, block_size=16, cuda=True)
     assert (served.kv.cuda_index, served.kv.dtype) == (0, "bfloat16")
     in_fp32 = load_model(open_checkpoint(any_model), torch.device("cuda"), torch.float32)
     expected = reference_logits(any_model, tokens)[np.array(ENDS) - 1]
-    for runner, tolerance in [(served, 0.15), (GpuRunner(in_fp32, 64, 16, 1), 1e-3)]:
+    for runner, tolerance in [(served, 0.15), (GpuRunner(in_fp32, 128, 16, 1), 1e-3)]:
         error = np.linalg.norm(logits_after(runner, tokens, ENDS, BLOCKS) - expected)
         assert error < tolerance * np.linalg.norm(expected)
 

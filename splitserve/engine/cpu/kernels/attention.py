@@ -11,7 +11,6 @@ import numpy as np
 
 from splitserve.engine.cpu.kernels.attention_tiles import mix_tile, score_tile
 from splitserve.engine.cpu.kernels.avx512 import rough_exp2, to_bf16
-from splitserve.engine.cpu.kernels.rope import rotate
 from splitserve.engine.cpu.kernels.primitives import (
     VECTOR_LANES,
     Pointer,
@@ -29,7 +28,18 @@ from splitserve.engine.cpu.kernels.primitives import (
     store,
     sum_of_lanes,
 )
-from splitserve.engine.cpu.records import CHUNK_FLOATS, CHUNK_STRIDE, CHUNK_TOKENS, Batch, KvForm, Model, Op, Span, query_floats
+from splitserve.engine.cpu.kernels.rope import rotate
+from splitserve.engine.cpu.records import (
+    CHUNK_FLOATS,
+    CHUNK_STRIDE,
+    CHUNK_TOKENS,
+    Batch,
+    KvForm,
+    Model,
+    Op,
+    Span,
+    query_floats,
+)
 from splitserve.engine.cpu.target import ATTENTION_ROWS, ATTENTION_VECTORS, HAS_BF16_DOT, LANES
 
 # A query's row of scratch: these two vectors, the query, and its weighted sum of values.

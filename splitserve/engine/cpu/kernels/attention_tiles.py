@@ -77,7 +77,9 @@ def _emit_scores(form: KvForm, num_rows: int, builder: Any, *arguments: Value) -
         for piece in ahead[:: _USUAL_BLOCK_SIZE // LANES]:
             emit.prefetch(emit.at(piece, index, row_bytes))
         vectors = [_load_kv(emit, form, emit.at(piece, index, row_bytes)) for piece in pieces]
-        sums.add_products(emit.at(queries, index), stride, vectors, is_paired=form is KvForm.BF16_PAIRS)
+        sums.add_products(
+            emit.at(queries, index), stride, vectors, is_paired=form is KvForm.BF16_PAIRS
+        )
     # In order of position, so that a piece overwrites the unused lanes of the one before.
     starts = [builder.load(emit.at(positions, i)) for i in range(ATTENTION_VECTORS)]
     for row, piece, value in sums:
@@ -122,7 +124,9 @@ def _emit_mix(form: KvForm, num_rows: int, builder: Any, *arguments: Value) -> N
         else:
             offsets = range(0, ATTENTION_VECTORS * vector_bytes, vector_bytes)
             vectors = [_load_kv(emit, form, emit.at(here[0], i)) for i in offsets]
-        sums.add_products(emit.at(weights, index), I64(CHUNK_STRIDE), vectors, is_paired=inputs == 2)
+        sums.add_products(
+            emit.at(weights, index), I64(CHUNK_STRIDE), vectors, is_paired=inputs == 2
+        )
     for row, vector, value in sums:
         emit.store(place(row, vector), value)
 

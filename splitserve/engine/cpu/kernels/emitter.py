@@ -107,7 +107,9 @@ class Sums:
         self._emit = emit
         self._slots = [
             [
-                cgutils.alloca_once_value(emit.builder, start(row, i) if start else emit.constant(0))
+                cgutils.alloca_once_value(
+                    emit.builder, start(row, i) if start else emit.constant(0)
+                )
                 for i in range(num_vectors)
             ]
             for row in range(num_rows)

@@ -5,7 +5,6 @@ from splitserve.engine.cpu.kernels.amx.attention import attend_tiles
 from splitserve.engine.cpu.kernels.amx.matmul import multiply_tiles
 from splitserve.engine.cpu.kernels.amx.tiles import configure_tiles, release_tiles
 from splitserve.engine.cpu.kernels.attention import attend
-from splitserve.engine.cpu.kernels.rope import rotate_and_store
 from splitserve.engine.cpu.kernels.int8 import quantize
 from splitserve.engine.cpu.kernels.matmul import multiply, strip_columns
 from splitserve.engine.cpu.kernels.primitives import (
@@ -16,6 +15,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     reader,
     yield_core,
 )
+from splitserve.engine.cpu.kernels.rope import rotate_and_store
 from splitserve.engine.cpu.kernels.rotated_int8 import rotate_and_quantize
 from splitserve.engine.cpu.kernels.rowwise import add_and_norm, add_bias, norm_heads, swiglu
 from splitserve.engine.cpu.records import (

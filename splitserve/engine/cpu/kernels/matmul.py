@@ -32,7 +32,14 @@ from splitserve.engine.cpu.records import (
     Op,
     column_bytes,
 )
-from splitserve.engine.cpu.target import HAS_VNNI, LANES, LOOKS_UP_BYTES, MATMUL_ROWS, PANEL_COLUMNS, WIDENS_FP16
+from splitserve.engine.cpu.target import (
+    HAS_VNNI,
+    LANES,
+    LOOKS_UP_BYTES,
+    MATMUL_ROWS,
+    PANEL_COLUMNS,
+    WIDENS_FP16,
+)
 
 _UNROLL = 4 if LANES == 8 else 1  # LLVM spills a tile of 12 rows if it is unrolled
 _LINE_BYTES = 64
@@ -40,7 +47,11 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_BYTES = 384 * 1024  # of activations that stay in L2 while the weights pass
-_IS_COMPILED = {Format.FP16: WIDENS_FP16, Format.ROTATED_INT8: HAS_VNNI, Format.CODED_BF16: LOOKS_UP_BYTES}
+_IS_COMPILED = {
+    Format.FP16: WIDENS_FP16,
+    Format.ROTATED_INT8: HAS_VNNI,
+    Format.CODED_BF16: LOOKS_UP_BYTES,
+}
 _INT8_TILES = {
     Format.INT8: int8.emit_int8_tile,
     Format.ROTATED_INT8: rotated_int8.emit_rotated_tile,

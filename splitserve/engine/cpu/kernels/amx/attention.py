@@ -18,7 +18,6 @@ from splitserve.engine.cpu.kernels.avx512 import (
     rough_exp2,
     to_bf16,
 )
-from splitserve.engine.cpu.kernels.rope import rotate
 from splitserve.engine.cpu.kernels.primitives import (
     Pointer,
     floats,
@@ -34,6 +33,7 @@ from splitserve.engine.cpu.kernels.primitives import (
     store,
     sum_of_lanes,
 )
+from splitserve.engine.cpu.kernels.rope import rotate
 from splitserve.engine.cpu.records import TILE_ROW_BYTES, TILE_ROWS, Batch, Model, Op, Span
 
 _LOWEST_POWER = -100  # of 2, in a weight: any lower would make slow subnormals
