@@ -48,9 +48,10 @@ class _Overhead(NamedTuple):
 
 
 # A worker always pays for its own loop and streams. The frontend, router and load generator take
-# evenly from all cores when the layout leaves them none.
-_OWN, _SHARED = _Overhead(1.5, 3.5, 0.1), _Overhead(4.0, 6.0, 0.7)
-_STEP_MS = 0.4
+# evenly from all cores when the layout leaves them none. Their part is a third more than their CPU
+# time, by which the kernels were seen to slow when interrupted.
+_OWN, _SHARED = _Overhead(0.7, 0.5, 0.02), _Overhead(7.5, 0.0, 0.18)
+_STEP_MS = 0.3
 _TRANSFER_BASE_MS = 4.0  # claiming the lease and releasing it
 _MOST_STREAMING_SHARE = 0.02  # of the workers' time
 _LONGEST_INTERVAL = 8
