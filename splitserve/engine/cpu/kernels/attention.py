@@ -105,16 +105,16 @@ def _hide(scores: Pointer, first_seen: int, end_seen: int, length: int) -> None:
 
 
 @inlined
-def _raise_top(scores: Pointer, length: int, scale: float, row: Pointer) -> float:
-    """Returns the factor by which the query's earlier weights shrink."""
+def _raise_top(scores: Pointer, length: int, row: Pointer) -> float:
+    """Returns the query's largest score before, less that after."""
     top = other = before = load(row + _TOP)
     for i in range(0, length, _STEP):
         top = larger(top, load(scores + i))
         other = larger(other, load(scores + (i + VECTOR_LANES)))
     top = largest_lane(larger(top, other))
     store(row + _TOP, top)
-    factor: float = first_lane(exp((before - top) * splat(scale)))
-    return factor
+    difference: float = first_lane(before - top)
+    return difference
 
 
 @inlined
@@ -197,7 +197,8 @@ def attend(op: Op, model: Model, batch: Batch, span: Span, head: int, scratch: i
                     end_seen = seen + (first + i) // group
                     _hide(scores + i * CHUNK_STRIDE, end_seen - window, end_seen, length)
             for i in range(count):
-                factors[i] = _raise_top(scores + i * CHUNK_STRIDE, length, scale, tile + i * stride)
+                factors[i] = _raise_top(scores + i * CHUNK_STRIDE, length, tile + i * stride)
+            store(factors, exp(load(factors) * splat(scale)))  # that shrink the earlier weights
             for i in range(count):
                 row = tile + i * stride
                 _weigh(model, scores + i * CHUNK_STRIDE, length, scale, factors[i], row)

@@ -64,8 +64,6 @@ def _strip_columns(stored: int, num_rows: int) -> int:
     With less, they would wait for the latency of their sums. Each panel is a stream from memory:
     Zen 3 (AVX2) reads four fastest, and Zen 5 (AVX-512) as few as can be.
     """
-    if stored == Format.CODED_BF16 and LANES == 16 and num_rows <= 4:
-        return 2 * PANEL_COLUMNS
     if num_rows > 2:
         return PANEL_COLUMNS
     if num_rows == 1 and LANES == 8:
