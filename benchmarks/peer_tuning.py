@@ -20,8 +20,7 @@ from splitserve.files import cache_dir, write_json
 _STEP_TOKENS = 128  # of a core, in bursts
 _BURST = 8  # queries for a core
 _ROUNDS = 2
-# How long a full step may take, in TPOT bounds. Simulations of two speeds did best in this range.
-_FULL_STEP_TPOTS = (0.65, 1.1)
+_FULL_STEP_TPOTS = 1.1  # in TPOT bounds, since TPOT is a mean and not every step is full
 
 
 def is_16_bit(weights: str) -> bool:
@@ -69,7 +68,8 @@ def entrant(
 ) -> race.Entrant:
     """Two processes or two threads, whichever works off a burst faster, at two token budgets.
 
-    A burst says nothing of TPOT, so the race decides between the budgets.
+    One budget keeps a full step near the TPOT bound, and the other takes a prompt whole. A burst
+    says nothing of latency, so the race decides between them.
     """
     shapes = [Setting(chosen, 2, 1, _STEP_TOKENS), Setting(chosen, 1, 2, 2 * _STEP_TOKENS)]
     with ExitStack() as trying:
@@ -84,7 +84,7 @@ def entrant(
     assert spec.tpot_ms
     query_tokens = workload.prompt_lens.mean() + workload.max_output_tokens - 1
     tokens = spec.tpot_ms / 1000 * qps * query_tokens / shape.num_processes
-    sizes = sorted({max(32, 8 * round(times * tokens / 8)) for times in _FULL_STEP_TPOTS})
+    sizes = sorted({max(32, 8 * round(n / 8)) for n in (_FULL_STEP_TPOTS * tokens, query_tokens)})
     settings = [shape._replace(step_tokens=size) for size in sizes]
     urls = _started(stack, peer, settings)
     for url in urls:
