@@ -57,7 +57,7 @@ def peer_command(url: str, result: Path) -> list[str]:
     options = {
         "--base-url": url,
         "--model": DEFAULT_MODEL,
-        "--tokenizer": vllm_peer.model("bf16"),
+        "--tokenizer": vllm_peer.model(DEFAULT_MODEL, vllm_peer.KINDS[0]),
         "--dataset-name": "random",
         "--random-input-len": PROMPT,
         "--random-output-len": ANSWER,
@@ -73,9 +73,9 @@ def peer_command(url: str, result: Path) -> list[str]:
 
 
 def main() -> None:
-    setting = Setting({"weights": "bf16"}, 1, 1, 2048)
+    setting = Setting({"weights": vllm_peer.KINDS[0]}, 1, 1, 2048)
     with (
-        vllm_server.peer(stream_interval=1).serving(setting) as url,
+        vllm_server.peer(DEFAULT_MODEL, stream_interval=1).serving(setting) as url,
         tempfile.TemporaryDirectory() as name,
     ):
         folder = Path(name)

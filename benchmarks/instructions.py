@@ -16,16 +16,22 @@ _ONLY_AVX2 = {
 
 
 def held_to_avx2(description: str) -> bool:
-    """Read the command line. With `--avx2` this process starts again, in that environment."""
+    """Read the command line. With `--avx2` on a wider CPU, this process starts again, held."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
     if not parser.parse_args().avx2:
         return False
     if "+avx2" not in FEATURES.split(","):
         skip("this CPU has no AVX2")
-    if not _ONLY_AVX2.items() <= os.environ.items():
+    is_held = _ONLY_AVX2.items() <= os.environ.items()
+    if not is_held and instruction_set() != "AVX2":
         os.execve(sys.executable, sys.orig_argv, os.environ | _ONLY_AVX2)
-    return True
+    return is_held
+
+
+def section(benchmark: str) -> str:
+    """AVX2 keeps a table of its own, whether it is forced or all that the CPU has."""
+    return f"{benchmark} --avx2" if instruction_set() == "AVX2" else benchmark
 
 
 def instruction_set() -> str:

@@ -67,8 +67,9 @@ def main() -> None:
         rows.append(Row(measure, *figures, margin, "no worse", "measured"))
         measure = f"Fast mode ({name}): mean KL divergence from exact, nats"
         rows.append(Row(measure, f"{np.mean(divergences[name]):.4f}", "", "", "", "", "measured"))
-    # Only a CPU with AMX can replace that rounding's rows.
-    record(build.section("int8_accuracy"), rows, "with AMX" if may_use_tiles() else "")
+    # Only a CPU with a rounding can replace its rows.
+    variant = "with AMX" if may_use_tiles() else "with VNNI" if HAS_VNNI else ""
+    record("int8_accuracy", rows, variant)
 
 
 if __name__ == "__main__":

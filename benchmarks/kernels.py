@@ -11,7 +11,7 @@ from itertools import product
 import torch
 
 from benchmarks import engine_steps as steps
-from benchmarks.instructions import held_to_avx2, instruction_set
+from benchmarks.instructions import held_to_avx2, instruction_set, section
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
 from splitserve.config.spec import DEFAULT_MODEL
@@ -26,7 +26,7 @@ ROUNDS = 3
 
 
 def main() -> None:
-    only_avx2 = held_to_avx2(__doc__)
+    held_to_avx2(__doc__)
     cores = sorted(os.sched_getaffinity(0))
     torch.set_num_threads(1)
     checkpoint = open_checkpoint(locate(DEFAULT_MODEL, with_weights=True))
@@ -37,7 +37,7 @@ def main() -> None:
     if may_use_tiles():
         runners["exact without AMX"] = CpuRunner(*pool, amx=False)
         runners["fast without AMX"] = CpuRunner(*pool, int8=True, bf16_kv=True, amx=False)
-    if len(cores) > 1 and not only_avx2:
+    if len(cores) > 1:
         runners["tp2"] = CpuRunner(*pool, num_threads=2)
     for runner in runners.values():
         steps.warm_up(runner)
@@ -70,7 +70,7 @@ def main() -> None:
         two, one = best["tp2", case], best["kernels", case]
         figures = f"{two:.0f}", f"{one:.0f} (one core)", f"{2 * limits.tokens_per_s(case):.0f}"
         rows.append(Row(f"{case}, `tp2`, tokens/s", *figures, f"{two / one:.2f}x", "", "measured"))
-    record("kernels --avx2" if only_avx2 else "kernels", rows)
+    record(section("kernels"), rows)
 
 
 if __name__ == "__main__":

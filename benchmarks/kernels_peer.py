@@ -3,7 +3,8 @@
 The contenders take turns, and each figure is the best of all rounds. A peer's is also the best of
 its settings, and only the faster peer is shown. vLLM is timed only in prefill. A decode follows a
 prompt of 128 tokens. Our times and vLLM's include sampling; llama.cpp's do not. Medians are given
-too, since a busy hyperthread on a shared host can slow AMX fivefold.
+too, since a busy hyperthread on a shared host can slow AMX fivefold. With AVX2, only the smaller
+model runs.
 """
 
 import itertools
@@ -20,6 +21,7 @@ from typing import NamedTuple
 from benchmarks import engine_steps as steps
 from benchmarks import llama_cpp, vllm_peer
 from benchmarks.engine_steps import Case
+from benchmarks.instructions import instruction_set, section
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record
 from benchmarks.vllm_prefill import prefill_timer
@@ -154,8 +156,8 @@ def rows_of(model: str, build: llama_cpp.Build) -> Iterator[Row]:
 def main() -> None:
     build = llama_cpp.chosen_build(__doc__)
     steps.use_cores(1, sorted(os.sched_getaffinity(0)))
-    models = list(HEATS) if build.name == "native" else [DEFAULT_MODEL]
-    record(build.section("kernels_peer"), [row for each in models for row in rows_of(each, build)])
+    models = [DEFAULT_MODEL] if instruction_set() == "AVX2" else list(HEATS)
+    record(section("kernels_peer"), [row for each in models for row in rows_of(each, build)])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.instructions import held_to_avx2
+from benchmarks.instructions import held_to_avx2, instruction_set
 from benchmarks.table import skip
 from splitserve.files import cache_dir
 from splitserve.hub import locate
@@ -19,7 +19,7 @@ class Build(NamedTuple):
     @property
     def kinds(self) -> tuple[str, ...]:
         """Of weights. AVX2 has no instructions for bf16, but this CPU may."""
-        return ("f16", "q8_0", "bf16") if self.name == "native" else ("f16", "q8_0")
+        return ("f16", "q8_0") if instruction_set() == "AVX2" else ("f16", "q8_0", "bf16")
 
     def program(self, name: str) -> str:
         return _existing(self.folder / self.name / name)
@@ -38,9 +38,6 @@ class Build(NamedTuple):
             subprocess.run(command, env=variables, check=True)
             partial.rename(path)
         return str(path)
-
-    def section(self, benchmark: str) -> str:
-        return benchmark if self.name == "native" else f"{benchmark} --avx2"
 
 
 def chosen_build(description: str) -> Build:

@@ -23,12 +23,12 @@ _ROUNDS = 2
 _FULL_STEP_TPOTS = 1.1  # in TPOT bounds, since TPOT is a mean and not every step is full
 
 
-def is_16_bit(weights: str) -> bool:
-    return weights.endswith("16")
+def is_unquantized(weights: str) -> bool:
+    return weights.endswith(("16", "32"))
 
 
 def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str, str]]:
-    """Those that take the least CPU for a burst and, if they are others, the best of 16 bits.
+    """Those that take the least CPU for a burst and, if they are others, the best unquantized.
 
     Each choice's values are tried in turn. Each is a new server, so its cost is kept for the next
     run on this kind of CPU.
@@ -55,7 +55,7 @@ def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str
         peer.choices["weights"],
     )
     found: list[Mapping[str, str]] = []
-    for allowed in (kinds, list(filter(is_16_bit, kinds))):
+    for allowed in (kinds, list(filter(is_unquantized, kinds))):
         best = first
         for name, values in {**peer.choices, "weights": allowed}.items():
             best = cheapest([best | {name: value} for value in values])

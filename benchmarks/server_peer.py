@@ -20,6 +20,7 @@ from msgspec import structs
 
 from benchmarks import llama_cpp, llama_server, peer_tuning, race, vllm_server
 from benchmarks.engine_steps import MODES, Case, use_cores
+from benchmarks.instructions import section
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record, skip
 from deploy.launch import launched
@@ -62,7 +63,7 @@ def fp32_limit(spec: Spec, prompt: int, answer: int) -> float:
 
 
 def rows(best: Mapping[str, race.Best], peers: Mapping[str, bool], limit: float) -> list[Row]:
-    """`peers` says of each whether its weights take 16 bits."""
+    """`peers` says of each whether its weights are unquantized."""
     trials = {name: each.trial for name, each in best.items()}
 
     def cell(name: str) -> str:
@@ -94,16 +95,16 @@ def main() -> None:
         peers.append(vllm_server.peer(MODEL, stream_interval=answer))
 
     with ExitStack() as stack:
-        entrants, is_16_bit = {}, {}
+        entrants, is_unquantized = {}, {}
         for peer in peers:
             for chosen in peer_tuning.best_choices(peer, spec, workload):
                 name = f"{peer.name} {chosen['weights']}"
                 entrants[name] = peer_tuning.entrant(stack, peer, chosen, spec, workload)
-                is_16_bit[name] = peer_tuning.is_16_bit(chosen["weights"])
+                is_unquantized[name] = peer_tuning.is_unquantized(chosen["weights"])
         for mode, options in MODES.items():
             entrants[mode] = ours(stack, structs.replace(spec, **options), workload)
         best = race.race(entrants, spec, workload)
-    record(build.section("server_peer"), rows(best, is_16_bit, fp32_limit(spec, prompt, answer)))
+    record(section("server_peer"), rows(best, is_unquantized, fp32_limit(spec, prompt, answer)))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,14 @@ import os
 import subprocess
 from pathlib import Path
 
+from benchmarks.instructions import instruction_set
 from benchmarks.table import skip
 from splitserve.files import cache_dir
 from splitserve.hub import locate
 
-KINDS = ("bf16", "int8")  # of weights and of activations
+# With AVX2 alone, torch multiplies bf16 a sixth as fast as fp32, so the checkpoint is widened.
+DTYPE = "float32" if instruction_set() == "AVX2" else "bfloat16"
+KINDS = ("fp32" if DTYPE == "float32" else "bf16", "int8")  # of weights and of activations
 _FOLDER = Path(__file__).parent
 
 
@@ -23,7 +26,7 @@ def python() -> str:
 def model(name: str, kind: str) -> str:
     """The int8 checkpoint is written when it is first needed."""
     source, target = locate(name, with_weights=True), cache_dir() / "vllm" / kind / name
-    if kind == "bf16":
+    if kind != "int8":
         return str(source)
     if not (target / "model.safetensors").is_file():
         subprocess.run([python(), "-P", _FOLDER / "vllm_int8.py", source, target], check=True)

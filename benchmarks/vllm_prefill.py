@@ -13,7 +13,7 @@ from benchmarks.engine_steps import Case
 def prefill_timer(model: str, kind: str) -> Iterator[Callable[[Case], float]]:
     """Yields a function from a prefill to tokens/s. Its first call waits for the start."""
     script = Path(__file__).with_name("vllm_prefill_child.py")
-    command = vllm_peer.command(1, str(script), vllm_peer.model(model, kind))
+    command = vllm_peer.command(1, str(script), vllm_peer.model(model, kind), vllm_peer.DTYPE)
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) as child:
 

@@ -10,10 +10,10 @@ import time
 from vllm import LLM, SamplingParams
 
 
-def main(model: str) -> None:
+def main(model: str, dtype: str) -> None:
     engine = LLM(
         model,
-        dtype="bfloat16",
+        dtype=dtype,
         max_model_len=4352,
         kv_cache_memory_bytes=2**30,
         max_num_batched_tokens=2048,
@@ -32,4 +32,4 @@ def main(model: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -10,7 +10,7 @@ def peer(model: str, stream_interval: int) -> Peer:
     def command(setting: Setting) -> list[str]:
         options = {
             "--served-model-name": model,
-            "--dtype": "bfloat16",
+            "--dtype": vllm_peer.DTYPE,
             "--kv-cache-memory-bytes": 2**28 * setting.num_threads,
             # A change to any of these three compiles the model again.
             "--max-model-len": 1280,
