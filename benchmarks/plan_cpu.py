@@ -1,8 +1,8 @@
 """The plan for this CPU, from a profile alone, against the median of three sweeps.
 
-The first case is examples/demo.toml, and the second that of `server_peer` in the fast mode. The
-costs of serving were measured on neither. Prefix caching is off for both sides, as in any sweep of
-these workloads. Predicted and measured runs alike last 10 s, and each sweep searches to 5%.
+The first case is examples/demo.toml, and the second has longer requests in the fast mode. The costs
+of serving were measured on neither. Prefix caching is off for both sides, as in any sweep of these
+workloads. Predicted and measured runs alike last 10 s, and each sweep searches to 5%.
 """
 
 import os
@@ -15,7 +15,7 @@ from unittest import mock
 from msgspec import structs
 
 from benchmarks.engine_steps import MODES, use_cores
-from benchmarks.server_peer import MODEL, SPEC, WORKLOAD
+from benchmarks.server_peer import SPEC, WORKLOAD
 from benchmarks.table import Row, record
 from harness.plan.api import plan
 from harness.plan.costs import cpu_costs
@@ -25,8 +25,8 @@ from harness.workload.load import load_workload
 from splitserve.config.spec import Spec
 
 _SWEEPS = 3
-_LARGER = {"model": MODEL, "workload": WORKLOAD, "max_output_tokens": None, **MODES["fast"]}
-_CASES = {"135M, exact, `sample`": {}, f"360M, fast, `{WORKLOAD}`": _LARGER}
+_LONGER = {"workload": WORKLOAD, "max_output_tokens": None, **MODES["fast"]}
+_CASES = {"Exact, `sample`": {}, f"Fast, `{WORKLOAD}`": _LONGER}
 
 
 def rows_of(case: str, spec: Spec) -> Iterator[Row]:

@@ -2,11 +2,12 @@
 
 SmolLM2-360M answers prompts of 256 tokens with 32, within the bounds of examples/demo.toml, and
 LoadGen shares the two cores with whichever server it drives. Our layout and settings are the
-plan's, and `peer_tuning` chooses the peers', once among all their weights and once among those of
-16 bits. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted.
-Prefix caching is off for all. The entrants take turns in searches to 5%, each of which runs to its
-end, and a rate fails only if two trials at it do. The fp32 limit leaves nothing for HTTP, LoadGen
-or queueing.
+plan's, and `peer_tuning` chooses the peers', once among all their weights and once among the
+unquantized. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is
+deleted. Prefix caching is off for all. The entrants take turns in searches to 5%, each of which
+runs to its end, and a rate fails only if two trials at it do. The fp32 limit leaves nothing for
+HTTP, LoadGen or queueing. With AVX2 both bounds are five times as long, because a peer's prompt
+alone would take nearly all of the TTFT bound.
 """
 
 import os
@@ -20,7 +21,7 @@ from msgspec import structs
 
 from benchmarks import llama_cpp, llama_server, peer_tuning, race, vllm_server
 from benchmarks.engine_steps import MODES, Case, use_cores
-from benchmarks.instructions import section
+from benchmarks.instructions import instruction_set, section
 from benchmarks.machine_limits import Limits
 from benchmarks.table import Row, record, skip
 from deploy.launch import launched
@@ -88,6 +89,8 @@ def main() -> None:
     use_cores(2, sorted(os.sched_getaffinity(0)))
     keys = {"layouts": (), "precision": 0.05, "prefix_caching": False, "max_output_tokens": None}
     spec = structs.replace(read_spec(SPEC), model=MODEL, workload=WORKLOAD, **keys)
+    if instruction_set() == "AVX2":
+        spec = structs.replace(spec, ttft_ms=10_000, tpot_ms=1000)
     workload = load_workload(spec)
     prompt, answer = map(int, WORKLOAD.split(":"))
     peers = [llama_server.peer(build, MODEL)]
