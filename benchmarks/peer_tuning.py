@@ -30,25 +30,28 @@ def is_unquantized(weights: str) -> bool:
 def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str, str]]:
     """Those that take the least CPU for a burst and, if they are others, the best unquantized.
 
-    Each choice's values are tried in turn. Each is a new server, so its cost is kept for the next
-    run on this kind of CPU.
+    Each choice's values are tried in turn. Each is a new server, so each comparison's costs are
+    kept for the next run on this kind of CPU. Costs from different comparisons are never mixed.
     """
     facts = CPU_NAME, FEATURES, peer.choices, spec.model, spec.workload
     key = hashlib.sha256(repr(facts).encode()).hexdigest()
     path = cache_dir() / "peers" / f"{peer.name}-{key[:12]}.json"
-    costs_ms: dict[str, float] = json.loads(path.read_text()) if path.is_file() else {}
+    costs_ms: dict[str, list[float]] = json.loads(path.read_text()) if path.is_file() else {}
 
     def cheapest(options: list[dict[str, str]]) -> dict[str, str]:
         settings = [Setting(chosen, 1, 1, _STEP_TOKENS) for chosen in options]
-        if not costs_ms.keys() >= set(map(str, settings)):
+        if len(settings) == 1:
+            return options[0]
+        comparison = " against ".join(map(str, settings))
+        if comparison not in costs_ms:
             with ExitStack() as stack:
                 urls = _started(stack, peer, settings)
                 rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
-            for setting, times_ms in zip(settings, zip(*rounds, strict=True), strict=True):
-                costs_ms[str(setting)] = min(times_ms)
-                print(f"{peer.name}, {setting}: {min(times_ms):.0f} ms of CPU a query", flush=True)
+            costs_ms[comparison] = list(map(min, zip(*rounds, strict=True)))
+            for setting, cost_ms in zip(settings, costs_ms[comparison], strict=True):
+                print(f"{peer.name}, {setting}: {cost_ms:.0f} ms of CPU a query", flush=True)
             write_json(path, costs_ms)
-        return dict(min(settings, key=lambda setting: costs_ms[str(setting)]).chosen)
+        return options[costs_ms[comparison].index(min(costs_ms[comparison]))]
 
     first, kinds = (
         {name: values[0] for name, values in peer.choices.items()},
