@@ -28,7 +28,7 @@ def is_unquantized(weights: str) -> bool:
 
 
 def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str, str]]:
-    """Those that take the least CPU for a burst and, if they are others, the best unquantized.
+    """The quantized and the unquantized choices that take the least CPU for a burst.
 
     Each choice's values are tried in turn. Each is a new server, so each comparison's costs are
     kept for the next run on this kind of CPU. Costs from different comparisons are never mixed.
@@ -58,11 +58,11 @@ def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str
         peer.choices["weights"],
     )
     found: list[Mapping[str, str]] = []
-    for allowed in (kinds, list(filter(is_unquantized, kinds))):
-        best = first
+    for wanted in (False, True):
+        best, allowed = first, [kind for kind in kinds if is_unquantized(kind) == wanted]
         for name, values in {**peer.choices, "weights": allowed}.items():
             best = cheapest([best | {name: value} for value in values])
-        found += [best] * (best not in found)
+        found.append(best)
     return found
 
 

@@ -2,12 +2,12 @@
 
 SmolLM2-360M answers prompts of 256 tokens with 32, within the bounds of examples/demo.toml, and
 LoadGen shares the two cores with whichever server it drives. Our layout and settings are the
-plan's, and `peer_tuning` chooses the peers', once among all their weights and once among the
-unquantized. They need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is
-deleted. Prefix caching is off for all. The entrants take turns in searches to 5%, each of which
-runs to its end, and a rate fails only if two trials at it do. The fp32 limit leaves nothing for
-HTTP, LoadGen or queueing. With AVX2 both bounds are five times as long, because a peer's prompt
-alone would take nearly all of the TTFT bound.
+plan's, and `peer_tuning` chooses the peers', once with quantized weights and once without. They
+need Debian's nginx, and are tuned again once ~/.cache/splitserve/peers is deleted. Prefix caching
+is off for all. The entrants take turns in searches to 5%, each of which runs to its end, and a rate
+fails only if two trials at it do. The fp32 limit leaves nothing for HTTP, LoadGen or queueing. With
+AVX2 both bounds are five times as long, because a peer's prompt alone would take nearly all of the
+TTFT bound.
 """
 
 import os
