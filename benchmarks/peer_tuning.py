@@ -30,36 +30,34 @@ def is_unquantized(weights: str) -> bool:
 def best_choices(peer: Peer, spec: Spec, workload: Workload) -> list[Mapping[str, str]]:
     """The quantized and the unquantized choices that take the least CPU for a burst.
 
-    Each choice's values are tried in turn. Each is a new server, so each comparison's costs are
-    kept for the next run on this kind of CPU. Costs from different comparisons are never mixed.
+    Each choice's values are tried in turn. Each is a new server, so each comparison's winner is
+    kept for the next run on this kind of CPU.
     """
     facts = CPU_NAME, FEATURES, peer.choices, spec.model, spec.workload
     key = hashlib.sha256(repr(facts).encode()).hexdigest()
     path = cache_dir() / "peers" / f"{peer.name}-{key[:12]}.json"
-    costs_ms: dict[str, list[float]] = json.loads(path.read_text()) if path.is_file() else {}
+    winners: dict[str, int] = json.loads(path.read_text()) if path.is_file() else {}
 
     def cheapest(options: list[dict[str, str]]) -> dict[str, str]:
         settings = [Setting(chosen, 1, 1, _STEP_TOKENS) for chosen in options]
         if len(settings) == 1:
             return options[0]
         comparison = " against ".join(map(str, settings))
-        if comparison not in costs_ms:
+        if comparison not in winners:
             with ExitStack() as stack:
                 urls = _started(stack, peer, settings)
                 rounds = [[_query_ms(url, spec, workload) for url in urls] for _ in range(_ROUNDS)]
-            costs_ms[comparison] = list(map(min, zip(*rounds, strict=True)))
-            for setting, cost_ms in zip(settings, costs_ms[comparison], strict=True):
+            costs_ms = list(map(min, zip(*rounds, strict=True)))
+            for setting, cost_ms in zip(settings, costs_ms, strict=True):
                 print(f"{peer.name}, {setting}: {cost_ms:.0f} ms of CPU a query", flush=True)
-            write_json(path, costs_ms)
-        return options[costs_ms[comparison].index(min(costs_ms[comparison]))]
+            winners[comparison] = costs_ms.index(min(costs_ms))
+            write_json(path, winners)
+        return options[winners[comparison]]
 
-    first, kinds = (
-        {name: values[0] for name, values in peer.choices.items()},
-        peer.choices["weights"],
-    )
     found: list[Mapping[str, str]] = []
-    for wanted in (False, True):
-        best, allowed = first, [kind for kind in kinds if is_unquantized(kind) == wanted]
+    for unquantized in (False, True):
+        allowed = [kind for kind in peer.choices["weights"] if is_unquantized(kind) == unquantized]
+        best = {name: values[0] for name, values in peer.choices.items()}
         for name, values in {**peer.choices, "weights": allowed}.items():
             best = cheapest([best | {name: value} for value in values])
         found.append(best)
