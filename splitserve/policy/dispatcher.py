@@ -81,6 +81,8 @@ def decide(books: Books, slot: int, now_ms: float) -> int:
         return _refuse(books)
 
     urgency = AT_ONCE if is_at_cap or _is_expected(books) else _urgency(books, slot, now_ms)
+    if urgency != AT_ONCE:  # one that is forced through tells nothing of what holds the others
+        state.is_short_of_decode = 0
     if rules.has_sessions:
         index = place_turn(books, ticket, now_ms, urgency)
     else:

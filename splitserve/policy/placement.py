@@ -26,7 +26,6 @@ def place_turn(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
     """As `route_prompt`. It waits only while no worker at all could take it."""
     may_be_remote = books.pools[PREFILL].num_usable > 0 and not ticket.is_local
     may_be_local = not may_be_remote or books.rules[0].is_hybrid
-    books.state[0].is_short_of_decode = 0
     best, least, turn, can_start = NONE, math.inf, 0, urgency == AT_ONCE
     for index in range(len(books.workers)):
         worker = books.workers[index]

@@ -25,10 +25,9 @@ AT_ONCE, URGENT, PATIENT = range(3)
 
 def route_prompt(books: Books, ticket: Any, now_ms: float, urgency: int) -> int:
     """The worker that is to compute the prompt, in either pool, or NONE while it should wait."""
-    state, remote, local = books.state[0], NONE, NONE
+    remote, local = NONE, NONE
     may_be_remote = books.pools[PREFILL].num_usable > 0 and not ticket.is_local
     may_be_local = not may_be_remote or books.rules[0].is_hybrid
-    state.is_short_of_decode = 0
     if may_be_remote:
         target = books.workers[idlest(books, GENERATING, now_ms)]
         if not may_generate(books, target, ticket, now_ms, False, urgency):

@@ -1,8 +1,11 @@
 """Who goes next, who waits and who is refused."""
 
+import pytest
+from msgspec.structs import replace
+
 from splitserve.policy import dispatcher, queue
 from splitserve.policy.books import count_workers
-from tests.splitserve.policy.fleet import CAP_MS, Fleet, assert_empty
+from tests.splitserve.policy.fleet import BOUNDS, CAP_MS, Fleet, assert_empty
 
 
 def full(**rules):
@@ -101,6 +104,20 @@ def test_an_overload_refuses_at_once_and_names_the_bound():
     fleet = overloaded()
     assert [*fleet.verdicts.values()] == [0, dispatcher.REFUSE_TPOT]
     assert fleet.send(100) == dispatcher.REFUSE_TPOT
+
+
+@pytest.mark.parametrize("layout", ["1A", "1P+1D"])
+@pytest.mark.parametrize("has_sessions", [False, True])
+def test_a_burst_that_reaches_the_cap_together_is_refused_for_what_held_it(layout, has_sessions):
+    bounds = replace(BOUNDS, tpot_ms=25)  # so that no hand-off can wait for a place
+    fleet = Fleet(layout, engine={"max_batch_size": 1}, bounds=bounds)
+    fleet.books.rules[0].has_sessions = has_sessions
+    for _ in range(10):
+        fleet.leave(fleet.arrive(100))
+    fleet.hold(len(fleet.books.workers) - 1, 1)
+    burst = [fleet.arrive(100) for _ in range(4)]
+    fleet.at(CAP_MS)
+    assert [fleet.verdicts[slot] for slot in burst] == [0, *[dispatcher.REFUSE_TPOT] * 3]
 
 
 def test_an_overload_spares_a_key_that_is_within_its_share_and_a_request_that_was_admitted():
