@@ -113,12 +113,12 @@ def distance(link: str | None) -> int:
 
 
 def assign_gpus(
-    pools: Sequence[Pool], planned: Device, *, may_share: bool = False
+    pools: Sequence[Pool], planned: Device, *, may_share: bool = False, most: int | None = None
 ) -> list[tuple[str, ...]]:
     """Each worker's GPUs on this machine, in the order of the pools.
 
     A pool that names a kind gets only that. The others get the `planned` kind if there is enough
-    of it, and else whatever is there.
+    of it, and else whatever is there, and share the `most` that were planned if they need more.
     """
     if not visible_gpus():
         raise BadInput(
@@ -130,8 +130,10 @@ def assign_gpus(
     for named, alike in groupby(pools, lambda pool: pool.device):
         group, gpus = list(alike), gpus_of_kind(named or planned)
         needed = sum(pool.num_devices for pool in group)
-        if len(gpus) < needed and not named:
-            gpus = visible_gpus()
+        if not named:
+            used = min(needed, most or needed)
+            gpus = gpus if len(gpus) >= used else visible_gpus()
+            gpus = gpus[:used] if used < needed else gpus
         elif len(gpus) < (1 if may_share else needed):
             raise BadInput(
                 f"{_joined(group)} needs {needed} {named}, and this machine shows {len(gpus)}: "

@@ -23,8 +23,9 @@ class Devices:
         self._placed: list[str] = []
         self.first_placement: list[tuple[str, ...]] = []
         if self._kind == "gpu" and pools:
-            may_share = shares_devices(deployment)
-            self.first_placement = topology.assign_gpus(pools, self._planned, may_share=may_share)
+            self.first_placement = topology.assign_gpus(
+                pools, self._planned, may_share=shares_devices(deployment), most=self._most
+            )
             self._placed = [gpu for gpus in self.first_placement for gpu in gpus]
             return
         for pool in pools:

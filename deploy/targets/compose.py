@@ -204,7 +204,7 @@ def _gpus(deployment: Deployment) -> list[tuple[str, ...]]:
         )
     if pools[0].device or len(topology.visible_gpus()) >= num_gpus:
         may_share = processes.shares_devices(deployment)
-        return topology.assign_gpus(pools, deployment.device, may_share=may_share)
+        return topology.assign_gpus(pools, deployment.device, may_share=may_share, most=num_gpus)
     return topology.place(pools, [str(index) for index in range(num_gpus)], {})
 
 

@@ -19,14 +19,17 @@ def main() -> None:
         "--device", choices=get_args(Device), default="cpu", help="the planned kind"
     )
     parser.add_argument("--exclusive", action="store_true", help="let no two workers share one")
+    parser.add_argument("--most", type=int, help="share this many, however many there are")
     args = parser.parse_args()
     try:
         layout = parse_layout(args.layout)
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
         if args.kind == "cpu":
-            assigned = place(layout.pools, cores, {})
+            assigned = place(layout.pools, cores[: args.most], {})
         else:
-            assigned = assign_gpus(layout.pools, args.device, may_share=not args.exclusive)
+            assigned = assign_gpus(
+                layout.pools, args.device, may_share=not args.exclusive, most=args.most
+            )
     except BadInput as error:
         sys.exit(str(error))
     found = len({device for devices in assigned for device in devices})

@@ -117,7 +117,9 @@ def _preparation(deployment: Deployment) -> str:
     if kind is None:
         return ""
     arguments = f"{kind} {processes.fleet(deployment)} --device {deployment.device}"
-    if kind == "gpu" and not processes.shares_devices(deployment):
+    if processes.shares_devices(deployment):
+        arguments += f" --most {deployment.num_devices * deployment.replicas}"
+    elif kind == "gpu":
         arguments += " --exclusive"
     name = "checkpoint" if backend_of(deployment).image else "_"  # our own workers find it again
     return _text(
