@@ -26,7 +26,7 @@ from splitserve.engine.cpu.records import (
     Op,
     query_floats,
 )
-from splitserve.engine.cpu.target import HAS_BF16_DOT, padded
+from splitserve.engine.cpu.target import HAS_BF16_DOT, PANEL_COLUMNS, padded
 from splitserve.engine.cpu.weights import exact_format, pack, packed_bytes
 from splitserve.engine.tensor_files import StoredTensor
 
@@ -143,6 +143,8 @@ class Program:
         stored = _format_of(parts, self._int8, self._vnni, is_head=target is self.logits)
         panels, *pointed_to = pack(parts, stored, self._arena)
         self._owned += pointed_to
+        if stored is Format.CODED_BF16:  # room for a decoded panel
+            self._scratch_size = max(self._scratch_size, source.shape[1] * PANEL_COLUMNS)
         if self._int8:
             quantized = self._buffer("quantized", source.shape[1])
             self._append(Kind.QUANTIZE, source, quantized, format=stored)

@@ -50,7 +50,7 @@ def write_checkpoint(
         vocab_size=VOCAB_SIZE,
         bos_token_id=BOS,
         hidden_size=heads * 13,
-        intermediate_size=150,
+        intermediate_size=more.pop("intermediate_size", 150),
         num_hidden_layers=3,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,

@@ -48,6 +48,16 @@ def test_vectors_give_the_plain_weights_logits_in_tiles_of_any_height(
     assert coded == logits(Format.BF16)
 
 
+@pytest.mark.skipif(not LOOKS_UP_BYTES, reason="needs a CPU with AVX2")
+def test_a_panel_larger_than_attentions_scratch_gives_the_logits_of_single_tokens(tmp_path):
+    folder = write_checkpoint(tmp_path, **SHAPES["grouped-bf16"], intermediate_size=20_000)
+    runner = CpuRunner(open_checkpoint(folder), 4, 16, num_threads=3, amx=False)
+    tokens, blocks = random_tokens(55), [0, 1, 2, 3]
+    together = logits_after(runner, tokens, [55], blocks)[-1]
+    singly = logits_after(runner, tokens, list(range(1, 56)), blocks)[-1]
+    assert together.tobytes() == singly.tobytes()
+
+
 @pytest.mark.skipif(not may_use_tiles(), reason="needs a CPU with AMX")
 @pytest.mark.parametrize("num_threads", [1, 3])
 def test_amx_keeps_weights_of_rare_magnitudes(folder, num_threads):

@@ -11,9 +11,11 @@ of inputs has a vector of low bytes, and half a vector of codes.
 from collections.abc import Callable
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from splitserve.engine.cpu.kernels.emitter import I8, I32, I64, Emitter, Sums, Value
+from splitserve.engine.cpu.kernels.primitives import FLOATS, primitive
 from splitserve.engine.cpu.records import CODED_HEADER_BYTES, NUM_CODES
 from splitserve.engine.cpu.target import LANES, PANEL_COLUMNS
 
@@ -93,3 +95,14 @@ def add_coded_products(
         for step in range(2):
             vectors = [vector for pair in pairs for vector in emit.split_bf16(pair[step])]
             sums.add_products(emit.at(emit.at(source, turn, 2), step), source_stride, vectors)
+
+
+@primitive(types.void, types.int64, types.int64, FLOATS)
+def widen_panel(emit: Emitter, address: Value, depth: Value, target: Value) -> None:
+    """Write the panel at `address` as an fp32 one."""
+    emit = Emitter(emit.builder, LANES)
+    panel = _Panel(emit, emit.builder.inttoptr(address, I8.as_pointer()))
+    with emit.loop(emit.builder.udiv(depth, I64(2))) as turn:
+        vectors = [vector for line in panel.pair(turn) for vector in emit.split_bf16(line)]
+        for index, vector in enumerate(vectors):
+            emit.store(emit.at(emit.at(target, turn, 2 * PANEL_COLUMNS), index * LANES), vector)

@@ -69,7 +69,7 @@ def forward(model_address: int, batch_address: int, thread: int) -> None:
                 break
             end = min(first + share, num_items)
             if op.kind == Kind.MULTIPLY:
-                multiply(op, model, batch, num_rows, first, end)
+                multiply(op, model, batch, num_rows, first, end, scratch)
             elif op.kind == Kind.ADD_AND_NORM:
                 add_and_norm(op, model, first, end)
             elif op.kind == Kind.SWIGLU:

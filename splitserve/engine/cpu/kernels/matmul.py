@@ -2,7 +2,7 @@
 
 A matrix is stored as panels of `PANEL_COLUMNS` output columns, each panel running along the
 input, so a tile reads it as one stream. Weights stay in their stored type until they are in a
-register.
+register, or in the scratch of the tiles that share them.
 """
 
 from functools import partial
@@ -47,6 +47,10 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_BYTES = 384 * 1024  # of activations that stay in L2 while the weights pass
+# Decoding 12-bit weights competes with the multiply-adds, so AVX2's tiles of 6 rows share one
+# decoded panel. At least this many do, even if their activations then leave L2.
+_SHARES_PANELS = LOOKS_UP_BYTES and LANES == 8
+_SHARING_TILES = 8
 _IS_COMPILED = {
     Format.FP16: WIDENS_FP16,
     Format.ROTATED_INT8: HAS_VNNI,
@@ -173,7 +177,13 @@ def _kv_pieces(
 
 @kernel
 def multiply(
-    op: Op, model: Model, batch: Batch, num_rows: int, first_strip: int, end_strip: int
+    op: Op,
+    model: Model,
+    batch: Batch,
+    num_rows: int,
+    first_strip: int,
+    end_strip: int,
+    scratch: int,
 ) -> None:
     """`target = source @ weights`, for some strips of the columns."""
     strip = strip_columns(op.format, num_rows)
@@ -181,9 +191,12 @@ def multiply(
     # Rows are shared evenly among the tiles, so that no tile is left with too few.
     num_tiles = (num_rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     input_bytes = 1 if op.format == Format.ROTATED_INT8 else 2 if op.format == Format.INT8 else 4
-    tiles_in_block = max(2, _ROW_BLOCK_BYTES // (input_bytes * op.depth * MATMUL_ROWS))
+    is_shared = _SHARES_PANELS and op.format == Format.CODED_BF16 and num_tiles > 1
+    fewest_tiles = _SHARING_TILES if is_shared else 2
+    tiles_in_block = max(fewest_tiles, _ROW_BLOCK_BYTES // (input_bytes * op.depth * MATMUL_ROWS))
     num_blocks = (num_tiles + tiles_in_block - 1) // tiles_in_block
-    turns = panel_bytes // turn_bytes_of(op.format)
+    read_as = Format.FP32.value if is_shared else op.format
+    turns = PANEL_COLUMNS * column_bytes_of(read_as, op.depth) // turn_bytes_of(read_as)
     num_strips = op.width // strip
     first_kv, num_kv, num_pieces = _kv_pieces(
         op, model, batch, num_rows, num_tiles * num_strips, turns
@@ -202,6 +215,10 @@ def multiply(
         kv_block, piece = divmod(first_tile * num_strips + first_strip * count, num_pieces)
         for column in range(first_strip * strip, end_strip * strip, strip):
             weights = op.weights + column // PANEL_COLUMNS * panel_bytes
+            panel = weights
+            if _SHARES_PANELS and is_shared:  # the constant keeps it from other CPUs
+                coded_bf16.widen_panel(weights, op.depth, floats(scratch))
+                panel = scratch
             for tile in range(first_tile, first_tile + count):
                 row = tile * rows + min(tile, spare)
                 kv, kv_pace = weights, 0
@@ -212,16 +229,16 @@ def multiply(
                     if piece == num_pieces:
                         kv_block, piece = kv_block + 1, 0
                 _tile(
-                    op.format,
+                    read_as,
                     rows + (tile < spare),
                     floats(op.source) + row * op.source_stride,
                     op.source_stride,
                     op.depth,
-                    weights,
+                    panel,
                     panel_bytes,
                     floats(op.target) + (row * op.target_stride + column),
                     op.target_stride,
-                    lead + (tile - first_tile) * part_bytes,
+                    weights - panel + lead + (tile - first_tile) * part_bytes,
                     pace,
                     kv,
                     kv_pace,
