@@ -1,5 +1,6 @@
 """A model on this CPU, whose costs come from timing the embedded engine."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,8 @@ from splitserve.policy.step_costs import StepCosts
 
 _CPU_KV_BYTES = 2**30
 _MOST_CPU_KV_TOKENS = 2**17
+# Layouts are planned in threads, and two profiles at once would slow each other.
+_PROFILING = threading.Lock()
 
 
 def usual_cpu_tokens(config: ModelConfig) -> int:
@@ -104,6 +107,8 @@ class CpuMachine(Machine):
         )
 
     def _profile(self, tp: int) -> Profile:
-        if tp not in self._profiles:
-            self._profiles[tp] = profile_of(self.find_weights(), self.weights, self.kv_dtype, tp)
-        return self._profiles[tp]
+        with _PROFILING:
+            if tp not in self._profiles:
+                folder = self.find_weights()
+                self._profiles[tp] = profile_of(folder, self.weights, self.kv_dtype, tp)
+            return self._profiles[tp]

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from msgspec import structs
 
@@ -29,3 +31,13 @@ def test_the_cpu_is_profiled_once_and_then_planned(tiny_model, tmp_path, monkeyp
 
     assert step_ms("vllm") > step_ms("embedded") + 1
     assert "Profiling" not in capsys.readouterr().err
+
+
+def test_layouts_planned_in_threads_share_one_profile(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cpu_costs, "cache_dir", lambda: tmp_path)
+    machine = machine_for(Spec(model=str(tiny_model)))
+    request = MeanRequest.of(np.array([32]), np.array([8]))
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(machine.limit_qps, [request, request])
+    assert capsys.readouterr().err.count("Profiling") == 1
+    assert first == second
