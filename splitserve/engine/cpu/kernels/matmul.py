@@ -48,7 +48,7 @@ _PREFETCH_BYTES = 2560 if LANES == 8 else 8192
 _MEMORY_BOUND_ROWS = 6  # up to here, a product waits for its weights
 _ROW_BLOCK_BYTES = 384 * 1024  # of activations that stay in L2 while the weights pass
 # Decoding 12-bit weights competes with the multiply-adds, so AVX2's tiles of 6 rows share one
-# decoded panel. At least this many do, even if their activations then leave L2.
+# decoded panel. A block of rows may then have this many tiles, even if they do not fit in L2.
 _SHARES_PANELS = LOOKS_UP_BYTES and LANES == 8
 _SHARING_TILES = 8
 _IS_COMPILED = {
